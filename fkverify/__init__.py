@@ -1,0 +1,39 @@
+"""How wrong is a GPU kernel, and is that within its budget?
+
+Names are imported on first use: the pytest plugin loads this package in every run, and must not load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "CannotVerify": "errors",
+    "Op": "op",
+    "Run": "runs",
+    "assert_ulp": "metrics",
+    "check": "verify",
+    "emulate": "emulation",
+    "replay": "verify",
+    "ulp_error": "metrics",
+}
+__all__ = ["CannotVerify", "Op", "Run", "assert_ulp", "check", "emulate", "replay", "ulp_error"]
+
+if TYPE_CHECKING:
+    from fkverify.emulation import emulate
+    from fkverify.errors import CannotVerify
+    from fkverify.metrics import assert_ulp, ulp_error
+    from fkverify.op import Op
+    from fkverify.runs import Run
+    from fkverify.verify import check, replay
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fkverify' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fkverify.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,28 @@
+"""Runs Triton kernels on CPU tensors, with a GPU's rounding.
+
+Triton's own front end types and inlines the kernel. The IR that it produces is then executed with NumPy, so what a
+kernel means is decided by the real compiler, and only the arithmetic is ours.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from functools import cache, partial
+
+import numpy as np
+
+from fkverify.emulation import launcher, probe
+from fkverify.errors import EmulationUnsupported
+from fkverify.hooks.launches import intercept
+
+_probe_once = cache(probe.require_faithful)
+
+
+@contextlib.contextmanager
+def emulate() -> Iterator[None]:
+    """Within this block, Triton kernels launched on CPU tensors run in emulation, in every thread."""
+    if os.environ.get("TRITON_INTERPRET", "0") not in ("0", ""):
+        raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
+    with intercept(partial(launcher.run, order=np.random.default_rng(0))):
+        _probe_once()
+        yield

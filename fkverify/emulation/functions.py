@@ -1,0 +1,105 @@
+"""The special-function unit and libdevice.
+
+Each approximate instruction returns the correctly rounded value, flushed where the hardware flushes. What a compiler
+builds around them is kept: `tl.exp` rounds `x * log2(e)` first, and that is nearly all of its error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from fkverify.emulation.formats import Array, flush, fma, stored, to_integer
+from fkverify.errors import EmulationUnsupported
+
+Function = Callable[..., Array]
+
+
+def _from_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Function:
+    return lambda x: function(torch.from_numpy(x.copy())).numpy()
+
+
+_EXACT: dict[str, Function] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "fmod", "copysign")},
+    **{name: getattr(np, name) for name in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "pow")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint", "fabs", "fmax", "fmin")},
+    **{name: _from_torch(getattr(torch.special, name)) for name in ("erf", "erfc", "erfcx", "erfinv")},
+    "lgamma": _from_torch(torch.lgamma),
+    "normcdf": lambda x: 0.5 * _EXACT["erfc"](-x / math.sqrt(2)),
+    "nearbyint": np.rint,
+    "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "exp10": lambda x: np.power(10.0, x),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "rcp": np.reciprocal,
+    "powi": np.power,
+    "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32)),
+    "saturate": lambda x: np.clip(np.nan_to_num(x), 0, 1),
+}
+
+
+def rounded(name: str, *args: Array) -> Array:
+    """The function's value, rounded to its first argument's dtype. Going through fp64 hides the host's SIMD."""
+    return _EXACT[name](*(arg.astype(np.float64) for arg in args)).astype(args[0].dtype)
+
+
+def flushed(name: str, *args: Array) -> Array:
+    if args[0].dtype == np.float64:
+        return rounded(name, *args)
+    return flush(rounded(name, *(flush(arg) if arg.dtype.kind == "f" else arg for arg in args)))
+
+
+def exp(x: Array) -> Array:
+    """`tl.exp`: a multiplication and `ex2.approx`, which keeps subnormal results."""
+    return rounded("exp", x) if x.dtype == np.float64 else rounded("exp2", x * np.float32(math.log2(math.e)))
+
+
+def divide(a: Array, b: Array) -> Array:
+    """Triton's `/` in fp32, `div.full`: a product with the reciprocal, rescaled where that would leave the range."""
+    if b.dtype == np.float64:
+        return a / b
+    size = np.abs(b)
+    rescale = np.where(size > 2.0**126, np.float32(0.25), np.where(size < 2.0**-126, np.float32(2**24), np.float32(1)))
+    return (a * rescale) * np.reciprocal(b * rescale)
+
+
+def fast_divide(a: Array, b: Array) -> Array:
+    return flush(flush(a) * flushed("rcp", b))
+
+
+_LIBDEVICE: dict[str, Function] = {
+    "fast_expf": lambda x: flush(exp(x)),
+    "fast_logf": lambda x: flushed("log2", x) * np.float32(math.log(2)),
+    "fast_fdividef": fast_divide,
+    "fmaf": fma,
+    "fmaf_rn": fma,
+    "fadd_rn": np.add,
+    "fsub_rn": np.subtract,
+    "fmul_rn": np.multiply,
+    "fdiv_rn": np.divide,
+    "frcp_rn": np.reciprocal,
+    "fsqrt_rn": np.sqrt,
+    "frsqrt_rn": lambda x: flushed("rsqrt", x),
+    "float2int_rn": lambda x: to_integer(np.rint(x), stored("i32")),
+    "float2int_rz": lambda x: to_integer(x, stored("i32")),
+    "float_as_int": lambda x: x.view(np.int32),
+    "int_as_float": lambda x: x.view(np.float32),
+    **dict.fromkeys(("isnanf", "isnand"), np.isnan),
+    **dict.fromkeys(("isinff", "isinfd"), np.isinf),
+    **dict.fromkeys(("finitef", "isfinited"), np.isfinite),
+    **dict.fromkeys(("signbitf", "signbitd"), np.signbit),
+}
+
+
+def libdevice(symbol: str) -> Function:
+    """Triton links libdevice with flush to zero on."""
+    name = symbol.removeprefix("__nv_")
+    if name in _LIBDEVICE:
+        return _LIBDEVICE[name]
+    for stem in (name, name.removeprefix("fast_").removesuffix("f")):
+        if stem in _EXACT:
+            return lambda *args, stem=stem: flushed(stem, *args)
+    raise EmulationUnsupported(f"emulation lacks the libdevice function {symbol}")

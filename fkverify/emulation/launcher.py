@@ -1,0 +1,68 @@
+"""Turns a caught launch into a run of the machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from fkverify.emulation import ttir
+from fkverify.emulation.formats import held, round_to
+from fkverify.emulation.machine import Machine
+from fkverify.emulation.memory import Memory
+from fkverify.errors import EmulationUnsupported
+from fkverify.hooks.launches import Launch
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_machines: dict[tuple[Any, ...], Machine] = {}
+
+
+def _runtime_arguments(name: str, value: Any, kind: Any, memory: Memory) -> Iterator[Any]:
+    """The scalars and addresses that one argument becomes."""
+    if isinstance(kind, tuple):
+        for index, (item, item_kind) in enumerate(zip(value, kind, strict=True)):
+            yield from _runtime_arguments(f"{name}[{index}]", item, item_kind, memory)
+    elif kind.startswith("tensordesc"):
+        extents = [*value.shape, *value.strides]
+        options = [value.padding == "nan", *([value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else [])]
+        yield from (memory.map(name, value.base), *extents, *options, *extents)
+    elif kind.startswith("*") and not isinstance(value, int):
+        tensor = getattr(value, "base", value)
+        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+            raise EmulationUnsupported(f"emulation needs CPU tensors, and `{name}` is not one")
+        yield memory.map(name, tensor)
+    elif kind != "constexpr":
+        yield value
+
+
+def _scalar(value: Any, element: str) -> np.ndarray[Any, Any]:
+    if element[0] in "bf":
+        return round_to(np.array([value], np.float64), element)
+    return np.array([int(value) % 2**64], np.uint64).astype(held(element))
+
+
+def run(launch: Launch, order: np.random.Generator) -> None:
+    kernel = launch.specialise()
+    key = kernel.key()
+    if key not in _machines:
+        _machines[key] = Machine(ttir.parse(kernel.ttir(), contract=kernel.options.enable_fp_fusion))
+    machine, memory = _machines[key], Memory()
+
+    sizes = [int(size) for size in (launch.grid(kernel.arguments) if callable(launch.grid) else launch.grid)]
+    x, y, z = [*sizes, 1, 1][:3]
+    if not all(0 <= size <= limit for size, limit in zip((x, y, z), _GRID_LIMITS, strict=True)):
+        raise RuntimeError(f"the grid {sizes} of {machine.module.kernel} is outside CUDA's limits, {_GRID_LIMITS}")
+
+    values = [
+        value
+        for name, kind in kernel.signature.items()
+        for value in _runtime_arguments(name, kernel.arguments[name], kind, memory)
+    ]
+    kinds = machine.module.parameter_types
+    if len(values) != len(kinds):
+        raise EmulationUnsupported(f"emulation cannot pass the arguments of {machine.module.kernel}")
+    with np.errstate(all="ignore"):
+        arguments = [_scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
+    machine.launch((x, y, z), arguments, memory, order)

@@ -1,0 +1,116 @@
+"""What the kernels' host code shares: checks of arguments, and the launch."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FP32 = torch.finfo(torch.float32)
+
+
+def require_tensor(op: str, name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, not {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{op}: {name} has dtype {value.dtype}; it must be one of {', '.join(map(str, dtypes))}")
+
+
+def require_same_device(op: str, name: str, tensor: torch.Tensor, first_name: str, first: torch.Tensor) -> None:
+    if tensor.device != first.device:
+        raise ValueError(f"{op}: {name} is on {tensor.device} but {first_name} is on {first.device}")
+
+
+def require_number(op: str, name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{op}: {name} must be a Python number, not {type(value).__name__}")
+
+
+def require_fp32_range(op: str, name: str, value: float) -> None:
+    if value != 0 and not _FP32.tiny <= abs(value) <= _FP32.max:
+        raise ValueError(f"{op}: {name} must be finite and in float32's normal range, not {value}")
+
+
+def require_gpu(op: str, tensor: torch.Tensor) -> None:
+    """CPU tensors are accepted only while Triton itself runs on the CPU, as it does in emulation."""
+    if tensor.is_cuda:
+        return
+    try:
+        if triton.runtime.driver.active.get_active_torch_device() == tensor.device:
+            return
+    except RuntimeError:  # Triton has no driver on this machine
+        pass
+    raise ValueError(
+        f"{op}: the tensors are on {tensor.device}, and this kernel needs a CUDA GPU; "
+        "to run it on CPU tensors, call it inside `with fkverify.emulate():`"
+    )
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether the call must go through its custom op. A plain eager call saves the dispatcher's time."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or tensor.is_meta
+        or is_in_torch_dispatch_mode()
+    )
+
+
+def _target_name() -> str:
+    target = triton.runtime.driver.active.get_current_target()
+    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+
+
+@cache
+def _gpu_architecture(index: int) -> str:
+    properties = torch.cuda.get_device_properties(index)
+    return properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+
+
+def architecture(tensor: torch.Tensor) -> str:
+    """Such as "sm_90" or "gfx942". For a CPU tensor, the one that Triton is compiling for."""
+    return _gpu_architecture(tensor.get_device()) if tensor.is_cuda else _target_name()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """True unless each element is sure to have its own memory."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < reach:
+                return True
+            reach += (size - 1) * stride
+    return False
+
+
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = sorted((a, b), key=torch.Tensor.data_ptr)
+    gap = (b.data_ptr() - a.data_ptr()) // a.element_size()
+    if gap > sum((size - 1) * stride for size, stride in zip(a.shape, a.stride(), strict=True)):
+        return False
+    if a.dim() < 2 or a.stride() != b.stride() or a.stride(-1) != 1:
+        return True
+    # Column ranges of one wider matrix, such as the halves of a fused projection.
+    pitch, width = a.stride(-2), a.shape[-1]
+    return not (width <= gap <= pitch - width and all(stride % pitch == 0 for stride in a.stride()[:-1]))
+
+
+def can_overwrite(written: tuple[torch.Tensor, ...], read: torch.Tensor) -> bool:
+    """Whether tensors of one shape can be written, element by element, without disturbing each other or `read`."""
+    pairs = itertools.combinations((*written, read), 2)
+    return not any(map(overlaps_itself, written)) and not any(_may_overlap(a, b) for a, b in pairs)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tuple[Any, ...], **options: Any) -> None:
+    """Launches on the device of `near`, with no multiply-add but those that the kernel spells out."""
+    with torch.cuda.device(near.get_device()):
+        kernel[grid](*arguments, enable_fp_fusion=False, **options)

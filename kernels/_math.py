@@ -1,0 +1,80 @@
+"""Device arithmetic shared by the kernels. Errors are relative, in units of u = 2**-24.
+
+Kernels that use it launch with `enable_fp_fusion=False`: every fused multiply-add is written out, so the roundings
+counted here are the ones that happen.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_hip
+
+# Each constant is an fp32 value, and HIGH + LOW is right to 2**-48.
+LOG2E_HIGH = tl.constexpr(1.4426950216293335)
+LOG2E_LOW = tl.constexpr(1.92596298909109e-08)
+LN2_HIGH = tl.constexpr(0.6931471824645996)
+LN2_LOW = tl.constexpr(-1.904654323148236e-09)
+
+# Adding one of these leaves no bit for a fraction, so the sum is rounded to an integer, or to an even one.
+TO_INTEGER = tl.constexpr(1.5 * 2**23)
+TO_EVEN = tl.constexpr(1.5 * 2**24)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """1 / x within 1 ULP, for x and a result that are normal."""
+    if is_hip():
+        result = 1.0 / x
+    else:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return result
+
+
+@triton.jit
+def exp_over_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """e**x / 2**n for an integer n, flushed to zero below 2**-126.
+
+    `tl.exp` rounds `x * log2(e)` and is wrong by up to |x| u. Here the product stays exact until n has been taken
+    from it, so only the remainder is rounded: if that is within 1, by 0.7 u. `ex2.approx` adds 2.45 u.
+    """
+    return tl.exp2(tl.fma(x, LOG2E_LOW, tl.fma(x, LOG2E_HIGH, -n)))
+
+
+@triton.jit
+def even_exponent(x: tl.tensor) -> tl.tensor:
+    """The even integer nearest to x * log2(e), for |x| < 2**22. Half of it is an integer too."""
+    return tl.fma(x, LOG2E_HIGH, TO_EVEN) - TO_EVEN
+
+
+@triton.jit
+def times_even_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """x * 2**n for an even n in fp32. Two steps reach 2**-252, and a subnormal result is rounded, not flushed."""
+    half = tl.exp2(0.5 * n)
+    return x * half * half
+
+
+@triton.jit
+def split_exponent(stored: tl.tensor) -> tl.tuple:
+    """(m, k) with stored = m * 2**k exactly. m is fp32, and near enough to 1 that three can be multiplied."""
+    x = stored.to(tl.float32)
+    if stored.dtype == tl.float16:
+        mantissa, exponent = x, 0
+    else:
+        field = tl.minimum(x.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
+        mantissa, exponent = x * (0x7F000000 - field).to(tl.float32, bitcast=True), (field >> 23) - 127
+    return mantissa, exponent
+
+
+@triton.jit
+def times_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """x * 2**n for any int32 n: exact, unless the result is subnormal or overflows."""
+    fields = tl.minimum(tl.maximum(n + 254, 0), 508)
+    first = fields >> 1
+    return x * (first << 23).to(tl.float32, bitcast=True) * ((fields - first) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def add_compensated(total: tl.tensor, lost: tl.tensor, term: tl.tensor) -> tl.tuple:
+    """Adds `term` to `total`, and the rounding error of that to `lost` (Knuth's two-sum)."""
+    new_total = total + term
+    taken = new_total - total
+    return new_total, lost + ((total - (new_total - taken)) + (term - taken))

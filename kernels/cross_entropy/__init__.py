@@ -1,0 +1,125 @@
+"""Cross-entropy over the last dimension, with class weights, label smoothing, a soft cap and z-loss."""
+
+from __future__ import annotations
+
+import torch
+
+from fkverify.kernels import _host
+from fkverify.kernels.cross_entropy import _op
+from fkverify.kernels.cross_entropy._options import Options
+
+__all__ = ["CrossEntropyLoss", "cross_entropy", "cross_entropy_and_grad"]
+
+_NAME = "cross_entropy"
+
+
+def _validate(logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, options: Options) -> None:
+    _host.require_tensor(_NAME, "logits", logits)
+    _host.require_tensor(_NAME, "target", target, (torch.int64, torch.int32))
+    _host.require_same_device(_NAME, "target", target, "logits", logits)
+    if logits.dim() == 0 or not 0 < logits.shape[-1] <= 2**30:
+        raise ValueError(f"{_NAME}: logits need 1 to 2**30 classes in their last dimension, not {list(logits.shape)}")
+    if target.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"{_NAME}: logits of shape {list(logits.shape)} need a target of shape {list(logits.shape[:-1])}, "
+            f"not {list(target.shape)}; classes are the last dimension"
+        )
+    if weight is not None:
+        _host.require_tensor(_NAME, "weight", weight)
+        _host.require_same_device(_NAME, "weight", weight, "logits", logits)
+        if weight.shape != logits.shape[-1:]:
+            raise ValueError(f"{_NAME}: weight must have shape [{logits.shape[-1]}], not {list(weight.shape)}")
+        if weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{_NAME}: weight requires a gradient, and none is computed for it; detach it")
+    options.check_types()
+
+
+def cross_entropy(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    lse_square_scale: float = 0.0,
+) -> torch.Tensor:
+    """The fp32 loss of `logits[..., classes]` against the class indices `target[...]`.
+
+    With `z = softcap * tanh(logits / softcap)`, or the logits if there is no cap, it is `F.cross_entropy(z, ...)`
+    plus `lse_square_scale * logsumexp(z)**2` for each row that is not ignored. That z-loss takes no class weight, and
+    `mean` divides it by the number of such rows. With every row ignored, the mean and its gradient are 0.
+
+    A target outside the classes is never read. As in torch it stops a GPU with a device-side assertion, since an
+    exception would need the host to wait.
+    """
+    options = Options(ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
+    _validate(logits, target, weight, options)
+    if _host.is_traced(logits):
+        return _op.forward_op(logits, target, weight, *options)[0]
+    if torch.is_grad_enabled() and logits.requires_grad:
+        return _op.Eager.apply(logits, target, weight, options)
+    return _op.forward(logits, target, weight, options)[0]
+
+
+def cross_entropy_and_grad(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    lse_square_scale: float = 0.0,
+    *,
+    grad_output: torch.Tensor | None = None,
+    inplace: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`cross_entropy` and its gradient with respect to the logits, from one kernel and outside autograd.
+
+    `grad_output`, 1 by default, is a scalar tensor or has the loss's shape; it is applied before the gradient is
+    rounded. With `inplace` the gradient is written over the logits, and autograd raises if it needs them later.
+    """
+    options = Options(ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
+    _validate(logits, target, weight, options)
+    if grad_output is not None:
+        _host.require_tensor(_NAME, "grad_output", grad_output)
+        _host.require_same_device(_NAME, "grad_output", grad_output, "logits", logits)
+        if grad_output.dim() and (reduction != "none" or grad_output.shape != target.shape):
+            raise ValueError(f"{_NAME}: grad_output of shape {list(grad_output.shape)} does not match the loss")
+        grad_output = grad_output.detach()
+    logits = logits.detach()
+    if _host.is_traced(logits):
+        if inplace:
+            return _op.fused_inplace_op(logits, target, weight, grad_output, *options), logits
+        return _op.fused_op(logits, target, weight, grad_output, *options)
+    return _op.fused(logits, target, weight, grad_output, options, inplace)
+
+
+class CrossEntropyLoss(torch.nn.Module):
+    """`cross_entropy` with fixed options. Call it with `(logits, target)`."""
+
+    weight: torch.Tensor | None
+
+    def __init__(
+        self,
+        weight: torch.Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        lse_square_scale: float = 0.0,
+    ) -> None:
+        super().__init__()
+        options = Options(ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
+        options.check_types()
+        options.check_values()
+        self.register_buffer("weight", weight)
+        self.ignore_index, self.reduction, self.label_smoothing, self.softcap, self.lse_square_scale = options
+
+    def forward(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        options = self.ignore_index, self.reduction, self.label_smoothing, self.softcap, self.lse_square_scale
+        return cross_entropy(logits, target, self.weight, *options)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in Options._fields)

@@ -1,0 +1,124 @@
+"""Chooses tiles for cross-entropy's kernels and launches them."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fkverify.kernels import _host
+from fkverify.kernels.cross_entropy import _triton
+from fkverify.kernels.cross_entropy._options import Options
+
+_NARROW = 2048  # classes up to which one warp takes a row
+_FEW_ROWS = 256  # below this, one program a row would leave much of the GPU idle
+_PARTS = 16
+_ROWS_PER_PROGRAM = 128
+
+
+def state_size(rows: int) -> int:
+    return _triton.HEADER.value + _triton.PLANES.value * rows
+
+
+def row_warps(architecture: str, element_size: int) -> int:
+    """Warps for a program that walks a whole row."""
+    if architecture.startswith("gfx"):
+        return 16
+    if int(architecture.removeprefix("sm_")) >= 100 and element_size == 2:
+        return 8
+    return 32
+
+
+class Problem(NamedTuple):
+    logits: Tensor  # [rows, classes], with any strides
+    target: Tensor  # int64 and contiguous
+    weight: Tensor | None  # fp32 and contiguous
+    options: Options
+
+    def source(self) -> tuple[Any, ...]:
+        return self.logits, *self.logits.stride(), self.target
+
+    def sizes(self) -> tuple[int, ...]:
+        return *self.logits.shape, self.options.ignore_index
+
+    def scalars(self) -> tuple[Any, ...]:
+        cap, epsilon = self.options.softcap, float(self.options.label_smoothing)
+        return None if cap is None else (float(cap), 1 / cap), (epsilon, 1 - epsilon, 1 / self.logits.shape[1])
+
+    def smoothing_weight(self) -> Tensor | None:
+        return self.weight if self.options.label_smoothing else None
+
+    def tiling(self, warps: int, steps: int) -> tuple[Any, int]:
+        """The kernels' SHAPE (loads a thread, threads, elements a load, whether to smooth), and its warps."""
+        warps = 1 if self.logits.shape[1] <= _NARROW else warps
+        lanes = warps * (64 if _host.architecture(self.logits).startswith("gfx") else 32)
+        return _shape(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0), warps
+
+    def row_tiling(self) -> tuple[Any, int]:
+        return self.tiling(row_warps(_host.architecture(self.logits), self.logits.element_size()), 2)
+
+    def in_phase(self, out_strides: tuple[int, ...]) -> bool:
+        """Whether each row's 16-byte boundaries fall on the same columns in the gradient as in the logits."""
+        row_stride, step = self.logits.stride()
+        return step == out_strides[1] == 1 and (row_stride - out_strides[0]) * self.logits.element_size() % 16 == 0
+
+
+@cache
+def _shape(*fields: int) -> Any:
+    return tl.constexpr(fields)
+
+
+def _upstream(d_loss: Tensor | None) -> tuple[Tensor | None, int]:
+    if d_loss is None or d_loss.dim() == 0:
+        return d_loss, 0
+    d_loss = d_loss.reshape(-1)
+    return d_loss, d_loss.stride(0)
+
+
+def _reduce(problem: Problem, state: Tensor, loss: Tensor | None) -> None:
+    arguments = problem.target, problem.weight, state, loss, *problem.sizes(), problem.options.reduction == "mean", 2048
+    _host.launch(_triton.reduce_kernel, (1,), state, arguments, num_warps=8, sanitize_overflow=False)
+
+
+def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
+    (rows, classes), sizes, scalars = problem.logits.shape, problem.sizes(), problem.scalars()
+    reduces = problem.options.reduction != "none"
+    if rows:
+        count = _PARTS if rows < _FEW_ROWS and classes > _PARTS * _NARROW // 2 else 1
+        shape, warps = problem.row_tiling() if count == 1 else problem.tiling(4, 2)
+        parts = state.new_empty(_triton.PART_FIELDS.value * rows * count)
+        arguments = *problem.source(), problem.smoothing_weight(), state, parts, *sizes, *scalars, count, shape
+        _host.launch(_triton.scan_kernel, (rows * count,), state, arguments, num_warps=warps)
+
+        z_scale, each = float(problem.options.lse_square_scale), _ROWS_PER_PROGRAM // count
+        outputs = state, parts, None if reduces else loss
+        arguments = problem.target, problem.weight, *outputs, *sizes, *scalars, z_scale, count, each
+        _host.launch(_triton.conclude_kernel, (_host.ceil_div(rows, each),), state, arguments, sanitize_overflow=False)
+    if reduces or not rows:
+        _reduce(problem, state, loss if reduces else None)
+
+
+def backward(problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor) -> None:
+    rows, classes = problem.logits.shape
+    if rows:
+        shape, warps = problem.tiling(4, 4)
+        grid = (rows * _host.ceil_div(classes, shape.value[0] * shape.value[1] * shape.value[2]),)
+        tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss), d_logits
+        arguments = *tensors, *problem.sizes(), *problem.scalars(), problem.in_phase((classes, 1)), shape
+        _host.launch(_triton.gradient_kernel, grid, state, arguments, num_warps=warps)
+
+
+def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, d_logits: Tensor) -> None:
+    rows, reduces = len(problem.logits), problem.options.reduction != "none"
+    _reduce(problem, state, None)  # this also checks the targets, before any logit is overwritten
+    if rows:
+        shape, warps = problem.row_tiling()
+        tensors = *problem.source(), problem.weight, state, None if reduces else loss, *_upstream(d_loss), d_logits
+        scalars = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale)
+        arguments = *tensors, *d_logits.stride(), *scalars, problem.in_phase(d_logits.stride()), shape
+        _host.launch(_triton.fused_kernel, (rows,), state, arguments, num_warps=warps)
+    if reduces:
+        _reduce(problem, state, loss)

@@ -1,0 +1,141 @@
+"""Cross-entropy's custom ops, their fakes, and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.kernels import _host
+from fkverify.kernels.cross_entropy import _launch
+from fkverify.kernels.cross_entropy._options import Options
+
+_OPTIONS = "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, float lse_square_scale"
+
+
+def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
+    _host.require_gpu("cross_entropy", logits)
+    options.check_values()
+    classes = logits.shape[-1]
+    if not target.is_cuda:  # on the host, the check costs no wait and can name the row
+        bad = ((target < 0) | (target >= classes)) & (target != options.ignore_index)
+        if bad.any():
+            where = bad.nonzero()[0].tolist()
+            raise IndexError(
+                f"cross_entropy: target{where} is {target[tuple(where)]}, which is out of range for {classes} classes "
+                f"and is not ignore_index ({options.ignore_index})"
+            )
+    return _launch.Problem(
+        logits if logits.dim() == 2 else logits.reshape(-1, classes),
+        (target if target.dim() == 1 else target.reshape(-1)).long().contiguous(),
+        None if weight is None else weight.float().contiguous(),
+        options,
+    )
+
+
+def _new_loss(logits: Tensor, reduction: str) -> Tensor:
+    return logits.new_empty(logits.shape[:-1] if reduction == "none" else (), dtype=torch.float32)
+
+
+def _new_state(logits: Tensor, target: Tensor) -> Tensor:
+    return logits.new_empty(_launch.state_size(target.numel()), dtype=torch.float32)
+
+
+def _new_gradient(logits: Tensor) -> Tensor:
+    return torch.empty_like(logits, memory_format=torch.contiguous_format)
+
+
+def forward(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
+    """The loss, and the few numbers a row that the backward pass needs."""
+    loss, state = _new_loss(logits, options.reduction), _new_state(logits, target)
+    _launch.forward(_problem(logits, target, weight, options), loss, state)
+    return loss, state
+
+
+def backward(
+    logits: Tensor, target: Tensor, weight: Tensor | None, state: Tensor, d_loss: Tensor, options: Options
+) -> Tensor:
+    d_logits = _new_gradient(logits)
+    _launch.backward(_problem(logits, target, weight, options), state, d_loss, d_logits)
+    return d_logits
+
+
+def fused(
+    logits: Tensor, target: Tensor, weight: Tensor | None, d_loss: Tensor | None, options: Options, inplace: bool
+) -> tuple[Tensor, Tensor]:
+    problem = _problem(logits, target, weight, options)
+    if inplace:
+        if logits.numel() and (_host.overlaps_itself(logits) or problem.logits.data_ptr() != logits.data_ptr()):
+            raise ValueError(
+                "cross_entropy: inplace=True needs logits whose rows are evenly spaced and do not overlap, "
+                f"not shape {list(logits.shape)} with strides {list(logits.stride())}"
+            )
+        torch.autograd.graph.increment_version(logits)
+    loss, d_logits = _new_loss(logits, options.reduction), logits if inplace else _new_gradient(logits)
+    _launch.fused(problem, loss, _new_state(logits, target), d_loss, d_logits.view(problem.logits.shape))
+    return loss, d_logits
+
+
+class Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+        loss, state = forward(logits, target, weight, options)
+        ctx.save_for_backward(logits, target, weight, state)
+        ctx.options = options
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if torch.is_grad_enabled():  # create_graph=True: the op's node refuses a second derivative, loudly
+            return backward_op(*ctx.saved_tensors, d_loss, *ctx.options), None, None, None
+        logits, target, weight, state = ctx.saved_tensors
+        return backward(logits, target, weight, state, d_loss, ctx.options), None, None, None
+
+
+def _define(name: str, tensors: str, returns: str, function: Any, mutates: tuple[str, ...] = ()) -> Any:
+    """An op that takes the options one by one, for a function that takes them together."""
+    count = len(Options._fields)
+    return torch.library.custom_op(
+        f"fkverify::{name}",
+        lambda *args: function(*args[:-count], Options(*args[-count:])),
+        mutates_args=mutates,
+        schema=f"({tensors}, {_OPTIONS}) -> {returns}",
+    )
+
+
+_INPUTS = "logits, Tensor target, Tensor? weight"
+forward_op = _define("cross_entropy", f"Tensor {_INPUTS}", "(Tensor, Tensor)", forward)
+backward_op = _define("cross_entropy_backward", f"Tensor {_INPUTS}, Tensor state, Tensor d_loss", "Tensor", backward)
+fused_op = _define(
+    "cross_entropy_and_grad",
+    f"Tensor {_INPUTS}, Tensor? d_loss",
+    "(Tensor, Tensor)",
+    lambda *args: fused(*args, inplace=False),  # type: ignore[misc]
+)
+fused_inplace_op = _define(
+    "cross_entropy_and_grad_",
+    f"Tensor(a!) {_INPUTS}, Tensor? d_loss",
+    "Tensor",
+    lambda *args: fused(*args, inplace=True)[0],  # type: ignore[misc]
+    mutates=("logits",),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.options = inputs[3:]
+
+
+def _differentiate(ctx: Any, d_loss: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
+    return backward_op(*ctx.saved_tensors, d_loss, *ctx.options), *[None] * (2 + len(ctx.options))
+
+
+def _fake_loss(logits: Tensor, *rest: Any) -> Tensor:
+    return _new_loss(logits, Options(*rest[-len(Options._fields) :]).reduction)
+
+
+forward_op.register_fake(lambda logits, target, *rest: (_fake_loss(logits, *rest), _new_state(logits, target)))
+backward_op.register_fake(lambda logits, *_: _new_gradient(logits))
+fused_op.register_fake(lambda logits, *rest: (_fake_loss(logits, *rest), _new_gradient(logits)))
+fused_inplace_op.register_fake(_fake_loss)
+forward_op.register_autograd(_differentiate, setup_context=_save)

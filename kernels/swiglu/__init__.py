@@ -1,0 +1,70 @@
+"""SwiGLU: `silu(gate * gate_multiplier) * up * down_multiplier`."""
+
+from __future__ import annotations
+
+import torch
+
+from fkverify.kernels import _host
+from fkverify.kernels.swiglu import _op
+
+__all__ = ["SwiGLU", "swiglu"]
+
+
+def swiglu(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    gate_multiplier: float = 1.0,
+    down_multiplier: float = 1.0,
+    *,
+    inplace_backward: bool = False,
+    backend: str = "auto",
+) -> torch.Tensor:
+    """`silu(gate * gate_multiplier) * up * down_multiplier`, computed in fp32 and rounded once.
+
+    `gate` and `up` have one shape, dtype (fp32, bf16 or fp16) and GPU, and any strides. The result is contiguous.
+
+    With `inplace_backward`, the backward pass writes the gradients over `gate` and `up`, and autograd raises if
+    another backward step then needs either. Inputs that share elements are left alone, and so are all inputs under
+    `torch.compile`, which plans memory itself.
+    """
+    _host.require_tensor("swiglu", "gate", gate)
+    _host.require_tensor("swiglu", "up", up)
+    _host.require_same_device("swiglu", "up", up, "gate", gate)
+    _host.require_number("swiglu", "gate_multiplier", gate_multiplier)
+    _host.require_number("swiglu", "down_multiplier", down_multiplier)
+    if up.dtype != gate.dtype:
+        raise TypeError(f"swiglu: gate has dtype {gate.dtype} but up has {up.dtype}")
+    if up.shape != gate.shape:
+        raise ValueError(f"swiglu: gate has shape {list(gate.shape)} but up has {list(up.shape)}")
+    if backend not in _op.BACKENDS:
+        raise ValueError(f"swiglu: backend must be one of {', '.join(_op.BACKENDS)}, not {backend!r}")
+
+    options = gate_multiplier, down_multiplier, backend
+    if _host.is_traced(gate) or _host.is_traced(up):
+        return _op.forward_op(gate, up, *options)
+    if torch.is_grad_enabled() and (gate.requires_grad or up.requires_grad):
+        return _op.Eager.apply(gate, up, options, inplace_backward)
+    return _op.forward(gate, up, *options)
+
+
+class SwiGLU(torch.nn.Module):
+    """`swiglu` with fixed options. Call it with `(gate, up)`."""
+
+    def __init__(
+        self,
+        gate_multiplier: float = 1.0,
+        down_multiplier: float = 1.0,
+        *,
+        inplace_backward: bool = False,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.gate_multiplier, self.down_multiplier = gate_multiplier, down_multiplier
+        self.inplace_backward, self.backend = inplace_backward, backend
+
+    def forward(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        multipliers = self.gate_multiplier, self.down_multiplier
+        return swiglu(gate, up, *multipliers, inplace_backward=self.inplace_backward, backend=self.backend)
+
+    def extra_repr(self) -> str:
+        return f"gate_multiplier={self.gate_multiplier}, down_multiplier={self.down_multiplier}"

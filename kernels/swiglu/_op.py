@@ -1,0 +1,90 @@
+"""SwiGLU's custom ops, their fakes, and autograd."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.kernels import _host
+from fkverify.kernels.swiglu import _triton
+
+BACKENDS = ("auto", "triton")
+
+
+def _scalars(gate_multiplier: float, down_multiplier: float) -> tuple[float, float, int]:
+    """The gate's multiplier, and the product of both as a mantissa and an exponent, which cannot overflow."""
+    _host.require_fp32_range("swiglu", "gate_multiplier", gate_multiplier)
+    _host.require_fp32_range("swiglu", "down_multiplier", down_multiplier)
+    return float(gate_multiplier), *math.frexp(gate_multiplier * down_multiplier)
+
+
+def _new(like: Tensor) -> Tensor:
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
+
+
+def forward(gate: Tensor, up: Tensor, gate_multiplier: float, down_multiplier: float, backend: str) -> Tensor:
+    _host.require_gpu("swiglu", gate)
+    scalars, out = _scalars(gate_multiplier, down_multiplier), _new(gate)
+    if out.numel():
+        _triton.forward(gate, up, out, scalars)
+    return out
+
+
+def backward(
+    gate: Tensor,
+    up: Tensor,
+    d_out: Tensor,
+    gate_multiplier: float,
+    down_multiplier: float,
+    backend: str,
+    inplace: bool = False,
+) -> tuple[Tensor, Tensor]:
+    _host.require_gpu("swiglu", gate)
+    if inplace and gate.numel() and _host.can_overwrite((gate, up), d_out):
+        d_gate, d_up = gate.detach(), up.detach()
+        torch.autograd.graph.increment_version((gate, up))
+    else:
+        d_gate, d_up = _new(gate), _new(up)
+    if gate.numel():
+        _triton.backward(gate, up, d_out, d_gate, d_up, _scalars(gate_multiplier, down_multiplier))
+    return d_gate, d_up
+
+
+class Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, options: tuple[float, float, str], inplace: bool) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.options = (*options, inplace)
+        return forward(gate, up, *options)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        gate, up = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True: the op's node refuses a second derivative, loudly
+            return *backward_op(gate, up, d_out, *ctx.options[:3]), None, None
+        return *backward(gate, up, d_out, *ctx.options), None, None
+
+
+forward_op = torch.library.custom_op("fkverify::swiglu", forward, mutates_args=())
+
+
+@torch.library.custom_op("fkverify::swiglu_backward", mutates_args=())
+def backward_op(
+    gate: Tensor, up: Tensor, d_out: Tensor, gate_multiplier: float, down_multiplier: float, backend: str
+) -> tuple[Tensor, Tensor]:
+    return backward(gate, up, d_out, gate_multiplier, down_multiplier, backend)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[2:]
+
+
+def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    return *backward_op(*ctx.saved_tensors, d_out, *ctx.options), None, None, None
+
+
+forward_op.register_fake(lambda gate, *_: _new(gate))
+backward_op.register_fake(lambda gate, up, *_: (_new(gate), _new(up)))
+forward_op.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,135 @@
+"""SwiGLU in Triton.
+
+With x = gate * a, s = sigmoid(x) and c = a * down_multiplier:
+
+    out    = gate * up    * c * s
+    d_up   = gate * d_out * c * s
+    d_gate = up   * d_out * c * s * (1 + x * (1 - s))
+
+Any factor can be far outside fp32's range while the product is inside: sigmoid(-120) * 1e30 is an ordinary number.
+So each is split into a mantissa and an integer exponent, the mantissas are multiplied, and the exponent is applied
+last. Nothing underflows or overflows on the way, and the store rounds once.
+
+Errors, in u = 2**-24: the exponential 2.8, `1 + e` and its reciprocal 2.5, each product 1.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fkverify.kernels import _host
+from fkverify.kernels._math import LOG2E_HIGH, TO_INTEGER, exp_over_power, reciprocal, split_exponent, times_power
+from fkverify.kernels.swiglu._matrix import as_matrices
+
+# sigmoid(-2000) = 2**-2885 turns any product of four finite fp32 factors into zero.
+_SATURATED = tl.constexpr(2000.0)
+
+_WARPS = 4
+_TILE_BYTES = 2048  # of each tensor: one 16-byte access a thread
+
+
+@triton.jit
+def sigmoid_parts(x: tl.tensor) -> tl.tuple:
+    """(m, k, slope) with sigmoid(x) = m * 2**k and silu'(x) = sigmoid(x) * slope."""
+    t = tl.maximum(-tl.abs(x), -_SATURATED, propagate_nan=tl.PropagateNan.ALL)
+    shifted = tl.fma(t, LOG2E_HIGH, TO_INTEGER)
+    n = shifted - TO_INTEGER
+    mantissa = exp_over_power(t, n)
+    e = mantissa * tl.exp2(n)  # exp(-|x|); where this flushes, it no longer shows beside 1
+    r = reciprocal(1.0 + e)
+    negative = x < 0
+    # The slope's root is at x = -1.278. There 1 + x is exact, so only the error of e meets the cancellation.
+    slope = tl.where(negative, ((1.0 + t) + e) * r, tl.fma(-t * e, r, 1.0))
+    exponent = shifted.to(tl.int32, bitcast=True) - 0x4B400000  # n, read from the low bits of n + TO_INTEGER
+    return tl.where(negative, mantissa * r, r), tl.where(negative, exponent, 0), slope
+
+
+@triton.jit
+def _forward_tile(tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> None:
+    gate = tl.load(tensors[0] + row * strides[0] + column * strides[1], mask)
+    up = tl.load(tensors[1] + row * strides[2] + column * strides[3], mask)
+    s, s_exponent, _ = sigmoid_parts(gate.to(tl.float32) * scalars[0])
+    gate, gate_exponent = split_exponent(gate)
+    up, up_exponent = split_exponent(up)
+    out = times_power((gate * up) * (s * scalars[1]), gate_exponent + up_exponent + s_exponent + scalars[2])
+    tl.store(tensors[2] + row * strides[4] + column * strides[5], out, mask)
+
+
+@triton.jit
+def _backward_tile(tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> None:
+    gate = tl.load(tensors[0] + row * strides[0] + column * strides[1], mask)
+    up = tl.load(tensors[1] + row * strides[2] + column * strides[3], mask)
+    d_out = tl.load(tensors[2] + row * strides[4] + column * strides[5], mask)
+    s, s_exponent, slope = sigmoid_parts(gate.to(tl.float32) * scalars[0])
+    gate, gate_exponent = split_exponent(gate)
+    up, up_exponent = split_exponent(up)
+    d_out, d_out_exponent = split_exponent(d_out)
+    shared, exponent = d_out * (s * scalars[1]), d_out_exponent + s_exponent + scalars[2]
+    d_gate = times_power(up * slope * shared, up_exponent + exponent)
+    d_up = times_power(gate * shared, gate_exponent + exponent)
+    tl.store(tensors[3] + row * strides[6] + column * strides[7], d_gate, mask)
+    tl.store(tensors[4] + row * strides[8] + column * strides[9], d_up, mask)
+
+
+@triton.jit(do_not_specialize=["exponent"])
+def _swiglu(
+    tensors: tl.tuple,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    gate_multiplier: tl.tensor,
+    mantissa: tl.tensor,
+    exponent: tl.tensor,
+    TILE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    # torch.compile may type a float argument as fp64, which would widen all that it touches.
+    scalars = tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32), exponent
+    tile_row, tile_column = 0, tl.program_id(0)
+    if rows != 1:  # known when compiling, so contiguous tensors pay for no division
+        across = tl.cdiv(tl.cast(columns, tl.int64), TILE_COLUMNS).to(tl.int32)
+        tile_row, tile_column = tile_column // across, tile_column % across
+    first_column = tile_column.to(tl.int64) * TILE_COLUMNS
+    row = tl.cast(tile_row, tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    column = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
+    if first_column + TILE_COLUMNS <= columns:  # with no column mask, an odd size keeps its wide accesses
+        TILE(tensors, strides, scalars, row, column, row < rows)
+    else:
+        TILE(tensors, strides, scalars, row, column, (row < rows) & (column < columns))
+
+
+def _launch(tile: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], scalars: Any) -> None:
+    tensors = (*inputs, *outputs)
+    geometry = as_matrices(tensors)
+    if geometry is None:  # strided along three dimensions or more
+        results = [output.contiguous() for output in outputs]
+        _launch(tile, [tensor.contiguous() for tensor in inputs], results, scalars)
+        for output, result in zip(outputs, results, strict=True):
+            output.copy_(result)
+        return
+    rows, columns, strides = geometry
+    size = _TILE_BYTES // tensors[0].element_size()
+    tile_columns = size if rows == 1 or columns > size // 2 else 64
+    tile_rows = size // tile_columns
+    grid = (_host.ceil_div(rows, tile_rows) * _host.ceil_div(columns, tile_columns),)
+    arguments = tensors, tuple(strides), rows, columns, *scalars, tile, tile_rows, tile_columns
+    _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)
+
+
+def forward(gate: torch.Tensor, up: torch.Tensor, out: torch.Tensor, scalars: tuple[float, float, int]) -> None:
+    _launch(_forward_tile, (gate, up), (out,), scalars)
+
+
+def backward(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    d_out: torch.Tensor,
+    d_gate: torch.Tensor,
+    d_up: torch.Tensor,
+    scalars: tuple[float, float, int],
+) -> None:
+    _launch(_backward_tile, (gate, up, d_out), (d_gate, d_up), scalars)
