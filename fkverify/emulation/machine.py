@@ -109,7 +109,10 @@ class Machine:
                 arms = [partial(self._jump, region, *to) for to in re.findall(r"(\^\w+)(?:\(([^:]*):)?", op.text)]
                 return arms[0](frame) if op.name == "cf.br" else _diverge(frame, args[0], *arms)
             results = self._execute(op, frame, args)
-            frame.bind(op.results, results if isinstance(results, list) else [results])
+            if isinstance(results, list):
+                frame.bind(op.results, results)
+            else:
+                frame[op.results[0]] = results
             for name in op.dead:
                 del frame[name]
         return []

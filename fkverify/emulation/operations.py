@@ -23,7 +23,7 @@ from fkverify.errors import EmulationUnsupported
 
 def expand(x: Array, kind: Type) -> Array:
     """Gives every axis of the tensor its full length."""
-    return np.broadcast_to(x, (len(x), *kind.shape))
+    return x if x.shape[1:] == kind.shape else np.broadcast_to(x, (len(x), *kind.shape))
 
 
 def _as_unsigned(function: Function) -> Function:
@@ -150,6 +150,8 @@ def build(op: Operation) -> Callable[..., Any]:
     source, result = op.types[0], op.types[-1]
     if op.name in _FLOAT:
         function = _FLOAT[op.name]
+        if source.element == result.element == "f32":
+            return function
         return lambda *args: round_to(function(*args), result.element)
     match op.name:
         case "arith.cmpi" | "arith.cmpf":

@@ -1,0 +1,157 @@
+"""Budgets: `|got - exact| <= max_ulp * ulp(exact) + cond * 2**-24 * scale`, and limits on RMS error and bias."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from fkverify import dtypes, schema
+from fkverify.errors import CannotVerify
+
+FORMAT = 1
+ARITHMETICS = ("compensated", "fp32", "eager")  # from the tightest to the loosest
+_HERE = Path(__file__).parent
+BUILT_IN = {
+    "strict": _HERE / "strict.toml",
+    "relaxed": _HERE / "relaxed.toml",
+    "ours": _HERE / "properties" / "budgets.toml",
+}
+_SELECTORS = ("op", "target", "output", "dtype", "output_dtype", "gpu")
+
+
+@dataclass(frozen=True)
+class Limit:
+    """`rms` and `bias` are in units of `ulp(exact) + 2**-24 * scale`. `arithmetic` says which roundings a scale counts."""
+
+    max_ulp: float
+    cond: float
+    rms: float
+    bias: float
+    arithmetic: str
+
+    def __post_init__(self) -> None:
+        for name in ("max_ulp", "cond", "rms", "bias"):
+            if not 0 <= getattr(self, name) < math.inf or self.max_ulp == 0:
+                raise ValueError(f"{name} must be a finite number, {'above 0' if name == 'max_ulp' else '0 or more'}")
+        if self.arithmetic not in ARITHMETICS:
+            raise ValueError(schema.unknown("arithmetic", self.arithmetic, ARITHMETICS))
+
+
+@dataclass
+class Entry:
+    """One `[[limit]]` of a file. A selector that is left out matches everything."""
+
+    reason: str
+    max_ulp: float | None = None
+    cond: float | None = None
+    rms: float | None = None
+    bias: float | None = None
+    arithmetic: str | None = None
+    op: str | list[str] | None = None
+    target: str | list[str] | None = None
+    output: str | list[str] | None = None
+    dtype: str | list[str] | None = None
+    output_dtype: str | list[str] | None = None
+    gpu: str | list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.reason.strip():
+            raise ValueError("reason is empty: say where the limit comes from")
+        self.arithmetic = self.arithmetic and self.arithmetic.strip().lower()
+        if not self.values():
+            raise ValueError("it sets no limit: give max_ulp, cond, rms, bias or arithmetic")
+        Limit(**{"max_ulp": 1, "cond": 0, "rms": 0, "bias": 0, "arithmetic": "fp32", **self.values()})  # validates
+        self.selectors = {name: selector(name, getattr(self, name)) for name in _SELECTORS if getattr(self, name) is not None}
+
+    def values(self) -> dict[str, float | str]:
+        return {each.name: getattr(self, each.name) for each in fields(Limit) if getattr(self, each.name) is not None}
+
+
+def selector(name: str, given: str | list[str]) -> list[str]:
+    """The values that a selector accepts, in one spelling."""
+    wanted = [each.strip().lower() for each in ([given] if isinstance(given, str) else given)]
+    if not wanted or not all(wanted):
+        raise ValueError(f"{name} is empty: leave it out to match everything")
+    try:
+        return [dtypes.parse(each) for each in wanted] if name.endswith("dtype") else wanted
+    except CannotVerify as error:
+        raise ValueError(str(error)) from None
+
+
+def selects(selectors: dict[str, list[str]], key: dict[str, str]) -> bool:
+    """A GPU is matched by any part of its name, and a target also by its function's name alone."""
+
+    def fits(name: str, wanted: str) -> bool:
+        actual = key[name].lower()
+        return wanted in actual if name == "gpu" else wanted in (actual, actual.rpartition(":")[2])
+
+    return all(any(fits(name, each) for each in wanted) for name, wanted in selectors.items())
+
+
+@dataclass
+class _File:
+    limit: list[Entry]
+    format: int = FORMAT
+    extends: str | None = None
+
+    def __post_init__(self) -> None:
+        self.extends = self.extends and self.extends.strip().lower()
+        if self.extends not in (None, "strict", "relaxed"):
+            raise ValueError(f"extends must be 'strict' or 'relaxed', not {self.extends!r}")
+
+
+@dataclass
+class Budget:
+    name: str
+    entries: list[Entry]
+    base: Budget | None = None
+
+    def _values(self, key: dict[str, str]) -> dict[str, float | str]:
+        """Each number comes from the matching entry with the most selectors that sets it."""
+        chosen: dict[str, tuple[int, int, float | str]] = {}
+        matching = [(number, entry) for number, entry in enumerate(self.entries, 1) if selects(entry.selectors, key)]
+        for number, entry in sorted(matching, key=lambda pair: -len(pair[1].selectors)):
+            for name, value in entry.values().items():
+                first, rank, winner = chosen.setdefault(name, (number, len(entry.selectors), value))
+                if rank == len(entry.selectors) and winner != value:
+                    raise CannotVerify(
+                        f"{self.name}: limits {first} and {number} both set {name} for {_spell(key)}; "
+                        "give one of them another selector"
+                    )
+        inherited = self.base._values(key) if self.base else {}
+        return inherited | {name: value for name, (_, _, value) in chosen.items()}
+
+    def limit(self, op: str, target: str, output: str, dtype: str, output_dtype: str, gpu: str) -> Limit:
+        key = dict(zip(_SELECTORS, (op, target, output, dtype, output_dtype, gpu), strict=True))
+        values = {"arithmetic": "fp32", **self._values(key)}
+        if missing := [each.name for each in fields(Limit) if each.name not in values]:
+            raise CannotVerify(
+                f"{self.name} has no {', '.join(missing)} for {_spell(key)}; "
+                'add a [[limit]], or start the file with extends = "strict"'
+            )
+        return Limit(**values)  # type: ignore[arg-type]
+
+
+def _spell(key: dict[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in key.items())
+
+
+def require_known_format(data: object, path: Path, newest: int) -> None:
+    """Checked before anything else, since a newer format may have keys that this release does not know."""
+    found = data.get("format", newest) if isinstance(data, dict) else newest
+    if type(found) is not int or not 1 <= found <= newest:
+        raise CannotVerify(f"{path} has format {found!r}, and this fkverify reads up to format {newest}: upgrade it")
+
+
+def load(budget: str | os.PathLike[str]) -> Budget:
+    """`strict`, `relaxed`, `ours`, or the path of a TOML file."""
+    name = os.fspath(budget)
+    path = BUILT_IN.get(name.lower(), Path(name))
+    if not path.exists():
+        raise CannotVerify(f"the budget {name!r} is not a file, nor one of {', '.join(BUILT_IN)}")
+    data = schema.read_toml(path)
+    require_known_format(data, path, FORMAT)
+    file = schema.decode(_File, data, name)
+    return Budget(name, file.limit, load(file.extends) if file.extends else None)

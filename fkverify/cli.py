@@ -1,0 +1,112 @@
+"""The command line. Exit 0: verified. 1: a finding. 2: could not verify."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+import fkverify
+from fkverify import ops, text
+from fkverify.errors import CannotVerify
+from fkverify.runs import Run
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+OpName = Annotated[str, typer.Argument(metavar="OP", help=f"{', '.join(ops.NAMES)}, or path/file.py:NAME.")]
+_TARGET_HELP = "Ours by default; torch, torch-compile, liger, quack, package.module:function or path/file.py:function."
+TargetName = Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGET_HELP)]
+Budget = Annotated[str | None, typer.Option(help="strict (the default for others' kernels), relaxed, or a TOML file.")]
+Device = Annotated[str | None, typer.Option(help="cuda, cuda:N, or cpu to emulate. Default: a GPU if there is one.")]
+Json = Annotated[Path | None, typer.Option(help="Write the run to this file.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fkverify {fkverify.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False) -> None:
+    """How wrong is a GPU kernel, and is that within its budget?
+
+    Exit 0: verified. 1: a finding. 2: could not verify.
+    """
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal; in a log, a line for each stage."""
+    console, stages = Console(stderr=True), set()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def update(what: str, done: int, total: int) -> None:
+            bar.update(task, description=text.printable(what), completed=done, total=total)
+            if not console.is_terminal and what not in stages:
+                stages.add(what)
+                print(text.printable(f"{what}: {total} to run"), file=sys.stderr)
+
+        yield update
+
+
+def _conclude(run: Run, path: Path | None) -> None:
+    print(text.summary(run, path and str(path)))
+    if path is None and any(finding.case for finding in run.findings):
+        print("To replay these, add --json run.json and run: fkverify replay run.json")
+    raise typer.Exit(run.exit_code)
+
+
+@app.command()
+def check(
+    op: OpName,
+    target: TargetName = None,
+    budget: Budget = None,
+    profile: Annotated[str, typer.Option(help="quick, ci, or deep to search for the worst case.")] = "ci",
+    dtype: Annotated[list[str] | None, typer.Option(help="fp32, bf16 or fp16; may be repeated.")] = None,
+    device: Device = None,
+    seed: Annotated[int | None, typer.Option(help="Default: 0, or a fresh one for deep.")] = None,
+    json: Json = None,
+) -> None:
+    """Check a kernel, forward and backward, on generated cases."""
+    with _progress() as progress:
+        run = fkverify.check(
+            op, target, budget=budget, profile=profile, dtypes=dtype or None, device=device, seed=seed, json=json, progress=progress
+        )
+    _conclude(run, json)
+
+
+@app.command()
+def replay(
+    run: Annotated[Path, typer.Argument(metavar="RUN.json")],
+    only: Annotated[str | None, typer.Option(metavar="ID", help="One finding or row.")] = None,
+    target: Annotated[str | None, typer.Option(help="Another target than the run's.")] = None,
+    budget: Budget = None,
+    device: Device = None,
+    json: Json = None,
+) -> None:
+    """Run a run's failing cases again, or its worst ones if none failed. This imports the code that the file names."""
+    _conclude(fkverify.replay(run, only=only, target=target, budget=budget, device=device, json=json), json)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        app(arguments, prog_name="fkverify")
+    except SystemExit as done:
+        if done.code == 130:
+            print("fkverify: interrupted", file=sys.stderr)
+        return done.code if done.code in (0, 1) else 2
+    except CannotVerify as error:
+        print(f"fkverify: {text.printable(' '.join(str(error).split(chr(10))))}", file=sys.stderr)
+    except Exception:  # our own fault must not look like a finding
+        traceback.print_exc()
+    return 2

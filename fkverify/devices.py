@@ -1,0 +1,50 @@
+"""Where a check runs: on a GPU, or in emulation."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fkverify.emulation import emulate
+from fkverify.errors import CannotVerify
+from fkverify.runs import EMULATED
+
+TorchDevice = torch.device
+
+
+@dataclass(frozen=True)
+class Device:
+    torch: TorchDevice
+    label: str
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return emulate() if self.label == EMULATED else torch.cuda.device(self.torch)
+
+    def synchronize(self) -> None:
+        if self.label != EMULATED:
+            torch.cuda.synchronize(self.torch)
+
+    def lost(self) -> bool:
+        """After an illegal access or a failed assertion, every later CUDA call in the process fails."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+
+def load(name: object = None) -> Device:
+    """`cuda`, `cuda:N`, or `cpu` (also called `emulated`). By default the current GPU, if there is one."""
+    text = str(name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+    if text in ("cpu", EMULATED):
+        return Device(torch.device("cpu"), EMULATED)
+    kind, colon, number = text.partition(":")
+    if kind != "cuda" or (colon and not number.isdecimal()):
+        raise CannotVerify(f"unknown device {text!r}; known: cuda, cuda:N, cpu")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise CannotVerify(f"there is no {text}: torch sees {torch.cuda.device_count()} GPUs; cpu emulates one")
+    index = int(number) if number else torch.cuda.current_device()
+    return Device(torch.device("cuda", index), torch.cuda.get_device_name(index))

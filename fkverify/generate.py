@@ -1,0 +1,160 @@
+"""Turns an op's axes into cases.
+
+Every value of every axis is tried with the others left as usual, which makes findings specific and coverage certain.
+Hypothesis then varies all axes at once, under each combination of options.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import hypothesis
+from hypothesis import strategies
+
+from fkverify import regimes
+from fkverify.cases import FAR, LAYOUTS, Case, Recipe
+from fkverify.op import Axis, Choice, Op
+from fkverify.profiles import Profile
+
+_SEEDS = range(64)  # Hypothesis mixes constants from the user's source into wider ranges, which would change the cases
+
+
+@dataclass(frozen=True)
+class Space:
+    """The cases of one op and dtype, for a target that names `options`."""
+
+    op: Op
+    options: tuple[str, ...]
+    dtype: str
+    profile: Profile
+    seed: int
+
+    @property
+    def axes(self) -> dict[str, Axis]:
+        op = self.op
+        axes = {
+            name: replace(axis, values=axis.values[:1], usual=...) if name in op.options and name not in self.options else axis
+            for name, axis in op.axes.items()
+        }
+        upstream = [f"d_{output}" for output in op.outputs] if op.differentiable else []
+        tensors = [*op.inputs, *(name for name in op.tensor_options if name in self.options), *upstream]
+        axes |= {f"{name} layout": Axis("layout", LAYOUTS) for name in tensors}
+        axes |= {name: Axis("values", regimes.UPSTREAM, usual="normal") for name in upstream}
+        alone = op.differentiable if len(op.differentiable) > 1 else ()
+        axes["gradients"] = Axis("feature", ("all", "none", *alone) if op.differentiable else ("all",))
+        return axes
+
+    def usual(self, pins: Mapping[str, Any] | None = None) -> Choice:
+        """Pins on options that the target lacks are dropped."""
+        axes = self.axes
+        allowed = {name: value for name, value in (pins or {}).items() if name not in self.op.options or name in self.options}
+        return {**{name: axis.base for name, axis in axes.items()}, "seed": 0, **allowed}
+
+    def case(self, choice: Choice) -> Case:
+        whole = choice.get("sample") or choice.get("large")
+        draft = self.op.draft(choice, self.dtype, 1 << 30 if whole else self.profile.elements)
+        aliases = draft.aliases or {}
+
+        def laid_out(name: str, recipe: Recipe) -> Recipe:
+            return recipe.laid_out(choice.get(f"{aliases.get(name, name)} layout", "contiguous"))
+
+        wanted = {"all": self.op.differentiable, "none": ()}.get(choice["gradients"], (choice["gradients"],))
+        return Case(
+            self.op.name,
+            self.dtype,
+            {name: laid_out(name, recipe) for name, recipe in draft.tensors.items()},
+            {
+                name: laid_out(f"d_{name}", Recipe.of(shape, self.dtype, choice.get(f"d_{name}", "ones")))
+                for name, shape in draft.outputs.items()
+            },
+            {name: value for name, value in draft.options.items() if name in self.options},
+            [] if draft.may_refuse else list(wanted),
+            (self.seed * len(_SEEDS) + choice["seed"]) % 2**32,
+            aliases,
+            draft.may_refuse,
+            sample=bool(choice.get("sample")),
+        )
+
+    def strategy(self) -> strategies.SearchStrategy[Choice]:
+        def of(axis: Axis) -> strategies.SearchStrategy[Any]:
+            anything = strategies.sampled_from(axis.values)
+            return strategies.just(axis.base) | anything if axis.kind in ("layout", "feature") else anything
+
+        each = {name: of(axis) for name, axis in self.axes.items()}
+        return strategies.fixed_dictionaries({**each, "seed": strategies.sampled_from(_SEEDS)})
+
+    def explore(self, examples: int, visit: Callable[[Choice], float | None]) -> None:
+        """Has Hypothesis call `visit`, and steer toward the choices for which it returns most."""
+
+        @hypothesis.seed(f"{self.op.name} {self.dtype} {self.seed}")
+        @hypothesis.settings(
+            max_examples=examples,
+            database=None,
+            deadline=None,
+            derandomize=False,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.target],
+            suppress_health_check=list(hypothesis.HealthCheck),
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+        @hypothesis.given(self.strategy())
+        def search(choice: Choice) -> None:
+            try:
+                score = None if stopped else visit(choice)
+            except Exception as error:  # Hypothesis would take it for a failing example, and run it again
+                stopped.append(error)
+            else:
+                if score is not None:
+                    hypothesis.target(min(score, 1e30))
+
+        stopped: list[Exception] = []
+        search()
+        if stopped:
+            raise stopped[0]
+
+    def _option_combinations(self) -> list[Choice]:
+        """Each option off and on. An option that is a list of names, such as a reduction, takes each of them."""
+        axes = {name: axis.values for name, axis in self.axes.items() if axis.kind == "option"}
+        levels = [values if all(isinstance(value, str) for value in values) else values[:2] for values in axes.values()]
+        return list(_product(dict(zip(axes, levels, strict=True))))
+
+    def _share(self, choices: list[Choice]) -> list[Choice]:
+        """`quick` deals out among the dtypes the cases that hardly depend on one."""
+        hands = len(self.op.dtypes) if self.profile.deals else 1
+        return [choice for index, choice in enumerate(choices) if (index + index // hands) % hands == self.op.dtypes.index(self.dtype) % hands]
+
+    def _systematic(self) -> Iterator[Choice]:
+        def one_at_a_time(*kinds: str) -> list[Choice]:
+            return [{name: value} for name, axis in self.axes.items() if axis.kind in kinds for value in axis.values]
+
+        yield {}
+        yield from one_at_a_time("values", "option", "feature")
+        yield from self._share(one_at_a_time("size", "layout"))
+        for crossing in self.op.crossings:
+            yield from _product(crossing)
+        yield from self._share(self._option_combinations())
+        yield from ({**pins, "sample": True} for pins in self.op.samples)
+        if self.dtype == "bf16":  # it takes 4 GiB of addresses, though hardly any memory on a CPU
+            yield from ({f"{name} layout": FAR} for name in self.op.inputs[:1])
+        if not self.profile.deals:
+            yield from ({**pins, "large": True} for pins in self.op.large)
+
+    def choices(self) -> list[Choice]:
+        """The same list for the same seed, with no case twice."""
+        drawn: list[Choice] = []
+        self.explore(self.profile.drawn, drawn.append)
+        combinations = self._option_combinations()
+        for choice, pins in zip(drawn[1:], combinations, strict=False) if len(combinations) < len(drawn) else ():
+            for name, value in pins.items():  # where both say "on", the drawn value stays
+                if isinstance(value, str) or self.axes[name].values[0] in (value, choice[name]):
+                    choice[name] = value
+        unique: dict[int, Choice] = {}
+        for choice in [*map(self.usual, self._systematic()), *drawn]:
+            unique.setdefault(self.case(choice).digest(), choice)
+        return list(unique.values())
+
+
+def _product(axes: Mapping[str, Sequence[Any]]) -> Iterator[Choice]:
+    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

@@ -1,0 +1,72 @@
+"""How an op is declared to the verifier, which knows no op of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fkverify.cases import Case, Recipe
+from fkverify.dtypes import FLOATS
+from fkverify.references.model import Arithmetic, Piece
+
+Choice = dict[str, Any]  # a value for each axis
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One way in which cases differ. `values` starts with the simplest, which is what a failure shrinks toward.
+
+    An `option` axis has the name of its option, and is left at its first value for a target that does not name it.
+    """
+
+    kind: Literal["size", "values", "option", "layout", "feature"]
+    values: Sequence[Any]
+    usual: Any = ...  # its value while other axes are explored, if that is not the first
+
+    @property
+    def base(self) -> Any:
+        return self.values[0] if self.usual is ... else self.usual
+
+
+class Draft(NamedTuple):
+    """What an op makes of a choice. The verifier adds layouts, upstream gradients and a seed."""
+
+    tensors: dict[str, Recipe]
+    outputs: dict[str, list[int]]
+    options: dict[str, Any]
+    aliases: dict[str, str] | None = None
+    may_refuse: bool = False
+
+
+class Call(NamedTuple):
+    """What a reference is given."""
+
+    arguments: dict[str, Any]  # tensors and options, by name
+    upstream: dict[str, Tensor]  # empty if no gradient is wanted
+    arithmetic: Arithmetic
+    results: dict[str, Tensor]  # the target's own, for an op with several right answers
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    differentiable: tuple[str, ...]
+    options: Mapping[str, Any]  # with their defaults
+    axes: Mapping[str, Axis]
+    draft: Callable[[Choice, str, int], Draft]  # of a choice, a dtype and the most elements a tensor should have
+    fill: Callable[[Case, np.random.RandomState], dict[str, np.ndarray[Any, Any]]]
+    reference: Callable[[Call], Iterator[Piece]]
+    output_dtypes: Callable[[str, str], tuple[str, ...]] = lambda output, dtype: (dtype,)
+    tensor_options: tuple[str, ...] = ()
+    crossings: Sequence[Mapping[str, Sequence[Any]]] = ()  # axes whose every combination is a case
+    samples: Sequence[Choice] = ()  # the cases on which RMS error and bias are limited
+    large: Sequence[Choice] = ()  # cases of a real model's size, which `quick` leaves out
+    targets: Mapping[str, str] = field(default_factory=dict)  # built-in name: "module:function"
+    ours: tuple[str, ...] = ()  # which of those are our kernels; the first is the default target
+    dtypes: tuple[str, ...] = FLOATS

@@ -1,0 +1,146 @@
+"""Cross-entropy's cases. Logits are always [rows, classes]: libraries disagree on what more dimensions mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fkverify import regimes
+from fkverify.cases import Case, Recipe
+from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.references import cross_entropy as reference
+from fkverify.references.model import Piece
+from fkverify.regimes import Array
+
+_EDGES = (1, 2, 3, 7, 8, 17, 61, 128, 129, 257, 1000, 1024, 2048, 2049, 4099, 8192, 16385, 32770)
+_VOCABULARIES = (32000, 50257, 128256, 151936, 262144)
+_MARGINS = {"confident": (11.5, 12.5), "very confident": (17, 45), "certain": (80, 110)}
+_OFFSETS = {"offset": (500.0, 6e4), "far offset": (6e7, 2e8), "huge offset": (1e12, 1e37)}
+_VALUES = (
+    *("normal", "zeros", "ties", *_MARGINS, "confidently wrong", *_OFFSETS, "rising", "large", "tiny", "subnormal"),
+    *("masked", "masked start", "masked end", "masked with the lowest", "whole range", "a NaN"),
+)
+_FLOAT_OPTIONS = ("label_smoothing", "softcap", "lse_square_scale")
+
+
+def _draft(choice: Choice, dtype: str, most: int) -> Draft:
+    classes, (ignore_index, ignored) = choice["classes"], choice["ignore_index"]
+    rows = min(choice["rows"], max(1, most // classes))
+    tensors = {
+        "logits": Recipe.of([rows, classes], dtype, choice["values"]),
+        "target": Recipe.of([rows], "int64", choice["targets"] + (f", {ignored} ignored" if ignored else "")),
+    }
+    if choice["weight"]:
+        tensors["weight"] = Recipe.of([classes], dtype, choice["weight"])
+    options = {"ignore_index": ignore_index, **{name: choice[name] for name in ("reduction", *_FLOAT_OPTIONS)}}
+    return Draft(tensors, {"loss": [rows] if choice["reduction"] == "none" else []}, options)
+
+
+def _logits(regime: str, rng: np.random.RandomState, target: Array, classes: int, dtype: str) -> Array:
+    rows, info = len(target), torch.finfo(regimes.torch_dtype(dtype))
+    logits, column = 3 * rng.standard_normal((rows, classes)), np.arange(classes)
+    is_target = column == target[:, None]
+    if regime in _MARGINS:  # over the others together, so that the loss is about exp(-margin) at any vocabulary
+        rivals = logits / 3
+        return np.where(is_target, rng.uniform(*_MARGINS[regime], (rows, 1)) + 0.7 * (classes - 1).bit_length(), rivals)
+    if regime in _OFFSETS:  # fp16 stops short of the larger ones
+        low, high = (min(bound, info.max * share) for bound, share in zip(_OFFSETS[regime], (0.4, 0.9), strict=True))
+        return logits + regimes.spread(rng, (rows, 1), low, high)
+    match regime:
+        case "normal":
+            return logits
+        case "zeros":
+            return 0 * logits
+        case "confidently wrong":
+            return logits + (column == (target[:, None] + 1) % classes) * rng.uniform(20, 200, (rows, 1))
+        case "rising":  # every tile moves the running maximum
+            return column * rng.uniform(1, 100, (rows, 1)) / classes
+        case "masked":
+            return np.where(is_target, logits, regimes.sprinkle(rng, logits, [-np.inf], 0.7))
+        case "masked with the lowest":
+            return np.where(is_target, logits, regimes.sprinkle(rng, logits, [info.min], 0.7))
+        case "masked start":
+            return np.where(column < classes - 2, -np.inf, logits)
+        case "masked end":
+            return np.where(column >= 2, -np.inf, logits)
+        case "a NaN":
+            logits[:1, rng.randint(classes)] = np.nan
+            return logits
+    return regimes.draw(regime, rng, (rows, classes), dtype)
+
+
+def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
+    (rows, classes), regime = case.tensors["logits"].shape, case.tensors["logits"].values
+    position, _, ignored = case.tensors["target"].values.partition(", ")
+    position = {"masked start": "last", "masked end": "first"}.get(regime, position)
+    target = {"first": np.zeros(rows, int), "last": np.full(rows, classes - 1)}.get(position, rng.randint(0, classes, rows))
+    values = {"logits": _logits(regime, rng, target, classes, case.dtype), "target": target}
+    if ignored:
+        skipped = np.arange(rows) % 3 == 1 if ignored == "some ignored" else True
+        values["target"] = np.where(skipped, case.options["ignore_index"], target)
+    if "weight" in case.tensors:
+        share_of_zeros = 0.3 if case.tensors["weight"].values == "with zeros" else 0
+        values["weight"] = regimes.sprinkle(rng, abs(regimes.spread(rng, (classes,), 0.125, 4)), [0.0], share_of_zeros)
+    return values
+
+
+def _reference(call: Call) -> Iterator[Piece]:
+    return reference.evaluate(**call.arguments, d_loss=call.upstream.get("loss"), arithmetic=call.arithmetic)
+
+
+_SAMPLE = {"rows": 1024, "classes": 61, "reduction": "none"}
+_ALL_OPTIONS = {"weight": "positive", "label_smoothing": 0.1, "softcap": 30.0, "lse_square_scale": 1e-4}
+
+OP = Op(
+    name="cross_entropy",
+    inputs=("logits", "target"),
+    outputs=("loss",),
+    differentiable=("logits",),
+    options={
+        "weight": None,
+        "ignore_index": -100,
+        "reduction": "mean",
+        "label_smoothing": 0.0,
+        "softcap": None,
+        "lse_square_scale": 0.0,
+    },
+    tensor_options=("weight",),
+    axes={
+        "rows": Axis("size", (1, 0, 2, 3, 7, 33, 129, 256, 2053), usual=7),
+        "classes": Axis("size", sorted(_EDGES + _VOCABULARIES), usual=257),
+        "values": Axis("values", _VALUES),
+        "targets": Axis("values", ("random", "first", "last")),
+        "weight": Axis("option", (None, "positive", "with zeros")),
+        "ignore_index": Axis("option", ((-100, ""), (-100, "some"), (0, "some"), (-1, "some"), (-100, "all"))),
+        "reduction": Axis("option", ("mean", "none", "sum")),
+        "label_smoothing": Axis("option", (0.0, 0.1, 0.9, 1.0)),
+        "softcap": Axis("option", (None, 30.0, 1.0, 50.3)),
+        "lse_square_scale": Axis("option", (0.0, 1e-4, 0.3)),
+    },
+    draft=_draft,
+    fill=_fill,
+    reference=_reference,
+    output_dtypes=lambda output, dtype: ("fp32", dtype),
+    crossings=[
+        {"values": _VALUES[1:], "reduction": ("none",), "classes": (3,)},
+        {"values": ("masked start", "masked end", "rising", "far offset", "zeros"), "classes": (32770,), "rows": (2,)},
+        {"values": ("confident",), "rows": (256,), "classes": (2,)},
+        {"softcap": (1.0,), "values": ("zeros", "masked"), "classes": (3,)},
+        {"reduction": ("none",), "d_loss": ("with zeros", "loss scale")},
+        {"reduction": ("none",), "d_loss layout": ("stepped", "expanded")},
+        {"weight": ("positive",), "weight layout": ("stepped", "expanded", "misaligned")},
+    ],
+    samples=[_SAMPLE, {**_SAMPLE, **_ALL_OPTIONS}],
+    large=[{"rows": 256, "classes": 32000, "d_loss": "loss scale"}, {"rows": 8, "classes": 128256, "reduction": "none"}],
+    targets={
+        "triton": "fkverify.kernels.cross_entropy:cross_entropy",
+        "fused": "fkverify.targets.ours:cross_entropy_fused",
+        "torch": "fkverify.targets.pytorch:cross_entropy",
+        "torch-compile": "fkverify.targets.pytorch:cross_entropy_compiled",
+        "liger": "fkverify.targets.liger:cross_entropy",
+        "quack": "fkverify.targets.quack:cross_entropy",
+    },
+    ours=("triton", "fused"),
+)

@@ -1,0 +1,87 @@
+"""SwiGLU's cases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fkverify import regimes
+from fkverify.cases import Case, Recipe
+from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.references import swiglu as reference
+from fkverify.references.model import Piece
+
+_EDGES = (1, 2, 3, 7, 16, 31, 64, 65, 127, 128, 129, 255, 257, 431, 512, 1023, 1024, 1025, 2047, 2049, 4096, 4097)
+_MODEL_WIDTHS = (1408, 2048, 2560, 11008, 14336, 18944, 28672)
+_VALUES = ("normal", "ties", "large", "tiny", "subnormal", "root", "tail", "whole range", "not finite")
+_ROOT = -1.2784645427610738  # of silu'
+
+
+def _draft(choice: Choice, dtype: str, most: int) -> Draft:
+    columns, outer = choice["columns"], {1: [], 2: [], 3: [2], 4: [2, 3]}[choice["rank"]]
+    rows = min(choice["rows"], max(1, most // max(1, columns * int(np.prod(outer)))))
+    shape = [columns] if choice["rank"] == 1 else [*outer, rows, columns]
+    mismatched = choice["up"] == "one row" and choice["rank"] > 1 and rows > 1
+    up_shape = [*shape[:-2], 1, columns] if mismatched else shape
+    return Draft(
+        {"gate": Recipe.of(shape, dtype, choice["values"]), "up": Recipe.of(up_shape, dtype, choice["values"])},
+        {"out": shape},
+        {name: choice[name] for name in ("gate_multiplier", "down_multiplier")},
+        aliases={"up": "gate"} if choice["up"] == "is gate" else None,
+        may_refuse=mismatched,
+    )
+
+
+def _fill(case: Case, rng: np.random.RandomState) -> dict[str, regimes.Array]:
+    gate, up = case.tensors["gate"], case.tensors["up"]
+    multiplier, info = case.options.get("gate_multiplier") or 1.0, torch.finfo(regimes.torch_dtype(case.dtype))
+    if gate.values == "root":
+        x = _ROOT + regimes.spread(rng, gate.shape, 2.0**-24, 0.25)
+        return {"gate": x / multiplier, "up": rng.standard_normal(up.shape)}
+    if gate.values == "tail":  # the sigmoid is far below the dtype's range, and `up` brings the product back
+        x = -rng.uniform(0.05, 2.2, gate.shape) * np.frexp(info.max)[1] * 0.7
+        return {"gate": x / multiplier, "up": regimes.spread(rng, up.shape, 1.0, info.max)}
+    values = {name: regimes.draw(recipe.values, rng, recipe.shape, case.dtype) for name, recipe in case.tensors.items()}
+    return {**values, "gate": values["gate"] * (3 if gate.values == "normal" else 1)}
+
+
+def _reference(call: Call) -> Iterator[Piece]:
+    return reference.evaluate(**call.arguments, d_out=call.upstream.get("out"), arithmetic=call.arithmetic)
+
+
+OP = Op(
+    name="swiglu",
+    inputs=("gate", "up"),
+    outputs=("out",),
+    differentiable=("gate", "up"),
+    options={"gate_multiplier": 1.0, "down_multiplier": 1.0},
+    axes={
+        "rows": Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 257), usual=7),
+        "columns": Axis("size", (1, 0, *sorted(_EDGES[1:] + _MODEL_WIDTHS)), usual=129),
+        "rank": Axis("layout", (2, 1, 3, 4)),
+        "values": Axis("values", _VALUES),
+        "gate_multiplier": Axis("option", (1.0, 0.7, -1.3, 2.0, 37.1, 0.0)),
+        "down_multiplier": Axis("option", (1.0, 0.01, -1.7, 0.5, 300.3, 0.0)),
+        "up": Axis("feature", ("its own", "is gate", "one row")),
+    },
+    draft=_draft,
+    fill=_fill,
+    reference=_reference,
+    crossings=[
+        {"values": _VALUES[2:], "gate_multiplier": (-1.3,), "down_multiplier": (0.01,)},
+        {"values": ("large",), "down_multiplier": (0.01,)},
+        {"values": ("tail", "whole range"), "d_out": ("loss scale",), "rows": (33,)},
+        {"up": ("one row",), "rows": (2,), "columns": (2,)},
+    ],
+    samples=[{"rows": 64, "columns": 512}, {"rows": 64, "columns": 512, "gate_multiplier": 0.7, "down_multiplier": -1.7}],
+    large=[{"rows": 64, "columns": 14336}],
+    targets={
+        "triton": "fkverify.targets.ours:swiglu_triton",
+        "torch": "fkverify.targets.pytorch:swiglu",
+        "torch-compile": "fkverify.targets.pytorch:swiglu_compiled",
+        "liger": "fkverify.targets.liger:swiglu",
+    },
+    ours=("triton",),
+)

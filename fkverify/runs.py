@@ -1,0 +1,230 @@
+"""A run: what was measured, found and left out. This is also the layout of a run file."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fkverify import histogram, schema
+from fkverify.budgets import Limit, require_known_format
+from fkverify.cases import Case
+from fkverify.errors import CannotVerify
+
+FORMAT = 1
+EMULATED = "emulated"
+SUM_UNIT = 2.0**-24  # sums are whole multiples of this, so that shards add up to the same bits in any order
+
+
+def _short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
+
+
+@dataclass
+class Worst:
+    """The element that used most of its budget."""
+
+    index: list[int]
+    got: float
+    exact: float
+    ulp: float
+    case: Case | None = None
+
+
+@dataclass
+class Row:
+    """The errors of one output over all cases of one dtype."""
+
+    op: str
+    target: str
+    output: str
+    dtype: str
+    device: str
+    budget: Limit
+    output_dtype: str
+    cases: int = 0
+    elements: int = 0
+    over_budget: int = 0
+    waived: int = 0  # elements on which the budget sets no bound
+    max_ulp: float = 0.0
+    budget_used: float = 0.0
+    worst: Worst | None = None
+    histogram: dict[str, int] = field(default_factory=dict)
+    max_ulp_by_input: dict[str, float] = field(default_factory=dict)
+    sampled: int = 0  # elements of the sample cases, over which the next two are summed
+    error_sum: int = 0
+    square_sum: int = 0
+    # These follow from the fields above, and are stored for other programs.
+    p999_ulp: float = 0.0
+    rms: float | None = None
+    bias: float | None = None
+
+    def __post_init__(self) -> None:
+        for key in [*self.histogram, *self.max_ulp_by_input]:
+            if not key.removeprefix("-").isdecimal() or len(key) > 4:
+                raise ValueError(f"{key!r} is not the number of a bin")
+        if not (self.max_ulp >= 0 and self.budget_used >= 0 and 0 <= self.square_sum < 2**400 > abs(self.error_sum)):
+            raise ValueError("max_ulp, budget_used and square_sum must be 0 or more")
+        self.p999_ulp = min(histogram.percentile(self.histogram, 0.999), self.max_ulp)
+        if self.sampled > 0:
+            self.rms = math.sqrt(self.square_sum * SUM_UNIT / self.sampled)
+            self.bias = self.error_sum * SUM_UNIT / self.sampled
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.op, self.target, self.output, self.dtype, self.device
+
+    @property
+    def id(self) -> str:
+        return _short_hash(self.key)
+
+    def _rank(self) -> tuple[float, int]:
+        return self.budget_used, self.worst.case.digest() if self.worst and self.worst.case else -int(not self.worst)
+
+    def merged(self, other: Row) -> Row:
+        sums = ("cases", "elements", "over_budget", "waived", "sampled", "error_sum", "square_sum")
+        mine, theirs = self.max_ulp_by_input, other.max_ulp_by_input
+        counts = Counter(self.histogram) + Counter(other.histogram)
+        return replace(
+            max(self, other, key=Row._rank),
+            max_ulp=max(self.max_ulp, other.max_ulp),
+            histogram={key: counts[key] for key in sorted(counts, key=int)},
+            max_ulp_by_input={key: max(mine.get(key, 0), theirs.get(key, 0)) for key in sorted(mine | theirs, key=int)},
+            **{name: getattr(self, name) + getattr(other, name) for name in sums},
+        )
+
+
+@dataclass
+class Finding:
+    kind: str
+    op: str
+    output: str
+    case: Case | None
+    message: str
+    target: str = ""
+    dtype: str = ""
+    device: str = ""
+    notes: list[str] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)  # what is left of the case after shrinking, sizes apart
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        detail = self.case.digest() if self.case else self.message
+        self.id = _short_hash(self.kind, self.op, self.target, self.output, self.dtype, self.device, detail)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was not checked. A `blocking` one was meant to be, so the run cannot pass."""
+
+    op: str
+    target: str
+    what: str
+    reason: str
+    dtype: str = ""
+    device: str = ""
+    blocking: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    """What was asked for: enough to replay it, and to tell whether two runs had the same cases."""
+
+    op: str
+    target: str
+    dtype: str
+    device: str
+    op_source: str
+    target_source: str
+    budget: str
+    profile: str
+    seed: int
+    shard: int = 0
+    shards: int = 1
+    cases: int = 0
+    digest: int = 0
+
+
+@dataclass
+class Run:
+    format: int = FORMAT
+    complete: bool = True
+    environment: dict[str, Any] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    not_covered: list[Gap] = field(default_factory=list)
+
+    def why_unverified(self) -> str | None:
+        """Why this run cannot pass even without a finding."""
+        if not self.complete:
+            return "the run is incomplete: it was interrupted"
+        blocking = [gap for gap in self.not_covered if gap.blocking]
+        if blocking:
+            return f"{blocking[0].op}: {blocking[0].what} could not be checked: {blocking[0].reason}"
+        if not any(row.elements for row in self.rows):
+            return "nothing was checked" + "".join(f": {gap.reason}" for gap in self.not_covered[-1:])
+        return None
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.findings else 2 if self.why_unverified() else 0
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def assert_ok(self) -> None:
+        """Raises AssertionError on a finding, and if the run verified nothing."""
+        __tracebackhide__ = True
+        from fkverify import text
+
+        if not self.ok:
+            raise AssertionError("\n\n".join([text.verdict(self), *text.findings(self.findings)]))
+
+    def add_row(self, row: Row) -> None:
+        for index, known in enumerate(self.rows):
+            if known.key == row.key:
+                self.rows[index] = known.merged(row)
+                return
+        self.rows.append(row)
+
+    def add_gap(self, gap: Gap) -> None:
+        if all(replace(known, reason=gap.reason) != gap for known in self.not_covered):
+            self.not_covered.append(gap)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        schema.write_json(Path(path), self)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Run:
+        data = schema.read_json(Path(path))
+        if not isinstance(data, dict) or not {"format", "rows", "findings"} <= data.keys():
+            require_known_format(data, Path(path), FORMAT)
+            raise CannotVerify(f"{path} is not a run file: it needs the keys format, rows and findings")
+        require_known_format(data, Path(path), FORMAT)
+        return schema.decode(Run, data, str(path))
+
+
+def merge(runs: Iterable[Run]) -> Run:
+    """Joins shards, workers or GPUs. The order of the parts does not show in the rows."""
+    whole = Run()
+    for run in runs:
+        whole.complete &= run.complete
+        for name, value in run.environment.items():
+            known = whole.environment.get(name)
+            parts = {*str(known).split(", "), *str(value).split(", ")}
+            whole.environment[name] = value if known in (None, value) else ", ".join(sorted(parts))
+        whole.checks += run.checks
+        whole.findings += [finding for finding in run.findings if all(finding.id != f.id for f in whole.findings)]
+        for row in run.rows:
+            whole.add_row(row)
+        for gap in run.not_covered:
+            whole.add_gap(gap)
+    whole.rows.sort(key=lambda row: row.key)
+    return whole

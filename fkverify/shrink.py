@@ -1,0 +1,59 @@
+"""Shrinks a failing choice, one axis at a time.
+
+Each attempt may compile a kernel, so this takes a few dozen where a general shrinker would take hundreds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fkverify.generate import Space
+from fkverify.op import Choice
+
+
+def shrink(space: Space, choice: Choice, fails: Callable[[Choice], bool]) -> Choice:
+    if choice.get("sample") and not fails({**choice, "sample": False}):
+        sizes_too = False  # RMS error and bias need the whole sample
+    else:
+        sizes_too, choice = True, {**choice, "sample": False}
+
+    def attempt(name: str, value: object) -> bool:
+        nonlocal choice
+        if choice[name] != value and fails({**choice, name: value}):
+            choice = {**choice, name: value}
+        return bool(choice[name] == value)
+
+    def simplify() -> None:
+        for name, axis in space.axes.items():
+            if axis.kind != "size":
+                attempt(name, axis.values[0])
+
+    simplify()
+    for name, axis in space.axes.items():
+        if axis.kind == "size" and sizes_too:
+            smaller = [value for value in axis.values if 0 < value < choice[name]]
+            if any(attempt(name, value) for value in smaller[:3]):
+                continue
+            smaller = smaller[3:]
+            while smaller:
+                middle = len(smaller) // 2
+                smaller = smaller[:middle] if attempt(name, smaller[middle]) else smaller[middle + 1 :]
+    simplify()
+    return choice
+
+
+def needs(space: Space, choice: Choice) -> Choice:
+    """What a shrunk choice could not do without, sizes apart."""
+    return {name: choice[name] for name, axis in space.axes.items() if axis.kind != "size" and choice[name] != axis.values[0]}
+
+
+def contains(space: Space, choice: Choice, smallest: Choice) -> bool:
+    """Whether a choice has all that made `smallest` fail, so that its own failure is likely the same one."""
+    for name, axis in space.axes.items():
+        mine, needed = choice[name], smallest[name]
+        if axis.kind == "size":
+            if mine < needed or (needed == 0) != (mine == 0):
+                return False
+        elif needed != axis.values[0] and mine != needed and not (axis.kind == "option" and isinstance(needed, float) and mine != axis.values[0]):
+            return False
+    return True

@@ -1,0 +1,72 @@
+"""Finds users' objects from `package.module:name` or `path/file.py:name`, and names them that way."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fkverify.errors import CannotVerify
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise CannotVerify(f"cannot read {path}: there is no such file")
+    path = path.resolve()
+    source = path.read_bytes()
+    name = f"_fkverify_{hashlib.sha256(os.fsencode(path) + source).hexdigest()[:8]}_{path.stem.replace('.', '_')}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        _search(str(path.parent))  # for the modules beside it
+        try:  # not through the loader, whose bytecode cache misses an edit made within the same second
+            exec(compile(source, str(path), "exec", dont_inherit=True), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _search(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def load(source: str) -> Any:
+    where, _, name = source.rpartition(":")
+    if not where or not name:
+        raise CannotVerify(f"{source!r} must look like package.module:name or path/file.py:name")
+    try:
+        _search(os.getcwd())
+        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except CannotVerify:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CannotVerify(f"cannot import {where}: {type(error).__name__}: {error}") from error
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise CannotVerify(f"{where} has no {name!r}") from None
+
+
+def name_of(function: Any) -> tuple[str, str]:
+    """A name for reports, and a source that `load` can find it by, which is empty if there is none."""
+    owner = getattr(function, "__self__", None)  # `Function.apply` is known by its class
+    holder = owner if isinstance(owner, type) else function if hasattr(function, "__qualname__") else type(function)
+    qualified = holder.__qualname__ + (f".{function.__name__}" if holder is owner else "")
+    module = sys.modules.get(getattr(holder, "__module__", None) or "")
+    file = getattr(module, "__file__", None)
+    if module is None or file is None:
+        return qualified, ""
+    installed = "site-packages" in file or module.__name__.startswith("fkverify.")
+    name = f"{module.__name__ if installed else Path(file).stem}:{qualified.rpartition('<locals>.')[2]}"
+    if functools.reduce(lambda found, part: getattr(found, part, None), qualified.split("."), module) != function:
+        return name, ""
+    return name, f"{module.__name__ if installed else os.path.relpath(file)}:{qualified}"

@@ -1,0 +1,36 @@
+"""Each of our backends as a target of its own."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
+from fkverify.kernels.swiglu import swiglu
+
+swiglu_triton = functools.partial(swiglu, backend="triton")
+
+
+class _Fused(torch.autograd.Function):
+    """The fused kernel takes the upstream gradient as an input, so the backward pass runs it again."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, options: dict[str, Any]) -> Tensor:
+        ctx.save_for_backward(logits, target, weight)
+        ctx.options = options
+        return cross_entropy_and_grad(logits, target, weight, **options)[0]
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return cross_entropy_and_grad(*ctx.saved_tensors, **ctx.options, grad_output=d_loss)[1], None, None, None
+
+
+def cross_entropy_fused(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
+    return _Fused.apply(logits, target, weight, options)
+
+
+cross_entropy_fused.__signature__ = inspect.signature(cross_entropy)  # type: ignore[attr-defined]

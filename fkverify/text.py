@@ -1,0 +1,89 @@
+"""Runs as plain text, for a terminal or an assertion."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fkverify.runs import Finding, Gap, Row, Run
+
+
+def printable(text: str) -> str:
+    """One line with no control character, so that a user's text cannot move the cursor or pose as a line of ours."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}" if 1e3 <= abs(value) < 1e5 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share < 100 else f"{share:.2g}x"
+
+
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many} {noun}{'' if how_many == 1 else 's'}"
+
+
+def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int) -> str:
+    """The first `left` columns are text; the others are numbers."""
+    cells = [[printable(cell) for cell in line] for line in [header, *lines]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = ([cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)] for line in cells)
+    return "\n".join("  ".join(line).rstrip() for line in aligned)
+
+
+def rows(measured: Sequence[Row]) -> str:
+    header = "op", "target", "output", "dtype", "device", "cases", "max ULP", "99.9%", "RMS", "bias", "budget used"
+    figures = (
+        [*row.key, str(row.cases), *map(number, (row.max_ulp, row.p999_ulp, row.rms, row.bias)), percent(row.budget_used)]
+        for row in measured
+    )
+    return table(header, list(figures), left=5)
+
+
+def replay_command(path: str, only: str | None = None) -> str:
+    file = f"./{path}" if path.startswith("-") else path
+    return shlex.join(["fkverify", "replay", file, *(["--only", only] if only else [])])
+
+
+def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
+    """Findings that differ only in dtype, or that several shards made, are told once."""
+    groups = defaultdict(list)
+    for each in found:
+        detail = tuple(each.needs) if each.case else each.message
+        key = each.op, each.target, each.kind, each.output, each.device, detail, tuple(each.notes[1:])
+        groups[key].append(each)
+    return list(groups.values())
+
+
+def findings(found: Sequence[Finding], path: str | None = None) -> list[str]:
+    blocks = []
+    for first, *others in grouped(found):
+        title = [first.op, first.target, first.output, first.dtype, first.device]
+        lines = [f"{first.kind}: {first.message}", *first.notes]
+        if also := dict.fromkeys(each.dtype for each in others if each.dtype != first.dtype):
+            lines.append(f"also in {', '.join(also)}")
+        if path and first.case:
+            lines.append(f"replay: {replay_command(path, first.id)}")
+        blocks.append("\n      ".join(map(printable, ["  ".join(["FAIL", *filter(None, title)]), *lines])))
+    return blocks
+
+
+def gaps(not_covered: Sequence[Gap]) -> list[str]:
+    lines = (f"not covered  {gap.op}  {gap.target}  {gap.what}: {gap.reason}" for gap in not_covered)
+    return [printable(line) for line in dict.fromkeys(lines)]
+
+
+def verdict(run: Run) -> str:
+    if run.findings:
+        return f"FAILED: {count(len(grouped(run.findings)), 'finding')}"
+    if reason := run.why_unverified():
+        return printable(f"NOT VERIFIED: {reason}")
+    return f"VERIFIED: {sum(row.elements for row in run.rows):,} elements are within budget"
+
+
+def summary(run: Run, path: str | None = None) -> str:
+    sections = [*findings(run.findings, path), rows(run.rows) if run.rows else "", "\n".join(gaps(run.not_covered))]
+    return "\n\n".join([*filter(None, sections), verdict(run)])

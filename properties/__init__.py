@@ -1,0 +1,1 @@
+"""The accuracy suite: `pytest -m accuracy`, or `pytest --pyargs fkverify.properties` once installed."""

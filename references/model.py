@@ -1,0 +1,106 @@
+"""What every reference shares: the result type, and the kinds of arithmetic whose roundings a scale counts.
+
+A scale is the first-order sum, over the roundings of the op's plain formula, of each one's effect on the element, in
+units of u = 2**-24. An approximate instruction counts as several roundings.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+U = 2.0**-24
+
+EXP = 2.5  # ex2.approx: at most 1.46e-7 over all inputs
+EXP_ARGUMENT = 1.25  # rounding x * log2(e), and the constant's own 0.22; each is multiplied by |x|
+DIVISION = 4.0  # div.full: 2 ULP
+TANH = 185.0  # tanh.approx: at most 1.1e-5 over all inputs
+
+Index = tuple[slice, ...]
+
+
+class Exact(NamedTuple):
+    """An output's unrounded value and its scale. An infinite scale waives the bound on that element."""
+
+    value: Tensor
+    scale: Tensor
+    against: Tensor | None = None  # the input along which a report plots the error
+    nan_allowed: Tensor | None = None  # where the op's definition lets a target answer NaN
+
+
+class Piece(NamedTuple):
+    """Part of one output: references work in chunks, so that a check needs little memory."""
+
+    output: str
+    where: Index
+    exact: Exact
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """`compensated`: fp32 that carries an exponent's rounding error and never leaves the range on the way.
+
+    `fp32`: plain fp32 in a stable form, with hardware approximations.
+    `eager`: as `fp32`, and each step may be rounded to the storage dtype.
+    """
+
+    name: str = "fp32"
+    storage: torch.dtype = torch.float32
+
+    @property
+    def plain(self) -> bool:
+        return self.name != "compensated"
+
+    @property
+    def step(self) -> float:
+        """One rounding between steps, in u."""
+        return torch.finfo(self.storage).eps / 2 / U if self.name == "eager" else 0.0
+
+    @property
+    def _narrowest(self) -> torch.finfo:
+        return torch.finfo(self.storage if self.name == "eager" else torch.float32)
+
+    @property
+    def ceiling(self) -> float:
+        """A step past this may overflow."""
+        return self._narrowest.max * (1 - 4 * self._narrowest.eps)
+
+    @property
+    def floor(self) -> float:
+        """What a step loses by underflow, in u: fp32 may flush, and a stored step rounds to a subnormal."""
+        return max(2.0**-126, self._narrowest.tiny * self._narrowest.eps / 2) / U if self.plain else 0.0
+
+    def product_range(self, *factors: Tensor | float) -> Tensor | float:
+        """The scale that underflow or overflow adds to a product, whatever the order of its factors."""
+        if not self.plain:
+            return 0.0
+        sizes = [torch.as_tensor(factor, dtype=torch.float64).abs() for factor in factors]
+        large, small = math.prod(size.clamp_min(1) for size in sizes), math.prod(size.clamp_max(1) for size in sizes)
+        assert isinstance(large, Tensor) and isinstance(small, Tensor)
+        lost = torch.where(small < self._narrowest.tiny, self.floor * large, 0.0)
+        return torch.where(large > self.ceiling, math.inf, lost)
+
+    def summation(self, terms: int) -> float:
+        """The relative error of a sum of terms of one sign.
+
+        Roundings in a chain of n grow as sqrt(n) when they are independent. Equal terms round the same way and
+        reach n / 4, which this covers for up to 256 terms in one chain and for 65536 in 32 chains.
+        """
+        return 2 + 2 * math.sqrt(terms) + terms / 512
+
+
+def chunks(shape: Sequence[int], device: torch.device, whole: int = 0) -> Iterator[Index]:
+    """Cuts a shape into blocks, leaving its last `whole` dimensions uncut. An empty shape gives one block."""
+    limit = 1 << 22 if device.type == "cuda" else 1 << 17  # a GPU needs large launches, a CPU its cache
+    if len(shape) <= whole or math.prod(shape) <= limit:
+        yield ()
+        return
+    step = max(1, limit // math.prod(shape[1:]))
+    for start in range(0, shape[0], step):
+        for rest in chunks(shape[1:], device, whole):
+            yield (slice(start, start + step), *rest)
