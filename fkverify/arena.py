@@ -22,8 +22,12 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
+def _pattern(poison: int, size: int) -> int:
+    return int.from_bytes([poison] * size, signed=size > 1)
+
+
 def is_poison(tensor: Tensor, poison: int) -> Tensor:
-    return bits(tensor) == int.from_bytes([poison] * tensor.element_size(), signed=tensor.element_size() > 1)
+    return bits(tensor) == _pattern(poison, tensor.element_size())
 
 
 class Arena:
@@ -49,10 +53,10 @@ class Arena:
         """Whether anything outside the tensor was written. Looking at the gaps between its elements erases it."""
         if self._sparse:
             return False
+        parts = self._bytes[:_GUARD], self._bytes[_GUARD + self._size :]
         if gaps_too:
-            self._distinct(bits(self.tensor.data)).fill_(int.from_bytes([self._poison] * self.tensor.element_size(), signed=self.tensor.element_size() > 1))
-            return bool((self._bytes != self._poison).any())
-        return bool((torch.cat([self._bytes[:_GUARD], self._bytes[_GUARD + self._size :]]) != self._poison).any())
+            self._distinct(bits(self.tensor.data)).fill_(_pattern(self._poison, self.tensor.element_size()))
+        return torch.stack((self._bytes if gaps_too else torch.cat(parts)).aminmax()).tolist() != [self._poison] * 2
 
 
 _REAL: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in ("empty", "empty_like", "empty_strided")}

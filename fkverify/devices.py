@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -20,8 +20,16 @@ class Device:
     torch: TorchDevice
     label: str
 
-    def active(self) -> contextlib.AbstractContextManager[Any]:
-        return emulate() if self.label == EMULATED else torch.cuda.device(self.torch)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """With one CPU thread: cases are small, and beside other workers torch's threads mostly wait for each other."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with emulate() if self.label == EMULATED else torch.cuda.device(self.torch):
+                yield
+        finally:
+            torch.set_num_threads(threads)
 
     def synchronize(self) -> None:
         if self.label != EMULATED:

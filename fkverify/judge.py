@@ -123,8 +123,8 @@ class Judge:
         text = " ... ".join(dict.fromkeys([lines[0], lines[-1].strip()]))[:500]
         return [Problem("crash", output, f"the {run.stage} pass raised {name}: {text}", name)]
 
-    def __call__(self, case: Case) -> Outcome:
-        values = {name: tensor.to(self.device.torch) for name, tensor in materialise(self.op, case).items()}
+    def __call__(self, case: Case, values: dict[str, Tensor] | None = None) -> Outcome:
+        values = {name: each.to(self.device.torch) for name, each in (values or materialise(self.op, case)).items()}
         first = execute(self.op, self.target, case, values, self.device, POISONS[0])
         second = first if first.error else execute(self.op, self.target, case, values, self.device, POISONS[1])
         outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, error=second.error)

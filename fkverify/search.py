@@ -32,12 +32,12 @@ def _spell(values: object) -> str:
 def finding(judge: Judge, case: Case, problem: Problem, needs: Choice | None = None) -> Finding:
     """Says all that a reader needs. Each note costs one more run of the case."""
     kind, notes, alive = problem.kind, [], not judge.device.lost()
-    tensors = {} if case.file else materialise(judge.op, case)
+    tensors = materialise(judge.op, case)
     spelled = {name: _spell(tensor.tolist()) for name, tensor in tensors.items() if 0 < tensor.numel() <= _SPELLED_OUT}
     notes.append(f"smallest case: {case.describe(dict(judge.op.options), spelled)}")
     if case.may_refuse:
         notes.append("these shapes do not match: the right answer is an error, or the broadcast result")
-    if alive and not case.plain and problem not in (plain := judge(case.made_plain()).problems):
+    if alive and not case.plain and problem not in (plain := judge(case.made_plain(), tensors).problems):
         unwritten = any(each.kind == "unwritten" and each.output == problem.output for each in plain)
         kind = "layout" if kind in _ABOUT_VALUES and not unwritten else kind
         notes += [] if unwritten else ["passes on contiguous tensors"]
@@ -55,6 +55,7 @@ class Search:
         self.judge, self.space, self.run = judge, space, run
         self._outcomes: dict[int, list[Problem]] = {}
         self._smallest: dict[Problem, list[Choice]] = defaultdict(list)
+        self._told: dict[Problem, list[tuple[Choice, Finding]]] = defaultdict(list)
 
     def _gap(self, what: str, reason: str, blocking: bool = False) -> None:
         judge = self.judge
@@ -136,8 +137,12 @@ class Search:
         if len(known) < _MOST_SHRUNK:
             choice = shrink.shrink(self.space, choice, lambda simpler: problem in self._problems(simpler))
             problem = next(each for each in self._problems(choice) if each == problem)
-        needs = shrink.needs(self.space, choice)
-        repeated = any(needs == shrink.needs(self.space, smallest) and (0 in choice.values()) == (0 in smallest.values()) for smallest in known)
+        repeated = any(shrink.contains(self.space, choice, smallest, any_size=True) for smallest in known)
         known.append(choice)
-        if not repeated:
-            self.run.findings.append(finding(self.judge, self.space.case(choice), problem, needs))
+        if repeated:
+            return
+        for smallest, earlier in self._told[problem]:  # a more general finding replaces its special cases
+            if shrink.contains(self.space, smallest, choice, any_size=True) and earlier in self.run.findings:
+                self.run.findings.remove(earlier)
+        self.run.findings.append(finding(self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice)))
+        self._told[problem].append((choice, self.run.findings[-1]))

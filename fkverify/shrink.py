@@ -8,7 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fkverify.generate import Space
-from fkverify.op import Choice
+from fkverify.op import Axis, Choice
+
+
+def _typical(axis: Axis) -> object:
+    """What stands for "anything but the simplest": a failure that it shows needs no special value."""
+    is_number = axis.kind == "option" and len(axis.values) > 1 and isinstance(axis.values[1], float)
+    return axis.values[1] if is_number else axis.base
 
 
 def shrink(space: Space, choice: Choice, fails: Callable[[Choice], bool]) -> Choice:
@@ -25,8 +31,8 @@ def shrink(space: Space, choice: Choice, fails: Callable[[Choice], bool]) -> Cho
 
     def simplify() -> None:
         for name, axis in space.axes.items():
-            if axis.kind != "size":
-                attempt(name, axis.values[0])
+            if axis.kind != "size" and not attempt(name, axis.values[0]):
+                attempt(name, _typical(axis))
 
     simplify()
     for name, axis in space.axes.items():
@@ -47,13 +53,13 @@ def needs(space: Space, choice: Choice) -> Choice:
     return {name: choice[name] for name, axis in space.axes.items() if axis.kind != "size" and choice[name] != axis.values[0]}
 
 
-def contains(space: Space, choice: Choice, smallest: Choice) -> bool:
+def contains(space: Space, choice: Choice, smallest: Choice, any_size: bool = False) -> bool:
     """Whether a choice has all that made `smallest` fail, so that its own failure is likely the same one."""
     for name, axis in space.axes.items():
         mine, needed = choice[name], smallest[name]
         if axis.kind == "size":
-            if mine < needed or (needed == 0) != (mine == 0):
+            if (mine < needed and not any_size) or (needed == 0) != (mine == 0):
                 return False
-        elif needed != axis.values[0] and mine != needed and not (axis.kind == "option" and isinstance(needed, float) and mine != axis.values[0]):
+        elif needed not in (axis.values[0], mine) and (needed != _typical(axis) or mine == axis.values[0]):
             return False
     return True

@@ -17,7 +17,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, TANH, Arithmetic, Exact, Piece, chunks
+from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, TANH, U, Arithmetic, Exact, Piece, chunks
 
 # Where terms cancel, compensated arithmetic is as good on each term as it is on a whole result: 8 ULP, or 12 u on average.
 _COMPENSATED_TERM = 12.0
@@ -57,6 +57,8 @@ class _Rows:
         self.pull = (1 - options.smoothing) * options.weight[target]
         self.shares = options.smoothing * options.weight / logits.shape[1]
         self.push = self.shares.sum()
+        # 1 - label_smoothing, if it is taken after that was rounded to fp32
+        self.pull_error = options.smoothing * options.weight[target] * arithmetic.plain
 
         # Of each z, absolute; of each exp(z - top), relative; of log_sum, absolute.
         self.z_error = self.term_error = self.sum_error = torch.zeros_like(self.top)
@@ -70,6 +72,7 @@ class _Rows:
         if arithmetic.step:  # lse - x, with the sum, its logarithm and lse each stored
             stored = arithmetic.step * (1 + self.log_sum + self.lse.abs())
             self.sum_error = self.sum_error + stored + arithmetic.summation(logits.shape[1])
+        self.overflows = (1 + rest > arithmetic.ceiling) & bool(arithmetic.step)  # the stored sum
         self.mean_z_error = _row_sum(self.p * self.z_error) if options.softcap is not None else self.z_error
         self.lse_error = self.sum_error + self.mean_z_error + _COMPENSATED_TERM + 2 * self.lse.abs()
 
@@ -82,15 +85,16 @@ class _Rows:
             return self.z_error
         return _row_sum(self.rivals * self.z_error) + self.miss * self.z_error.gather(1, self.target)
 
-    def losses(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """(loss, its scale, z_loss, its scale), a column each."""
+    def losses(self) -> tuple[Tensor, ...]:
+        """(loss, its scale, z_loss, its scale, the largest step on the way), a column each."""
         options, arithmetic = self.options, self.options.arithmetic
         loss = self.pull * self.nll
         roundings = 3 * arithmetic.plain + options.weighted + 2 * (options.smoothing > 0) + 2 * arithmetic.step
         underflow = arithmetic.floor * (2 + self.z.shape[1]) * self.pull.clamp_min(1)
         scale = self.pull * (self.sum_error + self._miss_error()) + roundings * loss + underflow
-        largest = self.nll * self.pull.clamp_min(1)
+        largest = (self.nll * self.pull.clamp_min(1)).masked_fill(self.overflows, math.inf)
         if options.smoothing:
+            scale += self.pull_error * self.nll
             spread = _row_sum(self.shares * self.below) + self.push * self.log_sum
             loss = loss + spread
             scale += self.depth * spread + _row_sum(self.shares * self.z_error)
@@ -104,9 +108,9 @@ class _Rows:
         if options.z_scale:
             z_loss = options.z_scale * self.lse**2
             z_scale = (4 + 3 * arithmetic.step) * z_loss + 2 * options.z_scale * self.lse.abs() * self.lse_error
-            z_scale += arithmetic.floor + options.z_scale * self.lse_error**2 * 2.0**-24
+            z_scale += arithmetic.floor + options.z_scale * self.lse_error**2 * U
             largest = torch.maximum(largest, self.lse**2 if arithmetic.plain else z_loss)
-        return loss, scale.masked_fill(~(largest < arithmetic.ceiling), math.inf), z_loss, z_scale
+        return loss, scale.masked_fill(~(largest < arithmetic.ceiling), math.inf), z_loss, z_scale, largest
 
     def gradient(self, upstream: Tensor, z_upstream: Tensor, shared_error: float) -> tuple[Tensor, Tensor]:
         """(d_logits, its scale). `shared_error` is that of the upstream factors."""
@@ -120,7 +124,12 @@ class _Rows:
         error = shared_error + self.term_error + self.z_error + (self.sum_error + self.mean_z_error)
         if arithmetic.plain:  # p - onehot, which keeps an error the size of p at the target
             error = error + (DIVISION + 4) + arithmetic.step * (3 + self.below.clamp_max(1e3))
-            scale = (self.p * error).mul_(size).scatter_add_(1, target, (2 + 2 * arithmetic.step) * pull.abs())
+            # An error in the exponent need not be small, though it leaves p below 1.
+            p_error = torch.expm1((error * U).clamp_max_(700)).mul_(self.p.clamp_min(1e-300)).clamp_max_(1) / U
+            at_target = pull.abs() * (shared_error + DIVISION + 2 * arithmetic.step) + upstream.abs() * self.pull_error
+            scale = p_error.mul_(size).scatter_add_(1, target, at_target)
+            if options.smoothing:
+                scale += self.p * (upstream.abs() * self.pull_error)
             scale += arithmetic.floor * 4 * size.clamp_min(1) * (1 + self.p * self.z.shape[1] * (options.smoothing > 0))
         else:
             own = _COMPENSATED_TERM * bool(options.smoothing or options.z_scale)
@@ -131,6 +140,7 @@ class _Rows:
             scale += self.depth * upstream.abs() * self.push * self.p + (4 + shared_error + 3 * arithmetic.step) * shares.abs()
         if options.z_scale:
             scale += self.p * (z_upstream.abs() * 2 * options.z_scale * self.lse_error)
+            size = torch.maximum(size, self.lse**2) if arithmetic.step else size
         if options.softcap is not None:
             y = (self.x / options.softcap).abs().clamp_max(350)
             slope = torch.cosh(y) ** -2
@@ -139,9 +149,9 @@ class _Rows:
             else:  # 4 * e / (1 + e)**2 with e = exp(-2 * y), which is flushed to zero in the end
                 slope_error = slope * (_COMPENSATED_TERM + 2 * y * (2 + EXP_ARGUMENT)) + 2.0**-100
             underflow = arithmetic.floor * (2 + 1 / options.softcap)
-            value, scale = value * slope, scale * slope + (value.abs() + scale * 2.0**-24) * slope_error + underflow
+            value, scale = value * slope, scale * slope + (value.abs() + scale * U) * slope_error + underflow
             size = size * max(1.0, options.softcap if arithmetic.step else 1.0)
-        return value, scale.masked_fill_(~(size < arithmetic.ceiling), math.inf)
+        return value, scale.masked_fill_(~(size < arithmetic.ceiling) | self.overflows, math.inf)
 
 
 def evaluate(
@@ -187,14 +197,14 @@ def evaluate(
             spoiled = ~kept & ~part.lse.isfinite() & arithmetic.plain
             yield Piece("d_logits", where, Exact(value, scale, part.z - part.top, spoiled))
 
-    loss, scale, z_loss, z_scale = torch.cat(columns).unbind(1)
+    loss, scale, z_loss, z_scale, largest = torch.cat(columns).unbind(1)
     if reduction == "none":
         yield Piece("loss", (), Exact(loss + z_loss, scale + z_scale + (loss + z_loss) * (lse_square_scale > 0)))
         return
     value = loss.sum() / divisor + z_loss.sum() / z_divisor
     scale = scale.sum() / divisor + z_scale.sum() / z_divisor + (sum_error + divisor_error) * value
     scale += value * (lse_square_scale > 0) + arithmetic.floor * (rows if arithmetic.name == "fp32" else 2)
-    scale = scale.masked_fill(~(loss.sum() + z_loss.sum() < arithmetic.ceiling), math.inf)
+    scale = scale.masked_fill(~((largest if arithmetic.plain else loss + z_loss).sum() < arithmetic.ceiling), math.inf)
     if undefined:
         value, scale = value.zero_(), scale.fill_(math.inf)
     nan_allowed = torch.tensor(reduction == "mean" and not count and arithmetic.plain, device=logits.device)
