@@ -59,7 +59,9 @@ class Arena:
         return torch.stack((self._bytes if gaps_too else torch.cat(parts)).aminmax()).tolist() != [self._poison] * 2
 
 
-_REAL: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in ("empty", "empty_like", "empty_strided")}
+_REAL: dict[str, Callable[..., Tensor]] = {
+    name: getattr(torch, name) for name in ("empty", "empty_like", "empty_strided")
+}
 _watching: list[tuple[torch.device, int, list[Arena]]] = []
 
 
@@ -67,7 +69,12 @@ def _guarded(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(allocate)
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
         tensor = allocate(*args, **kwargs)
-        if torch.compiler.is_compiling() or not _watching or type(tensor) is not Tensor or kwargs.get("out") is not None:
+        if (
+            torch.compiler.is_compiling()
+            or not _watching
+            or type(tensor) is not Tensor
+            or kwargs.get("out") is not None
+        ):
             return tensor
         device, poison, arenas = _watching[-1]
         usable = tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_complex())

@@ -23,7 +23,7 @@ _SELECTORS = ("op", "target", "output", "dtype", "output_dtype", "gpu")
 
 @dataclass(frozen=True)
 class Limit:
-    """`rms` and `bias` are in units of `ulp(exact) + 2**-24 * scale`. `arithmetic` says which roundings a scale counts."""
+    """`rms` and `bias` are in units of `ulp(exact) + 2**-24 * scale`. `arithmetic` says what a scale counts."""
 
     max_ulp: float
     cond: float
@@ -62,8 +62,10 @@ class Entry:
         self.arithmetic = self.arithmetic and self.arithmetic.strip().lower()
         if not self.values():
             raise ValueError("it sets no limit: give max_ulp, cond, rms, bias or arithmetic")
-        Limit(**{"max_ulp": 1, "cond": 0, "rms": 0, "bias": 0, "arithmetic": "fp32", **self.values()})  # validates
-        self.selectors = {name: selector(name, getattr(self, name)) for name in _SELECTORS if getattr(self, name) is not None}
+        Limit(**{"max_ulp": 1, "cond": 0, "rms": 0, "bias": 0, "arithmetic": "fp32", **self.values()})  # type: ignore[arg-type]
+        self.selectors = {
+            name: selector(name, getattr(self, name)) for name in _SELECTORS if getattr(self, name) is not None
+        }
 
     def values(self) -> dict[str, float | str]:
         return {each.name: getattr(self, each.name) for each in fields(Limit) if getattr(self, each.name) is not None}

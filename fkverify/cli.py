@@ -60,7 +60,7 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
 
 
 def _conclude(run: Run, path: Path | None) -> None:
-    print(text.summary(run, path and str(path)))
+    print(text.summary(run, str(path) if path else None))
     if path is None and any(finding.case for finding in run.findings):
         print("To replay these, add --json run.json and run: fkverify replay run.json")
     raise typer.Exit(run.exit_code)
@@ -80,7 +80,15 @@ def check(
     """Check a kernel, forward and backward, on generated cases."""
     with _progress() as progress:
         run = fkverify.check(
-            op, target, budget=budget, profile=profile, dtypes=dtype or None, device=device, seed=seed, json=json, progress=progress
+            op,
+            target,
+            budget=budget,
+            profile=profile,
+            dtypes=dtype or None,
+            device=device,
+            seed=seed,
+            json=json,
+            progress=progress,
         )
     _conclude(run, json)
 
@@ -96,6 +104,18 @@ def replay(
 ) -> None:
     """Run a run's failing cases again, or its worst ones if none failed. This imports the code that the file names."""
     _conclude(fkverify.replay(run, only=only, target=target, budget=budget, device=device, json=json), json)
+
+
+@app.command()
+def bench(
+    op: Annotated[str | None, typer.Argument(metavar="[OP]", help="All of them by default.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Also sweep tokens, widths and dtypes.")] = False,
+    json: Annotated[Path | None, typer.Option(help="Write the figures to this file.")] = None,
+) -> None:
+    """Time our kernels beside every installed peer, with the error of each. Needs a GPU."""
+    from fkverify import benchmarks
+
+    benchmarks.run(op, sweep=sweep, json=json, show=lambda lines: print(lines, end="\n\n", flush=True))
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -30,7 +30,7 @@ def _rounded(values: Any, recipe: Recipe) -> Tensor:
 
 
 def materialise(op: Op, case: Case) -> dict[str, Tensor]:
-    """The case's tensors and, as `d_<output>`, its upstream gradients. Made on the CPU, so every device gets the same."""
+    """The case's tensors and, as `d_<output>`, its upstream gradients. Made on the CPU, for every device."""
     rng = np.random.RandomState(case.seed % 2**32)
     values = {name: _rounded(array, case.tensors[name]) for name, array in op.fill(case, rng).items()}
     values |= {name: values[other] for name, other in case.aliases.items()}
@@ -68,7 +68,9 @@ class _Inputs:
         ]
 
 
-def _backward(op: Op, case: Case, inputs: _Inputs, tensors: dict[str, Tensor], outputs: dict[str, Any], run: Execution) -> None:
+def _backward(
+    op: Op, case: Case, inputs: _Inputs, tensors: dict[str, Tensor], outputs: dict[str, Any], run: Execution
+) -> None:
     sent = {}
     for name, output in outputs.items():
         recipe = case.upstream[name]
@@ -80,7 +82,9 @@ def _backward(op: Op, case: Case, inputs: _Inputs, tensors: dict[str, Tensor], o
             run.without_backward.append(name)
     if sent:
         leaves = [tensors[name] for name in case.requires_grad]
-        gradients = torch.autograd.grad([outputs[name] for name in sent], leaves, list(sent.values()), allow_unused=True)
+        gradients = torch.autograd.grad(
+            [outputs[name] for name in sent], leaves, list(sent.values()), allow_unused=True
+        )
         run.results |= {f"d_{name}": gradient for name, gradient in zip(case.requires_grad, gradients, strict=True)}
 
 
@@ -99,7 +103,9 @@ def execute(op: Op, target: Target, case: Case, values: dict[str, Tensor], devic
             device.synchronize()
             several = len(op.outputs) > 1 and isinstance(returned, tuple | list) and len(returned) == len(op.outputs)
             outputs = dict(zip(op.outputs, returned if several else [returned], strict=False))
-            run.results = {name: out.detach().clone() if isinstance(out, Tensor) else out for name, out in outputs.items()}
+            run.results = {
+                name: out.detach().clone() if isinstance(out, Tensor) else out for name, out in outputs.items()
+            }
             run.modified = dict.fromkeys(inputs.modified(), "forward")
             if case.requires_grad:
                 run.stage = "backward"
@@ -114,5 +120,7 @@ def execute(op: Op, target: Target, case: Case, values: dict[str, Tensor], devic
     run.results = {name: out.detach().clone() if isinstance(out, Tensor) else out for name, out in run.results.items()}
     run.modified = dict.fromkeys(inputs.modified(), "backward") | run.modified
     run.spilled = [f"`{name}`" for name, arena in inputs.arenas.items() if arena.spilled(gaps_too=True)]
-    run.spilled += [f"a tensor of shape {list(a.tensor.shape)} that it allocated" for a in allocated if a.spilled(gaps_too=False)]
+    run.spilled += [
+        f"a tensor of shape {list(a.tensor.shape)} that it allocated" for a in allocated if a.spilled(gaps_too=False)
+    ]
     return run

@@ -19,6 +19,7 @@ from fkverify.cases import FAR, LAYOUTS, Case, Recipe
 from fkverify.op import Axis, Choice, Op
 from fkverify.profiles import Profile
 
+_NEVER_DEALT = 8
 _SEEDS = range(64)  # Hypothesis mixes constants from the user's source into wider ranges, which would change the cases
 
 
@@ -36,7 +37,9 @@ class Space:
     def axes(self) -> dict[str, Axis]:
         op = self.op
         axes = {
-            name: replace(axis, values=axis.values[:1], usual=...) if name in op.options and name not in self.options else axis
+            name: replace(axis, values=axis.values[:1], usual=...)
+            if name in op.options and name not in self.options
+            else axis
             for name, axis in op.axes.items()
         }
         upstream = [f"d_{output}" for output in op.outputs] if op.differentiable else []
@@ -50,7 +53,9 @@ class Space:
     def usual(self, pins: Mapping[str, Any] | None = None) -> Choice:
         """Pins on options that the target lacks are dropped."""
         axes = self.axes
-        allowed = {name: value for name, value in (pins or {}).items() if name not in self.op.options or name in self.options}
+        allowed = {
+            name: value for name, value in (pins or {}).items() if name not in self.op.options or name in self.options
+        }
         return {**{name: axis.base for name, axis in axes.items()}, "seed": 0, **allowed}
 
     def case(self, choice: Choice) -> Case:
@@ -121,20 +126,26 @@ class Space:
         return list(_product(dict(zip(axes, levels, strict=True))))
 
     def _share(self, choices: list[Choice]) -> list[Choice]:
-        """`quick` deals out among the dtypes the cases that hardly depend on one."""
-        hands = len(self.op.dtypes) if self.profile.deals else 1
-        return [choice for index, choice in enumerate(choices) if (index + index // hands) % hands == self.op.dtypes.index(self.dtype) % hands]
+        """`quick` deals long lists out among the dtypes."""
+        if not self.profile.deals or len(choices) <= _NEVER_DEALT:
+            return choices
+        hands = len(self.op.dtypes)
+        hand = self.op.dtypes.index(self.dtype)
+        # The hands rotate after each round, or each would always get the same value of the last axis.
+        return [choice for index, choice in enumerate(choices) if (index + index // hands) % hands == hand]
 
     def _systematic(self) -> Iterator[Choice]:
         def one_at_a_time(*kinds: str) -> list[Choice]:
             return [{name: value} for name, axis in self.axes.items() if axis.kind in kinds for value in axis.values]
 
         yield {}
-        yield from one_at_a_time("values", "option", "feature")
+        yield from one_at_a_time("values", "feature")
+        yield from self._share(one_at_a_time("option"))
         yield from self._share(one_at_a_time("size", "layout"))
         for crossing in self.op.crossings:
-            yield from _product(crossing)
-        yield from self._share(self._option_combinations())
+            yield from self._share(list(_product(crossing)))
+        if not self.profile.deals or self.dtype == self.op.dtypes[0]:  # each combination may be a kernel to compile
+            yield from self._share(self._option_combinations())
         yield from ({**pins, "sample": True} for pins in self.op.samples)
         if self.dtype == "bf16":  # it takes 4 GiB of addresses, though hardly any memory on a CPU
             yield from ({f"{name} layout": FAR} for name in self.op.inputs[:1])

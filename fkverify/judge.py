@@ -110,7 +110,9 @@ class Judge:
         if got.device != self.device.torch:
             return Problem("dtype", name, f"on {got.device}, expected {self.device.torch}")
         if dtypes.short_name(got.dtype) not in allowed:
-            return Problem("dtype", name, f"dtype {dtypes.short_name(got.dtype)}, expected {' or '.join(dict.fromkeys(allowed))}")
+            return Problem(
+                "dtype", name, f"dtype {dtypes.short_name(got.dtype)}, expected {' or '.join(dict.fromkeys(allowed))}"
+            )
         return None
 
     def _crash(self, case: Case, run: Execution) -> list[Problem]:
@@ -144,8 +146,7 @@ class Judge:
                 continue
             assert isinstance(again, Tensor)
             unwritten = is_poison(got, POISONS[0]) & is_poison(again, POISONS[1])
-            # Poison that came from between an input's elements was read by mistake, not left in place.
-            if unwritten.any() and (case.plain and not case.may_refuse):
+            if unwritten.any():
                 problems.append(Problem("unwritten", name, f"{_first(unwritten)}, hold uninitialised memory"))
                 continue
             differ = (bits(got) != bits(again)) & ~(got.isnan() & again.isnan())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fkverify import metrics
 from fkverify.histogram import ERRORS, INPUTS, Bins
-from fkverify.references.model import U, Piece
+from fkverify.references.model import Piece, U
 from fkverify.runs import SUM_UNIT, Row, Worst
 
 _GROSS = 2.0**-4  # a relative error past this is no matter of rounding

@@ -14,11 +14,11 @@ class Profile:
     elements: int  # rows are dropped from a case until its tensors have no more than this
     drawn: int  # cases that Hypothesis draws for each dtype
     searched: int = 0  # further cases, in which it climbs toward the largest error
-    deals: bool = False  # whether sizes, layouts and combinations of options are dealt out among the dtypes
+    deals: bool = False  # whether sizes, layouts and options are dealt out among the dtypes
 
 
 PROFILES = {
-    "quick": Profile("quick", elements=1 << 16, drawn=4, deals=True),
+    "quick": Profile("quick", elements=1 << 16, drawn=3, deals=True),
     "ci": Profile("ci", elements=1 << 18, drawn=120),
     "deep": Profile("deep", elements=1 << 20, drawn=120, searched=1000),
 }

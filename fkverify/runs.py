@@ -94,7 +94,9 @@ class Row:
             max(self, other, key=Row._rank),
             max_ulp=max(self.max_ulp, other.max_ulp),
             histogram={key: counts[key] for key in sorted(counts, key=int)},
-            max_ulp_by_input={key: max(mine.get(key, 0), theirs.get(key, 0)) for key in sorted(mine | theirs, key=int)},
+            max_ulp_by_input={
+                key: max(mine.get(key, 0.0), theirs.get(key, 0.0)) for key in sorted(mine | theirs, key=int)
+            },
             **{name: getattr(self, name) + getattr(other, name) for name in sums},
         )
 

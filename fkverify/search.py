@@ -37,10 +37,9 @@ def finding(judge: Judge, case: Case, problem: Problem, needs: Choice | None = N
     notes.append(f"smallest case: {case.describe(dict(judge.op.options), spelled)}")
     if case.may_refuse:
         notes.append("these shapes do not match: the right answer is an error, or the broadcast result")
-    if alive and not case.plain and problem not in (plain := judge(case.made_plain(), tensors).problems):
-        unwritten = any(each.kind == "unwritten" and each.output == problem.output for each in plain)
-        kind = "layout" if kind in _ABOUT_VALUES and not unwritten else kind
-        notes += [] if unwritten else ["passes on contiguous tensors"]
+    if alive and not case.plain and problem not in judge(case.made_plain(), tensors).problems:
+        kind = "layout" if kind in _ABOUT_VALUES else kind
+        notes.append("passes on contiguous tensors")
     elif alive and kind in ("budget", "nonfinite", "rms", "bias") and judge.budget.name != "relaxed":
         relaxed = replace(judge, budget=budgets.load("relaxed"))(case)
         if all(each.output != problem.output for each in relaxed.problems):
@@ -59,7 +58,9 @@ class Search:
 
     def _gap(self, what: str, reason: str, blocking: bool = False) -> None:
         judge = self.judge
-        self.run.add_gap(Gap(judge.op.name, judge.target.name, what, reason, self.space.dtype, judge.device.label, blocking))
+        self.run.add_gap(
+            Gap(judge.op.name, judge.target.name, what, reason, self.space.dtype, judge.device.label, blocking)
+        )
 
     def _judge(self, case: Case) -> Outcome:
         outcome = self.judge(case)
@@ -84,10 +85,13 @@ class Search:
         if error is None:
             return False
         if self.judge.device.label == EMULATED and refusals.is_about_the_device(error):
-            raise CannotVerify(f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors: {refusals.reason(error)}")
+            raise CannotVerify(
+                f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors: {refusals.reason(error)}"
+            )
         others = (replace(self.space, dtype=dtype) for dtype in self.space.op.dtypes if dtype != self.space.dtype)
         if refusals.is_deliberate(error) and (
-            isinstance(error, NotImplementedError) or any(not self._judge(each.case(each.usual())).error for each in others)
+            isinstance(error, NotImplementedError)
+            or any(not self._judge(each.case(each.usual())).error for each in others)
         ):
             self._gap(f"dtype {self.space.dtype}", refusals.reason(error))
             return True
@@ -109,7 +113,9 @@ class Search:
         try:
             outcome = self._judge(case)
         except (MemoryError, RuntimeError) as error:
-            if FAR not in choice.values() or not (isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)):
+            if FAR not in choice.values() or not (
+                isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)
+            ):
                 raise
             self._gap("offsets past 2**31", "there is not enough memory for the case")
             return 0.0
@@ -144,5 +150,7 @@ class Search:
         for smallest, earlier in self._told[problem]:  # a more general finding replaces its special cases
             if shrink.contains(self.space, smallest, choice, any_size=True) and earlier in self.run.findings:
                 self.run.findings.remove(earlier)
-        self.run.findings.append(finding(self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice)))
+        self.run.findings.append(
+            finding(self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice))
+        )
         self._told[problem].append((choice, self.run.findings[-1]))

@@ -50,7 +50,11 @@ def shrink(space: Space, choice: Choice, fails: Callable[[Choice], bool]) -> Cho
 
 def needs(space: Space, choice: Choice) -> Choice:
     """What a shrunk choice could not do without, sizes apart."""
-    return {name: choice[name] for name, axis in space.axes.items() if axis.kind != "size" and choice[name] != axis.values[0]}
+    return {
+        name: choice[name]
+        for name, axis in space.axes.items()
+        if axis.kind != "size" and choice[name] != axis.values[0]
+    }
 
 
 def contains(space: Space, choice: Choice, smallest: Choice, any_size: bool = False) -> bool:

@@ -67,6 +67,9 @@ def name_of(function: Any) -> tuple[str, str]:
         return qualified, ""
     installed = "site-packages" in file or module.__name__.startswith("fkverify.")
     name = f"{module.__name__ if installed else Path(file).stem}:{qualified.rpartition('<locals>.')[2]}"
-    if functools.reduce(lambda found, part: getattr(found, part, None), qualified.split("."), module) != function:
+    found: Any = module
+    for part in qualified.split("."):
+        found = getattr(found, part, None)
+    if found != function:
         return name, ""
     return name, f"{module.__name__ if installed else os.path.relpath(file)}:{qualified}"

@@ -30,14 +30,21 @@ def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int) -> s
     """The first `left` columns are text; the others are numbers."""
     cells = [[printable(cell) for cell in line] for line in [header, *lines]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligned = ([cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)] for line in cells)
+    aligned = (
+        [cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)] for line in cells
+    )
     return "\n".join("  ".join(line).rstrip() for line in aligned)
 
 
 def rows(measured: Sequence[Row]) -> str:
     header = "op", "target", "output", "dtype", "device", "cases", "max ULP", "99.9%", "RMS", "bias", "budget used"
     figures = (
-        [*row.key, str(row.cases), *map(number, (row.max_ulp, row.p999_ulp, row.rms, row.bias)), percent(row.budget_used)]
+        [
+            *row.key,
+            str(row.cases),
+            *map(number, (row.max_ulp, row.p999_ulp, row.rms, row.bias)),
+            percent(row.budget_used),
+        ]
         for row in measured
     )
     return table(header, list(figures), left=5)

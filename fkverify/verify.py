@@ -40,8 +40,8 @@ def _recorded(run: Run, json: PathLike | None) -> Iterator[None]:
 def _wanted_dtypes(op: Op, wanted: object) -> list[str]:
     if wanted is None:
         return list(op.dtypes)
-    several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
-    names = list(dict.fromkeys(map(dtype_names.parse, wanted if several else [wanted])))  # type: ignore[arg-type]
+    given = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
+    names = list(dict.fromkeys(map(dtype_names.parse, given)))
     for name in names:
         if name not in op.dtypes:
             raise CannotVerify(schema.unknown(f"dtype of {op.name}", name, op.dtypes))
@@ -103,7 +103,9 @@ def check(
                 choices = space.choices()[shard[0] :: shard[1]]
                 digest = sum(space.case(choice).digest() for choice in choices) % 2**48
                 sources = op if isinstance(op, str) else declared.name, kernel.source, judge.budget.name
-                run.checks.append(Check(*subject, dtype, where.label, *sources, effort.name, seed, *shard, len(choices), digest))
+                run.checks.append(
+                    Check(*subject, dtype, where.label, *sources, effort.name, seed, *shard, len(choices), digest)
+                )
                 try:
                     with where.active():  # a fresh order of programs, so that each dtype's results stand alone
                         _search(Search(judge, space, run), choices, progress)

@@ -17,9 +17,9 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, TANH, U, Arithmetic, Exact, Piece, chunks
+from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, FP32, TANH, Arithmetic, Exact, Piece, U, chunks
 
-# Where terms cancel, compensated arithmetic is as good on each term as it is on a whole result: 8 ULP, or 12 u on average.
+# Where terms cancel, compensated arithmetic is as good on each as on a whole result: 8 ULP, or 12 u on average.
 _COMPENSATED_TERM = 12.0
 
 
@@ -137,7 +137,10 @@ class _Rows:
             at_target += pull.abs() * (self.miss * (own + shared_error + self.mean_z_error) + self._miss_error())
             scale = (self.p * ((own + error) * size)).scatter_(1, target, at_target)
         if options.smoothing:
-            scale += self.depth * upstream.abs() * self.push * self.p + (4 + shared_error + 3 * arithmetic.step) * shares.abs()
+            scale += (
+                self.depth * upstream.abs() * self.push * self.p
+                + (4 + shared_error + 3 * arithmetic.step) * shares.abs()
+            )
         if options.z_scale:
             scale += self.p * (z_upstream.abs() * 2 * options.z_scale * self.lse_error)
             size = torch.maximum(size, self.lse**2) if arithmetic.step else size
@@ -165,7 +168,7 @@ def evaluate(
     lse_square_scale: float = 0.0,
     *,
     d_loss: Tensor | None = None,
-    arithmetic: Arithmetic = Arithmetic(),
+    arithmetic: Arithmetic = FP32,
 ) -> Iterator[Piece]:
     """`loss` and, given `d_loss`, `d_logits`, for logits of shape [rows, classes]."""
     rows, classes = logits.shape

@@ -94,6 +94,9 @@ class Arithmetic:
         return 2 + 2 * math.sqrt(terms) + terms / 512
 
 
+FP32 = Arithmetic()
+
+
 def chunks(shape: Sequence[int], device: torch.device, whole: int = 0) -> Iterator[Index]:
     """Cuts a shape into blocks, leaving its last `whole` dimensions uncut. An empty shape gives one block."""
     limit = 1 << 22 if device.type == "cuda" else 1 << 17  # a GPU needs large launches, a CPU its cache

@@ -9,7 +9,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, U, Arithmetic, Exact, Piece, chunks
+from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, FP32, Arithmetic, Exact, Piece, U, chunks
 
 _SIGMOID = EXP + 1 + DIVISION
 
@@ -63,7 +63,7 @@ def evaluate(
     down_multiplier: float = 1.0,
     *,
     d_out: Tensor | None = None,
-    arithmetic: Arithmetic = Arithmetic(),
+    arithmetic: Arithmetic = FP32,
 ) -> Iterator[Piece]:
     """`out` and, given `d_out`, `d_gate` and `d_up`."""
     gate, up = torch.broadcast_tensors(gate, up)

@@ -58,5 +58,7 @@ def run(source: str, outputs: int, inputs: list[Array]) -> list[Array]:
         if instruction is None:
             raise EmulationUnsupported(f"emulation lacks the PTX instruction `{words[0]}`")
         operands = [_operand(word, registers) for word in words[2:]]
-        registers[words[1]] = flush(instruction(*map(flush, operands))) if ".ftz" in words[0] else instruction(*operands)
+        registers[words[1]] = (
+            flush(instruction(*map(flush, operands))) if ".ftz" in words[0] else instruction(*operands)
+        )
     return [registers[f"${index}"] for index in range(outputs)]

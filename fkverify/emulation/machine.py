@@ -75,7 +75,7 @@ class Machine:
             "tt.atomic_rmw": self._atomic,
             "tt.atomic_cas": self._atomic,
             "tt.load": lambda op, frame, args: self._memory.load(str(op.types[0].pointee), *args),
-            "tt.store": lambda op, frame, args: self._memory.store(str(op.types[0].pointee), *args) or [],
+            "tt.store": lambda op, frame, args: self._memory.store(str(op.types[0].pointee), *args),
             "tt.get_program_id": lambda op, frame, args: frame[op.keyword],
             "tt.get_num_programs": lambda op, frame, args: frame[f"{op.keyword} count"],
             **{name: lambda op, frame, args: [] for name in _WITHOUT_EFFECT},
@@ -106,12 +106,13 @@ class Machine:
             if op.name in _RETURNS:
                 return args
             if op.name in ("cf.br", "cf.cond_br"):
-                arms = [partial(self._jump, region, *to) for to in re.findall(r"(\^\w+)(?:\(([^:]*):)?", op.text)]
+                successors = re.findall(r"(\^\w+)(?:\(([^:]*):)?", op.text)
+                arms = [partial(self._jump, region, label, passed) for label, passed in successors]
                 return arms[0](frame) if op.name == "cf.br" else _diverge(frame, args[0], *arms)
             results = self._execute(op, frame, args)
             if isinstance(results, list):
                 frame.bind(op.results, results)
-            else:
+            elif op.results:
                 frame[op.results[0]] = results
             for name in op.dead:
                 del frame[name]

@@ -37,7 +37,7 @@ class Memory:
         """Gives the tensor's first element an address."""
         storage = tensor.untyped_storage()
         size = storage.nbytes()
-        raw = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
+        raw: Any = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
         self._arguments.append((name, tensor, np.frombuffer(raw, np.uint8)))
         return (len(self._arguments) << _RANGE_BITS) + int(tensor.storage_offset()) * tensor.element_size()
 
@@ -73,7 +73,9 @@ class Memory:
     def load(self, element: str, pointers: Array, mask: Array | None = None, other: Array | None = None) -> Array:
         if mask is None or mask.all():
             return self._gather(pointers.ravel(), element).reshape(pointers.shape)
-        pointers, mask, other = np.broadcast_arrays(pointers, mask, np.zeros(1, held(element)) if other is None else other)
+        pointers, mask, other = np.broadcast_arrays(
+            pointers, mask, np.zeros(1, held(element)) if other is None else other
+        )
         values = other.copy()
         if mask.any():
             values[mask] = self._gather(pointers[mask], element)

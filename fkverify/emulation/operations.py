@@ -203,7 +203,9 @@ def build(op: Operation) -> Callable[..., Any]:
         case "tt.split":
             return lambda x: [x[..., 0], x[..., -1]]
         case "tt.gather":
-            return lambda x, at: np.take_along_axis(expand(x, source), expand(at, result), int(op.attribute("axis")) + 1)
+            return lambda x, at: np.take_along_axis(
+                expand(x, source), expand(at, result), int(op.attribute("axis")) + 1
+            )
         case "tt.histogram":
             return partial(_histogram, op)
         case "tt.dot":

@@ -38,7 +38,7 @@ def _probe(inputs: tl.tensor, out: tl.tensor, tiny: tl.tensor, count: tl.tensor)
     tl.store(out + 5, tl.exp2(-130 * one))
     tl.store(out + 6, tl.maximum(tl.load(inputs + 1), one))
     for step in range(count):
-        tl.store(out + 7, (step << 30).to(tl.float32))
+        tl.store(out + 7, tl.cast(step << 30, tl.float32))
     tl.store(out + 8, libdevice.log1p(one - 1))
     tl.store(out + 9, tl.inline_asm_elementwise("rcp.approx.f32 $0, $1;", "=f,f", [4 * one], tl.float32, True, 1))
     ones = tl.zeros((16, 16), tl.float32) + one

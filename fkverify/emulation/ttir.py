@@ -126,7 +126,7 @@ def _operation(line: str) -> Operation:
     if not match:
         raise EmulationUnsupported(f"emulation cannot read this line of Triton IR: {line}")
     defined, name, text = match.groups()
-    results = []
+    results: list[str] = []
     for result in defined.split(", ") if defined else []:
         stem, _, count = result.partition(":")
         results += [f"{stem}#{index}" for index in range(int(count))] if count else [stem]

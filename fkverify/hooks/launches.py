@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import jit
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.cache import get_cache_manager
 
 from fkverify.errors import CannotVerify
 
@@ -94,7 +97,17 @@ class Specialised:
         return (self.kernel.fn.__code__, self.kernel.cache_key, repr(self.signature), *constants, repr(self.options))
 
     def ttir(self) -> str:
-        """Triton's first intermediate form: typed and inlined, with no layouts yet."""
+        """Triton's first intermediate form: typed and inlined, with no layouts yet. Kept in Triton's own cache."""
+        code, *rest = self.key()
+        identity = repr((triton.__version__, self.target, code.co_filename, *rest))
+        cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
+        if stored := cache.get_file("emulated.ttir"):
+            return Path(stored).read_text()
+        text = self._front_end()
+        cache.put(text, "emulated.ttir", binary=False)
+        return text
+
+    def _front_end(self) -> str:
         backend, context = _backend(self.target), ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
@@ -143,7 +156,9 @@ def _active_driver(driver: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def intercept(handle: Callable[[Launch], None], target: GPUTarget = HOPPER, every_config: bool = False) -> Iterator[None]:
+def intercept(
+    handle: Callable[[Launch], None], target: GPUTarget = HOPPER, every_config: bool = False
+) -> Iterator[None]:
     """Hands each launch on CPU tensors to `handle`. Launches on GPU tensors run as usual.
 
     An autotuned kernel is launched with its first configuration, or once with each.

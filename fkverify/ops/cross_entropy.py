@@ -75,7 +75,9 @@ def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
     (rows, classes), regime = case.tensors["logits"].shape, case.tensors["logits"].values
     position, _, ignored = case.tensors["target"].values.partition(", ")
     position = {"masked start": "last", "masked end": "first"}.get(regime, position)
-    target = {"first": np.zeros(rows, int), "last": np.full(rows, classes - 1)}.get(position, rng.randint(0, classes, rows))
+    target = {"first": np.zeros(rows, int), "last": np.full(rows, classes - 1)}.get(
+        position, rng.randint(0, classes, rows)
+    )
     values = {"logits": _logits(regime, rng, target, classes, case.dtype), "target": target}
     if ignored:
         skipped = np.arange(rows) % 3 == 1 if ignored == "some ignored" else True
@@ -133,7 +135,10 @@ OP = Op(
         {"weight": ("positive",), "weight layout": ("stepped", "expanded", "misaligned")},
     ],
     samples=[_SAMPLE, {**_SAMPLE, **_ALL_OPTIONS}],
-    large=[{"rows": 256, "classes": 32000, "d_loss": "loss scale"}, {"rows": 8, "classes": 128256, "reduction": "none"}],
+    large=[
+        {"rows": 256, "classes": 32000, "d_loss": "loss scale"},
+        {"rows": 8, "classes": 128256, "reduction": "none"},
+    ],
     targets={
         "triton": "fkverify.kernels.cross_entropy:cross_entropy",
         "fused": "fkverify.targets.ours:cross_entropy_fused",

@@ -75,7 +75,10 @@ OP = Op(
         {"values": ("tail", "whole range"), "d_out": ("loss scale",), "rows": (33,)},
         {"up": ("one row",), "rows": (2,), "columns": (2,)},
     ],
-    samples=[{"rows": 64, "columns": 512}, {"rows": 64, "columns": 512, "gate_multiplier": 0.7, "down_multiplier": -1.7}],
+    samples=[
+        {"rows": 64, "columns": 512},
+        {"rows": 64, "columns": 512, "gate_multiplier": 0.7, "down_multiplier": -1.7},
+    ],
     large=[{"rows": 64, "columns": 14336}],
     targets={
         "triton": "fkverify.targets.ours:swiglu_triton",

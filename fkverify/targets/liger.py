@@ -1,4 +1,4 @@
-"""Liger-Kernel's Triton kernels. Its signatures have changed between releases, so they are read from the installed one."""
+"""Liger-Kernel's Triton kernels. Their signatures vary by release, so they are read from the installed one."""
 
 from __future__ import annotations
 
@@ -34,3 +34,14 @@ def _adapt(function: Any) -> Callable[..., Tensor]:
 
 swiglu = _adapt(LigerSiLUMulFunction)
 cross_entropy = _adapt(LigerCrossEntropyFunction)
+
+
+def __getattr__(name: str) -> Callable[..., Tensor]:
+    """`swiglu_cute`, made on first use: it needs CuTe DSL, and a recent release."""
+    if name != "swiglu_cute":
+        raise AttributeError(name)
+    try:
+        from liger_kernel.ops.cutedsl.ops.swiglu import LigerSiLUMulCuteDSLFunction
+    except ImportError as error:
+        raise CannotVerify(f"Liger's CuTe DSL kernel cannot be imported: {error}") from None
+    return _adapt(LigerSiLUMulCuteDSLFunction)

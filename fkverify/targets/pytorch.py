@@ -27,7 +27,9 @@ def cross_entropy(
     lse_square_scale: float = 0.0,
 ) -> Tensor:
     z = logits if softcap is None else softcap * torch.tanh(logits / softcap)
-    loss = F.cross_entropy(z, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)
+    loss = F.cross_entropy(
+        z, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+    )
     if not lse_square_scale:
         return loss
     counted = target != ignore_index

@@ -55,7 +55,9 @@ def capped(stored: tl.tensor, cap: tl.tuple) -> tl.tuple:
         p = tl.fma(tl.fma(tl.fma(s, -0.00035845168, 0.0023013635), s, -0.007946105), s, 0.021486657)
         p = tl.fma(tl.fma(tl.fma(p, s, -0.0538798), s, 0.13332345), s, -0.33333296)
         sign = z.to(tl.uint32, bitcast=True) & 0x80000000
-        z = tl.where(s < 1.0, tl.fma(z * s, p, z), (far.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True))
+        z = tl.where(
+            s < 1.0, tl.fma(z * s, p, z), (far.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+        )
     return z, slope
 
 
@@ -119,7 +121,9 @@ def merge_lanes(lanes: tl.tuple, target_z: tl.tensor, SMOOTH: tl.constexpr) -> t
 
 
 @triton.jit
-def merge_parts(base: tl.tensor, top: tl.tensor, n: tl.tensor, others: tl.tensor, mass: tl.tensor, spread: tl.tensor) -> tl.tuple:
+def merge_parts(
+    base: tl.tensor, top: tl.tensor, n: tl.tensor, others: tl.tensor, mass: tl.tensor, spread: tl.tensor
+) -> tl.tuple:
     """Joins the scans of a row's parts, which lie along axis 1. With equal bases, only the sums round."""
     all_base = tl.max(tl.where(top + base == tl.max(top + base, 1)[:, None], base, LOWEST), 1)
     shift = base - all_base[:, None]
@@ -139,7 +143,9 @@ def _log_ratio(mantissa: tl.tensor, n: tl.tensor, z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def conclude(scan: tl.tuple, target_z: tl.tensor, target_weight: tl.tensor, smoothing: tl.tuple, z_scale: tl.tensor) -> tl.tuple:
+def conclude(
+    scan: tl.tuple, target_z: tl.tensor, target_weight: tl.tensor, smoothing: tl.tuple, z_scale: tl.tensor
+) -> tl.tuple:
     """A row's loss, its z-loss, and the record from which its gradient follows.
 
     `smoothing` is (epsilon, 1 - epsilon, 1 / classes).

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -24,12 +23,12 @@ def state_size(rows: int) -> int:
 
 
 def row_warps(architecture: str, element_size: int) -> int:
-    """Warps for a program that walks a whole row."""
-    if architecture.startswith("gfx"):
-        return 16
-    if int(architecture.removeprefix("sm_")) >= 100 and element_size == 2:
-        return 8
-    return 32
+    """Warps for a program that scans a whole row.
+
+    On an H100 at 8192 x 128256, bf16 takes 707 us with 8 warps, 720 with 16 and 844 with 32; fp32 takes 1344, 1337 and
+    1392. Others report 8 as best for 16-bit logits on Blackwell, and 16 on AMD.
+    """
+    return 8 if element_size == 2 and not architecture.startswith("gfx") else 16
 
 
 class Problem(NamedTuple):
@@ -104,7 +103,7 @@ def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
 def backward(problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor) -> None:
     rows, classes = problem.logits.shape
     if rows:
-        shape, warps = problem.tiling(4, 4)
+        shape, warps = problem.tiling(8 if problem.options.softcap is None else 4, 4)
         grid = (rows * _host.ceil_div(classes, shape.value[0] * shape.value[1] * shape.value[2]),)
         tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss), d_logits
         arguments = *tensors, *problem.sizes(), *problem.scalars(), problem.in_phase((classes, 1)), shape
@@ -115,7 +114,7 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
     rows, reduces = len(problem.logits), problem.options.reduction != "none"
     _reduce(problem, state, None)  # this also checks the targets, before any logit is overwritten
     if rows:
-        shape, warps = problem.row_tiling()
+        shape, warps = problem.tiling(16, 4)
         tensors = *problem.source(), problem.weight, state, None if reduces else loss, *_upstream(d_loss), d_logits
         scalars = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale)
         arguments = *tensors, *d_logits.stride(), *scalars, problem.in_phase(d_logits.stride()), shape

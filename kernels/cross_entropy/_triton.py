@@ -27,7 +27,14 @@ def _at(state: tl.tensor, rows: tl.tensor, plane: tl.tensor, row: tl.tensor) -> 
 
 
 @triton.jit
-def _target_of(targets: tl.tensor, weights: tl.tensor, row: tl.tensor, exists: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor) -> tl.tuple:
+def _target_of(
+    targets: tl.tensor,
+    weights: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    classes: tl.tensor,
+    ignore_index: tl.tensor,
+) -> tl.tuple:
     """(class, whether the row counts, whether the class may be read, its weight).
 
     The assertion is compiled only into the kernels launched with `debug=True`.
@@ -80,7 +87,13 @@ def _read(pointers: tl.tensor, first: tl.tensor, inside: tl.tensor, row: tl.tupl
 
 @triton.jit
 def _scan_row(
-    source: tl.tuple, target: tl.tensor, target_z: tl.tensor, part: tl.tensor, options: tl.tuple, PARTS: tl.constexpr, SHAPE: tl.constexpr
+    source: tl.tuple,
+    target: tl.tensor,
+    target_z: tl.tensor,
+    part: tl.tensor,
+    options: tl.tuple,
+    PARTS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> tl.tuple:
     """Scans every PARTS-th tile of a row, and the edges too if `part` is 0."""
     logits, first, step, classes = source
@@ -94,7 +107,7 @@ def _scan_row(
     while again:  # twice only if the row needs a base
         lanes, row = formulas.empty_lanes(SHAPE[1]), (target, base, weights, cap, smoothing)
         for offset in range(part * SIZE, length, PARTS * SIZE):
-            tiles = ()
+            tiles: tl.tuple = ()
             for load in tl.static_range(LOADS):
                 index = offset + (load * SHAPE[1] + lane) * SHAPE[2]
                 pointers = logits + start + (index.to(tl.int64) + tl.arange(0, SHAPE[2])[None, :]) * step
@@ -120,7 +133,9 @@ def _upstream(d_loss: tl.tensor, d_loss_step: tl.tensor, row: tl.tensor, state: 
 
 
 @triton.jit
-def _gradient(stored: tl.tensor, column: tl.tensor, inside: tl.tensor, row: tl.tuple, options: tl.tuple, SMOOTH: tl.constexpr) -> tl.tensor:
+def _gradient(
+    stored: tl.tensor, column: tl.tensor, inside: tl.tensor, row: tl.tuple, options: tl.tuple, SMOOTH: tl.constexpr
+) -> tl.tensor:
     counted, base, all_n, factor, upstream = row
     weights, cap, smoothing = options
     gradient = tl.zeros(stored.shape, tl.float32)
@@ -162,7 +177,13 @@ def _write_gradient(
 
 @triton.jit
 def _correct_target(
-    sink: tl.tuple, target: tl.tensor, logit: tl.tensor, record: tl.tuple, upstreams: tl.tuple, options: tl.tuple, SMOOTH: tl.constexpr
+    sink: tl.tuple,
+    target: tl.tensor,
+    logit: tl.tensor,
+    record: tl.tuple,
+    upstreams: tl.tuple,
+    options: tl.tuple,
+    SMOOTH: tl.constexpr,
 ) -> None:
     """Once a row, so that the loop over its columns need not look for the target."""
     weights, cap, smoothing = options
@@ -244,7 +265,15 @@ def conclude_kernel(
 
 
 @triton.jit
-def _store_loss(state: tl.tensor, row_losses: tl.tensor, rows: tl.tensor, row: tl.tensor, exists: tl.tensor, loss: tl.tensor, z_loss: tl.tensor) -> None:
+def _store_loss(
+    state: tl.tensor,
+    row_losses: tl.tensor,
+    rows: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    loss: tl.tensor,
+    z_loss: tl.tensor,
+) -> None:
     tl.store(_at(state, rows, _LOSS, row), loss, exists)
     tl.store(_at(state, rows, _Z_LOSS, row), z_loss, exists)
     if row_losses is not None:
@@ -287,7 +316,9 @@ def reduce_kernel(
     tl.store(state, denominator)
     tl.store(state + 1, z_denominator)
     if loss is not None:
-        tl.store(loss, tl.div_rn(_finish_sum(*loss_sum), denominator) + tl.div_rn(_finish_sum(*z_loss_sum), z_denominator))
+        tl.store(
+            loss, tl.div_rn(_finish_sum(*loss_sum), denominator) + tl.div_rn(_finish_sum(*z_loss_sum), z_denominator)
+        )
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT)

@@ -48,7 +48,9 @@ def sigmoid_parts(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _forward_tile(tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> None:
+def _forward_tile(
+    tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor
+) -> None:
     gate = tl.load(tensors[0] + row * strides[0] + column * strides[1], mask)
     up = tl.load(tensors[1] + row * strides[2] + column * strides[3], mask)
     s, s_exponent, _ = sigmoid_parts(gate.to(tl.float32) * scalars[0])
@@ -59,7 +61,9 @@ def _forward_tile(tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: 
 
 
 @triton.jit
-def _backward_tile(tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> None:
+def _backward_tile(
+    tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor
+) -> None:
     gate = tl.load(tensors[0] + row * strides[0] + column * strides[1], mask)
     up = tl.load(tensors[1] + row * strides[2] + column * strides[3], mask)
     d_out = tl.load(tensors[2] + row * strides[4] + column * strides[5], mask)

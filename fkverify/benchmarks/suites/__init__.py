@@ -1,0 +1,1 @@
+"""Each module here has `workloads(sweep)`, and is a choice of `fkverify bench`."""

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from fkverify import cli, devices
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def device():
+    """A GPU if there is one; otherwise the CPU, under emulation."""
+    where = devices.load()
+    with where.active():
+        yield where.torch
+
+
+@pytest.fixture
+def emulated():
+    with devices.load("cpu").active():
+        yield
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process: (exit code, stdout, stderr)."""
+
+    def run(*arguments):
+        code = cli.main([str(each) for each in arguments])
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,104 @@
+"""Each float64 reference against its mpmath twin, to 2**-20 of the tightest budget."""
+
+import math
+
+import mpmath
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from fkverify.references import cross_entropy, model, swiglu
+
+seeded = settings(derandomize=True, deadline=None, max_examples=120)
+anything = st.floats(width=32, allow_nan=False, allow_infinity=False)
+ordinary = st.floats(-100, 100, width=32)
+
+
+def assert_close(pieces, twin):
+    compared = set()
+    for name, _, exact in pieces:
+        compared.add(name)
+        right = twin[name] if isinstance(twin[name], list) else [twin[name]]
+        for value, scale, true in zip(
+            exact.value.flatten().tolist(), exact.scale.flatten().tolist(), right, strict=True
+        ):
+            slack = 0 if math.isinf(scale) else scale
+            assert abs(value - true) <= 2**-44 * (8 * abs(true) + slack) + 2**-170, (name, value, mpmath.nstr(true, 17))
+    assert compared == set(twin)
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+@seeded
+@given(ordinary | anything, anything, st.sampled_from([1.0, -1.3, 37.1]), st.sampled_from([1.0, 0.01]), anything)
+@example(-120.0, 1e30, 1.0, 1.0, 1.0)
+@example(-1.2784645557403564, 1.0, 1.0, 1.0, 1.0)  # the fp32 value nearest to the root of silu'
+def test_swiglu(gate, up, a, d, d_out):
+    pieces = swiglu.evaluate(
+        tensor(gate), tensor(up), a, d, d_out=tensor(d_out), arithmetic=model.Arithmetic("compensated")
+    )
+    assert_close(pieces, swiglu.twin(gate, up, a, d, d_out))
+
+
+@st.composite
+def problems(draw):
+    rows, classes = draw(st.integers(1, 3)), draw(st.integers(1, 4))
+    values, offset = draw(st.sampled_from([ordinary, anything])), draw(st.sampled_from([0, 0, 1e8]))
+    return {
+        "logits": [[draw(values) + offset for _ in range(classes)] for _ in range(rows)],
+        "target": [draw(st.sampled_from([*range(classes), -100])) for _ in range(rows)],
+        "weight": draw(st.none() | st.lists(st.floats(0.125, 4), min_size=classes, max_size=classes)),
+        "reduction": draw(st.sampled_from(["mean", "sum", "none"])),
+        "label_smoothing": draw(st.sampled_from([0.0, 0.1, 1.0])),
+        "softcap": draw(st.sampled_from([None, 1.0, 30.0])),
+        "lse_square_scale": draw(st.sampled_from([0.0, 1e-4])),
+    }
+
+
+@seeded
+@given(problems(), st.sampled_from([1.0, -32768.0]))
+@example({"logits": [[40.0, 0.0]], "target": [0]}, 1.0)  # float64 F.cross_entropy gives 0
+@example({"logits": [[-math.inf, 0.0, 0.0]], "target": [2]}, 1.0)
+def test_cross_entropy(problem, upstream):
+    tensors = {name: tensor(problem[name]) for name in ("logits", "target", "weight") if problem.get(name)}
+    pieces = cross_entropy.evaluate(
+        **problem | tensors, d_loss=tensor(upstream), arithmetic=model.Arithmetic("compensated")
+    )
+    assert_close(pieces, cross_entropy.twin(**problem, d_loss=[upstream]))
+
+
+def test_a_wrong_reference_fails_the_comparison():
+    wrong = torch.nn.functional.cross_entropy(tensor([[30.0, 0.0]]), torch.tensor([0]))
+    with pytest.raises(AssertionError, match="loss"):
+        assert_close([("loss", (), model.Exact(wrong, 0 * wrong))], cross_entropy.twin([[30.0, 0.0]], [0]))
+
+
+def test_cross_entropy_means_what_torch_means():
+    logits, target, weight = (
+        torch.randn(9, 5).double(),
+        torch.tensor([0, 1, 2, 3, 4, 1, 1, 0, 2]),
+        torch.rand(5).double(),
+    )
+    options = {"ignore_index": 1, "label_smoothing": 0.3}
+    (loss,) = cross_entropy.evaluate(logits, target, weight, **options)
+    torch.testing.assert_close(loss.exact.value, torch.nn.functional.cross_entropy(logits, target, weight, **options))
+
+
+@pytest.mark.parametrize("shape", [(), (0, 5), (300_000,), (3, 200_000), (2, 3, 70_000)])
+def test_chunks_cover_each_element_once(shape):
+    seen = torch.zeros(shape)
+    for where in model.chunks(shape, seen.device):
+        seen[where] += 1
+        assert seen[where].numel() <= 1 << 17
+    assert seen.eq(1).all()
+
+
+def test_the_default_options_add_nothing_to_our_ulp_limit():
+    ours, one = model.Arithmetic("compensated"), torch.ones(())
+    logits, gate = 3 * torch.randn(4, 1000), torch.linspace(-100, 100, 1001)
+    pieces = [*cross_entropy.evaluate(logits, torch.arange(4), d_loss=one, arithmetic=ours)]
+    pieces += swiglu.evaluate(gate[(gate < -2) | (gate > -0.5)], one, d_out=None, arithmetic=ours)
+    assert all(not piece.exact.scale.any() for piece in pieces)
