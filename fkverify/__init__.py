@@ -12,15 +12,29 @@ _HOMES = {
     "CannotVerify": "errors",
     "Op": "op",
     "Run": "runs",
+    "assert_no_fp64": "auditing",
     "assert_ulp": "metrics",
+    "audit": "auditing",
     "check": "verify",
     "emulate": "emulation",
     "replay": "verify",
     "ulp_error": "metrics",
 }
-__all__ = ["CannotVerify", "Op", "Run", "assert_ulp", "check", "emulate", "replay", "ulp_error"]
+__all__ = [
+    "CannotVerify",
+    "Op",
+    "Run",
+    "assert_no_fp64",
+    "assert_ulp",
+    "audit",
+    "check",
+    "emulate",
+    "replay",
+    "ulp_error",
+]
 
 if TYPE_CHECKING:
+    from fkverify.auditing import assert_no_fp64, audit
     from fkverify.emulation import emulate
     from fkverify.errors import CannotVerify
     from fkverify.metrics import assert_ulp, ulp_error

@@ -62,7 +62,7 @@ class Arena:
 _REAL: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name) for name in ("empty", "empty_like", "empty_strided")
 }
-_watching: list[tuple[torch.device, int, list[Arena]]] = []
+_watching: list[tuple[torch.device | None, int, list[Arena]]] = []
 
 
 def _guarded(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -77,6 +77,8 @@ def _guarded(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         ):
             return tensor
         device, poison, arenas = _watching[-1]
+        if device is None:
+            tensor.data.zero_()
         usable = tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_complex())
         if tensor.device != device or not usable or not 0 < tensor.untyped_storage().nbytes() < 1 << 30:
             return tensor
@@ -95,7 +97,7 @@ _PATCHES: Sequence[tuple[Any, str, Callable[..., Tensor]]] = [
 
 
 @contextlib.contextmanager
-def guarded_allocations(device: torch.device, poison: int) -> Iterator[list[Arena]]:
+def guarded_allocations(device: torch.device | None, poison: int) -> Iterator[list[Arena]]:
     """Within this block, what Python code gets from `torch.empty` and its kin is poisoned and guarded.
 
     A dispatch mode would see more, but `torch.compile` runs a function eagerly under one.
@@ -107,3 +109,8 @@ def guarded_allocations(device: torch.device, poison: int) -> Iterator[list[Aren
         _watching.append((device, poison, arenas))
         stack.callback(_watching.pop)
         yield arenas
+
+
+def zeroed_allocations() -> contextlib.AbstractContextManager[list[Arena]]:
+    """For calls whose kernels do not run: an index that was never written is then still in range."""
+    return guarded_allocations(None, 0)

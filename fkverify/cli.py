@@ -107,6 +107,24 @@ def replay(
 
 
 @app.command()
+def audit(
+    op: OpName,
+    target: TargetName = None,
+    arch: Annotated[
+        list[str] | None, typer.Option(help="sm_80, sm_90, sm_100, sm_103, sm_120, gfx942. Default: all.")
+    ] = None,
+    profile: Annotated[
+        str, typer.Option(help="ci tries every combination of options; quick, all off and all on.")
+    ] = "ci",
+    json: Json = None,
+) -> None:
+    """Prove that torch.compile adds no fp64 to a kernel, and list its lossy instructions. Needs no GPU."""
+    with _progress() as progress:
+        run = fkverify.audit(op, target, arch=arch or None, profile=profile, json=json, progress=progress)
+    _conclude(run, json)
+
+
+@app.command()
 def bench(
     op: Annotated[str | None, typer.Argument(metavar="[OP]", help="All of them by default.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Also sweep tokens, widths and dtypes.")] = False,

@@ -119,7 +119,7 @@ class Space:
         if stopped:
             raise stopped[0]
 
-    def _option_combinations(self) -> list[Choice]:
+    def option_combinations(self) -> list[Choice]:
         """Each option off and on. An option that is a list of names, such as a reduction, takes each of them."""
         axes = {name: axis.values for name, axis in self.axes.items() if axis.kind == "option"}
         levels = [values if all(isinstance(value, str) for value in values) else values[:2] for values in axes.values()]
@@ -145,7 +145,7 @@ class Space:
         for crossing in self.op.crossings:
             yield from self._share(list(_product(crossing)))
         if not self.profile.deals or self.dtype == self.op.dtypes[0]:  # each combination may be a kernel to compile
-            yield from self._share(self._option_combinations())
+            yield from self._share(self.option_combinations())
         yield from ({**pins, "sample": True} for pins in self.op.samples)
         if self.dtype == "bf16":  # it takes 4 GiB of addresses, though hardly any memory on a CPU
             yield from ({f"{name} layout": FAR} for name in self.op.inputs[:1])
@@ -156,7 +156,7 @@ class Space:
         """The same list for the same seed, with no case twice."""
         drawn: list[Choice] = []
         self.explore(self.profile.drawn, drawn.append)
-        combinations = self._option_combinations()
+        combinations = self.option_combinations()
         for choice, pins in zip(drawn[1:], combinations, strict=False) if len(combinations) < len(drawn) else ():
             for name, value in pins.items():  # where both say "on", the drawn value stays
                 if isinstance(value, str) or self.axes[name].values[0] in (value, choice[name]):

@@ -152,6 +152,35 @@ class Check:
     digest: int = 0
 
 
+@dataclass(frozen=True)
+class Lossy:
+    """Instructions that give up accuracy, at one line of source."""
+
+    where: str
+    kind: str
+    instruction: str
+    count: int
+
+
+@dataclass
+class Audited:
+    """One kernel, compiled for one architecture. Of its variants, each figure is the largest."""
+
+    op: str
+    target: str
+    kernel: str
+    arch: str
+    view: str  # "launch": as launched eagerly; "inductor": as torch.compile generates it; "ptx": from CuTe DSL
+    variants: int
+    f64: int
+    registers: int | None
+    spill_bytes: int | None
+    f64_if_widened: int | None = None  # with its floats typed fp64, where that is more than a conversion of each
+    registers_if_widened: int | None = None
+    lossy: list[Lossy] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
 @dataclass
 class Run:
     format: int = FORMAT
@@ -161,6 +190,7 @@ class Run:
     rows: list[Row] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     not_covered: list[Gap] = field(default_factory=list)
+    audits: list[Audited] = field(default_factory=list)
 
     def why_unverified(self) -> str | None:
         """Why this run cannot pass even without a finding."""
@@ -169,7 +199,7 @@ class Run:
         blocking = [gap for gap in self.not_covered if gap.blocking]
         if blocking:
             return f"{blocking[0].op}: {blocking[0].what} could not be checked: {blocking[0].reason}"
-        if not any(row.elements for row in self.rows):
+        if not (any(row.elements for row in self.rows) or self.audits):
             return "nothing was checked" + "".join(f": {gap.reason}" for gap in self.not_covered[-1:])
         return None
 
@@ -223,6 +253,7 @@ def merge(runs: Iterable[Run]) -> Run:
             parts = {*str(known).split(", "), *str(value).split(", ")}
             whole.environment[name] = value if known in (None, value) else ", ".join(sorted(parts))
         whole.checks += run.checks
+        whole.audits += [each for each in run.audits if each not in whole.audits]
         whole.findings += [finding for finding in run.findings if all(finding.id != f.id for f in whole.findings)]
         for row in run.rows:
             whole.add_row(row)

@@ -6,7 +6,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fkverify.runs import Finding, Gap, Row, Run
+from fkverify.runs import Audited, Finding, Gap, Row, Run
 
 
 def printable(text: str) -> str:
@@ -50,6 +50,35 @@ def rows(measured: Sequence[Row]) -> str:
     return table(header, list(figures), left=5)
 
 
+def before_and_after(before: int | None, after: int | None) -> str:
+    return "-" if before is None else str(before) if after is None else f"{before} -> {after}"
+
+
+def audits(audited: Sequence[Audited]) -> str:
+    header = "kernel", "view", "arch", "variants", "f64", "registers", "spilled bytes"
+    figures = [
+        [
+            *(each.kernel, each.view, each.arch, str(each.variants)),
+            before_and_after(each.f64, each.f64_if_widened),
+            before_and_after(each.registers, each.registers_if_widened),
+            before_and_after(each.spill_bytes, None),
+        ]
+        for each in audited
+    ]
+    lossy: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
+    for each in audited:
+        for use in each.lossy:
+            lossy[each.kernel, use.where, use.kind][use.instruction] = None
+    lines = [[*key, " ".join(instructions)] for key, instructions in lossy.items()]
+    notes = dict.fromkeys(printable(f"note  {each.kernel}: {note}") for each in audited for note in each.notes)
+    sections = [
+        table(header, figures, left=3),
+        table(("kernel", "line", "lossy", "instructions"), lines, left=4) if lines else "",
+        "\n".join(notes),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
 def replay_command(path: str, only: str | None = None) -> str:
     file = f"./{path}" if path.startswith("-") else path
     return shlex.join(["fkverify", "replay", file, *(["--only", only] if only else [])])
@@ -88,9 +117,15 @@ def verdict(run: Run) -> str:
         return f"FAILED: {count(len(grouped(run.findings)), 'finding')}"
     if reason := run.why_unverified():
         return printable(f"NOT VERIFIED: {reason}")
-    return f"VERIFIED: {sum(row.elements for row in run.rows):,} elements are within budget"
+    kernels = {(each.op, each.target, each.kernel) for each in run.audits}
+    claims = [
+        f"{sum(row.elements for row in run.rows):,} elements are within budget" if run.rows else "",
+        f"no fp64 is added to {count(len(kernels), 'kernel')}" if kernels else "",
+    ]
+    return f"VERIFIED: {'; '.join(filter(None, claims))}"
 
 
 def summary(run: Run, path: str | None = None) -> str:
-    sections = [*findings(run.findings, path), rows(run.rows) if run.rows else "", "\n".join(gaps(run.not_covered))]
+    tables = rows(run.rows) if run.rows else "", audits(run.audits) if run.audits else ""
+    sections = [*findings(run.findings, path), *tables, "\n".join(gaps(run.not_covered))]
     return "\n\n".join([*filter(None, sections), verdict(run)])

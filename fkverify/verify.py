@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fkverify import budgets, context, devices, environment, ops, profiles, schema, targets
@@ -15,26 +12,9 @@ from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.generate import Space
 from fkverify.judge import Judge
 from fkverify.op import Op
+from fkverify.recording import PathLike, Progress, recorded
 from fkverify.runs import Check, Gap, Run
 from fkverify.search import DeviceLost, Search, finding
-
-PathLike = str | os.PathLike[str]
-Progress = Callable[[str, int, int], None]  # what is being checked, cases done, cases in all
-
-
-@contextlib.contextmanager
-def _recorded(run: Run, json: PathLike | None) -> Iterator[None]:
-    """Whatever stops a run, what it has found is kept."""
-    if json is not None:
-        schema.require_writable(Path(json))
-    run.complete = False
-    try:
-        yield
-        run.complete = True
-    finally:
-        context.publish(run)
-        if json is not None:
-            run.save(json)
 
 
 def _wanted_dtypes(op: Op, wanted: object) -> list[str]:
@@ -97,7 +77,7 @@ def check(
         for option in declared.options:
             if option not in kernel.options:
                 run.add_gap(Gap(*subject, f"option {option}", "the target's signature does not name it"))
-        with _recorded(run, json):
+        with recorded(run, json):
             for dtype in names:
                 space = Space(declared, kernel.options, dtype, effort, seed)
                 choices = space.choices()[shard[0] :: shard[1]]
@@ -139,7 +119,7 @@ def replay(
         raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")
 
     again, judges, seen = Run(environment=dict(environment.describe(where.label))), {}, set()
-    with where.active(), _recorded(again, json):
+    with where.active(), recorded(again, json):
         for _, op_name, target_name, case in chosen:
             if (op_name, target_name) not in judges:
                 asked = next((each for each in stored.checks if (each.op, each.target) == (op_name, target_name)), None)

@@ -3,16 +3,14 @@
 import pytest
 
 import fkverify
-from fkverify import ops
+from fkverify.properties.subjects import KERNELS_BY_DTYPE
 
 pytestmark = pytest.mark.accuracy
 
 SHARDS = 4  # on a GPU most of the time goes into compiling, which xdist can then spread
 
-SUBJECTS = [(op.name, target, dtype) for op in map(ops.load, ops.NAMES) for target in op.ours for dtype in op.dtypes]
-
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-@pytest.mark.parametrize(("op", "target", "dtype"), SUBJECTS)
+@pytest.mark.parametrize(("op", "target", "dtype"), KERNELS_BY_DTYPE)
 def test_within_budget(op, target, dtype, shard):
     fkverify.check(op, target, dtypes=dtype, shard=(shard, SHARDS)).assert_ok()

@@ -13,6 +13,7 @@ import numpy as np
 
 from fkverify.emulation import launcher, probe
 from fkverify.errors import EmulationUnsupported
+from fkverify.hooks import architecture
 from fkverify.hooks.launches import intercept
 
 _probe_once = cache(probe.require_faithful)
@@ -23,6 +24,7 @@ def emulate() -> Iterator[None]:
     """Within this block, Triton kernels launched on CPU tensors run in emulation, in every thread."""
     if os.environ.get("TRITON_INTERPRET", "0") not in ("0", ""):
         raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
-    with intercept(partial(launcher.run, order=np.random.default_rng(0))):
+    run = partial(launcher.run, order=np.random.default_rng(0))
+    with intercept(run), architecture.where_missing(architecture.ARCHITECTURES["sm_90"]):
         _probe_once()
         yield

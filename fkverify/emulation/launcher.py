@@ -19,12 +19,9 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _machines: dict[tuple[Any, ...], Machine] = {}
 
 
-def _runtime_arguments(name: str, value: Any, kind: Any, memory: Memory) -> Iterator[Any]:
+def _machine_arguments(name: str, kind: str, value: Any, memory: Memory) -> Iterator[Any]:
     """The scalars and addresses that one argument becomes."""
-    if isinstance(kind, tuple):
-        for index, (item, item_kind) in enumerate(zip(value, kind, strict=True)):
-            yield from _runtime_arguments(f"{name}[{index}]", item, item_kind, memory)
-    elif kind.startswith("tensordesc"):
+    if kind.startswith("tensordesc"):
         extents = [*value.shape, *value.strides]
         options = [value.padding == "nan", *([value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else [])]
         yield from (memory.map(name, value.base), *extents, *options, *extents)
@@ -33,7 +30,7 @@ def _runtime_arguments(name: str, value: Any, kind: Any, memory: Memory) -> Iter
         if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
             raise EmulationUnsupported(f"emulation needs CPU tensors, and `{name}` is not one")
         yield memory.map(name, tensor)
-    elif kind != "constexpr":
+    else:
         yield value
 
 
@@ -55,11 +52,7 @@ def run(launch: Launch, order: np.random.Generator) -> None:
     if not all(0 <= size <= limit for size, limit in zip((x, y, z), _GRID_LIMITS, strict=True)):
         raise RuntimeError(f"the grid {sizes} of {machine.module.kernel} is outside CUDA's limits, {_GRID_LIMITS}")
 
-    values = [
-        value
-        for name, kind in kernel.signature.items()
-        for value in _runtime_arguments(name, kernel.arguments[name], kind, memory)
-    ]
+    values = [value for each in kernel.runtime_arguments() for value in _machine_arguments(*each, memory)]
     kinds = machine.module.parameter_types
     if len(values) != len(kinds):
         raise EmulationUnsupported(f"emulation cannot pass the arguments of {machine.module.kernel}")

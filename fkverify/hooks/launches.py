@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,14 +41,24 @@ def _probe() -> None:
             raise CannotVerify(f"Triton {triton.__version__} is not supported: it has no {name}")
 
 
+# Triton's front end reads global settings, and Python 3.11's `ast.parse` is not safe in threads.
+FRONT_END = threading.RLock()
+
+
+class _Source(ASTSource):
+    def make_ir(self, *args: Any) -> Any:
+        with FRONT_END:
+            return super().make_ir(*args)
+
+
 @cache
-def _backend(target: GPUTarget) -> Any:
+def backend_of(target: GPUTarget) -> Any:
     return make_backend(target)
 
 
 @cache
 def _binder(kernel: Any, identity: int, target: GPUTarget) -> Any:
-    return jit.create_function_from_signature(kernel.signature, kernel.params, _backend(target))
+    return jit.create_function_from_signature(kernel.signature, kernel.params, backend_of(target))
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -75,7 +86,7 @@ class Launch:
         """Types the arguments as Triton's own launcher would for this target."""
         kwargs = {**self.kwargs, "debug": self.kwargs.get("debug", self.kernel.debug) or triton.knobs.runtime.debug}
         bound, types, extra = _binder(self.kernel, id(self.kernel), target)(*self.args, **kwargs)
-        options, signature, constants, hints = self.kernel._pack_args(_backend(target), kwargs, bound, types, extra)
+        options, signature, constants, hints = self.kernel._pack_args(backend_of(target), kwargs, bound, types, extra)
         return Specialised(self.kernel, target, dict(bound), options, signature, constants, hints)
 
 
@@ -103,23 +114,47 @@ class Specialised:
         cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
         if stored := cache.get_file("emulated.ttir"):
             return Path(stored).read_text()
-        text = self._front_end()
+        text = self.fresh_ttir()
         cache.put(text, "emulated.ttir", binary=False)
         return text
 
-    def _front_end(self) -> str:
-        backend, context = _backend(self.target), ir.context()
+    def fresh_ttir(self) -> str:
+        backend, context = backend_of(self.target), ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
         builders = backend.get_codegen_implementation(self.options), backend.get_module_map()
-        module = ASTSource(self.kernel, self.signature, self.constants).make_ir(
+        module = _Source(self.kernel, self.signature, self.constants).make_ir(
             self.target, self.options, *builders, context
         )
         # For compute capability 8.0 this stage also turns tensor descriptors into plain pointers.
-        return str(backend.make_ttir(module, {}, self.options, 80))
+        capability = [80] if self.target.backend == "cuda" else []
+        return str(backend.make_ttir(module, {}, self.options, *capability))
+
+    def runtime_arguments(self) -> list[tuple[str, str, Any]]:
+        """(name, type, value) of each argument that is no constant. A tuple's items are named `name[0]` and so on."""
+
+        def flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
+            if isinstance(kind, tuple):
+                for index, item in enumerate(kind):
+                    yield from flatten(f"{name}[{index}]", item, value and value[index])
+            elif kind != "constexpr":
+                yield name, kind, value
+
+        return [each for name, kind in self.signature.items() for each in flatten(name, kind, self.arguments.get(name))]
+
+    def retyped(self, types: dict[str, str]) -> Specialised:
+        """With other types for the arguments that `runtime_arguments` names so."""
+
+        def retype(name: str, kind: Any) -> Any:
+            if not isinstance(kind, tuple):
+                return types.get(name, kind)
+            items = [retype(f"{name}[{index}]", item) for index, item in enumerate(kind)]
+            return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
+
+        return replace(self, signature={name: retype(name, kind) for name, kind in self.signature.items()})
 
     def compile(self) -> Any:
-        source = ASTSource(self.kernel, self.signature, self.constants, self.hints)
+        source = _Source(self.kernel, self.signature, self.constants, self.hints)
         return triton.compile(source, target=self.target, options=self.options.__dict__)
 
 
@@ -156,17 +191,16 @@ def _active_driver(driver: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def intercept(
-    handle: Callable[[Launch], None], target: GPUTarget = HOPPER, every_config: bool = False
-) -> Iterator[None]:
+def intercept(handle: Callable[[Launch], None], target: GPUTarget = HOPPER, everything: bool = False) -> Iterator[None]:
     """Hands each launch on CPU tensors to `handle`. Launches on GPU tensors run as usual.
 
-    An autotuned kernel is launched with its first configuration, or once with each.
+    An autotuned kernel is launched with its first configuration. With `everything` it is launched once with each, and
+    launches on GPU tensors go to `handle` too.
     """
     _probe()
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if _on_gpu(args, kwargs):
+        if _on_gpu(args, kwargs) and not everything:
             with _active_driver(None):
                 return _REAL_RUN(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         for hook in kernel.pre_run_hooks:
@@ -176,12 +210,12 @@ def intercept(
         return None
 
     def run_tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        if _on_gpu(args, kwargs):
+        if _on_gpu(args, kwargs) and not everything:
             with _active_driver(None):
                 return _REAL_TUNED_RUN(tuner, *args, **kwargs)
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-        for config in configs if every_config else configs[:1]:
+        for config in configs if everything else configs[:1]:
             tuner.best_config = config
             if config.pre_hook is not None:
                 config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})

@@ -1,0 +1,154 @@
+"""Audits one function for several architectures, and gathers the results into a run."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fkverify.auditing import capture, examine
+from fkverify.auditing.capture import Invocation
+from fkverify.auditing.examine import Examined, Fault
+from fkverify.errors import CannotVerify
+from fkverify.hooks.architecture import Architecture
+from fkverify.hooks.inductor import Generated
+from fkverify.hooks.launches import Specialised
+from fkverify.runs import Audited, Finding, Gap, Lossy, Run
+
+_VIEWS = {"launch": "launched with fp64 floats", "inductor": "under this torch.compile", "ptx": "in its PTX"}
+
+
+def _one_line(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    return f"{type(error).__name__}: {' ... '.join(dict.fromkeys([lines[0], lines[-1]]))[:300]}"
+
+
+def _largest(values: list[int | None]) -> int | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _examine_launch(kernel: Specialised) -> Examined:
+    floats = [name for name, _, value in kernel.runtime_arguments() if isinstance(value, float)]
+    return examine.launched(kernel, floats)
+
+
+class Auditor:
+    def __init__(self, run: Run, op: str, target: str) -> None:
+        self.run, self.subject = run, (op, target)
+        self._generated: dict[frozenset[str], list[Generated]] = {}  # by the kernels that eager mode launches
+        self._sightings: dict[tuple[str, Fault], dict[str, None]] = defaultdict(dict)
+        self._faults: dict[tuple[str, str, str], Fault] = {}
+
+    def gap(self, what: str, reason: str, blocking: bool = False) -> None:
+        self.run.add_gap(Gap(*self.subject, what, reason, blocking=blocking))
+
+    def _through_inductor(self, function: Callable[..., Any], invocations: list[Invocation]) -> list[Generated]:
+        """Only the first path through the function is compiled in every mode: each takes seconds."""
+        found = []
+        modes = [(invocation, dynamic) for invocation in invocations for dynamic in invocation.compile_modes]
+        for invocation, dynamic in modes[: 1 if self._generated else None]:
+            try:
+                found += capture.compiled(function, invocation, dynamic)
+            except Exception as error:
+                self.gap(f"torch.compile(dynamic={dynamic})", f"it raised {_one_line(error)}")
+        return found
+
+    def _examine(self, architecture: Architecture, view: str, jobs: list[Callable[[], Examined]]) -> None:
+        def attempt(job: Callable[[], Examined]) -> Examined | None:
+            try:
+                return job()
+            except Exception as error:
+                self.gap(f"a kernel for {architecture.name}", f"it does not compile: {_one_line(error)}", blocking=True)
+                return None
+
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # LLVM and ptxas run without the GIL
+            self.record(architecture, view, list(filter(None, pool.map(attempt, jobs))))
+
+    def record(self, architecture: Architecture, view: str, results: list[Examined]) -> None:
+        for name in dict.fromkeys(result.kernel for result in results):
+            variants = [result for result in results if result.kernel == name]
+            plain, widened = [each.plain for each in variants], [each.widened for each in variants if each.widened]
+            lossy: dict[tuple[str, str], Lossy] = {}
+            for use in sorted((use for each in plain for use in each.lossy), key=lambda use: use.count):
+                lossy[use.where, use.instruction] = use
+            self.run.audits.append(
+                Audited(
+                    *self.subject,
+                    name,
+                    architecture.name,
+                    view,
+                    len(variants),
+                    max(each.f64 for each in plain),
+                    _largest([each.registers for each in plain]),
+                    _largest([each.spill_bytes for each in plain]),
+                    _largest([each.f64 for each in widened]),
+                    _largest([each.registers for each in widened]),
+                    [lossy[key] for key in sorted(lossy)],
+                    list(dict.fromkeys(note for each in variants for note in each.notes)),
+                )
+            )
+            told = set()
+            for each in variants:
+                for fault in each.faults:
+                    # Inductor compiles a copy, so the line is taken from the launch, which comes first.
+                    fault = self._faults.setdefault((name, fault.kind, fault.argument or fault.where), fault)
+                    if fault not in told:
+                        told.add(fault)
+                        how = _VIEWS[view] if fault.kind == "fp64" else view
+                        self._sightings[name, fault][f"{architecture.name}, {how}{_figures(each)}"] = None
+
+    def add(self, function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> None:
+        """Both views of one architecture. The caller has entered `capture.as_if_on(architecture)`."""
+        try:
+            seen = capture.eager(function, invocations, architecture)
+        except CannotVerify:
+            raise
+        except Exception as error:
+            self.gap(architecture.name, f"the call raised {_one_line(error)}", blocking=True)
+            return
+        for name in sorted(seen.opaque):
+            self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)
+        self._examine(
+            architecture, "launch", [lambda each=each: _examine_launch(each) for each in seen.kernels.values()]
+        )  # type: ignore[misc]
+
+        path = frozenset(each.kernel.__name__ for each in seen.kernels.values())
+        if path not in self._generated:
+            self._generated[path] = self._through_inductor(function, invocations)
+
+        def examine_generated(generated: Generated) -> Examined:
+            kernel = generated.specialise(architecture.target)
+            if not generated.is_users:
+                return examine.generated(kernel, seen.has_fp64)
+            return examine.launched(kernel, [name for name, kind, _ in kernel.runtime_arguments() if kind == "fp64"])
+
+        self._examine(
+            architecture, "inductor", [lambda each=each: examine_generated(each) for each in self._generated[path]]
+        )  # type: ignore[misc]
+        copied = {each.name for each in self._generated[path]}
+        for audited in self.run.audits:
+            if audited.arch == architecture.name and audited.view == "launch" and audited.kernel not in copied:
+                audited.notes.append(
+                    "Inductor did not see it (a custom op or a graph break), so its launches were audited"
+                )
+        if not path and not copied:
+            self.gap(architecture.name, "no kernel was launched or generated, so nothing was proved", blocking=True)
+
+    def finish(self) -> None:
+        for (kernel, fault), sightings in self._sightings.items():
+            cause = f"`{fault.argument}` typed fp64 " if fault.argument else ""
+            message = f"kernel {kernel}: {cause}{fault.what}, first at {fault.where}"
+            op, target = self.subject
+            notes = [f"fix: {fault.fix}", *sightings]
+            self.run.findings.append(Finding(fault.kind, op, kernel, None, message, target, notes=notes))
+
+
+def _figures(examined: Examined) -> str:
+    before, after = examined.plain, examined.widened
+    if after is None:
+        return f": {before.f64} f64 instructions" if before.f64 else ""
+    return f": f64 instructions {before.f64} -> {after.f64}, registers {before.registers} -> {after.registers}"

@@ -1,0 +1,109 @@
+"""Calls a function, forward and backward, to see which kernels it would run. None of them does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fkverify.arena import zeroed_allocations
+from fkverify.hooks import inductor
+from fkverify.hooks.architecture import Architecture, posing_as
+from fkverify.hooks.launches import Launch, Specialised, intercept
+
+
+@dataclass
+class Invocation:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    compile_modes: tuple[bool, ...] = ()  # the values of torch.compile's `dynamic` to try
+
+    @property
+    def on_gpu(self) -> bool:
+        return any(isinstance(each, Tensor) and each.is_cuda for each in tree_leaves((self.args, self.kwargs)))
+
+    def __call__(self, function: Callable[..., Any]) -> None:
+        """On copies, and without touching any `.grad`."""
+        args, kwargs = tree_map_only(Tensor, _copy, (self.args, self.kwargs))
+        with torch.enable_grad():
+            outputs = [each for each in tree_leaves(function(*args, **kwargs)) if getattr(each, "requires_grad", False)]
+            if leaves := _leaves_behind(outputs):
+                # Not ones: a kernel that scales by the upstream gradient may be skipped for 1.
+                torch.autograd.grad(outputs, leaves, [torch.full_like(each, 2) for each in outputs], allow_unused=True)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    plain = tensor.detach()
+    copy = torch.empty(0, dtype=plain.dtype, device=plain.device)
+    copy.set_(plain.untyped_storage().clone(), plain.storage_offset(), plain.shape, plain.stride())
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
+    """Arguments, and the parameters of any module that the function holds."""
+    waiting, seen = [each.grad_fn for each in outputs if each.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions if following]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+@dataclass
+class Eager:
+    """What a function does without `torch.compile`."""
+
+    kernels: dict[tuple[Any, ...], Specialised] = field(default_factory=dict)
+    launches: int = 0
+    has_fp64: bool = False
+    opaque: set[str] = field(default_factory=set)  # custom ops that launched no Triton kernel
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, seen: Eager) -> None:
+        super().__init__()
+        self.seen = seen
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        before = self.seen.launches
+        result = op(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+        self.seen.has_fp64 |= any(each.dtype == torch.float64 for each in tensors)
+        if op.namespace not in ("aten", "prims", "profiler") and self.seen.launches == before and tensors:
+            self.seen.opaque.add(str(op))
+        return result
+
+
+@contextlib.contextmanager
+def as_if_on(architecture: Architecture) -> Iterator[None]:
+    """For loading a target: Triton and `torch.cuda` both describe this architecture."""
+    inductor.prepare()
+    with posing_as(architecture), intercept(lambda launch: None, architecture.target, everything=True):
+        yield
+
+
+def eager(function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> Eager:
+    seen = Eager()
+
+    def record(launch: Launch) -> None:
+        kernel = launch.specialise(architecture.target)
+        seen.kernels.setdefault(kernel.key(), kernel)
+        seen.launches += 1
+
+    with intercept(record, architecture.target, everything=True), torch.compiler.set_stance("force_eager"):
+        for invocation in invocations:
+            with zeroed_allocations(), _Watch(seen):
+                invocation(function)
+    return seen
+
+
+def compiled(function: Callable[..., Any], invocation: Invocation, dynamic: bool) -> list[inductor.Generated]:
+    with inductor.collecting(invocation.on_gpu) as found:
+        invocation(torch.compile(function, dynamic=dynamic))
+    return found

@@ -1,0 +1,135 @@
+"""Compiles one kernel with its floats typed fp32 and typed fp64, and says what differs."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass, field
+
+import triton
+from triton.compiler.errors import CompilationError
+
+from fkverify.auditing import dataflow
+from fkverify.auditing.assembly import Assembly, short_path, users_line
+from fkverify.emulation import ttir
+from fkverify.hooks.launches import FRONT_END, Specialised
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str  # "fp64" or "tf32"
+    argument: str
+    where: str
+    what: str
+    fix: str
+
+
+@dataclass
+class Examined:
+    kernel: str
+    plain: Assembly
+    widened: Assembly | None = None
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def _cast_fix(argument: str) -> str:
+    return f"write `{argument} = tl.cast({argument}, tl.float32)` before its first use"
+
+
+def _source(where: str, frames: dataflow.Frames) -> str:
+    texts = [linecache.getline(path, line).strip() for path, line in frames if f"{short_path(path)}:{line}" == where]
+    return f"{where}: {texts[0]}" if texts and texts[0] else where
+
+
+def _located(frames: dataflow.Frames) -> str:
+    return _source(users_line(frames), frames)
+
+
+def _compile_error(kernel: Specialised, error: BaseException) -> tuple[str, str]:
+    """Where in the kernel, and why. Triton counts lines from the `def`."""
+    code, cause = kernel.kernel.fn.__code__, error
+    lines = linecache.getlines(code.co_filename)
+    start = next((n for n in range(code.co_firstlineno - 1, len(lines)) if lines[n].lstrip().startswith("def ")), 0)
+    line = start + getattr(error.node, "lineno", 1) if isinstance(error, CompilationError) else start + 1
+    while cause.__cause__:
+        cause = cause.__cause__
+    why = getattr(cause, "error_message", None) or str(cause)
+    return _located([(code.co_filename, line)]), why.strip().partition("\n")[0][:200]
+
+
+def _culprits(kernel: Specialised, floats: list[str], error: Exception) -> list[Fault]:
+    """The arguments that break the kernel on their own, or else all of them together."""
+    errors = {}
+    for name in floats:
+        try:
+            kernel.retyped({name: "fp64"}).ttir()
+        except Exception as own:
+            errors[name] = own
+    return [
+        Fault("fp64", name, where, f"stops it compiling ({why})", _cast_fix(name))
+        for name, each in (errors or dict.fromkeys(floats, error)).items()
+        for where, why in [_compile_error(kernel, each)]
+    ]
+
+
+def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[Fault]:
+    """An author who asks for TF32 gets it whatever the default is. So change the default, and see what is left."""
+    products = dataflow.tf32_products(module)
+    if not products:
+        return []
+    with FRONT_END, triton.knobs.language.scope():
+        triton.knobs.language.fp32_default = "ieee"
+        left = dataflow.tf32_products(ttir.parse(kernel.fresh_ttir()))
+    # Triton also rewrites some sums of products as matrix products, and those have no `dot` in their source.
+    asked = [frames for frames in left if any("dot" in linecache.getline(*frame) for frame in frames)]
+    fix = 'give tl.dot input_precision="ieee", or "tf32" if that is meant'
+    lines = dict.fromkeys(_located(frames) for frames in products if frames not in asked)
+    return [
+        Fault("tf32", "", where, "multiplies fp32 operands in TF32, which keeps 10 of their 23 bits", fix)
+        for where in lines
+    ]
+
+
+def launched(kernel: Specialised, floats: list[str]) -> Examined:
+    """A kernel that somebody wrote. `floats` are the arguments to try as fp64."""
+    kernel = kernel.retyped(dict.fromkeys(floats, "fp32"))
+    compiled = kernel.compile()
+    module = ttir.parse(compiled.asm["ttir"])
+    result = Examined(kernel.kernel.__name__, Assembly.of(compiled), faults=_unasked_tf32(kernel, module))
+    if result.plain.f64_arithmetic:
+        where = users_line(dataflow.first_wide_data(module) or [])
+        result.notes.append(f"it has fp64 of its own, in eager mode too, from {where}")
+    if not floats:
+        return result
+
+    wide = kernel.retyped(dict.fromkeys(floats, "fp64"))
+    try:
+        wide_module = ttir.parse(wide.ttir())
+        if not dataflow.computes_in_fp64(wide_module):
+            return result
+        widened = Assembly.of(wide.compile())
+    except Exception as error:
+        result.faults += _culprits(kernel, floats, error)
+        return result
+    if widened.f64_arithmetic > result.plain.f64_arithmetic:
+        names = [name for name, kind, _ in wide.runtime_arguments() if kind == "fp64"]
+        sites = {name: frames for name, frames in dataflow.widening_sites(wide_module, names).items() if name in floats}
+        result.widened = widened
+        result.faults += [Fault("fp64", name, _located(at), "widens it", _cast_fix(name)) for name, at in sites.items()]
+        if not sites:
+            result.notes.append("typed fp64, its float arguments are combined in fp64 before they meet any data")
+    return result
+
+
+def generated(kernel: Specialised, eager_has_fp64: bool) -> Examined:
+    """A kernel that Inductor wrote."""
+    compiled = kernel.compile()
+    result = Examined(kernel.kernel.__name__, Assembly.of(compiled))
+    frames = dataflow.first_wide_data(ttir.parse(compiled.asm["ttir"]))
+    if frames is not None and result.plain.f64_arithmetic:
+        if eager_has_fp64:
+            result.notes.append("it has fp64, and so has the function in eager mode")
+        else:
+            fix = "pass the scalar as an fp32 tensor, or compile with dynamic=False"
+            result.faults.append(Fault("fp64", "", _located(frames), "computes in fp64, and eager mode does not", fix))
+    return result

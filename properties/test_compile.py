@@ -1,0 +1,79 @@
+"""What torch.compile does to each kernel of ours: nothing."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fkverify
+from fkverify import devices, ops, profiles, targets
+from fkverify.execution import materialise
+from fkverify.generate import Space
+from fkverify.hooks.architecture import ARCHITECTURES
+from fkverify.properties.subjects import KERNELS
+
+pytestmark = [pytest.mark.accuracy, pytest.mark.parametrize(("op", "target"), KERNELS)]
+
+
+@pytest.fixture
+def device():
+    torch.compiler.reset()
+    where = devices.load()
+    with where.active():
+        yield where.torch
+
+
+def calls(op, target, device):
+    """Three calls that differ in their sizes and in every float option."""
+    op = ops.load(op)
+    target = targets.load(op, target)
+    space = Space(op, target.options, "bf16", profiles.load("quick"), 0)
+    for step in range(3):
+        sizes = {name: axis.base + 3 * step for name, axis in space.axes.items() if axis.kind == "size"}
+        options = {name: axis.values[1:] for name, axis in space.axes.items() if axis.kind == "option"}
+        floats = {name: values[step % len(values)] for name, values in options.items() if isinstance(values[0], float)}
+        case = space.case(space.usual({**space.option_combinations()[-1], **sizes, **floats}))
+        values = {name: tensor.to(device) for name, tensor in materialise(op, case).items()}
+        inputs = [values[name].requires_grad_(name in case.requires_grad) for name in op.inputs]
+        yield target.function, inputs, {name: values.get(name, case.options.get(name)) for name in target.options}
+
+
+def forward_and_backward(function, inputs, options):
+    outputs = tree_leaves(function(*inputs, **options))
+    leaves = [each for each in inputs if each.requires_grad]
+    return [*outputs, *(torch.autograd.grad(outputs[0], leaves, outputs[0].detach()) if leaves else ())]
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_no_fp64(op, target, arch):
+    # Our kernels' floats take one path on every architecture, so one of them is enough for all combinations of options.
+    fkverify.audit(op, target, arch=arch, profile=None if arch == "sm_90" else "quick").assert_ok()
+
+
+def test_one_graph_gives_the_eager_bits(op, target, device):
+    compiled = None
+    for function, inputs, options in calls(op, target, device):
+        compiled = compiled or torch.compile(function, fullgraph=True, dynamic=True)  # a graph break is an error
+        wanted, got = (forward_and_backward(each, inputs, options) for each in (function, compiled))
+        assert [torch.equal(*pair) for pair in zip(wanted, got, strict=True)] == [True] * len(wanted)
+
+
+class OurOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fkverify":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def test_opcheck(op, target, device):
+    function, inputs, options = next(calls(op, target, device))
+    with OurOps() as seen:
+        forward_and_backward(function, inputs, options)
+    assert seen.calls
+    for index, (custom_op, args) in enumerate(seen.calls):
+        # Only the forward op is differentiable.
+        torch.library.opcheck(custom_op, tree_map_only(torch.Tensor, torch.Tensor.detach, args) if index else args)

@@ -1,0 +1,180 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import fkverify
+from fkverify.hooks import architecture
+
+
+@triton.jit
+def _scale(x, out, factor, MODE: tl.constexpr):
+    i = tl.arange(0, 1024)
+    values = tl.load(x + i)
+    if MODE == "cast":
+        values *= tl.cast(factor, tl.float32)
+    elif MODE == "uncast":
+        values = tl.exp2(values) * factor
+    elif MODE == "breaks":
+        for _ in range(tl.program_id(0)):
+            values *= factor
+    else:
+        values = (values.to(tl.float64) * 3.3).to(tl.float32)
+    tl.store(out + i, values)
+
+
+def scale(x, mode="cast"):
+    out = torch.empty_like(x)
+    _scale[(1,)](x, out, 1.5, mode)
+    return out
+
+
+@pytest.fixture
+def x():
+    return torch.ones(1024, device="cuda" if torch.cuda.is_available() else "cpu")
+
+
+def audited(function, x, **options):
+    runs = []
+    fkverify.context.observers.append(runs.append)
+    try:
+        fkverify.assert_no_fp64(function, x, arch="sm_90", **options)
+    finally:
+        fkverify.context.observers.pop()
+    return runs[0]
+
+
+def test_one_conversion_is_no_finding_and_inductor_is_really_run(x):
+    run = audited(lambda x: scale(x).sin(), x)
+    assert {(each.view, each.kernel.startswith("triton_")) for each in run.audits} == {
+        ("launch", False),
+        ("inductor", False),
+        ("inductor", True),
+    }
+    assert not run.not_covered
+
+
+@pytest.mark.parametrize("arch", ["sm_103", "gfx942"])
+def test_a_widening_kernel_is_named_with_its_argument_and_line(x, arch):
+    words = r"(?s)kernel _scale: `factor` typed fp64 widens it.*test_audit.py:\d+: values = tl.exp2.*tl\.cast\(factor.*0 -> \d+"
+    with pytest.raises(AssertionError, match=words):
+        fkverify.assert_no_fp64(scale, x, "uncast", arch=arch)
+
+
+def test_a_kernel_that_stops_compiling(x):
+    with pytest.raises(AssertionError, match=r"`factor` typed fp64 stops it compiling.*test_audit.py:\d+: for _"):
+        audited(scale, x, mode="breaks")
+
+
+def test_the_authors_own_fp64_is_a_note(x):
+    run = audited(lambda x: scale(x, "own").double().sin(), x)
+    notes = [note for each in run.audits for note in each.notes]
+    assert any("fp64 of its own" in note for note in notes) and any("so has the function" in note for note in notes)
+
+
+def test_fp64_that_only_the_compiled_function_has(x):
+    with pytest.raises(AssertionError, match="computes in fp64, and eager mode does not"):
+        audited(lambda x: (x.double() if torch.compiler.is_compiling() else x).sin().float(), x)
+
+
+class _WidensBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return scale(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return scale(gradient, "uncast")
+
+
+def test_the_backward_pass_is_audited(x):
+    audited(_WidensBackward.apply, x)
+    with pytest.raises(AssertionError, match="widens it"):
+        audited(_WidensBackward.apply, x.requires_grad_())
+    assert x.grad is None
+
+
+@torch.library.custom_op("fkverify_tests::hides", mutates_args=())
+def _hides(x: torch.Tensor, launches: bool) -> torch.Tensor:
+    return scale(x, "uncast") if launches else x.clone()
+
+
+_hides.register_fake(lambda x, launches: torch.empty_like(x))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: _hides(x, True), lambda x: torch.compiler.disable(scale)(x.sin(), "uncast")]
+)
+def test_it_looks_inside_custom_ops_and_graph_breaks(x, function):
+    with pytest.raises(AssertionError, match="widens it"):
+        audited(function, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"), [(lambda x: x, "no kernel"), (lambda x: _hides(x, False).sin(), "cannot see inside")]
+)
+def test_an_audit_that_saw_nothing_never_passes(x, function, words):
+    with pytest.raises(AssertionError, match=f"NOT VERIFIED.*{words}"):
+        audited(function, x)
+
+
+KERNELS = """\
+import torch, triton, triton.language as tl
+
+BLACKWELL = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10
+
+@triton.jit
+def kernel(gate, out, factor, WIDE: tl.constexpr):
+    i = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    x = tl.load(gate + i)
+    x = tl.dot(x, x{precision})
+    tl.store(out + i, tl.exp2(x) * (factor if WIDE else 1.0))
+
+def swiglu(gate, up):
+    out = torch.empty_like(gate)
+    kernel[(1,)](gate, out, 0.5, BLACKWELL)
+    return out
+"""
+
+
+def test_the_target_sees_the_architecture_asked_for_even_on_import(tmp_path, command):
+    (tmp_path / "mine.py").write_text(KERNELS.format(precision=', input_precision="tf32"'))
+    arguments = "--arch", "sm_90", "--arch", "SM103a", "--arch", "sm_120", "--json", tmp_path / "run.json"
+    code, out, _ = command("audit", "swiglu", f"{tmp_path}/mine.py:swiglu", *arguments)
+    run = fkverify.Run.load(tmp_path / "run.json")
+    (finding,) = run.findings
+    assert (code, finding.kind) == (1, "fp64") and {note.split(",")[0] for note in finding.notes[1:]} == {"sm_103"}
+    lossy = {(use.where.rpartition("/")[2], use.kind) for use in run.audits[0].lossy}
+    assert (
+        lossy >= {("mine.py:9", "TF32"), ("mine.py:10", "approximation, flush to zero")} and "ex2.approx.ftz.f32" in out
+    )
+    assert run.audits[0].registers > 0 and run.audits[0].spill_bytes == 0
+
+
+def test_tf32_that_nobody_asked_for(tmp_path):
+    (tmp_path / "mine.py").write_text(KERNELS.format(precision=""))
+    (finding,) = fkverify.audit("swiglu", f"{tmp_path}/mine.py:swiglu", arch="sm_80").findings
+    assert finding.kind == "tf32" and "mine.py:9: x = tl.dot(x, x)" in finding.message
+
+
+def test_the_pose_ends_with_the_block():
+    available = torch.cuda.is_available()
+    with architecture.posing_as(architecture.load("gfx942")):
+        assert torch.version.hip and torch.cuda.get_device_properties(0).gcnArchName == "gfx942"
+    assert torch.cuda.is_available() == available and torch.version.hip is None
+
+
+def test_an_unknown_architecture(command):
+    code, _, error = command("audit", "swiglu", "--arch", "sm_75")
+    assert code == 2 and "unknown architecture 'sm_75'" in error
+
+
+def test_a_compiled_target_can_be_checked_and_audited(x):
+    def widening(gate, up):
+        return torch.empty_like(gate).copy_(torch.nn.functional.silu(gate.double()) * up).detach()
+
+    fkverify.check(
+        "swiglu", torch.compile(widening, backend="eager", dynamic=True), profile="quick", dtypes="fp32"
+    ).assert_ok()
+    with pytest.raises(AssertionError, match="widens it"):
+        audited(torch.compile(scale, fullgraph=True), x, mode="uncast")
