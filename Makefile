@@ -28,5 +28,5 @@ compat-one: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(PINS)
+	$(BIN)/python -m pip install --quiet --editable ".[dev,cute]" $(PINS)
 	touch $@

@@ -18,6 +18,7 @@ _HOMES = {
     "check": "verify",
     "emulate": "emulation",
     "replay": "verify",
+    "sweep": "sweeps",
     "ulp_error": "metrics",
 }
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "emulate",
     "replay",
+    "sweep",
     "ulp_error",
 ]
 
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from fkverify.metrics import assert_ulp, ulp_error
     from fkverify.op import Op
     from fkverify.runs import Run
+    from fkverify.sweeps import sweep
     from fkverify.verify import check, replay
 
 

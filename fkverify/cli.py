@@ -125,6 +125,33 @@ def audit(
 
 
 @app.command()
+def sweep(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="swiglu, a primitive such as tl.exp, or path/file.py:function.")
+    ],
+    target: TargetName = None,
+    reference: Annotated[str | None, typer.Option(help="What your function computes: exp, sigmoid, gelu, ...")] = None,
+    max_ulp: Annotated[float | None, typer.Option(help="The limit for your function.")] = None,
+    budget: Budget = None,
+    device: Device = None,
+    json: Json = None,
+) -> None:
+    """Find the true worst case, over all 2**32 inputs. Without a GPU, over a sample."""
+    with _progress() as progress:
+        run = fkverify.sweep(
+            name,
+            target,
+            reference=reference,
+            max_ulp=max_ulp,
+            budget=budget,
+            device=device,
+            json=json,
+            progress=progress,
+        )
+    _conclude(run, json)
+
+
+@app.command()
 def bench(
     op: Annotated[str | None, typer.Argument(metavar="[OP]", help="All of them by default.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Also sweep tokens, widths and dtypes.")] = False,

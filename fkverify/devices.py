@@ -30,6 +30,8 @@ class Device:
                 yield
         finally:
             torch.set_num_threads(threads)
+            if self.label != EMULATED and not self.lost():
+                torch.cuda.empty_cache()  # other workers may share this GPU
 
     def synchronize(self) -> None:
         if self.label != EMULATED:
@@ -42,6 +44,10 @@ class Device:
         except RuntimeError:
             return True
         return False
+
+
+def any_lost() -> bool:
+    return torch.cuda.is_initialized() and load().lost()
 
 
 def load(name: object = None) -> Device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -69,4 +70,15 @@ class Op:
     large: Sequence[Choice] = ()  # cases of a real model's size, which `quick` leaves out
     targets: Mapping[str, str] = field(default_factory=dict)  # built-in name: "module:function"
     ours: tuple[str, ...] = ()  # which of those are our kernels; the first is the default target
+    # Those that are in CuTe DSL, and so need a GPU: the "module:function" that compiles them for an architecture.
+    cute: Mapping[str, str] = field(default_factory=dict)
     dtypes: tuple[str, ...] = FLOATS
+    # For an op with two elementwise inputs, whose every pair can be swept: one element of its output, in mpmath.
+    pairwise: Callable[[Any, Any], Any] | None = None
+
+    def why_not_runnable(self, target: str, has_gpu: bool) -> str | None:
+        if target in self.cute and not has_gpu:
+            return "CuTe DSL kernels need a GPU"
+        if target in self.cute and importlib.util.find_spec("cutlass") is None:
+            return 'CuTe DSL is not installed (pip install ".[cute]")'
+        return None

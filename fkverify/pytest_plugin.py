@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from fkverify import context
+from fkverify.pytest_workers import Workers
 
 if TYPE_CHECKING:
     from fkverify.runs import Run
@@ -28,14 +29,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "accuracy: a numerical-accuracy check; its results go into --fk-json")
     previous, context.profile = context.profile, config.getoption("--fk-profile")
     config.add_cleanup(lambda: setattr(context, "profile", previous))
-    # pytest looks for its settings beside any argument that is an existing path, before it knows our options.
-    # So xdist's workers are given `--fk-json=FILE`, in one word.
-    arguments = list(map(str, config.invocation_params.args))
-    while "--fk-json" in arguments[:-1]:
-        at = arguments.index("--fk-json")
-        arguments[at : at + 2] = [f"--fk-json={arguments[at + 1]}"]
-    params = config.invocation_params
-    config.invocation_params = type(params)(args=arguments, plugins=params.plugins, dir=params.dir)
+    if config.pluginmanager.hasplugin("xdist"):
+        config.pluginmanager.register(Workers(config), "fkverify-workers")
     config.pluginmanager.register(Recorder(config), "fkverify-recorder")
 
 

@@ -29,7 +29,7 @@ def of_report(report: pytest.TestReport, made: list[Run]) -> list[Any]:
         parts.append(failure(report))
     elif report.skipped:
         reason = getattr(report, "wasxfail", None) or _last_words(report)
-        parts.append(Run(not_covered=[Gap("", report.nodeid, "the test", f"skipped: {reason}")]))
+        parts.append(Run(not_covered=[Gap("", report.nodeid.partition("[")[0], "some tests", f"skipped: {reason}")]))
     return [schema.encode(run) for run in parts]
 
 
@@ -40,7 +40,8 @@ def of_session(received: dict[str, list[str]], unreported: list[Run], stopped: b
 
 
 def closing_text(run: Run, path: str | None) -> str:
-    sections = [text.rows(run.rows) if run.rows else "", *text.gaps(run.not_covered), text.verdict(run)]
+    sections = [text.rows(run.rows) if run.rows else "", text.sweeps(run.sweeps) if run.sweeps else ""]
+    sections += [*text.gaps(run.not_covered), text.verdict(run)]
     if path and any(finding.case for finding in run.findings):
         sections.append(text.printable(f"replay: {text.replay_command(path)}"))
     return "\n".join(filter(None, sections))

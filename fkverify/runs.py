@@ -182,6 +182,29 @@ class Audited:
 
 
 @dataclass
+class Swept:
+    """The true worst case of a function, if `inputs` is 2**32."""
+
+    name: str
+    target: str
+    dtype: str
+    device: str
+    inputs: int
+    max_ulp: float
+    at: list[float]
+    got: float
+    exact: float
+    max_relative: float  # over normal results
+    flushed: int  # results of 0 that are more than 1 ULP from it
+    bound: str
+    budget_used: float | None
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.name, self.target, self.dtype, self.device
+
+
+@dataclass
 class Run:
     format: int = FORMAT
     complete: bool = True
@@ -191,6 +214,7 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     not_covered: list[Gap] = field(default_factory=list)
     audits: list[Audited] = field(default_factory=list)
+    sweeps: list[Swept] = field(default_factory=list)
 
     def why_unverified(self) -> str | None:
         """Why this run cannot pass even without a finding."""
@@ -199,7 +223,7 @@ class Run:
         blocking = [gap for gap in self.not_covered if gap.blocking]
         if blocking:
             return f"{blocking[0].op}: {blocking[0].what} could not be checked: {blocking[0].reason}"
-        if not (any(row.elements for row in self.rows) or self.audits):
+        if not (any(row.elements for row in self.rows) or self.audits or self.sweeps):
             return "nothing was checked" + "".join(f": {gap.reason}" for gap in self.not_covered[-1:])
         return None
 
@@ -253,6 +277,7 @@ def merge(runs: Iterable[Run]) -> Run:
             parts = {*str(known).split(", "), *str(value).split(", ")}
             whole.environment[name] = value if known in (None, value) else ", ".join(sorted(parts))
         whole.checks += run.checks
+        whole.sweeps += [each for each in run.sweeps if each not in whole.sweeps]
         whole.audits += [each for each in run.audits if each not in whole.audits]
         whole.findings += [finding for finding in run.findings if all(finding.id != f.id for f in whole.findings)]
         for row in run.rows:

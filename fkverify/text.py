@@ -6,7 +6,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fkverify.runs import Audited, Finding, Gap, Row, Run
+from fkverify.runs import Audited, Finding, Gap, Row, Run, Swept
 
 
 def printable(text: str) -> str:
@@ -48,6 +48,20 @@ def rows(measured: Sequence[Row]) -> str:
         for row in measured
     )
     return table(header, list(figures), left=5)
+
+
+def sweep_cells(each: Swept) -> list[str]:
+    at = ", ".join(f"{value:.9g}" for value in each.at)
+    figures = f"{each.inputs:,}", f"{each.max_ulp:.4g}", at, number(each.max_relative), f"{each.flushed:,}"
+    used = "-" if each.budget_used is None else percent(each.budget_used)
+    return [f"{each.name} {each.target}".strip(), each.dtype, each.device, each.bound or "none", *figures, used]
+
+
+SWEEP_HEADER = "sweep", "dtype", "device", "bound", "inputs", "max ULP", "at", "max relative", "flushed", "bound used"
+
+
+def sweeps(swept: Sequence[Swept]) -> str:
+    return table(SWEEP_HEADER, [sweep_cells(each) for each in swept], left=4)
 
 
 def before_and_after(before: int | None, after: int | None) -> str:
@@ -118,14 +132,21 @@ def verdict(run: Run) -> str:
     if reason := run.why_unverified():
         return printable(f"NOT VERIFIED: {reason}")
     kernels = {(each.op, each.target, each.kernel) for each in run.audits}
+    bounded = sum(each.budget_used is not None for each in run.sweeps)
     claims = [
         f"{sum(row.elements for row in run.rows):,} elements are within budget" if run.rows else "",
         f"no fp64 is added to {count(len(kernels), 'kernel')}" if kernels else "",
+        f"{count(bounded, 'sweep')} within bounds" if bounded else "",
     ]
-    return f"VERIFIED: {'; '.join(filter(None, claims))}"
+    return f"VERIFIED: {'; '.join(filter(None, claims))}" if any(claims) else "MEASURED: no limit was given"
 
 
 def summary(run: Run, path: str | None = None) -> str:
     tables = rows(run.rows) if run.rows else "", audits(run.audits) if run.audits else ""
-    sections = [*findings(run.findings, path), *tables, "\n".join(gaps(run.not_covered))]
+    sections = [
+        *findings(run.findings, path),
+        *tables,
+        sweeps(run.sweeps) if run.sweeps else "",
+        "\n".join(gaps(run.not_covered)),
+    ]
     return "\n\n".join([*filter(None, sections), verdict(run)])

@@ -13,7 +13,7 @@ from fkverify.generate import Space
 from fkverify.judge import Judge
 from fkverify.op import Op
 from fkverify.recording import PathLike, Progress, recorded
-from fkverify.runs import Check, Gap, Run
+from fkverify.runs import EMULATED, Check, Gap, Run
 from fkverify.search import DeviceLost, Search, finding
 
 
@@ -77,8 +77,12 @@ def check(
         for option in declared.options:
             if option not in kernel.options:
                 run.add_gap(Gap(*subject, f"option {option}", "the target's signature does not name it"))
+        unable = declared.why_not_runnable(kernel.source, where.label != EMULATED)
         with recorded(run, json):
             for dtype in names:
+                if unable:
+                    run.add_gap(Gap(*subject, "accuracy", f"not run: {unable}", device=where.label))
+                    continue
                 space = Space(declared, kernel.options, dtype, effort, seed)
                 choices = space.choices()[shard[0] :: shard[1]]
                 digest = sum(space.case(choice).digest() for choice in choices) % 2**48

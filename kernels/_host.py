@@ -67,14 +67,14 @@ def _target_name() -> str:
 
 
 @cache
-def _gpu_architecture(index: int) -> str:
+def gpu_architecture(index: int) -> str:
     properties = torch.cuda.get_device_properties(index)
     return properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 
 def architecture(tensor: torch.Tensor) -> str:
     """Such as "sm_90" or "gfx942". For a CPU tensor, the one that Triton is compiling for."""
-    return _gpu_architecture(tensor.get_device()) if tensor.is_cuda else _target_name()
+    return gpu_architecture(tensor.get_device()) if tensor.is_cuda else _target_name()
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,7 +1,16 @@
 """What the accuracy suite runs on."""
 
+import pytest
+import torch
+
 from fkverify import ops
 
 _OPS = [ops.load(name) for name in ops.NAMES]
 KERNELS = [(op.name, target) for op in _OPS for target in op.ours]
 KERNELS_BY_DTYPE = [(op.name, target, dtype) for op in _OPS for target in op.ours for dtype in op.dtypes]
+
+
+def require_runnable(op: str, target: str, compile_only: bool = False) -> None:
+    """A skip goes into the run file as not covered."""
+    if reason := ops.load(op).why_not_runnable(target, compile_only or torch.cuda.is_available()):
+        pytest.skip(reason)

@@ -10,9 +10,16 @@ from fkverify import devices, ops, profiles, targets
 from fkverify.execution import materialise
 from fkverify.generate import Space
 from fkverify.hooks.architecture import ARCHITECTURES
-from fkverify.properties.subjects import KERNELS
+from fkverify.properties.subjects import KERNELS, require_runnable
 
-pytestmark = [pytest.mark.accuracy, pytest.mark.parametrize(("op", "target"), KERNELS)]
+pytestmark = pytest.mark.accuracy
+each_kernel = pytest.mark.parametrize(("op", "target"), KERNELS)
+BUILDS = [
+    (op, target, arch)
+    for op, target in KERNELS
+    for arch in ARCHITECTURES
+    if arch[:2] == "sm" or target not in ops.load(op).cute
+]
 
 
 @pytest.fixture
@@ -25,6 +32,7 @@ def device():
 
 def calls(op, target, device):
     """Three calls that differ in their sizes and in every float option."""
+    require_runnable(op, target)
     op = ops.load(op)
     target = targets.load(op, target)
     space = Space(op, target.options, "bf16", profiles.load("quick"), 0)
@@ -44,12 +52,14 @@ def forward_and_backward(function, inputs, options):
     return [*outputs, *(torch.autograd.grad(outputs[0], leaves, outputs[0].detach()) if leaves else ())]
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(("op", "target", "arch"), BUILDS)
 def test_no_fp64(op, target, arch):
+    require_runnable(op, target, compile_only=True)
     # Our kernels' floats take one path on every architecture, so one of them is enough for all combinations of options.
     fkverify.audit(op, target, arch=arch, profile=None if arch == "sm_90" else "quick").assert_ok()
 
 
+@each_kernel
 def test_one_graph_gives_the_eager_bits(op, target, device):
     compiled = None
     for function, inputs, options in calls(op, target, device):
@@ -69,6 +79,7 @@ class OurOps(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@each_kernel
 def test_opcheck(op, target, device):
     function, inputs, options = next(calls(op, target, device))
     with OurOps() as seen:

@@ -3,7 +3,7 @@
 import pytest
 
 import fkverify
-from fkverify.properties.subjects import KERNELS_BY_DTYPE
+from fkverify.properties.subjects import KERNELS_BY_DTYPE, require_runnable
 
 pytestmark = pytest.mark.accuracy
 
@@ -13,4 +13,5 @@ SHARDS = 4  # on a GPU most of the time goes into compiling, which xdist can the
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize(("op", "target", "dtype"), KERNELS_BY_DTYPE)
 def test_within_budget(op, target, dtype, shard):
+    require_runnable(op, target)
     fkverify.check(op, target, dtypes=dtype, shard=(shard, SHARDS)).assert_ok()

@@ -56,7 +56,7 @@ def test_one_conversion_is_no_finding_and_inductor_is_really_run(x):
 
 @pytest.mark.parametrize("arch", ["sm_103", "gfx942"])
 def test_a_widening_kernel_is_named_with_its_argument_and_line(x, arch):
-    words = r"(?s)kernel _scale: `factor` typed fp64 widens it.*test_audit.py:\d+: values = tl.exp2.*tl\.cast\(factor.*0 -> \d+"
+    words = r"(?s)_scale: `factor` typed fp64 widens it.*test_audit.py:\d+: values.*tl\.cast\(factor.*0 -> \d+"
     with pytest.raises(AssertionError, match=words):
         fkverify.assert_no_fp64(scale, x, "uncast", arch=arch)
 

@@ -76,7 +76,10 @@ def audit(
                 kernel = targets.load(declared, target)
                 progress(f"audit of {declared.name}", done, len(wanted))
                 auditor = auditor or Auditor(run, declared.name, kernel.name)
-                auditor.add(kernel.function, _invocations(declared, kernel, where.torch, quick), each)
+                if kernel.source not in declared.cute:
+                    auditor.add(kernel.function, _invocations(declared, kernel, where.torch, quick), each)
+            if kernel.source in declared.cute:
+                auditor.add_cute(declared.cute[kernel.source], each)
         assert auditor is not None
         auditor.finish()
     return run

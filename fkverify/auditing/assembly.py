@@ -37,6 +37,8 @@ def users_line(frames: list[tuple[str, int]]) -> str:
 
 def short_path(path: str) -> str:
     """The same on every machine, where that is possible."""
+    if re.search(r"/c[a-z0-9]{51}\.py$", path):
+        return "<Inductor's output>"
     if "site-packages/" in path:
         return path.rpartition("site-packages/")[2]
     real, here = Path(path).resolve(), Path.cwd()

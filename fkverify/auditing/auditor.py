@@ -6,9 +6,12 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
+from fkverify import ops, sources
 from fkverify.auditing import capture, examine
+from fkverify.auditing.assembly import Assembly
 from fkverify.auditing.capture import Invocation
 from fkverify.auditing.examine import Examined, Fault
 from fkverify.errors import CannotVerify
@@ -101,6 +104,18 @@ class Auditor:
                         how = _VIEWS[view] if fault.kind == "fp64" else view
                         self._sightings[name, fault][f"{architecture.name}, {how}{_figures(each)}"] = None
 
+    def add_cute(self, source: str, architecture: Architecture) -> None:
+        """Kernels of ours in CuTe DSL. Their scalars are declared fp32, so any fp64 at all is a fault."""
+        if architecture.is_amd:
+            self.gap(architecture.name, "CuTe DSL compiles for NVIDIA GPUs only")
+            return
+        results = []
+        for name, text, cubin in sources.load(source)(architecture.name):
+            assembly = Assembly.read(text, cubin)
+            faults = [Fault("fp64", "", "its PTX", "has fp64 instructions", "declare its scalars Float32")]
+            results.append(Examined(name, assembly, faults=faults if assembly.f64 else []))
+        self.record(architecture, "ptx", results)
+
     def add(self, function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> None:
         """Both views of one architecture. The caller has entered `capture.as_if_on(architecture)`."""
         try:
@@ -110,11 +125,13 @@ class Auditor:
         except Exception as error:
             self.gap(architecture.name, f"the call raised {_one_line(error)}", blocking=True)
             return
-        for name in sorted(seen.opaque):
+        ours = {name for name in seen.opaque if name.startswith("fkverify.")}
+        for op in (ops.load(each) for each in ops.NAMES if any(name.startswith(f"fkverify.{each}") for name in ours)):
+            for source in op.cute.values():
+                self.add_cute(source, architecture)
+        for name in sorted(seen.opaque - ours):
             self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)
-        self._examine(
-            architecture, "launch", [lambda each=each: _examine_launch(each) for each in seen.kernels.values()]
-        )  # type: ignore[misc]
+        self._examine(architecture, "launch", [partial(_examine_launch, each) for each in seen.kernels.values()])
 
         path = frozenset(each.kernel.__name__ for each in seen.kernels.values())
         if path not in self._generated:
@@ -126,16 +143,14 @@ class Auditor:
                 return examine.generated(kernel, seen.has_fp64)
             return examine.launched(kernel, [name for name, kind, _ in kernel.runtime_arguments() if kind == "fp64"])
 
-        self._examine(
-            architecture, "inductor", [lambda each=each: examine_generated(each) for each in self._generated[path]]
-        )  # type: ignore[misc]
+        self._examine(architecture, "inductor", [partial(examine_generated, each) for each in self._generated[path]])
         copied = {each.name for each in self._generated[path]}
         for audited in self.run.audits:
             if audited.arch == architecture.name and audited.view == "launch" and audited.kernel not in copied:
                 audited.notes.append(
                     "Inductor did not see it (a custom op or a graph break), so its launches were audited"
                 )
-        if not path and not copied:
+        if not (path or copied or ours):
             self.gap(architecture.name, "no kernel was launched or generated, so nothing was proved", blocking=True)
 
     def finish(self) -> None:

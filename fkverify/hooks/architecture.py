@@ -92,9 +92,7 @@ def _or_else(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
 
 
 def _is_torch(frame: FrameType) -> bool:
-    # Dynamo calls a function that is marked constant on behalf of the code that it is tracing.
-    on_behalf = frame.f_code.co_name == "invoke_and_store_as_constant"
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "triton", "fkverify") and not on_behalf
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "triton", "fkverify")
 
 
 @contextlib.contextmanager
@@ -114,9 +112,9 @@ def where_missing(architecture: Architecture) -> Iterator[None]:
 
 def _forget_cached_answers() -> None:
     for each in gc.get_objects():
-        if type(each) is functools._lru_cache_wrapper:
-            if str(getattr(each, "__module__", "")).partition(".")[0] not in _LEFT_ALONE:
-                each.cache_clear()
+        is_cache = type(each) is functools._lru_cache_wrapper
+        if is_cache and str(getattr(each, "__module__", "")).partition(".")[0] not in _LEFT_ALONE:
+            each.cache_clear()
 
 
 @contextlib.contextmanager
@@ -130,6 +128,8 @@ def posing_as(architecture: Architecture) -> Iterator[None]:
 
     def posing(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
         def ask(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # looking at frames would break the graph
+                return answer
             frame: FrameType | None = sys._getframe(1)
             if frame is None or _is_torch(frame):
                 return real(*args, **kwargs)
@@ -139,7 +139,6 @@ def posing_as(architecture: Architecture) -> Iterator[None]:
                 frame = frame.f_back
             return answer
 
-        ask._dynamo_marked_constant = True  # type: ignore[attr-defined]
         return ask
 
     before = set(sys.modules)
@@ -168,4 +167,6 @@ class _Version:
         self._real, self._hip = real, "6.4.0" if architecture.is_amd else None
 
     def __getattr__(self, name: str) -> Any:
-        return self._hip if name == "hip" and not _is_torch(sys._getframe(1)) else getattr(self._real, name)
+        if name == "hip" and (torch.compiler.is_dynamo_compiling() or not _is_torch(sys._getframe(1))):
+            return self._hip
+        return getattr(self._real, name)

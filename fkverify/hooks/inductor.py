@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import types
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +45,9 @@ class Generated:
         kernel, meta, first = self.tuner.fn, self.tuner.triton_meta, self.tuner.configs[0]
         values = {**meta["constants"], **first.kwargs}
         signature = {name: "constexpr" if name in values else meta["signature"][name] for name in kernel.arg_names}
-        constants = {(index,): values[name] for index, name in enumerate(kernel.arg_names) if name in values}
+        constants: dict[tuple[int, ...], Any] = {
+            (index,): values[name] for index, name in enumerate(kernel.arg_names) if name in values
+        }
         options = backend_of(target).parse_options({"num_warps": first.num_warps, "num_stages": first.num_stages})
         return Specialised(kernel, target, {}, options, signature, constants, dict(meta["configs"][0]))
 
@@ -69,6 +73,18 @@ def _triton_for_cpu_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The compiler's advice on a target would bury the audit's own output."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
 def collecting(on_gpu: bool) -> Iterator[list[Generated]]:
     """Inductor's caches are off meanwhile, so nothing that was compiled here is ever run later."""
     found: list[Generated] = []
@@ -79,6 +95,7 @@ def collecting(on_gpu: bool) -> Iterator[list[Generated]]:
 
     with (
         contextlib.nullcontext() if on_gpu else _triton_for_cpu_tensors(),
+        _quietly(),
         config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
         mock.patch.object(AsyncCompile, "triton", collect),

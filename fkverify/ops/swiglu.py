@@ -82,9 +82,12 @@ OP = Op(
     large=[{"rows": 64, "columns": 14336}],
     targets={
         "triton": "fkverify.targets.ours:swiglu_triton",
+        "cute": "fkverify.targets.ours:swiglu_cute",
         "torch": "fkverify.targets.pytorch:swiglu",
         "torch-compile": "fkverify.targets.pytorch:swiglu_compiled",
         "liger": "fkverify.targets.liger:swiglu",
     },
-    ours=("triton",),
+    pairwise=lambda gate, up: reference.twin(gate, up)["out"],
+    ours=("triton", "cute"),
+    cute={"cute": "fkverify.targets.ours_cute:swiglu"},
 )

@@ -13,6 +13,7 @@ from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
 from fkverify.kernels.swiglu import swiglu
 
 swiglu_triton = functools.partial(swiglu, backend="triton")
+swiglu_cute = functools.partial(swiglu, backend="cute")
 
 
 class _Fused(torch.autograd.Function):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from fkverify.kernels import _host
-from fkverify.kernels.swiglu import _op
+from fkverify.kernels.swiglu import _backends, _op
 
-__all__ = ["SwiGLU", "swiglu"]
+__all__ = ["SwiGLU", "SwiGLUMLP", "swiglu"]
 
 
 def swiglu(
@@ -26,6 +26,8 @@ def swiglu(
     With `inplace_backward`, the backward pass writes the gradients over `gate` and `up`, and autograd raises if
     another backward step then needs either. Inputs that share elements are left alone, and so are all inputs under
     `torch.compile`, which plans memory itself.
+
+    `backend` is "triton", "cute" (CuTe DSL), or "auto" for the one measured to be faster. All give the same bits.
     """
     _host.require_tensor("swiglu", "gate", gate)
     _host.require_tensor("swiglu", "up", up)
@@ -36,8 +38,8 @@ def swiglu(
         raise TypeError(f"swiglu: gate has dtype {gate.dtype} but up has {up.dtype}")
     if up.shape != gate.shape:
         raise ValueError(f"swiglu: gate has shape {list(gate.shape)} but up has {list(up.shape)}")
-    if backend not in _op.BACKENDS:
-        raise ValueError(f"swiglu: backend must be one of {', '.join(_op.BACKENDS)}, not {backend!r}")
+    if backend not in _backends.NAMES:
+        raise ValueError(f"swiglu: backend must be one of {', '.join(_backends.NAMES)}, not {backend!r}")
 
     options = gate_multiplier, down_multiplier, backend
     if _host.is_traced(gate) or _host.is_traced(up):
@@ -68,3 +70,27 @@ class SwiGLU(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"gate_multiplier={self.gate_multiplier}, down_multiplier={self.down_multiplier}"
+
+
+class SwiGLUMLP(torch.nn.Module):
+    """`down_proj(swiglu(gate_proj(x), up_proj(x)))`. It loads the state dict of a transformers Llama or Qwen MLP."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        *,
+        inplace_backward: bool = False,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.up_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+        self.activation = SwiGLU(inplace_backward=inplace_backward, backend=backend)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 Geometry = tuple[int, int, list[int]]  # rows, columns, and each tensor's row and column stride in turn
+Scalars = tuple[float, float, int]  # the gate's multiplier, and the mantissa and exponent of both together
 
 
 def as_matrices(tensors: Sequence[torch.Tensor]) -> Geometry | None:

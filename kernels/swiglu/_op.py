@@ -7,16 +7,28 @@ import torch
 from torch import Tensor
 
 from fkverify.kernels import _host
-from fkverify.kernels.swiglu import _triton
+from fkverify.kernels.swiglu import _backends
+from fkverify.kernels.swiglu._matrix import Scalars, as_matrices
 
-BACKENDS = ("auto", "triton")
 
-
-def _scalars(gate_multiplier: float, down_multiplier: float) -> tuple[float, float, int]:
-    """The gate's multiplier, and the product of both as a mantissa and an exponent, which cannot overflow."""
+def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
     _host.require_fp32_range("swiglu", "gate_multiplier", gate_multiplier)
     _host.require_fp32_range("swiglu", "down_multiplier", down_multiplier)
     return float(gate_multiplier), *math.frexp(gate_multiplier * down_multiplier)
+
+
+def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], scalars: Scalars) -> None:
+    tensors = inputs + outputs
+    geometry = as_matrices(tensors)
+    if geometry is None:  # strided along three dimensions or more
+        results = tuple(output.contiguous() for output in outputs)
+        _launch(backend, tuple(tensor.contiguous() for tensor in inputs), results, scalars)
+        for output, result in zip(outputs, results, strict=True):
+            output.copy_(result)
+        return
+    module = _backends.choose(backend, tensors[0])
+    if geometry[0] * geometry[1]:
+        module.launch(tensors, len(inputs), geometry, scalars)
 
 
 def _new(like: Tensor) -> Tensor:
@@ -26,8 +38,7 @@ def _new(like: Tensor) -> Tensor:
 def forward(gate: Tensor, up: Tensor, gate_multiplier: float, down_multiplier: float, backend: str) -> Tensor:
     _host.require_gpu("swiglu", gate)
     scalars, out = _scalars(gate_multiplier, down_multiplier), _new(gate)
-    if out.numel():
-        _triton.forward(gate, up, out, scalars)
+    _launch(backend, (gate, up), (out,), scalars)
     return out
 
 
@@ -46,8 +57,7 @@ def backward(
         torch.autograd.graph.increment_version((gate, up))
     else:
         d_gate, d_up = _new(gate), _new(up)
-    if gate.numel():
-        _triton.backward(gate, up, d_out, d_gate, d_up, _scalars(gate_multiplier, down_multiplier))
+    _launch(backend, (gate, up, d_out), (d_gate, d_up), _scalars(gate_multiplier, down_multiplier))
     return d_gate, d_up
 
 

@@ -14,7 +14,6 @@ Errors, in u = 2**-24: the exponential 2.8, `1 + e` and its reciprocal 2.5, each
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -22,10 +21,10 @@ import triton.language as tl
 
 from fkverify.kernels import _host
 from fkverify.kernels._math import LOG2E_HIGH, TO_INTEGER, exp_over_power, reciprocal, split_exponent, times_power
-from fkverify.kernels.swiglu._matrix import as_matrices
+from fkverify.kernels.swiglu._matrix import Geometry, Scalars
 
 # sigmoid(-2000) = 2**-2885 turns any product of four finite fp32 factors into zero.
-_SATURATED = tl.constexpr(2000.0)
+SATURATED = tl.constexpr(2000.0)
 
 _WARPS = 4
 _TILE_BYTES = 2048  # of each tensor: one 16-byte access a thread
@@ -34,7 +33,7 @@ _TILE_BYTES = 2048  # of each tensor: one 16-byte access a thread
 @triton.jit
 def sigmoid_parts(x: tl.tensor) -> tl.tuple:
     """(m, k, slope) with sigmoid(x) = m * 2**k and silu'(x) = sigmoid(x) * slope."""
-    t = tl.maximum(-tl.abs(x), -_SATURATED, propagate_nan=tl.PropagateNan.ALL)
+    t = tl.maximum(-tl.abs(x), -SATURATED, propagate_nan=tl.PropagateNan.ALL)
     shifted = tl.fma(t, LOG2E_HIGH, TO_INTEGER)
     n = shifted - TO_INTEGER
     mantissa = exp_over_power(t, n)
@@ -106,34 +105,12 @@ def _swiglu(
         TILE(tensors, strides, scalars, row, column, (row < rows) & (column < columns))
 
 
-def _launch(tile: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], scalars: Any) -> None:
-    tensors = (*inputs, *outputs)
-    geometry = as_matrices(tensors)
-    if geometry is None:  # strided along three dimensions or more
-        results = [output.contiguous() for output in outputs]
-        _launch(tile, [tensor.contiguous() for tensor in inputs], results, scalars)
-        for output, result in zip(outputs, results, strict=True):
-            output.copy_(result)
-        return
+def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, scalars: Scalars) -> None:
+    """The forward pass for 2 inputs, the backward for 3. The outputs follow them in `tensors`."""
     rows, columns, strides = geometry
     size = _TILE_BYTES // tensors[0].element_size()
     tile_columns = size if rows == 1 or columns > size // 2 else 64
-    tile_rows = size // tile_columns
+    tile_rows, tile = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
     grid = (_host.ceil_div(rows, tile_rows) * _host.ceil_div(columns, tile_columns),)
-    arguments = tensors, tuple(strides), rows, columns, *scalars, tile, tile_rows, tile_columns
+    arguments = tuple(tensors), tuple(strides), rows, columns, *scalars, tile, tile_rows, tile_columns
     _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)
-
-
-def forward(gate: torch.Tensor, up: torch.Tensor, out: torch.Tensor, scalars: tuple[float, float, int]) -> None:
-    _launch(_forward_tile, (gate, up), (out,), scalars)
-
-
-def backward(
-    gate: torch.Tensor,
-    up: torch.Tensor,
-    d_out: torch.Tensor,
-    d_gate: torch.Tensor,
-    d_up: torch.Tensor,
-    scalars: tuple[float, float, int],
-) -> None:
-    _launch(_backward_tile, (gate, up, d_out), (d_gate, d_up), scalars)

@@ -24,6 +24,8 @@ def _workload(
         gate, up = torch.cat([gate, up], 1).chunk(2, 1)
     functions: dict[str, Any] = {
         "ours": swiglu,
+        "ours triton": "fkverify.targets.ours:swiglu_triton",
+        "ours cute": "fkverify.targets.ours:swiglu_cute",
         "eager": pytorch.swiglu,
         "liger": "fkverify.targets.liger:swiglu",
         "liger cute": "fkverify.targets.liger:swiglu_cute",

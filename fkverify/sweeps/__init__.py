@@ -1,0 +1,170 @@
+"""`fkverify sweep`: every fp32 input of a one-argument function, or every pair of 16-bit inputs of an op.
+
+Without a GPU it takes a sample, and says so.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mpmath
+import torch
+from torch import Tensor
+
+from fkverify import budgets, devices, environment, ops, regimes, schema, sources, targets, text
+from fkverify.devices import Device
+from fkverify.errors import CannotVerify
+from fkverify.op import Call, Op
+from fkverify.recording import PathLike, Progress, recorded
+from fkverify.references.model import Arithmetic, U
+from fkverify.runs import EMULATED, Finding, Gap, Run, Swept
+from fkverify.sweeps.extremes import Extreme, Extremes, absolute_error
+from fkverify.sweeps.primitives import PRIMITIVES, TWINS, Primitive, in_float64
+
+_CHUNK = 1 << 25
+_SAMPLED_INPUTS, _SAMPLED_SECONDS = 1 << 20, 32  # without a GPU: of a function, and of an op's second input
+
+
+def _patterns(start: int, count: int, step: int, dtype: torch.dtype, device: Device) -> Tensor:
+    integers = torch.arange(count, device=device.torch).mul_(step).add_(start)
+    return integers.to(torch.int32 if dtype.itemsize == 4 else torch.int16).view(dtype)
+
+
+def _called(name: str, function: Callable[..., Any], *inputs: Tensor) -> Tensor:
+    try:
+        got = function(*inputs)
+    except CannotVerify:
+        raise
+    except Exception as error:
+        raise CannotVerify(f"{name} raised {type(error).__name__}: {error}") from error
+    if not isinstance(got, Tensor) or (got.shape, got.dtype) != (inputs[0].shape, inputs[0].dtype):
+        raise CannotVerify(f"{name} must return a tensor of its input's shape and dtype")
+    return got.detach()
+
+
+def _unary(name: str, primitive: Primitive, device: Device, progress: Progress) -> Extremes:
+    extremes, reference, tiny = Extremes(), in_float64(primitive.reference), torch.finfo(torch.float32).tiny
+    plan = (
+        [(0, _SAMPLED_INPUTS, 4099)]
+        if device.label == EMULATED
+        else [(at, _CHUNK, 1) for at in range(0, 2**32, _CHUNK)]
+    )
+    for done, chunk in enumerate(plan):
+        progress(f"sweep of {name}", done, len(plan))
+        x = _patterns(*chunk, torch.float32, device)
+        wide = x.double()
+        got, exact = _called(name, primitive.function, x.clone()), reference(wide)
+        (error, ulp), size = absolute_error(got, exact), exact.abs()
+        allowed = primitive.allowed(wide, size, ulp) if primitive.allowed else None
+        error.masked_fill_(~x.isfinite(), 0.0)
+        if primitive.flushes:
+            error.masked_fill_((got == 0) & (size < tiny * (1 + 2.0**-16)), 0.0)
+        extremes.add([x], got, exact, error, ulp, allowed)
+    return extremes
+
+
+def _pairs(
+    op: Op, target: targets.Target, dtype: str, limit: budgets.Limit, device: Device, progress: Progress
+) -> Extremes:
+    extremes, kind = Extremes(), regimes.torch_dtype(dtype)
+    emulated = device.label == EMULATED
+    first = _patterns(0, 1 << 16, 1, kind, device)
+    blocks = _patterns(0, _SAMPLED_SECONDS, 2053, kind, device)[None] if emulated else first.view(-1, _CHUNK >> 16)
+    for done, second in enumerate(blocks):
+        progress(f"sweep of {op.name} {dtype}", done, len(blocks))
+        # Rows of 4096: a kernel that takes a row a program may refuse a wider one.
+        inputs = [each.reshape(-1, 4096) for each in torch.broadcast_tensors(first[None], second[:, None])]
+        got = _called(target.name, target.function, *(each.clone() for each in inputs))
+        arguments = {**op.options, **dict(zip(op.inputs, inputs, strict=True))}
+        for _, where, (exact, scale, *_) in op.reference(Call(arguments, {}, Arithmetic(limit.arithmetic, kind), {})):
+            error, ulp = absolute_error(got[where], exact)
+            error.masked_fill_(scale.isinf(), 0.0)
+            allowed = (ulp * limit.max_ulp).add_(scale.nan_to_num(0.0, 0.0), alpha=limit.cond * U)
+            extremes.add([each[where] for each in inputs], got[where], exact, error, ulp, allowed)
+    return extremes
+
+
+def _confirm(extreme: Extreme, twin: Callable[..., mpmath.mpf]) -> None:
+    """A worst case that is the reference's fault would be worthless."""
+    if extreme.value > 0 and all(map(math.isfinite, [*extreme.inputs, extreme.exact])) and abs(extreme.exact) > 1e-200:
+        with mpmath.workprec(200):
+            true = twin(*map(mpmath.mpf, extreme.inputs))
+            if abs(true - extreme.exact) > 2.0**-40 * abs(true):
+                raise CannotVerify(
+                    f"at {extreme.inputs} float64 gives {extreme.exact} but mpmath {mpmath.nstr(true, 17)}"
+                )
+
+
+def _record(run: Run, key: tuple[str, str, str, str], bound: str, extremes: Extremes, twin: Callable[..., Any]) -> None:
+    name, target, dtype, device = key
+    worst, share = extremes.ulp, extremes.share
+    for extreme in (worst, share):
+        _confirm(extreme, twin)
+    figures = worst.value, worst.inputs, worst.got, worst.exact, extremes.relative.value, extremes.flushed
+    run.sweeps.append(
+        Swept(name, target, dtype, device, extremes.count, *figures, bound, share.value if bound else None)
+    )
+    if share.value > 1:
+        element = f"at {share.inputs}: got {share.got!r}, exact {share.exact!r}"
+        message = f"{text.percent(share.value)} of the bound, {bound}, {element}"
+        run.findings.append(Finding("sweep", name, "", None, message, target, dtype, device))
+    if extremes.count < 2**32:
+        run.add_gap(
+            Gap(name, target, "most inputs", "without a GPU a sweep takes a sample, in emulation", device=device)
+        )
+
+
+def _own_function(name: str, reference: str | None, max_ulp: float | None) -> Primitive:
+    function, reference = sources.load(name), reference or name.rpartition(":")[2]
+    if reference not in TWINS:
+        raise CannotVerify(f"say what it computes with --reference: {schema.unknown('reference', reference, TWINS)}")
+    if max_ulp is None:
+        return Primitive(function, reference)
+    if not 0 < max_ulp < math.inf:
+        raise CannotVerify(f"--max-ulp must be a finite number above 0, not {max_ulp}")
+    return Primitive(function, reference, f"{max_ulp:g} ULP", lambda x, size, ulp: max_ulp * ulp)
+
+
+def _sweepable() -> Iterator[Op]:
+    return (op for op in map(ops.load, ops.NAMES) if op.pairwise)
+
+
+def sweep(
+    name: str,
+    target: str | Callable[..., Any] | None = None,
+    *,
+    reference: str | None = None,
+    max_ulp: float | None = None,
+    budget: PathLike | None = None,
+    device: object = None,
+    json: PathLike | None = None,
+    progress: Progress = lambda what, done, total: None,
+) -> Run:
+    """`name` is a primitive, an op with two elementwise inputs (then `target` and `budget` apply), or
+    `path/file.py:function` for a function of one fp32 tensor (then `reference` and `max_ulp` do)."""
+    where, pairwise = devices.load(device), {op.name: op for op in _sweepable()}
+    if name not in (*PRIMITIVES, *pairwise) and ":" not in name:
+        raise CannotVerify(f"{schema.unknown('sweep', name, [*PRIMITIVES, *pairwise])}, or path/file.py:function")
+    if (":" not in name and (reference or max_ulp is not None)) or (name not in pairwise and (target or budget)):
+        raise CannotVerify("a target and --budget go with an op; --reference and --max-ulp, with a function of yours")
+    run = Run(environment=dict(environment.describe(where.label)))
+    with where.active(), torch.no_grad(), recorded(run, json):
+        if name not in pairwise:
+            primitive = PRIMITIVES.get(name) or _own_function(name, reference, max_ulp)
+            extremes = _unary(name, primitive, where, progress)
+            _record(run, (name, "", "fp32", where.label), primitive.bound, extremes, TWINS[primitive.reference])
+            return run
+        op = pairwise[name]
+        kernel = targets.load(op, target)
+        if unable := op.why_not_runnable(kernel.source, where.label != EMULATED):
+            raise CannotVerify(unable)
+        limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
+        for dtype in ("bf16", "fp16"):
+            limit = limits.limit(name, kernel.name, op.outputs[0], dtype, dtype, where.label)
+            extremes = _pairs(op, kernel, dtype, limit, where, progress)
+            assert op.pairwise is not None
+            bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
+            _record(run, (name, kernel.name, dtype, where.label), bound, extremes, op.pairwise)
+    return run

@@ -1,0 +1,102 @@
+"""`_math` for CuTe DSL: the same operations in the same order, so the same bits.
+
+Arithmetic works on pairs of fp32 values. Blackwell has one instruction for a pair where Hopper needs two, and that
+choice, in `Arithmetic._apply`, is the only difference between them. Every rounding is spelled out in PTX, so the
+compiler cannot fuse or reorder anything.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cutlass import Float32, Int32
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
+
+from fkverify.kernels import _math
+
+Pair = tuple[Any, Any]
+
+
+def ptx(text: str, results: str, *operands: Any) -> Any:
+    """Inline PTX. `results` has an `f` for each fp32 result and an `r` for each int32; `$0` is the first of them."""
+    values = [
+        Float32(each) if isinstance(each, float) else Int32(each) if isinstance(each, int) else each
+        for each in operands
+    ]
+    kinds = [Float32 if letter == "f" else Int32 for letter in results]
+    constraints = [f"={letter}" for letter in results] + ["f" if isinstance(each, Float32) else "r" for each in values]
+    together = ir.Type.parse(f"!llvm.struct<({', '.join(str(kind.mlir_type) for kind in kinds)})>")
+    result = llvm.inline_asm(
+        together if len(kinds) > 1 else kinds[0].mlir_type,
+        [each.ir_value() for each in values],
+        text,
+        ",".join(constraints),
+        has_side_effects=False,
+        is_align_stack=False,
+        asm_dialect=llvm.AsmDialect.AD_ATT,
+    )
+    if len(kinds) == 1:
+        return kinds[0](result)
+    return tuple(kind(llvm.extractvalue(kind.mlir_type, result, [index])) for index, kind in enumerate(kinds))
+
+
+def _pair(value: Any) -> Pair:
+    return value if isinstance(value, tuple) else (value, value)
+
+
+def each(instruction: str, *operands: Any, result: str = "f") -> Pair:
+    """One instruction for each half. An operand that is no pair serves both."""
+    text = f"{instruction} {', '.join(f'${index}' for index in range(len(operands) + 1))};"
+    first, second = (ptx(text, result, *half) for half in zip(*map(_pair, operands), strict=True))
+    return first, second
+
+
+def where_negative(x: Pair, yes: Any, no: Any, result: str = "f") -> Pair:
+    text = "{ .reg .pred p; setp.lt.f32 p, $1, 0f00000000; selp.b32 $0, $2, $3, p; }"
+    first, second = (ptx(text, result, *half) for half in zip(x, _pair(yes), _pair(no), strict=True))
+    return first, second
+
+
+def add_exponents(*terms: Any) -> Pair:
+    first, second = map(sum, zip(*map(_pair, terms), strict=True))
+    return first, second
+
+
+class Arithmetic:
+    def __init__(self, packed: bool) -> None:
+        self.packed = packed
+
+    def _apply(self, name: str, *operands: Any) -> Pair:
+        if not self.packed:
+            return each(f"{name}.rn.f32", *operands)
+        registers = "abc"[: len(operands)]
+        packing = "".join(f"mov.b64 {r}, {{${2 * i + 2}, ${2 * i + 3}}}; " for i, r in enumerate(registers))
+        text = f"{{ .reg .b64 a, b, c, d; {packing}{name}.rn.f32x2 d, {', '.join(registers)}; mov.b64 {{$0, $1}}, d; }}"
+        return ptx(text, "ff", *(half for operand in operands for half in _pair(operand)))
+
+    def add(self, a: Any, b: Any) -> Pair:
+        return self._apply("add", a, b)
+
+    def mul(self, a: Any, b: Any) -> Pair:
+        return self._apply("mul", a, b)
+
+    def fma(self, a: Any, b: Any, c: Any) -> Pair:
+        return self._apply("fma", a, b, c)
+
+    def exp_over_power(self, x: Pair, n: Pair) -> Pair:
+        remainder = self.fma(x, _math.LOG2E_HIGH.value, each("neg.f32", n))
+        return each("ex2.approx.ftz.f32", self.fma(x, _math.LOG2E_LOW.value, remainder))
+
+    def split_exponent(self, x: Pair, from_fp16: bool) -> tuple[Pair, Any]:
+        if from_fp16:
+            return x, 0
+        field = each("min.s32", each("and.b32", x, 0x7F800000, result="r"), 0x7E800000, result="r")
+        inverse = each("mov.b32", tuple(0x7F000000 - half for half in field))
+        return self.mul(x, inverse), tuple((half >> 23) - 127 for half in field)
+
+    def times_power(self, x: Pair, n: Pair) -> Pair:
+        fields = each("min.s32", each("max.s32", add_exponents(n, 254), 0, result="r"), 508, result="r")
+        first = each("mov.b32", tuple((half >> 1) << 23 for half in fields))
+        second = each("mov.b32", tuple((half - (half >> 1)) << 23 for half in fields))
+        return self.mul(self.mul(x, first), second)

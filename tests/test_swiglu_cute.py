@@ -1,0 +1,72 @@
+import re
+
+import pytest
+import torch
+
+import fkverify
+from fkverify.kernels.swiglu import _backends, swiglu
+
+
+@pytest.mark.parametrize(("arch", "packed"), [("sm_90", False), ("sm_100", True), ("sm_103", True)])
+def test_the_ptx(arch, packed):
+    pytest.importorskip("cutlass")
+    from fkverify.targets.ours_cute import swiglu as compiled
+
+    for _, ptx, _ in compiled(arch):
+        assert bool(re.search(r"fma\.rn\.f32x2", ptx)) == packed != bool(re.search(r"(fma|mul|add)\.rn\.f32 ", ptx))
+        assert (
+            ".f64" not in ptx
+            and re.search(r"ld\.global\.(v4\.[bf]32|v2\.b64)", ptx)
+            and re.search(r"st\.global\.v[24]", ptx)
+        )
+
+
+def test_fp64_in_the_ptx_is_a_finding(monkeypatch):
+    pytest.importorskip("cutlass")
+    monkeypatch.setattr(
+        "fkverify.targets.ours_cute.swiglu", lambda arch: [("wide", "\tmul.f64 %fd1, %fd2, %fd3;", None)]
+    )
+    assert [finding.kind for finding in fkverify.audit("swiglu", "cute", arch="sm_90").findings] == ["fp64"]
+
+
+def test_without_cute_dsl(device, monkeypatch):
+    monkeypatch.setattr(_backends, "_cute", lambda: "No module named 'cutlass'")
+    x = torch.ones(4, device=device)
+    assert torch.equal(swiglu(x, x), swiglu(x, x, backend="triton"))
+    with pytest.raises(ImportError, match=r'pip install "\.\[cute\]"'):
+        swiglu(x, x, backend="cute")
+
+
+def test_without_a_gpu_its_accuracy_is_not_run():
+    run = fkverify.check("swiglu", "cute", device="cpu")
+    assert run.exit_code == 2 and "need a GPU" in run.why_unverified()
+
+
+def both_ways(gate, up, d_out, backend, **options):
+    gate, up = gate.detach().requires_grad_(), up.detach().requires_grad_()
+    out = swiglu(gate, up, 0.7, -1.3, backend=backend, **options)
+    return out, *torch.autograd.grad(out, (gate, up), d_out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(4096, 11008), (2, 256, 512), (6, 42, 431), (3, 1023), (1, 1, 7)], ids=str)
+def test_the_same_bits_as_triton(shape, dtype):
+    pytest.importorskip("cutlass")
+    tensors = [3 * torch.randn(shape, device="cuda", dtype=dtype) for _ in range(3)]
+    wanted = both_ways(*tensors, "triton")
+    halves = torch.cat(tensors[:2], -1).chunk(2, -1)
+    for got in (both_ways(*tensors, "cute"), both_ways(*halves, tensors[2], "cute", inplace_backward=True)):
+        assert all(map(torch.equal, got, wanted))
+
+
+@pytest.mark.gpu
+def test_it_runs_on_the_current_stream_and_in_a_graph():
+    pytest.importorskip("cutlass")
+    tensors, graph = [torch.randn(5, 33, device="cuda") for _ in range(3)], torch.cuda.CUDAGraph()
+    both_ways(*tensors, "cute")
+    with torch.cuda.graph(graph):
+        captured = both_ways(*tensors, "cute")
+    tensors[0].normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, both_ways(*tensors, "triton")))
