@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 16
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup
 
 .PHONY: accuracy test lint compat
 

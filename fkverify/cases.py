@@ -100,7 +100,8 @@ class Case:
 
     def describe(self, defaults: dict[str, Any] | None = None, values: dict[str, str] | None = None) -> str:
         """`values` spells out the tensors that are small enough."""
-        values, defaults = values or {}, defaults or {}
+        values, otherwise = values or {}, ["defaults otherwise"] if defaults is not None else []
+        defaults = defaults or {}
         parts = []
         for name, recipe in self.tensors.items():
             layout = "" if recipe.layout == "contiguous" else f" ({recipe.layout}, strides {recipe.strides})"
@@ -110,4 +111,4 @@ class Case:
         for name, recipe in self.upstream.items() if self.requires_grad else ():
             if (recipe.values, recipe.layout) != ("ones", "contiguous"):
                 parts.append(f"d_{name} {recipe}")
-        return ", ".join([*parts, *([] if self.requires_grad else ["no gradient"]), "defaults otherwise"])
+        return ", ".join([*parts, *([] if self.requires_grad else ["no gradient"]), *otherwise])

@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import fkverify
+from fkverify import gate as gating
+from fkverify import known as known_findings
 from fkverify import ops, text
 from fkverify.errors import CannotVerify
 from fkverify.runs import Run
@@ -26,6 +28,7 @@ TargetName = Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARG
 Budget = Annotated[str | None, typer.Option(help="strict (the default for others' kernels), relaxed, or a TOML file.")]
 Device = Annotated[str | None, typer.Option(help="cuda, cuda:N, or cpu to emulate. Default: a GPU if there is one.")]
 Json = Annotated[Path | None, typer.Option(help="Write the run to this file.")]
+RunFiles = Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Several are merged.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -149,6 +152,37 @@ def sweep(
             progress=progress,
         )
     _conclude(run, json)
+
+
+@app.command()
+def report(
+    files: RunFiles,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Ends in .html or .md.")],
+) -> None:
+    """Write runs as one self-contained HTML page, or as Markdown. Exit 0 means that it was written."""
+    from fkverify import reporting
+
+    print(text.printable(f"{output}: {text.verdict(reporting.write(files, output))}"))
+
+
+@app.command()
+def gate(
+    files: RunFiles,
+    baseline: Annotated[
+        list[Path] | None, typer.Option(metavar="RUN.json", help="The run before the change; may be repeated.")
+    ] = None,
+    known: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of findings to accept.")] = None,
+    margin: Annotated[
+        float, typer.Option(help="By how much an error may grow, as a fraction.")
+    ] = gating.DEFAULT_MARGIN,
+) -> None:
+    """Decide whether a change may merge. Prints Markdown for a pull-request comment or a job summary."""
+    from fkverify import reporting
+
+    accepted = known_findings.load(known) if known else []
+    decision = gating.decide(gating.load(files), gating.load(baseline) if baseline else None, accepted, margin)
+    print(reporting.comment(decision, str(files[0]) if len(files) == 1 else None), end="")
+    raise typer.Exit(decision.exit_code)
 
 
 @app.command()

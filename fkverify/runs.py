@@ -18,6 +18,11 @@ from fkverify.errors import CannotVerify
 
 FORMAT = 1
 EMULATED = "emulated"
+KINDS = (
+    *("budget", "rms", "bias", "nonfinite", "shape", "dtype", "layout", "input-modified", "unwritten"),
+    *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test"),
+    *("growth", "coverage", "loosened"),  # the gate's, against a baseline
+)
 SUM_UNIT = 2.0**-24  # sums are whole multiples of this, so that shards add up to the same bits in any order
 
 
@@ -198,6 +203,7 @@ class Swept:
     flushed: int  # results of 0 that are more than 1 ULP from it
     bound: str
     budget_used: float | None
+    limit: Limit | None = None  # the bound, if it comes from a budget or from --max-ulp
 
     @property
     def key(self) -> tuple[str, ...]:

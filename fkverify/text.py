@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +20,9 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.0%}" if share < 100 else f"{share:.2g}x"
+    if 1 < share < 1.01:  # never "100%" for a failure
+        return f"{max(share, 1.001):.1%}"
+    return f"{share:.0%}" if share < 100 else "unbounded" if share == math.inf else f"{share:.2g}x"
 
 
 def count(how_many: int, noun: str) -> str:

@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -33,3 +36,12 @@ def command(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def source_copy(tmp_path_factory):
+    """The project's files, to build from without leaving anything in the checkout."""
+    generated = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    return shutil.copytree(
+        Path(__file__).parent.parent, tmp_path_factory.mktemp("build") / "source", symlinks=True, ignore=generated
+    )

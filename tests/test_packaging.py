@@ -1,6 +1,5 @@
 import ast
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -45,11 +44,8 @@ def test_importing_the_plugin_loads_no_torch():
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
-def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(
-        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-    )
+def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path, source_copy):
+    source, site = source_copy, tmp_path / "site"
     build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

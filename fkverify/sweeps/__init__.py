@@ -97,14 +97,21 @@ def _confirm(extreme: Extreme, twin: Callable[..., mpmath.mpf]) -> None:
                 )
 
 
-def _record(run: Run, key: tuple[str, str, str, str], bound: str, extremes: Extremes, twin: Callable[..., Any]) -> None:
+def _record(
+    run: Run,
+    key: tuple[str, ...],
+    bound: str,
+    limit: budgets.Limit | None,
+    extremes: Extremes,
+    twin: Callable[..., Any],
+) -> None:
     name, target, dtype, device = key
     worst, share = extremes.ulp, extremes.share
     for extreme in (worst, share):
         _confirm(extreme, twin)
     figures = worst.value, worst.inputs, worst.got, worst.exact, extremes.relative.value, extremes.flushed
     run.sweeps.append(
-        Swept(name, target, dtype, device, extremes.count, *figures, bound, share.value if bound else None)
+        Swept(name, target, dtype, device, extremes.count, *figures, bound, share.value if bound else None, limit)
     )
     if share.value > 1:
         element = f"at {share.inputs}: got {share.got!r}, exact {share.exact!r}"
@@ -154,7 +161,8 @@ def sweep(
         if name not in pairwise:
             primitive = PRIMITIVES.get(name) or _own_function(name, reference, max_ulp)
             extremes = _unary(name, primitive, where, progress)
-            _record(run, (name, "", "fp32", where.label), primitive.bound, extremes, TWINS[primitive.reference])
+            flat = budgets.Limit(max_ulp, 0, 0, 0, "fp32") if max_ulp else None
+            _record(run, (name, "", "fp32", where.label), primitive.bound, flat, extremes, TWINS[primitive.reference])
             return run
         op = pairwise[name]
         kernel = targets.load(op, target)
@@ -166,5 +174,5 @@ def sweep(
             extremes = _pairs(op, kernel, dtype, limit, where, progress)
             assert op.pairwise is not None
             bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
-            _record(run, (name, kernel.name, dtype, where.label), bound, extremes, op.pairwise)
+            _record(run, (name, kernel.name, dtype, where.label), bound, limit, extremes, op.pairwise)
     return run

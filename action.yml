@@ -1,0 +1,34 @@
+name: fkverify gate
+description: Runs a project's accuracy tests, and fails on a finding, on an exceeded budget, or on error that grew.
+inputs:
+  tests:
+    description: Paths and options for pytest, separated by spaces. The project and fkverify must be installed.
+    default: ""
+  profile:
+    description: quick, ci or deep.
+    default: ci
+  baseline:
+    description: A run file from the same kind of device, profile and seed.
+    default: ""
+  known:
+    description: A TOML file of findings to accept.
+    default: ""
+  output:
+    description: The folder for run.json, report.html and comment.md.
+    default: fkverify-results
+  token:
+    description: A token that may write to pull requests. With none, the verdict is in the job summary alone.
+    default: ""
+runs:
+  using: composite
+  steps:
+    - shell: bash
+      env:
+        FK_TESTS: ${{ inputs.tests }}
+        FK_PROFILE: ${{ inputs.profile }}
+        FK_BASELINE: ${{ inputs.baseline }}
+        FK_KNOWN: ${{ inputs.known }}
+        FK_OUTPUT: ${{ inputs.output }}
+        FK_PULL_REQUEST: ${{ github.event.pull_request.number }}
+        GH_TOKEN: ${{ inputs.token }}
+      run: bash "$GITHUB_ACTION_PATH/.github/gate.sh"

@@ -1,0 +1,182 @@
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from fkverify import Run
+from fkverify.runs import Finding, Gap
+
+# Written by release 0.1.0. It must open whole in every later one, so it is never regenerated.
+FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
+KNOWN = """\
+[[known]]
+kind = ["budget", "rms", "nonfinite"]
+target = "torch"
+dtype = "bf16"
+reason = "eager rounds silu before the product"
+"""
+
+
+@pytest.fixture
+def failing():
+    return Run.load(FORMAT_1)
+
+
+@pytest.fixture
+def passing(failing):
+    ours = {name: [each for each in getattr(failing, name) if each.target != "torch"] for name in ("rows", "checks")}
+    return replace(failing, findings=[], **ours)
+
+
+@pytest.fixture
+def gate(tmp_path, command):
+    def run(now, baseline=None, *options, known=None):
+        now.save(tmp_path / "now.json")
+        if baseline:
+            baseline.save(tmp_path / "before.json")
+            options += ("--baseline", tmp_path / "before.json")
+        if known:
+            (tmp_path / "known.toml").write_bytes(known if isinstance(known, bytes) else known.encode())
+            options += ("--known", tmp_path / "known.toml")
+        code, out, error = command("gate", tmp_path / "now.json", *options)
+        return code, out + error
+
+    return run
+
+
+def test_format_1_opens_whole(failing, tmp_path):
+    def contained(old, new):
+        if isinstance(old, dict):
+            return all(contained(value, new[key]) for key, value in old.items() if key != "format")
+        return all(contained(*pair) for pair in zip(old, new, strict=True)) if isinstance(old, list) else old == new
+
+    failing.save(tmp_path / "again.json")
+    assert contained(*(json.loads(path.read_text()) for path in (FORMAT_1, tmp_path / "again.json")))
+    assert all([failing.rows, failing.findings, failing.audits, failing.sweeps, failing.not_covered])
+
+
+def test_format_1_replays_to_the_same_findings(failing, command):
+    code, out, _ = command("replay", FORMAT_1, "--device", "cpu")
+    assert code == 1 and all(each.message in out for each in failing.findings[:1])
+
+
+def test_an_unchanged_run_passes_and_a_finding_fails(gate, passing, failing):
+    assert gate(passing, passing, "--margin", "0")[0] == 0
+    code, out = gate(failing, passing)
+    assert code == 1 and out.startswith("### fkverify: failed") and "ULP, budget 0.51" in out
+
+
+def with_row(run, **changes):
+    return replace(run, rows=[replace(run.rows[0], **changes), *run.rows[1:]])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda run: with_row(run, budget_used=1.001), "100.1% of the budget"),
+        (lambda run: with_row(run, square_sum=run.rows[0].square_sum * 2), "the RMS error from"),
+        (lambda run: with_row(run, error_sum=run.rows[0].sampled << 20), "the bias from"),
+        (lambda run: with_row(run, budget=replace(run.rows[0].budget, cond=9.0)), "loosened: cond from 1.0 to 9.0"),
+        (lambda run: with_row(run, budget=replace(run.rows[0].budget, arithmetic="eager")), "loosened: arithmetic"),
+        (lambda run: replace(run, rows=run.rows[1:]), "the baseline measures this"),
+        (lambda run: replace(run, audits=[]), "the baseline audits this"),
+        (lambda run: replace(run, sweeps=[]), "the baseline holds this sweep"),
+        (lambda run: replace(run, sweeps=[replace(run.sweeps[0], max_ulp=1e3)]), "max ULP from"),
+        (
+            lambda run: replace(run, not_covered=[Gap("swiglu", "triton", "backward", "no grad_fn")]),
+            "no longer covered",
+        ),
+    ],
+)
+def test_each_regression_fails(gate, passing, change, words):
+    code, out = gate(change(copy.deepcopy(passing)), passing)
+    assert code == 1 and words in out
+
+
+def test_growth_is_judged_by_the_margin(gate, passing):
+    before, now = with_row(passing, budget_used=0.5), with_row(passing, budget_used=0.6)
+    assert (gate(now, before)[0], gate(now, before, "--margin", "0.1")[0], gate(before, now)[0]) == (0, 1, 0)
+
+
+def test_a_tighter_budget_is_no_growth(gate, passing):
+    tighter = with_row(passing, budget_used=0.9, budget=replace(passing.rows[0].budget, cond=0.5))
+    assert gate(tighter, with_row(passing, budget_used=0.4))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda run: Run(), "nothing was checked"),
+        (lambda run: replace(run, complete=False), "incomplete"),
+        (lambda run: replace(run, format=2), "has format 2"),
+        (lambda run: replace(run, checks=[replace(run.checks[0], shards=2)]), "1 of the 2 shards"),
+        (lambda run: replace(run, not_covered=[Gap("", "", "fp16", "lacking", blocking=True)]), "could not be checked"),
+        (lambda run: replace(run, checks=[replace(run.checks[0], seed=5)]), "other cases"),
+        (lambda run: replace(run, checks=[replace(run.checks[0], digest=5)]), "other cases"),
+        (
+            lambda run: replace(run, sweeps=[], rows=[replace(r, device="NVIDIA H100") for r in run.rows]),
+            "another kind of device",
+        ),
+    ],
+)
+def test_what_cannot_be_judged_exits_2(gate, passing, change, words):
+    code, out = gate(change(passing), passing)
+    assert code == 2 and words in out
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "is empty"),
+        ("[1]", "not a run file"),
+        pytest.param(FORMAT_1.read_text()[:900], "cut off", id="cut"),
+        pytest.param("[" * 100_000, "nested deeper than the limit of 32", id="nested"),
+        pytest.param(FORMAT_1.read_text().replace('"cases": ', '"cases": "x", "_": ', 1), "unknown key '_'", id="key"),
+    ],
+)
+def test_a_damaged_file_exits_2(tmp_path, command, content, words):
+    (tmp_path / "run.json").write_text(content)
+    for arguments in (["gate"], ["report", "-o", tmp_path / "report.md"]):
+        code, _, error = command(*arguments, tmp_path / "run.json")
+        assert code == 2 and words in error and error.count("\n") == 1
+
+
+def test_an_endless_file_is_refused(command):
+    assert "larger than the limit of 64 MiB" in command("gate", "/dev/zero")[2]
+
+
+@pytest.mark.parametrize(
+    "known", [KNOWN, b"\xef\xbb\xbf" + KNOWN.replace("bf16", "BFloat16").replace("\n", "\r\n").encode()]
+)
+def test_known_findings_are_accepted_and_stale_ones_reported(gate, failing, passing, known):
+    code, out = gate(failing, known=known)
+    assert code == 0 and "eager rounds silu" in out and "Stale" not in out
+    code, out = gate(passing, known=known)
+    assert code == 0 and "Stale entries" in out
+
+
+def test_a_known_finding_covers_no_other(gate, failing):
+    failing.findings.append(Finding("crash", "swiglu", "out", None, "boom", "torch", "bf16"))
+    assert gate(failing, known=KNOWN)[0] == 1
+    assert gate(replace(failing, findings=failing.findings[:-1]), known=KNOWN + 'needs = ["rank: 4"]')[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("dtype", "dtpye", "did you mean 'dtype'"),
+        ('"rms"', '"rsm"', "unknown kind"),
+        ("reason", "# ", "'reason' is missing"),
+    ],
+)
+def test_a_mistyped_known_file(gate, failing, old, new, words):
+    code, out = gate(failing, known=KNOWN.replace(old, new))
+    assert code == 2 and words in out
+
+
+def test_a_long_comment_still_fits(gate, passing):
+    findings = [Finding("crash", "swiglu", "out", None, f"{n}" + "x" * 9000, "torch") for n in range(200)]
+    code, out = gate(replace(passing, findings=findings))
+    assert code == 1 and len(out) < 65536 and "200 findings" in out and "did not fit" in out
