@@ -12,7 +12,7 @@ from fkverify.runs import Finding, Gap
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
 KNOWN = """\
 [[known]]
-kind = ["budget", "rms", "nonfinite"]
+kind = ["budget", "rms", "bias", "nonfinite"]
 target = "torch"
 dtype = "bf16"
 reason = "eager rounds silu before the product"
