@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from fkverify.cases import FAR, Recipe
+from fkverify.cases import FAR, HUGE, Recipe
 
 POISONS = (0xFF, 0x7B)  # bytes: a NaN in every float dtype, and a huge finite number
 _GUARD = 1 << 15  # bytes
@@ -34,7 +34,8 @@ class Arena:
     """One tensor between two guards. Its storage ends where it does, which lets emulation check each access."""
 
     def __init__(self, like: Recipe, dtype: torch.dtype, device: torch.device, poison: int, slack: int = 0) -> None:
-        self._poison, self._sparse = poison, like.layout == FAR
+        self._poison, self._sparse = poison, like.layout in (FAR, HUGE)
+        self.filled: Any = slice(-1, None) if like.layout == HUGE else ...
         self._size = like.span * dtype.itemsize
         self._bytes = _REAL["empty"](2 * _GUARD + self._size + slack, dtype=torch.uint8, device=device)
         if not self._sparse:  # pages that are never touched cost no memory
@@ -47,7 +48,7 @@ class Arena:
         return tensor[tuple(slice(None) if stride else slice(1) for stride in self.tensor.stride())]
 
     def write(self, values: Tensor) -> None:
-        self._distinct(self.tensor.data).copy_(self._distinct(values))
+        self._distinct(self.tensor.data[self.filled]).copy_(self._distinct(values[self.filled]))
 
     def spilled(self, gaps_too: bool) -> bool:
         """Whether anything outside the tensor was written. Looking at the gaps between its elements erases it."""

@@ -11,7 +11,7 @@ from fkverify import dtypes, schema
 from fkverify.errors import CannotVerify
 
 FORMAT = 1
-ARITHMETICS = ("compensated", "fp32", "eager")  # from the tightest to the loosest
+ARITHMETICS = ("compensated", "fp32", "split", "eager")  # from the tightest to the loosest
 _HERE = Path(__file__).parent
 BUILT_IN = {
     "strict": _HERE / "strict.toml",

@@ -12,6 +12,7 @@ from fkverify import schema
 
 LAYOUTS = ("contiguous", "sliced", "transposed", "stepped", "expanded", "misaligned")
 FAR = "far"  # the last row starts past element 2**31
+HUGE = "huge"  # contiguous, and only its last row has values: memory that is never touched costs nothing
 MOST_ELEMENTS = 1 << 31
 
 
@@ -33,12 +34,16 @@ class Recipe:
     def __post_init__(self) -> None:
         if len(self.strides) != len(self.shape) or min([*self.shape, *self.strides, self.offset]) < 0:
             raise ValueError("a tensor needs one stride for each dimension, and no negative size, stride or offset")
-        if max(math.prod(self.shape), self.span // 4) > MOST_ELEMENTS:
+        if max(math.prod(self.filled_shape), self.span // 4) > MOST_ELEMENTS:
             raise ValueError(f"a generated tensor may have at most {MOST_ELEMENTS} elements")
 
     @classmethod
-    def of(cls, shape: list[int], dtype: str, values: str = "normal") -> Recipe:
-        return cls(list(shape), dtype, values, _row_major(shape))
+    def of(cls, shape: list[int], dtype: str, values: str = "normal", layout: str = "contiguous") -> Recipe:
+        return cls(list(shape), dtype, values, _row_major(shape), layout=layout)
+
+    @property
+    def filled_shape(self) -> list[int]:
+        return [1, *self.shape[1:]] if self.layout == HUGE else self.shape
 
     @property
     def span(self) -> int:
@@ -48,6 +53,8 @@ class Recipe:
 
     def laid_out(self, layout: str) -> Recipe:
         shape, strides = self.shape, _row_major(self.shape)
+        if self.layout == HUGE:
+            return self
         if layout == "misaligned":
             return replace(self, strides=strides, offset=1, layout=layout)
         if layout == "expanded" and shape:
@@ -86,7 +93,9 @@ class Case:
 
     @property
     def plain(self) -> bool:
-        return all(recipe.layout == "contiguous" for recipe in [*self.tensors.values(), *self.upstream.values()])
+        return all(
+            recipe.layout in ("contiguous", HUGE) for recipe in [*self.tensors.values(), *self.upstream.values()]
+        )
 
     def made_plain(self) -> Case:
         tensors, upstream = (

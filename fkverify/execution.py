@@ -26,7 +26,7 @@ def _rounded(values: Any, recipe: Recipe) -> Tensor:
         limit = torch.finfo(dtype).max
         tensor = torch.where(tensor.isfinite(), tensor.clamp(-limit, limit), tensor).float()
     first = tuple(slice(None) if stride else slice(1) for stride in recipe.strides)
-    return tensor.to(dtype)[first].expand(recipe.shape).contiguous()
+    return tensor.to(dtype)[first].expand(recipe.filled_shape).contiguous()
 
 
 def materialise(op: Op, case: Case) -> dict[str, Tensor]:
@@ -53,7 +53,7 @@ class _Inputs:
     def __init__(self, case: Case, values: dict[str, Tensor], device: torch.device, poison: int) -> None:
         self._values, self._device, self._poison, self.arenas = values, device, poison, dict[str, Arena]()
         # A target that ignores a shape or a stride then reads poison, and does not fault.
-        self._slack = max(math.prod(recipe.shape) for recipe in case.tensors.values()) * 4
+        self._slack = max(math.prod(recipe.filled_shape) for recipe in case.tensors.values()) * 4
 
     def place(self, name: str, recipe: Recipe, dtype: torch.dtype) -> Tensor:
         self.arenas[name] = Arena(recipe, dtype, self._device, self._poison, self._slack)
@@ -64,7 +64,9 @@ class _Inputs:
         return [
             name
             for name, arena in self.arenas.items()
-            if not torch.equal(bits(arena.tensor), bits(self._values[name].to(arena.tensor.dtype)))
+            if not torch.equal(
+                bits(arena.tensor[arena.filled]), bits(self._values[name][arena.filled].to(arena.tensor.dtype))
+            )
         ]
 
 

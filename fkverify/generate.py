@@ -32,6 +32,7 @@ class Space:
     dtype: str
     profile: Profile
     seed: int
+    on_gpu: bool = False
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -42,7 +43,7 @@ class Space:
             else axis
             for name, axis in op.axes.items()
         }
-        upstream = [f"d_{output}" for output in op.outputs] if op.differentiable else []
+        upstream = [f"d_{output}" for output in op.outputs if output not in op.discrete] if op.differentiable else []
         tensors = [*op.inputs, *(name for name in op.tensor_options if name in self.options), *upstream]
         axes |= {f"{name} layout": Axis("layout", LAYOUTS) for name in tensors}
         axes |= {name: Axis("values", regimes.UPSTREAM, usual="normal") for name in upstream}
@@ -148,9 +149,13 @@ class Space:
             yield from self._share(self.option_combinations())
         yield from ({**pins, "sample": True} for pins in self.op.samples)
         if self.dtype == "bf16":  # it takes 4 GiB of addresses, though hardly any memory on a CPU
-            yield from ({f"{name} layout": FAR} for name in self.op.inputs[:1])
+            shapes = self.case(self.usual()).tensors
+            yield from ({f"{name} layout": FAR} for name in self.op.inputs if shapes[name].laid_out(FAR).layout == FAR)
+            yield from ({**pins, "large": True, "huge": True} for pins in self.op.huge if not self.profile.deals)
         if not self.profile.deals:
-            yield from ({**pins, "large": True} for pins in self.op.large)
+            yield from (
+                {**pins, "large": True} for pins in (*self.op.large, *self.op.gpu_only[: None if self.on_gpu else 0])
+            )
 
     def choices(self) -> list[Choice]:
         """The same list for the same seed, with no case twice."""

@@ -17,7 +17,7 @@ from fkverify.errors import OutOfBounds
 from fkverify.execution import Execution, execute, materialise
 from fkverify.measure import Tally
 from fkverify.op import Call, Op
-from fkverify.references.model import Arithmetic
+from fkverify.references.model import Arithmetic, Wrong
 from fkverify.runs import Row, Worst
 from fkverify.targets import Target
 
@@ -81,6 +81,12 @@ class Judge:
 
     def tally(self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]) -> list[Tally]:
         """Measures results against the reference. Its extra memory does not grow with the tensors."""
+        return self._compare(case, values, results)[0]
+
+    def _compare(
+        self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]
+    ) -> tuple[list[Tally], list[Problem]]:
+        wrong: list[Problem] = []
         tallies: dict[str, dict[str, Tally]] = {}
         for name, got in results.items():
             if got.is_floating_point():
@@ -95,9 +101,11 @@ class Judge:
             upstream = {name: values[f"d_{name}"] for name in case.upstream} if backward else {}
             call = Call(arguments, upstream, Arithmetic(arithmetic, regimes.torch_dtype(case.dtype)), results)
             for piece in self.op.reference(call):
-                if piece.output in group:
+                if isinstance(piece, Wrong):
+                    wrong = [Problem("choice", *piece)]
+                elif piece.output in group:
                     group[piece.output].add(piece)
-        return [tally for group in tallies.values() for tally in group.values()]
+        return [tally for group in tallies.values() for tally in group.values()], wrong
 
     def _malformed(self, case: Case, name: str, got: Any) -> Problem | None:
         is_output = name in self.op.outputs
@@ -127,6 +135,7 @@ class Judge:
 
     def __call__(self, case: Case, values: dict[str, Tensor] | None = None) -> Outcome:
         values = {name: each.to(self.device.torch) for name, each in (values or materialise(self.op, case)).items()}
+        values |= {name: values[name].expand(recipe.shape) for name, recipe in case.tensors.items()}
         first = execute(self.op, self.target, case, values, self.device, POISONS[0])
         second = first if first.error else execute(self.op, self.target, case, values, self.device, POISONS[1])
         outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, error=second.error)
@@ -139,6 +148,9 @@ class Judge:
             problems.append(Problem("out-of-bounds", self.op.outputs[0], f"it wrote outside {what}"))
 
         measurable = {}
+        if not first.error and len(first.results.keys() & set(self.op.outputs)) < len(self.op.outputs):
+            problems.append(Problem("shape", self.op.outputs[0], f"it must return ({', '.join(self.op.outputs)})"))
+            return outcome
         for name, got in first.results.items():
             again = got if second.error else second.results.get(name)
             if malformed := self._malformed(case, name, got) or self._malformed(case, name, again):
@@ -155,7 +167,9 @@ class Judge:
             measurable[name] = got
 
         with torch.no_grad():
-            for tally in self.tally(case, values, measurable):
+            tallies, wrong = self._compare(case, values, measurable)
+            problems += wrong
+            for tally in tallies:
                 problems += error_problems(tally)
                 outcome.rows.append(tally.row())
                 if outcome.rows[-1].worst:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fkverify.cases import Case, Recipe
 from fkverify.dtypes import FLOATS
-from fkverify.references.model import Arithmetic, Piece
+from fkverify.references.model import Arithmetic, Piece, Wrong
 
 Choice = dict[str, Any]  # a value for each axis
 
@@ -62,17 +62,22 @@ class Op:
     axes: Mapping[str, Axis]
     draft: Callable[[Choice, str, int], Draft]  # of a choice, a dtype and the most elements a tensor should have
     fill: Callable[[Case, np.random.RandomState], dict[str, np.ndarray[Any, Any]]]
-    reference: Callable[[Call], Iterator[Piece]]
+    reference: Callable[[Call], Iterator[Piece | Wrong]]
     output_dtypes: Callable[[str, str], tuple[str, ...]] = lambda output, dtype: (dtype,)
     tensor_options: tuple[str, ...] = ()
+    discrete: tuple[str, ...] = ()  # outputs that are integers
     crossings: Sequence[Mapping[str, Sequence[Any]]] = ()  # axes whose every combination is a case
     samples: Sequence[Choice] = ()  # the cases on which RMS error and bias are limited
     large: Sequence[Choice] = ()  # cases of a real model's size, which `quick` leaves out
+    gpu_only: Sequence[Choice] = ()  # more of those, which emulation would take minutes over
+    huge: Sequence[Choice] = ()  # cases with a contiguous tensor past 2**31 elements
     targets: Mapping[str, str] = field(default_factory=dict)  # built-in name: "module:function"
     ours: tuple[str, ...] = ()  # which of those are our kernels; the first is the default target
     # Those that are in CuTe DSL, and so need a GPU: the "module:function" that compiles them for an architecture.
     cute: Mapping[str, str] = field(default_factory=dict)
     dtypes: tuple[str, ...] = FLOATS
+    # For targets of ours that in the other dtypes run the same kernels as the default target.
+    target_dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # For an op with two elementwise inputs, whose every pair can be swept: one element of its output, in mpmath.
     pairwise: Callable[[Any, Any], Any] | None = None
 

@@ -20,7 +20,7 @@ FORMAT = 1
 EMULATED = "emulated"
 KINDS = (
     *("budget", "rms", "bias", "nonfinite", "shape", "dtype", "layout", "input-modified", "unwritten"),
-    *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test"),
+    *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test", "choice"),
     *("growth", "coverage", "loosened"),  # the gate's, against a baseline
 )
 SUM_UNIT = 2.0**-24  # sums are whole multiples of this, so that shards add up to the same bits in any order

@@ -18,7 +18,7 @@ from fkverify.runs import EMULATED, Finding, Gap, Run
 
 _SPELLED_OUT = 8  # elements up to which a tensor's values are printed
 _MOST_SHRUNK = 12  # for one kind of problem; later cases are reported as they are, if they differ from all of those
-_ABOUT_VALUES = ("budget", "nonfinite", "nondeterministic")
+_ABOUT_VALUES = ("budget", "nonfinite", "nondeterministic", "choice")
 
 
 class DeviceLost(Exception):
@@ -109,18 +109,16 @@ class Search:
 
     def visit(self, choice: Choice) -> float:
         """Checks one choice. Returns the largest share of a budget that it used."""
-        case = self.space.case(choice)
+        case, vast = self.space.case(choice), FAR in choice.values() or choice.get("huge")
         try:
             outcome = self._judge(case)
         except (MemoryError, RuntimeError) as error:
-            if FAR not in choice.values() or not (
-                isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)
-            ):
+            if not vast or not (isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)):
                 raise
             self._gap("offsets past 2**31", "there is not enough memory for the case")
             return 0.0
         finally:
-            if FAR in choice.values() and not self.judge.device.lost():
+            if vast and not self.judge.device.lost():
                 torch.cuda.empty_cache()
         if outcome.error and outcome.problems and refusals.is_deliberate(outcome.error):
             if plain := self._without_refused_layouts(choice, outcome.error):
@@ -140,7 +138,7 @@ class Search:
         known = self._smallest[problem]
         if any(shrink.contains(self.space, choice, smallest) for smallest in known):
             return
-        if len(known) < _MOST_SHRUNK:
+        if len(known) < _MOST_SHRUNK and not choice.get("huge"):
             choice = shrink.shrink(self.space, choice, lambda simpler: problem in self._problems(simpler))
             problem = next(each for each in self._problems(choice) if each == problem)
         repeated = any(shrink.contains(self.space, choice, smallest, any_size=True) for smallest in known)

@@ -79,11 +79,11 @@ def check(
                 run.add_gap(Gap(*subject, f"option {option}", "the target's signature does not name it"))
         unable = declared.why_not_runnable(kernel.source, where.label != EMULATED)
         with recorded(run, json):
-            for dtype in names:
+            for dtype in declared.target_dtypes.get(kernel.source, names) if dtypes is None else names:
                 if unable:
                     run.add_gap(Gap(*subject, "accuracy", f"not run: {unable}", device=where.label))
                     continue
-                space = Space(declared, kernel.options, dtype, effort, seed)
+                space = Space(declared, kernel.options, dtype, effort, seed, where.label != EMULATED)
                 choices = space.choices()[shard[0] :: shard[1]]
                 digest = sum(space.case(choice).digest() for choice in choices) % 2**48
                 sources = op if isinstance(op, str) else declared.name, kernel.source, judge.budget.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from functools import cache
 from typing import Any
@@ -61,6 +62,30 @@ def is_traced(tensor: torch.Tensor) -> bool:
     )
 
 
+def needs_op(*tensors: torch.Tensor) -> bool:
+    """For ops whose custom op is also their way into autograd."""
+    return any(is_traced(each) or (each.requires_grad and torch.is_grad_enabled()) for each in tensors)
+
+
+@cache
+def cute_module(folder: str) -> Any:
+    """An op's CuTe DSL kernels, or the reason that they cannot be imported."""
+    try:
+        importlib.import_module("tvm_ffi")
+        return importlib.import_module(f"fkverify.kernels.{folder}._cute")
+    except ImportError as error:
+        return str(error)
+
+
+def require_cute(op: str, folder: str, like: torch.Tensor) -> Any:
+    module = cute_module(folder)
+    if isinstance(module, str):
+        raise ImportError(f'{op}: backend="cute" needs CuTe DSL; in the checkout, pip install ".[cute]" ({module})')
+    if not like.is_cuda or torch.version.hip:
+        raise ValueError(f'{op}: backend="cute" needs an NVIDIA GPU, and cannot be emulated')
+    return module
+
+
 def _target_name() -> str:
     target = triton.runtime.driver.active.get_current_target()
     return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
@@ -79,6 +104,25 @@ def architecture(tensor: torch.Tensor) -> str:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+@cache
+def constant(*fields: int) -> Any:
+    """A tuple that a kernel takes as one `tl.constexpr`."""
+    return triton.language.constexpr(fields)
+
+
+def is_aligned(*tensors: torch.Tensor) -> bool:
+    """Whether every row is whole 16-byte vectors. Kernels that are told so are compiled for two layouts, where Triton's
+    own guesses about each stride and size would make dozens."""
+    bits = 0
+    for tensor in tensors:
+        *strides, step = tensor.stride()
+        if step != 1 or tensor.data_ptr() % 16 or 0 in strides:
+            return False
+        for number in (tensor.shape[-1], *strides):
+            bits |= number
+    return bits % 8 == 0
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

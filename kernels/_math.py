@@ -78,3 +78,9 @@ def add_compensated(total: tl.tensor, lost: tl.tensor, term: tl.tensor) -> tl.tu
     new_total = total + term
     taken = new_total - total
     return new_total, lost + ((total - (new_total - taken)) + (term - taken))
+
+
+@triton.jit
+def in_vectors(count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """Shows the compiler what `_host.is_aligned` found of a size or a stride: that it is a multiple of 8."""
+    return count // 8 * 8 if ALIGNED else count

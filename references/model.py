@@ -41,11 +41,19 @@ class Piece(NamedTuple):
     exact: Exact
 
 
+class Wrong(NamedTuple):
+    """What a reference says of an output that is a choice and not a number."""
+
+    output: str
+    message: str
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """`compensated`: fp32 that carries an exponent's rounding error and never leaves the range on the way.
 
     `fp32`: plain fp32 in a stable form, with hardware approximations.
+    `split`: as `fp32`, and an fp32 weight may be held as two bf16 terms for the tensor cores.
     `eager`: as `fp32`, and each step may be rounded to the storage dtype.
     """
 

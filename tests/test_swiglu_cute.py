@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fkverify
-from fkverify.kernels.swiglu import _backends, swiglu
+from fkverify.kernels import _host
+from fkverify.kernels.swiglu import swiglu
 
 
 @pytest.mark.parametrize(("arch", "packed"), [("sm_90", False), ("sm_100", True), ("sm_103", True)])
@@ -30,7 +31,7 @@ def test_fp64_in_the_ptx_is_a_finding(monkeypatch):
 
 
 def test_without_cute_dsl(device, monkeypatch):
-    monkeypatch.setattr(_backends, "_cute", lambda: "No module named 'cutlass'")
+    monkeypatch.setattr(_host, "cute_module", lambda folder: "No module named 'cutlass'")
     x = torch.ones(4, device=device)
     assert torch.equal(swiglu(x, x), swiglu(x, x, backend="triton"))
     with pytest.raises(ImportError, match=r'pip install "\.\[cute\]"'):

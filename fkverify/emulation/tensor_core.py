@@ -41,8 +41,27 @@ def _accumulate(a: Array, b: Array, accumulator: Array, kind: str) -> Array:
     return total.numpy().astype(np.float32)
 
 
+def _distinct(axis: int, *arrays: Array) -> int:
+    """How many leading rows or columns there are before all the rest repeat one, as a tile's padding does."""
+    count = 1
+    for array in arrays:
+        bits = np.moveaxis(array, axis, 0).view(f"u{array.itemsize}")
+        changes = np.flatnonzero((bits != bits[-1]).any(tuple(range(1, bits.ndim))))
+        count = max(count, changes[-1] + 2 if changes.size else 1)
+    return count
+
+
 def dot(a: Array, b: Array, accumulator: Array, element: str, result: str, precision: str) -> Array:
     """`a @ b + accumulator` over the last two axes."""
+    rows, columns = _distinct(-2, a, accumulator), _distinct(-1, b, accumulator)
+    used = np.flatnonzero(a.any(tuple(range(a.ndim - 1))) | b.any((*range(b.ndim - 2), b.ndim - 1)))
+    depth = (used[-1] if used.size else 0) // 16 * 16 + 16  # a step of zeros changes nothing
+    parts = a[..., :rows, :depth], b[..., :depth, :columns], accumulator[..., :rows, :columns]
+    total = _dot(*parts, element, result, precision)
+    return total.take(np.arange(a.shape[-2]), -2, mode="clip").take(np.arange(b.shape[-1]), -1, mode="clip")
+
+
+def _dot(a: Array, b: Array, accumulator: Array, element: str, result: str, precision: str) -> Array:
     if element[0] == "i" or element == "f64":
         return a.astype(accumulator.dtype) @ b.astype(accumulator.dtype) + accumulator
     if element in ("bf16", "f16") and result == "f32":

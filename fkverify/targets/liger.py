@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fkverify.errors import CannotVerify
+
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # its search takes minutes for each shape
 
 try:
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
@@ -34,6 +38,19 @@ def _adapt(function: Any) -> Callable[..., Tensor]:
 
 swiglu = _adapt(LigerSiLUMulFunction)
 cross_entropy = _adapt(LigerCrossEntropyFunction)
+
+
+def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
+    """As its MLP does it."""
+    return swiglu(F.linear(x, w_gate), F.linear(x, w_up))
+
+
+def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    try:
+        from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+    except ImportError as error:
+        raise CannotVerify(f"this release of Liger has no fused MoE: {error}") from None
+    return LigerFusedMoEFunction.apply(x, gate_up_proj, down_proj, top_k_index.int(), top_k_weights)
 
 
 def __getattr__(name: str) -> Callable[..., Tensor]:

@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
+from fkverify.kernels.router import router_logits
 from fkverify.kernels.swiglu import swiglu
 
 swiglu_triton = functools.partial(swiglu, backend="triton")
 swiglu_cute = functools.partial(swiglu, backend="cute")
+router_triton = functools.partial(router_logits, terms=3, backend="triton")
+router_triton_2 = functools.partial(router_logits, terms=2, backend="triton")
+router_cute = functools.partial(router_logits, terms=3, backend="cute")
+router_cute_2 = functools.partial(router_logits, terms=2, backend="cute")
 
 
 class _Fused(torch.autograd.Function):

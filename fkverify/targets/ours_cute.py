@@ -11,8 +11,10 @@ from typing import Any
 
 from fkverify.errors import CannotVerify
 from fkverify.kernels._host import FLOATS
+from fkverify.kernels.router import _dispatch
 
 try:
+    from fkverify.kernels.router import _cute as _router
     from fkverify.kernels.swiglu import _cute as _swiglu
 except ImportError as error:
     raise CannotVerify(f'auditing a CuTe DSL kernel needs `pip install ".[cute]"`: {error}') from None
@@ -30,3 +32,14 @@ def swiglu(architecture: str) -> Iterator[tuple[str, str, bytes]]:
     for name, inputs in (("swiglu_forward", 2), ("swiglu_backward", 3)):
         for dtype in FLOATS:
             yield name, *_assembled(partial(_swiglu.build, dtype, inputs, architecture), architecture)
+
+
+def _router_gemm(terms: int, architecture: str) -> Iterator[tuple[str, str, bytes]]:
+    """Every tiling that the reference shape reaches. Other architectures use the Triton twin."""
+    if architecture == "sm_90":
+        tilings = (_dispatch.tiling("cute", 2**power, 128, 6144, terms) for power in range(5, 16))
+        for shape in dict.fromkeys((each.tokens, each.experts, each.paired) for each in tilings):
+            yield "router_gemm", *_assembled(partial(_router.build, terms, *shape), architecture)
+
+
+router_two_terms, router_three_terms = partial(_router_gemm, 2), partial(_router_gemm, 3)

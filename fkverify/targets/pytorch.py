@@ -39,6 +39,46 @@ def cross_entropy(
     return loss + (z_loss.sum() if reduction == "sum" else z_loss.sum() / counted.sum().clamp_min(1))
 
 
+def router_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    """In TF32 if torch's global flag says so."""
+    return F.linear(hidden.float(), weight)
+
+
+def route(
+    logits: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = True, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """With a stable sort, as `torch.topk` breaks ties in no fixed way."""
+    scores = logits.float().softmax(-1) if scoring == "softmax" else logits.float().sigmoid()
+    indices = (scores if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+    weights = scores.gather(-1, indices)
+    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, indices
+
+
+def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
+    return F.silu(F.linear(x, w_gate)) * F.linear(x, w_up)
+
+
+def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """One expert at a time."""
+    outputs = x.new_zeros((*top_k_index.shape, x.shape[1]))
+    for expert in top_k_index.unique().tolist():
+        token, k = (top_k_index == expert).nonzero(as_tuple=True)
+        outputs[token, k] = F.linear(gate_up(x[token], *gate_up_proj[expert].chunk(2)), down_proj[expert])
+    return (outputs * top_k_weights[..., None]).sum(1).to(x.dtype)
+
+
+def moe_grouped(
+    x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """With `torch._grouped_mm`, and no wait for the GPU."""
+    experts, order = top_k_index.flatten().sort()
+    ends = torch.searchsorted(experts, torch.arange(len(down_proj), device=x.device), right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[order // top_k_index.shape[1]], gate_up_proj.mT, ends).chunk(2, -1)
+    outputs = torch._grouped_mm(F.silu(gate) * up, down_proj.mT, ends)
+    outputs = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*top_k_index.shape, -1)
+    return (outputs * top_k_weights[..., None]).sum(1).to(x.dtype)
+
+
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Past its limit of recompilations Dynamo runs a function eagerly, and we would be checking the wrong code."""
     optimised = torch.compile(function, fullgraph=True, dynamic=True)

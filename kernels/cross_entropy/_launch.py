@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any, NamedTuple
 
-import triton.language as tl
 from torch import Tensor
 
 from fkverify.kernels import _host
@@ -54,7 +52,7 @@ class Problem(NamedTuple):
         """The kernels' SHAPE (loads a thread, threads, elements a load, whether to smooth), and its warps."""
         warps = 1 if self.logits.shape[1] <= _NARROW else warps
         lanes = warps * (64 if _host.architecture(self.logits).startswith("gfx") else 32)
-        return _shape(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0), warps
+        return _host.constant(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0), warps
 
     def row_tiling(self) -> tuple[Any, int]:
         return self.tiling(row_warps(_host.architecture(self.logits), self.logits.element_size()), 2)
@@ -63,11 +61,6 @@ class Problem(NamedTuple):
         """Whether each row's 16-byte boundaries fall on the same columns in the gradient as in the logits."""
         row_stride, step = self.logits.stride()
         return step == out_strides[1] == 1 and (row_stride - out_strides[0]) * self.logits.element_size() % 16 == 0
-
-
-@cache
-def _shape(*fields: int) -> Any:
-    return tl.constexpr(fields)
 
 
 def _upstream(d_loss: Tensor | None) -> tuple[Tensor | None, int]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,24 +16,9 @@ NAMES = ("auto", "triton", "cute")
 _CUTE_BELOW = {"sm_90": 1 << 27}
 
 
-@cache
-def _cute() -> Any:
-    """The module, or the reason that it cannot be imported."""
-    try:
-        importlib.import_module("tvm_ffi")
-        return importlib.import_module("fkverify.kernels.swiglu._cute")
-    except ImportError as error:
-        return str(error)
-
-
 def choose(backend: str, like: torch.Tensor) -> Any:
     if backend == "auto":
         wins = like.is_cuda and like.nbytes < _CUTE_BELOW.get(_host.gpu_architecture(like.get_device()), 0)
-        return _cute() if wins and not isinstance(_cute(), str) else _triton
-    if backend == "triton":
-        return _triton
-    if isinstance(_cute(), str):
-        raise ImportError(f'swiglu: backend="cute" needs CuTe DSL; in the checkout, pip install ".[cute]" ({_cute()})')
-    if not like.is_cuda or torch.version.hip:
-        raise ValueError('swiglu: backend="cute" needs an NVIDIA GPU, and cannot be emulated')
-    return _cute()
+        module = _host.cute_module("swiglu") if wins else _triton
+        return _triton if isinstance(module, str) else module
+    return _triton if backend == "triton" else _host.require_cute("swiglu", "swiglu", like)

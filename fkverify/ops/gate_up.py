@@ -1,0 +1,52 @@
+"""The cases of the fused gate and up projection."""
+
+from __future__ import annotations
+
+from fkverify.cases import Recipe
+from fkverify.op import Axis, Choice, Draft, Op
+from fkverify.ops import _matrices
+from fkverify.references import moe as reference
+
+
+def _draft(choice: Choice, dtype: str, most: int) -> Draft:
+    size = choice["hidden size"]
+    inner = min(choice["intermediate size"], max(8, most // max(1, 8 * size)))
+    tokens = min(choice["tokens"], max(3, 2 * most // max(1, size * max(inner, 8))))
+    shapes = {"x": [tokens, size], "w_gate": [inner, size], "w_up": [inner, size]}
+    tensors = {name: Recipe.of(shape, dtype, choice["values"]) for name, shape in shapes.items()}
+    return Draft(tensors, {"out": [tokens, inner]}, {})
+
+
+OP = Op(
+    name="gate_up",
+    inputs=("x", "w_gate", "w_up"),
+    outputs=("out",),
+    differentiable=(),
+    options={},
+    axes={
+        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 64, 65, 129, 200), usual=7),
+        "hidden size": Axis("size", (1, 0, 2, 7, 8, 31, 64, 72, 129, 264, 1024, 4096), usual=72),
+        "intermediate size": Axis("size", (1, 0, 2, 7, 8, 24, 33, 64, 136, 264, 1408), usual=24),
+        "values": Axis("values", _matrices.VALUES),
+    },
+    draft=_draft,
+    fill=lambda case, rng: {
+        name: (_matrices.inputs if name == "x" else _matrices.weights)(recipe, rng)
+        for name, recipe in case.tensors.items()
+    },
+    reference=lambda call: reference.gate_up(**call.arguments, arithmetic=call.arithmetic),
+    crossings=[{"values": ("positive",), "hidden size": (4096,)}, {"tokens": (129,), "hidden size": (31,)}],
+    samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
+    large=[
+        {"tokens": 2100, "hidden size": 16, "intermediate size": 136},
+        {"tokens": 3, "hidden size": 7168, "intermediate size": 64},
+    ],
+    gpu_only=[{"tokens": 300, "hidden size": 4096, "intermediate size": 1408}],
+    targets={
+        "triton": "fkverify.kernels.moe:gate_up",
+        "torch": "fkverify.targets.pytorch:gate_up",
+        "torch-compile": "fkverify.targets.pytorch:gate_up_compiled",
+        "liger": "fkverify.targets.liger:gate_up",
+    },
+    ours=("triton",),
+)

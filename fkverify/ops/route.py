@@ -1,0 +1,117 @@
+"""The cases of the choice of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fkverify import regimes
+from fkverify.cases import Case, Recipe
+from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.references import route as reference
+from fkverify.references.model import Piece, Wrong
+from fkverify.regimes import Array
+
+_VALUES = (
+    *("normal", "ties", "near ties", "zeros", "large", "very negative", "offset", "tiny", "masked"),
+    *("whole range", "a NaN", "a NaN row", "not finite"),
+)
+
+
+def _draft(choice: Choice, dtype: str, most: int) -> Draft:
+    experts = choice["experts"]
+    tokens, top_k = min(choice["tokens"], max(1, most // experts)), min(choice["top_k"], experts)
+    tensors = {"logits": Recipe.of([tokens, experts], dtype, choice["values"])}
+    if choice["bias"]:
+        tensors["bias"] = Recipe.of([experts], "fp32", choice["bias"])
+    options = {"top_k": top_k, "scoring": choice["scoring"], "renormalize": choice["renormalize"]}
+    return Draft(tensors, {"weights": [tokens, top_k], "indices": [tokens, top_k]}, options)
+
+
+def _logits(recipe: Recipe, rng: np.random.RandomState) -> Array:
+    shape, logits = recipe.shape, 2 * rng.standard_normal(recipe.shape)
+    match recipe.values:
+        case "normal":
+            return logits
+        case "near ties":
+            return logits[:, :1] * (1 + rng.randint(-3, 4, shape) * torch.finfo(regimes.torch_dtype(recipe.dtype)).eps)
+        case "zeros":
+            return 0 * logits
+        case "very negative":
+            return logits - rng.uniform(20, 200, (shape[0], 1))
+        case "offset":
+            return logits + regimes.spread(rng, (shape[0], 1), 100, 3e4)
+        case "masked":  # some rows have fewer experts left than are asked for
+            return np.where(
+                (rng.uniform(size=shape) < rng.uniform(0.5, 1.2, (shape[0], 1)))
+                & (np.arange(shape[1]) != shape[1] // 2),
+                -np.inf,
+                logits,
+            )
+        case "a NaN":
+            logits[:1, rng.randint(shape[1])] = np.nan
+            return logits
+        case "a NaN row":
+            logits[:1] = np.nan
+            return logits
+    return regimes.draw(recipe.values, rng, shape, recipe.dtype)
+
+
+def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
+    values = {"logits": _logits(case.tensors["logits"], rng)}
+    if bias := case.tensors.get("bias"):
+        size = {"small": 0.1, "large": 10}.get(bias.values)
+        values["bias"] = size * rng.standard_normal(bias.shape) if size else rng.choice([0.0, 0.25], bias.shape)
+    return values
+
+
+def _reference(call: Call) -> Iterator[Piece | Wrong]:
+    if "indices" in call.results:  # otherwise they are malformed, which is a finding of its own
+        yield from reference.evaluate(
+            **call.arguments,
+            indices=call.results["indices"],
+            d_weights=call.upstream.get("weights"),
+            arithmetic=call.arithmetic,
+        )
+
+
+_SAMPLE = {"tokens": 512, "experts": 16, "top_k": 8}
+
+OP = Op(
+    name="route",
+    inputs=("logits",),
+    outputs=("weights", "indices"),
+    discrete=("indices",),
+    differentiable=("logits",),
+    options={"top_k": 1, "scoring": "softmax", "renormalize": True, "bias": None},
+    tensor_options=("bias",),
+    axes={
+        "tokens": Axis("size", (1, 0, 2, 7, 33, 129), usual=7),
+        "experts": Axis("size", (1, 2, 3, 8, 33, 60, 64, 65, 128, 160, 256, 257, 384, 1025), usual=33),
+        "values": Axis("values", _VALUES),
+        "top_k": Axis("option", (1, 2, 3, 6, 8, 33), usual=3),
+        "scoring": Axis("option", ("softmax", "sigmoid")),
+        "renormalize": Axis("option", (True, False)),
+        "bias": Axis("option", (None, "small", "large", "two values")),
+    },
+    draft=_draft,
+    fill=_fill,
+    reference=_reference,
+    output_dtypes=lambda output, dtype: ("fp32",) if output == "weights" else ("int64", "int32"),
+    crossings=[
+        {"values": _VALUES[1:], "scoring": ("sigmoid",)},
+        {"values": ("ties", "large", "a NaN row"), "bias": ("two values",)},
+        {"values": ("large", "offset"), "renormalize": (False,), "scoring": ("softmax", "sigmoid")},
+        {"bias": ("small",), "bias layout": ("stepped", "expanded")},
+    ],
+    samples=[{**_SAMPLE, "renormalize": False}, {**_SAMPLE, "scoring": "sigmoid", "bias": "small"}],
+    large=[{"tokens": 512, "experts": 256, "top_k": 8}],
+    targets={
+        "triton": "fkverify.kernels.router:route",
+        "torch": "fkverify.targets.pytorch:route",
+        "torch-compile": "fkverify.targets.pytorch:route_compiled",
+    },
+    ours=("triton",),
+)

@@ -1,0 +1,89 @@
+"""Matrix products, and the size of their rounding errors.
+
+A sum of K products p in fp32 errs by the sum of its roundings, each at most u times a partial sum. The textbook bound
+takes every partial sum as the sum of |p| and every rounding at its worst, and at K = 6144 passes TF32. But roundings
+are independent, so they add as sqrt(K), and the partial sums of an order that does not look at the signs are about
+
+    norm + drift:   norm = sqrt(sum of p**2),   drift = how far the sums of eighths of K can add up on one side.
+
+A single chain, the worst such order, has a standard deviation of at most 0.58 * sqrt(K) times its typical partial sum.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import mpmath
+import torch
+from torch import Tensor
+
+from fkverify.references.model import Arithmetic, U, chunks
+
+_BLOCKS = 8
+# A tensor core takes 16 products a step. It truncates each of them, and the sum: 2.5 ULP or 3.6 u of the partial sum on
+# average, if all have one sign. The partial sums average half the drift.
+_STEP, _TRUNCATION = 16, 2.0
+# Two bf16 terms hold a weight to 2**-17 = 128 u at worst, with an RMS of 41 u. Independent errors stay within 6 RMS.
+_TWO_TERMS, _TWO_TERMS_SPREAD, _TWO_TERMS_DEPTH = 128.0, 246.0, 512
+_ROUNDING_SPREAD = 2.6  # likewise: a rounding has an RMS of 0.43 of its largest value
+
+
+class Sums(NamedTuple):
+    value: Tensor
+    size: Tensor  # the sum of |p|
+    norm: Tensor
+    drift: Tensor
+    depth: int  # K
+
+    def rounded_terms(self) -> Tensor:
+        """The effect of an independent relative error of up to 1 in each product."""
+        return torch.minimum(self.size, _ROUNDING_SPREAD * self.norm)
+
+    def scale(self, arithmetic: Arithmetic, tensor_core: bool = False) -> Tensor:
+        """With `tensor_core`, the sum may stay in its truncating accumulator from start to end."""
+        scale = math.sqrt(self.depth) * (self.norm + self.drift) + arithmetic.floor * self.depth
+        if tensor_core:
+            scale += truncation(self.depth) * self.drift
+        return scale.masked_fill_(~(self.size < arithmetic.ceiling), math.inf)
+
+    def split_weight_scale(self, factor_sizes: Tensor) -> Tensor:
+        """What two bf16 terms add. `factor_sizes` is the sum of |x|: a subnormal weight is held to 2**-142."""
+        weights = torch.minimum(_TWO_TERMS * self.size, _TWO_TERMS_SPREAD * self.norm) + factor_sizes * 2.0**-142 / U
+        return weights + truncation(min(self.depth, _TWO_TERMS_DEPTH)) * self.drift
+
+
+def truncation(depth: int) -> float:
+    return _TRUNCATION * math.ceil(depth / _STEP)
+
+
+def row_chunks(rows: int, *widths: int, device: torch.device) -> list[tuple[slice, ...]]:
+    return [where or (slice(0, rows),) for where in chunks((rows, max(*widths, 1)), device, whole=1)]
+
+
+def sums(a: Tensor, b: Tensor) -> Sums:
+    """Of `a @ b.T`. `b` is widened a few rows at a time."""
+    a, depth = a.double(), a.shape[1]
+    sizes, squares, parts = a.abs(), a.square(), []
+    for where in row_chunks(len(b), depth, device=b.device):
+        rows = b[where].double()
+        blocks = torch.stack(
+            [x @ y.T for x, y in zip(a.tensor_split(_BLOCKS, 1), rows.tensor_split(_BLOCKS, 1), strict=True)]
+        )
+        value = blocks.sum(0)
+        parts.append(
+            (value, sizes @ rows.abs().T, (squares @ rows.square().T).sqrt_(), (blocks.abs().sum(0) + value.abs()) / 2)
+        )
+    value, size, norm, drift = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    return Sums(value, size, norm, drift, depth)
+
+
+def independent(errors: Tensor, b: Tensor) -> Tensor:
+    """The effect on `a @ b.T` of independent errors in `a`, each within its bound in `errors`."""
+    spread = sums(errors.nan_to_num(math.inf, math.inf), b)
+    return spread.rounded_terms()
+
+
+def twin(a: list[list[float]], b: list[list[float]]) -> list[list[mpmath.mpf]]:
+    """`a @ b.T` in the caller's precision."""
+    return [[mpmath.fdot(x, y) for y in b] for x in a]
