@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import triton
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
 
 
@@ -154,7 +156,12 @@ def can_overwrite(written: tuple[torch.Tensor, ...], read: torch.Tensor) -> bool
     return not any(map(overlaps_itself, written)) and not any(_may_overlap(a, b) for a, b in pairs)
 
 
+def on_device(index: int) -> AbstractContextManager[Any]:
+    """Usually it is the current one already, and switching would cost microseconds. -1 is the CPU."""
+    return _NOTHING if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tuple[Any, ...], **options: Any) -> None:
     """Launches on the device of `near`, with no multiply-add but those that the kernel spells out."""
-    with torch.cuda.device(near.get_device()):
-        kernel[grid](*arguments, enable_fp_fusion=False, **options)
+    with on_device(near.get_device()):
+        kernel.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=False, **options)

@@ -34,6 +34,7 @@ class Sums(NamedTuple):
     size: Tensor  # the sum of |p|
     norm: Tensor
     drift: Tensor
+    factors: Tensor  # the sum of both factors' sizes
     depth: int  # K
 
     def rounded_terms(self) -> Tensor:
@@ -43,13 +44,15 @@ class Sums(NamedTuple):
     def scale(self, arithmetic: Arithmetic, tensor_core: bool = False) -> Tensor:
         """With `tensor_core`, the sum may stay in its truncating accumulator from start to end."""
         scale = math.sqrt(self.depth) * (self.norm + self.drift) + arithmetic.floor * self.depth
+        if arithmetic.step:  # a CPU's 16-bit products take a subnormal factor for 0
+            scale += arithmetic.floor * self.factors
         if tensor_core:
             scale += truncation(self.depth) * self.drift
         return scale.masked_fill_(~(self.size < arithmetic.ceiling), math.inf)
 
-    def split_weight_scale(self, factor_sizes: Tensor) -> Tensor:
-        """What two bf16 terms add. `factor_sizes` is the sum of |x|: a subnormal weight is held to 2**-142."""
-        weights = torch.minimum(_TWO_TERMS * self.size, _TWO_TERMS_SPREAD * self.norm) + factor_sizes * 2.0**-142 / U
+    def split_weight_scale(self) -> Tensor:
+        """What two bf16 terms add. A subnormal weight is held to 2**-141."""
+        weights = torch.minimum(_TWO_TERMS * self.size, _TWO_TERMS_SPREAD * self.norm) + self.factors * 2.0**-141 / U
         return weights + truncation(min(self.depth, _TWO_TERMS_DEPTH)) * self.drift
 
 
@@ -71,11 +74,11 @@ def sums(a: Tensor, b: Tensor) -> Sums:
             [x @ y.T for x, y in zip(a.tensor_split(_BLOCKS, 1), rows.tensor_split(_BLOCKS, 1), strict=True)]
         )
         value = blocks.sum(0)
-        parts.append(
-            (value, sizes @ rows.abs().T, (squares @ rows.square().T).sqrt_(), (blocks.abs().sum(0) + value.abs()) / 2)
-        )
-    value, size, norm, drift = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    return Sums(value, size, norm, drift, depth)
+        size, norm = sizes @ rows.abs().T, (squares @ rows.square().T).sqrt_()
+        drift, factors = (blocks.abs().sum(0) + value.abs()) / 2, sizes.sum(1, keepdim=True) + rows.abs().sum(1)
+        parts.append((value, size, norm, drift, factors))
+    value, size, norm, drift, factors = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    return Sums(value, size, norm, drift, factors, depth)
 
 
 def independent(errors: Tensor, b: Tensor) -> Tensor:

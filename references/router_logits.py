@@ -16,10 +16,9 @@ def _product(name: str, a: Tensor, b: Tensor, arithmetic: Arithmetic) -> Iterato
         sums = products.sums(a[where], b)
         scale = sums.scale(arithmetic, tensor_core=arithmetic.step > 1)
         if arithmetic.name == "split":
-            scale += sums.split_weight_scale(a[where].double().abs().sum(1, keepdim=True))
+            scale += sums.split_weight_scale()
         if arithmetic.step:  # both factors and the result may be stored
             scale += arithmetic.step * (2 * sums.rounded_terms() + sums.value.abs())
-            scale += arithmetic.floor * (a[where].double().abs().sum(1, keepdim=True) + b.double().abs().sum(1))
         yield Piece(name, where, Exact(sums.value, scale, sums.value))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ _CACHE_FLUSH_BYTES = 256 << 20
 _SECONDS_EACH = 0.05
 _CYCLES_PER_US = 2000
 _GRAPH_CALLS = 20
+_BURSTS = 5
 
 
 @dataclass
@@ -31,21 +33,32 @@ class Timing:
     peak_bytes: int  # allocated beyond the inputs
 
 
-def _host_side(timed: Timed) -> tuple[float, float, int]:
+def _peak_and_seconds(timed: Timed) -> tuple[int, float]:
     timed.restore()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before, start = torch.cuda.memory_allocated(), time.perf_counter()
     timed.call()
     torch.cuda.synchronize()
-    once, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
-    returns, start = [], time.perf_counter()
-    for _ in range(count := max(3, min(100, int(_SECONDS_EACH / 2 / once)))):
-        called = time.perf_counter()
-        timed.call()
-        returns.append(time.perf_counter() - called)
-    torch.cuda.synchronize()
-    return statistics.median(returns) * 1e6, (time.perf_counter() - start) / count * 1e6, peak
+    return torch.cuda.max_memory_allocated() - before, time.perf_counter() - start
+
+
+def _host_side(contenders: Sequence[Timed]) -> list[tuple[float, float, int]]:
+    """Host time, wall time and peak memory. The contenders take turns, with a burst of calls each."""
+    once = [_peak_and_seconds(timed) for timed in contenders]
+    returns: list[list[float]] = [[] for _ in contenders]
+    walls: list[list[float]] = [[] for _ in contenders]
+    for _ in range(_BURSTS):
+        for timed, (_, seconds), own_returns, own_walls in zip(contenders, once, returns, walls, strict=True):
+            times = [time.perf_counter()]
+            for _ in range(max(1, min(30, int(_SECONDS_EACH / _BURSTS / seconds)))):
+                timed.call()
+                times.append(time.perf_counter())
+            torch.cuda.synchronize()
+            own_walls.append((time.perf_counter() - times[0]) / (len(times) - 1))
+            own_returns += [after - before for before, after in itertools.pairwise(times)]
+    medians = ([statistics.median(each) * 1e6 for each in samples] for samples in (returns, walls))
+    return list(zip(*medians, [peak for peak, _ in once], strict=True))
 
 
 def _as_graph(timed: Timed, calls: int) -> Callable[[], None]:
@@ -58,7 +71,13 @@ def _as_graph(timed: Timed, calls: int) -> Callable[[], None]:
 
 def interleaved(contenders: Sequence[Timed], warm_cache: bool = False) -> list[Timing]:
     """With `warm_cache`, each sample is the mean of several calls in one CUDA graph. Otherwise L2 is flushed first."""
-    host = [_host_side(timed) for timed in contenders]
+    # A model hands its whole backward pass to autograd's thread once, so one op's benchmark should not pay for that.
+    with torch.autograd.set_multithreading_enabled(False):
+        return _interleaved(contenders, warm_cache)
+
+
+def _interleaved(contenders: Sequence[Timed], warm_cache: bool) -> list[Timing]:
+    host = _host_side(contenders)
     calls = _GRAPH_CALLS if warm_cache else 1
     launchers = [_as_graph(timed, calls) if warm_cache else timed.call for timed in contenders]
     flush = torch.zeros(1 if warm_cache else _CACHE_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")

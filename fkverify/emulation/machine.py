@@ -19,6 +19,7 @@ from fkverify.errors import DeviceAssertion, EmulationUnsupported, OutOfBounds
 
 _ELEMENTS_PER_BATCH = 1 << 16  # a few dozen live tensors of this size still fit a CPU's cache
 _MOST_WHILE_ITERATIONS = 1 << 18
+_PROGRAMS_IN_STEP = 32
 _PROGRAM_IDS = ("x", "y", "z")
 _RETURNS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
 _WITHOUT_EFFECT = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.print")
@@ -84,6 +85,10 @@ class Machine:
         self._communicates = any(name.startswith("tt.atomic") for name in names)
         self._may_wait = "scf.while" in names
         self._batch = 1 if self._communicates else max(1, _ELEMENTS_PER_BATCH // module.largest_tensor())
+        # Neighbours that count arrivals and wait for each other must run in step. Holders of a lock must not.
+        kinds = {op.keyword if op.name == "tt.atomic_rmw" else "cas" for op in module.operations() if "atomic" in op.name}
+        if self._may_wait and kinds == {"add"}:
+            self._batch = _PROGRAMS_IN_STEP
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
@@ -214,6 +219,7 @@ class Machine:
     def _atomic(self, op: Operation, frame: Frame, args: Values) -> Array:
         kind = op.types[-1]
         pointers, first, second = (expand(x, kind) for x in [*args, np.ones(1, np.bool_)][:3])
+        pointers, first, second = (np.broadcast_to(x, (frame.size, *kind.shape)) for x in (pointers, first, second))
         if op.name == "tt.atomic_cas":
             return self._memory.atomic("cas", kind.element, pointers, second, first)
         return self._memory.atomic(op.keyword, kind.element, pointers, first, second)

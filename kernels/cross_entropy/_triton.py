@@ -141,7 +141,10 @@ def _gradient(
     gradient = tl.zeros(stored.shape, tl.float32)
     if counted:
         z, slope = formulas.capped(stored, cap)
-        gradient = formulas.entry_gradient(z, base, all_n, factor)
+        if SMOOTH or stored.dtype == tl.float32:  # the smoothing may cancel all but the last bits
+            gradient = formulas.entry_gradient(z, base, all_n, factor)
+        else:
+            gradient = formulas.coarse_entry_gradient(z, base, all_n, factor)
         if SMOOTH:
             gradient = tl.fma(-upstream * smoothing[0], _share(weights, column, inside, smoothing), gradient)
         gradient *= slope
@@ -167,12 +170,18 @@ def _write_gradient(
     index = tile * SIZE + tl.arange(0, SIZE)
     stored = tl.load(logits + start + index.to(tl.int64) * step, index < length, eviction_policy="evict_first")
     gradient = _gradient(stored, head + index, index < length, row, options, SHAPE[3])
-    tl.store(d_logits + out_start + index.to(tl.int64) * out_step, gradient, index < length)
+    tl.store(d_logits + out_start + index.to(tl.int64) * out_step, gradient, index < length, eviction_policy="evict_first" if SHAPE[4] else "")
     if (tile == 0) & (length < classes):
         column = _edge_columns(tl.arange(0, SHAPE[1]), head, length)
         edges = tl.load(logits + first + column.to(tl.int64) * step, column < classes)
         edge_gradient = _gradient(edges, column, column < classes, row, options, SHAPE[3])
         tl.store(d_logits + out_first + column.to(tl.int64) * out_step, edge_gradient, column < classes)
+
+
+@triton.jit
+def _tile_of(column: tl.tensor, source: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    _, head, length = _aligned_body(source[1], source[2], source[3], SHAPE[2])
+    return tl.where((column >= head) & (column < head + length), (column - head) // (SHAPE[0] * SHAPE[1] * SHAPE[2]), 0)
 
 
 @triton.jit
@@ -352,10 +361,26 @@ def gradient_kernel(
     factor = formulas.row_factor(record, upstream, z_upstream)
     _write_gradient(source, sink, (counted, record[0], record[1], factor, upstream), options, tile, IN_PHASE, SHAPE)
 
-    _, head, length = _aligned_body(row * row_stride, step, classes, SHAPE[2])
-    if counted & (tile == tl.where((target >= head) & (target < head + length), (target - head) // SIZE, 0)):
+    if counted & (tile == _tile_of(target, source, SHAPE)):
         target_logit = tl.load(_at(state, rows, _TARGET_LOGIT, row))
         _correct_target(sink, target, target_logit, record, (upstream, z_upstream), options, SHAPE[3])
+
+
+@triton.jit
+def _meet(scan: tl.tuple, parts: tl.tensor, arrivals: tl.tensor, part: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """Waits for the scans of a row's other programs, and joins them in a fixed order.
+
+    A GPU starts programs in the order of their numbers, so the neighbours that this waits for need no other to end.
+    """
+    for field in tl.static_range(PART_FIELDS):
+        tl.store(parts + field * PARTS + part, scan[field])
+    tl.debug_barrier()
+    arrived = tl.atomic_add(arrivals, 1, sem="acq_rel") + 1
+    while arrived < PARTS:
+        arrived = tl.atomic_add(arrivals, 0, sem="acquire")
+    at = parts + tl.arange(0, PARTS)[None, :]
+    fields = [tl.load(at + field * PARTS, cache_modifier=".cg") for field in (0, 1, 2, 3, 4, 5)]
+    return [each.item() for each in formulas.merge_parts(*fields)]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
@@ -378,23 +403,30 @@ def fused_kernel(
     cap: tl.tuple,
     smoothing: tl.tuple,
     z_scale: tl.tensor,
+    parts: tl.tensor,
+    arrivals: tl.tensor,
+    PARTS: tl.constexpr,
     IN_PHASE: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """One program a row. It reads the row again backwards, starting with what is most likely still in the L2 cache."""
-    row = tl.program_id(0).to(tl.int64)
+    """PARTS programs a row. Each scans its tiles, meets the others, and reads its tiles again for the gradient,
+    backwards: few enough rows are open at a time that the second reading comes from the cache."""
+    row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     options = weights, None if cap is None else _fp32(cap), _fp32(smoothing)
     target, counted, readable, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
     source, sink = (logits, row * row_stride, step, classes), (d_logits, row * out_row_stride, out_step)
     target_logit = tl.load(logits + row * row_stride + target.to(tl.int64) * step, readable, other=0.0)
     target_z = formulas.capped(target_logit, options[1])[0]
-    scan = _scan_row(source, target, target_z, 0, options, 1, SHAPE)
-    loss, z_loss, record = formulas.conclude(scan, target_z, weight, options[2], tl.cast(z_scale, tl.float32))
-    _store_loss(state, row_losses, rows, row, None, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
-
     upstream, z_upstream = _upstream(d_loss, d_loss_step, row, state)
+    scan = _scan_row(source, target, target_z, part, options, PARTS, SHAPE)
+    if PARTS > 1:
+        scan = _meet(scan, parts + row * (PART_FIELDS * PARTS), arrivals + row, part, PARTS)
+    loss, z_loss, record = formulas.conclude(scan, target_z, weight, options[2], tl.cast(z_scale, tl.float32))
+    _store_loss(state, row_losses, rows, row, part == 0, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
+
     factors = counted, record[0], record[1], formulas.row_factor(record, upstream, z_upstream), upstream
-    for tile in range(tl.cdiv(classes, SHAPE[0] * SHAPE[1] * SHAPE[2]) - 1, -1, -1):
-        _write_gradient(source, sink, factors, options, tile, IN_PHASE, SHAPE)
-    if counted:
+    SIZE: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]
+    for turn in range(tl.cdiv(tl.cdiv(classes, SIZE) - part, PARTS) - 1, -1, -1):
+        _write_gradient(source, sink, factors, options, part + turn * PARTS, IN_PHASE, SHAPE)
+    if counted & (part == _tile_of(target, source, SHAPE) % PARTS):
         _correct_target(sink, target, target_logit, record, (upstream, z_upstream), options, SHAPE[3])

@@ -17,9 +17,10 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute, pipeline, utils
 from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.utils import hopper_helpers
 
+from fkverify.kernels import _host
 from fkverify.kernels._cute_math import ptx
 from fkverify.kernels.router._dispatch import K_TILE, Tiling
-from fkverify.kernels.router._split import TERM_SCALE
+from fkverify.kernels.router._split import SECOND_SCALE, THIRD_SCALE
 
 _TILES_BETWEEN_ROUNDINGS = {2: 8, 3: 2}  # by the number of terms
 _SHARED_BYTES = 200 * 1024
@@ -41,14 +42,14 @@ def _round_into(total: Any, accumulator: Any, terms: int) -> None:
     for at in range(cute.size(total)):
         first, *later = (accumulator[(at // _HELD * terms + term) * _HELD + at % _HELD] for term in range(terms))
         rest = (
-            later[0] if terms == 2 else ptx("fma.rn.f32 $0, $1, $2, $3;", "f", later[1], 1 / TERM_SCALE.value, later[0])
+            later[0] if terms == 2 else ptx("fma.rn.f32 $0, $1, $2, $3;", "f", later[1], 1 / THIRD_SCALE.value, later[0])
         )
         # Beside an infinity the later terms hold 0 * inf.
         text = (
             "{ .reg .pred p; .reg .f32 t; abs.f32 t, $1; setp.lt.f32 p, t, 0f7F800000; "
             "add.rn.f32 $0, $3, $1; @p fma.rn.f32 $0, $2, $4, $0; }"
         )
-        total[at] = ptx(text, "f", first, rest, total[at], 1 / TERM_SCALE.value)
+        total[at] = ptx(text, "f", first, rest, total[at], 1 / SECOND_SCALE.value)
 
 
 def _store_pair(sums: Any, offset: Any, first: Any, second: Any) -> None:
@@ -221,7 +222,7 @@ def gemm(hidden: torch.Tensor, split: torch.Tensor, sums: torch.Tensor, terms: i
     row_stride, step = hidden.stride()
     if step != 1 or row_stride % 8 or row_stride < hidden.shape[1] or hidden.data_ptr() % 16:  # TMA's conditions
         hidden = hidden.clone(memory_format=torch.contiguous_format)
-    with torch.cuda.device(hidden.get_device()):
+    with _host.on_device(hidden.get_device()):
         _compiled(terms, tiling.tokens, tiling.experts, tiling.paired, hidden.get_device())(
             hidden.detach(), split, sums
         )

@@ -1,4 +1,4 @@
-"""An fp32 weight as bf16 terms, w = t0 + t1 / 2**8 + t2 / 2**16, and the splits that routers keep.
+"""An fp32 weight as bf16 terms, w = t0 + t1 / 2**7 + t2 / 2**16, and the splits that routers keep.
 
 Each term is the rounded remainder of those before, so two are good to 2**-17 and three are exact. Scaling the later
 terms up keeps them out of bf16's subnormal range, which makes that true down to fp32's smallest value.
@@ -20,7 +20,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from fkverify.kernels import _host
 
 GROUP = tl.constexpr(8)
-TERM_SCALE = tl.constexpr(2.0**8)
+# Of each term over the one before. The first is not 2**8, which would overflow for the largest weights.
+SECOND_SCALE, THIRD_SCALE = tl.constexpr(2.0**7), tl.constexpr(2.0**9)
 _LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
 
 
@@ -48,7 +49,7 @@ def split_kernel(
         finite = tl.abs(rest) < float("inf")  # an infinity or a NaN goes into the first term whole
         rounded = tl.where(finite, tl.clamp(rest, -_LARGEST_BF16, _LARGEST_BF16), rest).to(tl.bfloat16)
         tl.store(split + row_of(expert, term, TERMS) * size + k, rounded, k < size)
-        rest = tl.where(finite, (rest - rounded.to(tl.float32)) * TERM_SCALE, 0.0)
+        rest = tl.where(finite, (rest - rounded.to(tl.float32)) * (THIRD_SCALE if term else SECOND_SCALE), 0.0)
 
 
 def _write(weight: Tensor, terms: int, split: Tensor | None = None) -> Tensor:

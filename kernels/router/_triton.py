@@ -7,7 +7,7 @@ from torch import Tensor
 from fkverify.kernels import _host
 from fkverify.kernels._math import in_vectors
 from fkverify.kernels.router._dispatch import K_TILE, Tiling
-from fkverify.kernels.router._split import TERM_SCALE, row_of
+from fkverify.kernels.router._split import SECOND_SCALE, THIRD_SCALE, row_of
 
 _UNSPECIALISED = ["token_stride", "step", "expert_stride", "weight_step", "tokens", "experts", "size"]
 
@@ -134,13 +134,13 @@ def gemm_kernel(
         if TERMS == 3:
             third = tl.dot(x, tl.load(w_at + row_of(expert, 2, TERMS) * size, inside, other=0.0), third)
         if stored.dtype == tl.float16:  # its 11 bits are two bf16 terms too
-            x_rest = ((stored.to(tl.float32) - x.to(tl.float32)) * TERM_SCALE).to(tl.bfloat16)
-            second = tl.dot(x_rest, w0, second)
-            third = tl.dot(x_rest, w1, third)
+            x_rest = stored.to(tl.float32) - x.to(tl.float32)
+            second = tl.dot((x_rest * SECOND_SCALE).to(tl.bfloat16), w0, second)
+            third = tl.dot((x_rest * THIRD_SCALE).to(tl.bfloat16), w1, third)
     # Beside an infinity the later terms hold 0 * inf.
-    rest = tl.where(tl.abs(total) < float("inf"), tl.fma(third, 1 / TERM_SCALE, second), 0.0)
+    rest = tl.where(tl.abs(total) < float("inf"), tl.fma(third, 1 / THIRD_SCALE, second), 0.0)
     at = sums + (tl.program_id(1) * tokens.to(tl.int64) + token) * experts + expert
-    tl.store(at, tl.fma(rest, 1 / TERM_SCALE, total), (token < tokens) & (expert < experts))
+    tl.store(at, tl.fma(rest, 1 / SECOND_SCALE, total), (token < tokens) & (expert < experts))
 
 
 def gemm(hidden: Tensor, split: Tensor, sums: Tensor, terms: int, tiling: Tiling) -> None:
