@@ -8,7 +8,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fkverify.references import cross_entropy, model, swiglu
+from fkverify.references import cross_entropy, model, moe, route, router_logits, swiglu
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120)
 anything = st.floats(width=32, allow_nan=False, allow_infinity=False)
@@ -102,3 +102,47 @@ def test_the_default_options_add_nothing_to_our_ulp_limit():
     pieces = [*cross_entropy.evaluate(logits, torch.arange(4), d_loss=one, arithmetic=ours)]
     pieces += swiglu.evaluate(gate[(gate < -2) | (gate > -0.5)], one, d_out=None, arithmetic=ours)
     assert all(not piece.exact.scale.any() for piece in pieces)
+
+
+def matrix(rows, columns, values):
+    return st.lists(st.lists(values, min_size=columns, max_size=columns), min_size=rows, max_size=rows)
+
+
+@st.composite
+def matrices(draw, *shapes):
+    """Each shape is two letters, and a letter is one size."""
+    sizes = {letter: draw(st.integers(1, 3)) for letter in sorted(set("".join(shapes)))}
+    values = draw(st.sampled_from([ordinary, anything, st.floats(-2, 2, width=32)]))
+    return [draw(matrix(sizes[rows], sizes[columns], values)) for rows, columns in shapes]
+
+
+@seeded
+@given(matrices("th", "eh", "te"))
+def test_router_logits(operands):
+    hidden, weight, d_logits = map(tensor, operands)
+    assert_close(router_logits.evaluate(hidden, weight, d_logits=d_logits), router_logits.twin(*operands))
+
+
+@seeded
+@given(
+    st.lists(ordinary | anything, min_size=3, max_size=3),
+    st.sampled_from(["softmax", "sigmoid"]),
+    st.booleans(),
+    matrix(1, 2, ordinary),
+)
+def test_route(logits, scoring, renormalize, d_weights):
+    indices = tensor([logits]).argsort(dim=1, descending=True, stable=True)[:, :2]
+    options = {"indices": indices, "d_weights": tensor(d_weights), "arithmetic": model.Arithmetic("compensated")}
+    pieces = route.evaluate(tensor([logits]), 2, scoring, renormalize, **options)
+    assert_close(pieces, route.twin(logits, indices[0].tolist(), scoring, renormalize, d_weights[0]))
+
+
+@seeded
+@given(matrices("th", "ih", "ih", "hi", "tk"))
+def test_gate_up_and_moe(operands):
+    x, gate, up, down, weights = operands
+    assert_close(moe.gate_up(*map(tensor, (x, gate, up))), moe.gate_up_twin(x, gate, up))
+    index = [[(token + k) % 2 for k in range(len(row))] for token, row in enumerate(weights)]
+    experts = [gate + up, up + gate], [down, down[::-1]]
+    pieces = moe.moe(tensor(x).float(), *map(tensor, experts), torch.tensor(index), tensor(weights))
+    assert_close(pieces, moe.moe_twin(x, *experts, index, weights))

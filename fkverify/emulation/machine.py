@@ -86,7 +86,9 @@ class Machine:
         self._may_wait = "scf.while" in names
         self._batch = 1 if self._communicates else max(1, _ELEMENTS_PER_BATCH // module.largest_tensor())
         # Neighbours that count arrivals and wait for each other must run in step. Holders of a lock must not.
-        kinds = {op.keyword if op.name == "tt.atomic_rmw" else "cas" for op in module.operations() if "atomic" in op.name}
+        kinds = {
+            op.keyword if op.name == "tt.atomic_rmw" else "cas" for op in module.operations() if "atomic" in op.name
+        }
         if self._may_wait and kinds == {"add"}:
             self._batch = _PROGRAMS_IN_STEP
 

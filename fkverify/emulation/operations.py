@@ -121,6 +121,8 @@ def _select(condition: Array, a: Array, b: Array) -> Array:
 
 def _inline_asm(op: Operation) -> Callable[..., list[Array]]:
     kinds = op.types[len(op.operands) :]
+    if re.fullmatch(r"\s*(griddepcontrol|prefetch)\.[^;]*;\s*(//.*)?", op.string):  # hints, with a dummy result
+        return lambda *args: [np.zeros((1,) * (len(kind.shape) + 1), held(kind.element)) for kind in kinds]
     if op.attribute("packed_element") != "1" or any(stored(kind.element).itemsize != 4 for kind in op.types):
         raise EmulationUnsupported(f"emulation runs inline PTX on single 32-bit values only: `{op.string.strip()}`")
     source = op.string

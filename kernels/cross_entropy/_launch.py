@@ -15,8 +15,7 @@ _NARROW = 2048  # classes up to which one warp takes a row
 _FEW_ROWS = 256  # below this, one program a row would leave much of the GPU idle
 _PARTS = 16
 _ROWS_PER_PROGRAM = 128
-_EVICT = 0
-_REGS = None
+_AHEAD = 0
 
 
 def state_size(rows: int) -> int:
@@ -32,9 +31,16 @@ def row_warps(architecture: str, element_size: int) -> int:
     return 8 if element_size == 2 and not architecture.startswith("gfx") else 16
 
 
-def fused_tiling(architecture: str, row_bytes: int) -> tuple[int, int, int]:
-    """Programs a row, their warps, and loads a thread."""
-    return (8, 8, 4) if architecture == "sm_90" and row_bytes > 1 << 17 else (1, 16, 4)
+def fused_tiling(architecture: str, classes: int, element_size: int) -> tuple[int, int, int]:
+    """Programs a row, their warps, and loads a thread.
+
+    Small programs with a few tiles each keep the rows that are open within an H100's L2 cache: at 8192 x 128256, bf16
+    takes 1655 us so, and 1878 with one program a row. Other GPUs are not measured, and get that one.
+    """
+    if architecture != "sm_90":
+        return 1, 16, 4
+    needed = _host.ceil_div(classes, 16384 if element_size == 2 else 4096)
+    return min(32, 1 << (needed - 1).bit_length()), 4, 4
 
 
 class Problem(NamedTuple):
@@ -60,7 +66,7 @@ class Problem(NamedTuple):
         """The kernels' SHAPE (loads a thread, threads, elements a load, whether to smooth), and its warps."""
         warps = 1 if self.logits.shape[1] <= _NARROW else warps
         lanes = warps * (64 if _host.architecture(self.logits).startswith("gfx") else 32)
-        return _host.constant(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0, _EVICT), warps
+        return _host.constant(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0), warps
 
     def row_tiling(self) -> tuple[Any, int]:
         return self.tiling(row_warps(_host.architecture(self.logits), self.logits.element_size()), 2)
@@ -115,14 +121,26 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
     rows, reduces = len(problem.logits), problem.options.reduction != "none"
     _reduce(problem, state, None)  # this also checks the targets, before any logit is overwritten
     if rows:
-        count, *sizes = fused_tiling(_host.architecture(state), problem.logits.shape[1] * problem.logits.element_size())
+        count, *sizes = fused_tiling(_host.architecture(state), problem.logits.shape[1], problem.logits.element_size())
         shape, warps = problem.tiling(*sizes)
         meeting: tuple[Any, ...] = None, None, count
         if count > 1:
-            meeting = state.new_empty(_triton.PART_FIELDS.value * rows * count), state.new_zeros(rows, dtype=torch.int32), count
+            meeting = (
+                state.new_empty(_triton.PART_FIELDS.value * rows * count),
+                state.new_zeros(rows, dtype=torch.int32),
+                count,
+            )
         tensors = *problem.source(), problem.weight, state, None if reduces else loss, *_upstream(d_loss), d_logits
         scalars = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale)
-        arguments = *tensors, *d_logits.stride(), *scalars, *meeting, problem.in_phase(d_logits.stride()), shape
-        _host.launch(_triton.fused_kernel, (rows * count,), state, arguments, num_warps=warps, maxnreg=_REGS)
+        arguments = (
+            *tensors,
+            *d_logits.stride(),
+            *scalars,
+            *meeting,
+            _AHEAD if problem.logits.stride(1) == 1 and _host.architecture(state) == "sm_90" else None,
+            problem.in_phase(d_logits.stride()),
+            shape,
+        )
+        _host.launch(_triton.fused_kernel, (rows * count,), state, arguments, num_warps=warps)
     if reduces:
         _reduce(problem, state, loss)

@@ -170,7 +170,9 @@ def _write_gradient(
     index = tile * SIZE + tl.arange(0, SIZE)
     stored = tl.load(logits + start + index.to(tl.int64) * step, index < length, eviction_policy="evict_first")
     gradient = _gradient(stored, head + index, index < length, row, options, SHAPE[3])
-    tl.store(d_logits + out_start + index.to(tl.int64) * out_step, gradient, index < length, eviction_policy="evict_first" if SHAPE[4] else "")
+    tl.store(
+        d_logits + out_start + index.to(tl.int64) * out_step, gradient, index < length, eviction_policy="evict_first"
+    )
     if (tile == 0) & (length < classes):
         column = _edge_columns(tl.arange(0, SHAPE[1]), head, length)
         edges = tl.load(logits + first + column.to(tl.int64) * step, column < classes)
@@ -367,6 +369,15 @@ def gradient_kernel(
 
 
 @triton.jit
+def _prefetch(row: tl.tensor, classes: tl.tensor, part: tl.tensor, PARTS: tl.constexpr, SHAPE: tl.constexpr) -> None:
+    """Asks for a part's share of a contiguous row, one 128-byte line a thread, and does not wait."""
+    LINE: tl.constexpr = 8 * SHAPE[2]
+    for first in range(part * SHAPE[1] * LINE, classes, PARTS * SHAPE[1] * LINE):
+        at = row + tl.minimum(first + tl.arange(0, SHAPE[1]) * LINE, classes - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit
 def _meet(scan: tl.tuple, parts: tl.tensor, arrivals: tl.tensor, part: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     """Waits for the scans of a row's other programs, and joins them in a fixed order.
 
@@ -406,12 +417,15 @@ def fused_kernel(
     parts: tl.tensor,
     arrivals: tl.tensor,
     PARTS: tl.constexpr,
+    AHEAD: tl.constexpr,
     IN_PHASE: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
     """PARTS programs a row. Each scans its tiles, meets the others, and reads its tiles again for the gradient,
     backwards: few enough rows are open at a time that the second reading comes from the cache."""
     row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    if AHEAD is not None:
+        _prefetch(logits + tl.minimum(row + AHEAD, rows - 1) * row_stride, classes, part, PARTS, SHAPE)
     options = weights, None if cap is None else _fp32(cap), _fp32(smoothing)
     target, counted, readable, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
     source, sink = (logits, row * row_stride, step, classes), (d_logits, row * out_row_stride, out_step)

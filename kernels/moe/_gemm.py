@@ -43,28 +43,23 @@ def _tile(
     x, weights, out, order = operands
     expert, first_row, count, first_column = place
     columns, depth, top_k = sizes
-    JOINED: tl.constexpr = TMA == 2
-    GATED: tl.constexpr = len(weights) == 2 or JOINED
+    GATED: tl.constexpr = len(weights) == 2
     # Rows and columns past the last repeat it, and are not stored.
     row, column = first_row + tl.minimum(tl.arange(0, ROWS), count - 1), first_column + tl.arange(0, COLUMNS)
     source = row
     if GATED and order is not None:
         source = tl.load(order + row) // top_k
-    total = tl.zeros((ROWS, 2 * COLUMNS if JOINED else COLUMNS), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     up = total
     for k in range(0, depth, DEPTH):
         x_tile = _rows_of(x, source, k, DEPTH, ALIGNED)
-        if JOINED:
-            tiles = [weight.load([expert, 0, first_column, k]).reshape(2 * COLUMNS, DEPTH) for weight in weights]
-        elif TMA:
+        if TMA:
             tiles = [weight.load([expert, first_column, k]).reshape(COLUMNS, DEPTH) for weight in weights]
         else:
             tiles = [_rows_of(weight, tl.minimum(column, columns - 1), k, DEPTH, ALIGNED) for weight in weights]
         total = tl.dot(x_tile, tiles[0].T, total, "ieee")
-        if len(weights) == 2:
+        if GATED:
             up = tl.dot(x_tile, tiles[1].T, up, "ieee")
-    if JOINED:
-        total, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
     if GATED:
         total = total * reciprocal(1.0 + tl.exp2(total * -LOG2E_HIGH)) * up
     else:
@@ -134,17 +129,6 @@ def launch(x: Tensor, weights: Sequence[Tensor], out: Tensor, routing: Routing |
     weight, up_weight = [*(TensorDescriptor.from_tensor(each, block) if tile.tma else each for each in weights), None][
         :2
     ]
-    if tile.tma == 2:
-        w = weights[0]
-        weight, up_weight = (
-            TensorDescriptor(
-                w,
-                [len(w), 2, columns, depth],
-                [w.stride(0), columns * w.stride(1), *w.stride()[1:]],
-                [1, 2, *block[1:]],
-            ),
-            None,
-        )
     order, tiles, top_k = routing or (None, None, 1)
     down = _host.ceil_div(x.shape[0], plan.rows) if tiles is None else tiles.shape[0]
     tensors = x, *x.stride(), weight, up_weight, *weights[0].stride(), out, order, tiles

@@ -22,8 +22,9 @@ class Plan(NamedTuple):
 
 # By the most rows that an expert has on average. Measured on an H100 (docs/performance.md).
 _HOPPER = {
-    10: Plan(16, Tile(64, 128, 4, 4), Tile(64, 128, 4, 4)),
-    48: Plan(64, Tile(64, 64, 4, 4, True), Tile(128, 64, 4, 4, True)),
+    10: Plan(16, Tile(32, 256, 4, 3), Tile(64, 128, 4, 4)),
+    24: Plan(32, Tile(64, 128, 4, 3), Tile(64, 128, 4, 4)),
+    48: Plan(64, Tile(64, 128, 4, 4, True), Tile(128, 128, 4, 4, True)),
     float("inf"): Plan(128, Tile(128, 64, 8, 4, True), Tile(256, 64, 8, 4, True)),
 }
 # These fit in 64 KiB of shared memory, the least of any supported GPU. They are not measured.

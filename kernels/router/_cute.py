@@ -42,7 +42,9 @@ def _round_into(total: Any, accumulator: Any, terms: int) -> None:
     for at in range(cute.size(total)):
         first, *later = (accumulator[(at // _HELD * terms + term) * _HELD + at % _HELD] for term in range(terms))
         rest = (
-            later[0] if terms == 2 else ptx("fma.rn.f32 $0, $1, $2, $3;", "f", later[1], 1 / THIRD_SCALE.value, later[0])
+            later[0]
+            if terms == 2
+            else ptx("fma.rn.f32 $0, $1, $2, $3;", "f", later[1], 1 / THIRD_SCALE.value, later[0])
         )
         # Beside an infinity the later terms hold 0 * inf.
         text = (

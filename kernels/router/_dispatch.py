@@ -11,7 +11,7 @@ from fkverify.kernels import _host
 BACKENDS = ("auto", "triton", "cute")
 MOST_GEMV_TOKENS = 16  # measured: docs/performance.md
 K_TILE = 64
-_PROCESSORS = 128  # programs that fill a GPU
+_PROCESSORS = 132  # of an H100
 _MOST_PARTS = 8
 
 
@@ -67,7 +67,10 @@ def tiling(kernel: str, tokens: int, experts: int, size: int, terms: int) -> Til
     shapes = [(128, 128)] * (kernel == "cute" and terms == 2 and experts > 64) + [(128, 64), (64, 32)]
     for rows, columns in shapes:
         tiles = _host.ceil_div(tokens, rows) * _host.ceil_div(experts, columns)
-        if tiles * most_parts >= _PROCESSORS:
+        # The widest tile needs the fewest loads, but its parts' sums cost more than that saves.
+        if tiles * (1 if columns == 128 else most_parts) >= _PROCESSORS * 3 // 4:
             break
+    if columns == 128 and _PROCESSORS < tiles <= _PROCESSORS * 3 // 2:  # a second wave would be mostly idle
+        columns = 64
     parts = max(1, min(most_parts, _PROCESSORS // tiles))
-    return Tiling(rows, columns, parts, paired=rows == 128 and parts == 1)
+    return Tiling(rows, columns, parts, paired=rows == 128)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fkverify.kernels import _host
 from fkverify.kernels._math import in_vectors
@@ -54,14 +55,22 @@ def gemv_kernel(
     BLOCK: tl.constexpr,
     LOADS: tl.constexpr,
     ALIGNED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Short chains of fused multiply-adds, and a tree over them. The kernel's time is the latency of its loads, so
-    LOADS blocks of each row are asked for at once."""
+    LOADS blocks of each row are asked for at once.
+
+    Half of what is left is the launch. With EARLY that overlaps the kernel before (programmatic dependent launch).
+    """
     first_token, first_expert = tl.program_id(1).to(tl.int64) * TOKENS, tl.program_id(0).to(tl.int64) * EXPERTS
     # One tensor for each row and logit: tensors of one shape share a layout, so no value has to change threads.
     totals: tl.tuple = ()
     for _ in tl.static_range(TOKENS * EXPERTS):
         totals += (tl.zeros((BLOCK // 8,), tl.float32),)
+    if EARLY:
+        gdc_wait()
+        if EARLY == 1:
+            gdc_launch_dependents()
     for first in range(0, size, LOADS * BLOCK):
         ws: tl.tuple = ()
         xs: tl.tuple = ()
@@ -82,18 +91,40 @@ def gemv_kernel(
     tl.store(logits + token * experts + expert, sums, (token < tokens) & (expert < experts))
 
 
-def gemv_tiling(tokens: int) -> tuple[int, int, int, int, int]:
-    """Tokens and experts of a program, BLOCK, LOADS and warps."""
-    return (4, 1, 2048, 3, 8) if tokens <= 4 else (4, 2, 2048, 3, 8) if tokens <= 8 else (4, 4, 2048, 3, 8)
+# By the most tokens: a program's tokens and experts. With these 128 experts fill an H100 once (docs/performance.md).
+_GEMV_TILES = {1: (1, 1), 4: (4, 1), 8: (4, 2), 16: (8, 2)}
+
+
+def gemv_tiling(tokens: int) -> tuple[int, ...]:
+    """Those, BLOCK, LOADS and warps."""
+    return *next(tile for most, tile in _GEMV_TILES.items() if tokens <= most), 2048, 3, 8
 
 
 def gemv(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
     tokens, (experts, size) = hidden.shape[0], weight.shape
-    aligned = _host.is_aligned(hidden, weight)
+    aligned, architecture = _host.is_aligned(hidden, weight), _host.architecture(hidden)
     *shape, warps = gemv_tiling(tokens) if aligned else (4, 1, 1024, 1, 8)
+    early = architecture.startswith("sm_") and int(architecture[3:]) >= 90 and _EARLY
     grid = _host.ceil_div(experts, shape[1]), _host.ceil_div(tokens, shape[0])
-    arguments = hidden, *hidden.stride(), weight, *weight.stride(), logits, tokens, experts, size, *shape, aligned
-    _host.launch(gemv_kernel, grid, hidden, arguments, num_warps=warps, num_stages=1)
+    arguments = (
+        hidden,
+        *hidden.stride(),
+        weight,
+        *weight.stride(),
+        logits,
+        tokens,
+        experts,
+        size,
+        *shape,
+        aligned,
+        early,
+    )
+    _host.launch(
+        gemv_kernel, grid, hidden, arguments, num_warps=warps, num_stages=1, **({"launch_pdl": True} if early else {})
+    )
+
+
+_EARLY = 1
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)

@@ -11,14 +11,15 @@ from fkverify.kernels.swiglu import _triton
 
 NAMES = ("auto", "triton", "cute")
 
-# Both kernels are bound by memory, so CuTe DSL wins only by its cheaper launch. These are the sizes, in bytes of one
-# tensor, below which that was measured to show (docs/performance.md). Architectures that are not listed use Triton.
-_CUTE_BELOW = {"sm_90": 1 << 27}
+# Where CuTe DSL was measured to be at least as fast at every size, for less of the host's time (docs/performance.md).
+_CUTE_WINS = ("sm_90",)
 
 
-def choose(backend: str, like: torch.Tensor) -> Any:
+def choose(backend: str, like: torch.Tensor, strides: list[int]) -> Any:
+    """`strides` are each tensor's two. Triton's tiles read unaligned rows better."""
     if backend == "auto":
-        wins = like.is_cuda and like.nbytes < _CUTE_BELOW.get(_host.gpu_architecture(like.get_device()), 0)
-        module = _host.cute_module("swiglu") if wins else _triton
+        wins = like.is_cuda and _host.gpu_architecture(like.get_device()) in _CUTE_WINS
+        vectors = set(strides[1::2]) == {1} and not any(stride % 8 for stride in strides[::2])
+        module = _host.cute_module("swiglu") if wins and vectors else _triton
         return _triton if isinstance(module, str) else module
     return _triton if backend == "triton" else _host.require_cute("swiglu", "swiglu", like)

@@ -104,12 +104,22 @@ class _Kernel:
         """`width` elements of a tensor's row, which are aligned neighbours if there are several."""
         size = self.element.width // 8
         offset = row * strides[2 * index] + (column if width > 1 else column * strides[2 * index + 1])
-        pointer = cute.make_ptr(self.element, address[index] + offset * size, cute.AddressSpace.gmem, assumed_align=width * size)
+        pointer = cute.make_ptr(
+            self.element, address[index] + offset * size, cute.AddressSpace.gmem, assumed_align=width * size
+        )
         return cute.make_tensor(pointer, cute.make_layout(width))
 
     @cute.jit
     def __call__(
-        self, anchor: Any, address: Any, strides: Any, rows: Int64, columns: Int64, scalars: Any, aligned: Int32, stream: Any
+        self,
+        anchor: Any,
+        address: Any,
+        strides: Any,
+        rows: Int64,
+        columns: Int64,
+        scalars: Any,
+        aligned: Int32,
+        stream: Any,
     ) -> None:
         across = (columns + (self.width - 1)) // self.width
         blocks = Int32((rows * across + (_THREADS - 1)) // _THREADS)
@@ -117,7 +127,9 @@ class _Kernel:
         launch.launch(grid=(blocks, 1, 1), block=(_THREADS, 1, 1), stream=stream)
 
     @cute.kernel
-    def swiglu(self, address: Any, strides: Any, rows: Int64, columns: Int64, scalars: Any, aligned: Int32, across: Int64) -> None:
+    def swiglu(
+        self, address: Any, strides: Any, rows: Int64, columns: Int64, scalars: Any, aligned: Int32, across: Int64
+    ) -> None:
         position = Int64(cute.arch.block_idx()[0]) * _THREADS + Int64(cute.arch.thread_idx()[0])
         row = Int64(0)
         if position >= across:  # contiguous tensors are one row, and pay for no division
@@ -175,4 +187,6 @@ def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, sca
     # must stay normal beside a sigmoid of 2**-90; 0 sends every thread down the other path.
     both = *scalars, scalars[0], math.ldexp(*scalars[1:]) if abs(scalars[2]) <= 30 else 0.0
     with _host.on_device(device):
-        _compiled(tensors[0].dtype, inputs, device)(addresses, tuple(strides), rows, columns, both, int(low_bits % 16 == 0))
+        _compiled(tensors[0].dtype, inputs, device)(
+            addresses, tuple(strides), rows, columns, both, int(low_bits % 16 == 0)
+        )

@@ -26,7 +26,7 @@ def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...
         for output, result in zip(outputs, results, strict=True):
             output.copy_(result)
         return
-    module = _backends.choose(backend, tensors[0])
+    module = _backends.choose(backend, tensors[0], geometry[2])
     if geometry[0] * geometry[1]:
         module.launch(tensors, len(inputs), geometry, scalars)
 

@@ -19,7 +19,9 @@ _CHECKED_TOKENS = 4
 
 def weights(experts: int, hidden: int, inner: int) -> dict[str, Tensor]:
     shapes = {"gate_up_proj": (experts, 2 * inner, hidden), "down_proj": (experts, hidden, inner)}
-    return {name: torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(0, 0.02) for name, shape in shapes.items()}
+    return {
+        name: torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(0, 0.02) for name, shape in shapes.items()
+    }
 
 
 def inputs(tokens: int, top_k: int, experts: dict[str, Tensor]) -> dict[str, Tensor]:
