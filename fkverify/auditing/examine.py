@@ -10,6 +10,7 @@ from triton.compiler.errors import CompilationError
 
 from fkverify.auditing import dataflow
 from fkverify.auditing.assembly import Assembly, short_path, users_line
+from fkverify.auditing.offsets import narrow_offsets
 from fkverify.emulation import ttir
 from fkverify.hooks.launches import FRONT_END, Specialised
 
@@ -96,6 +97,8 @@ def launched(kernel: Specialised, floats: list[str]) -> Examined:
     compiled = kernel.compile()
     module = ttir.parse(compiled.asm["ttir"])
     result = Examined(kernel.kernel.__name__, Assembly.of(compiled), faults=_unasked_tf32(kernel, module))
+    if lines := dict.fromkeys(map(users_line, narrow_offsets(module))):
+        result.notes.append(f"it multiplies offsets in 32 bits, which wrap past 2**31 elements, at {', '.join(lines)}")
     if result.plain.f64_arithmetic:
         where = users_line(dataflow.first_wide_data(module) or [])
         result.notes.append(f"it has fp64 of its own, in eager mode too, from {where}")

@@ -133,7 +133,9 @@ def _operation(line: str) -> Operation:
     plain = re.sub(r"\{[^{}]*\}", "", _STRING.sub("", text))
     bound = re.findall(r"(%[\w.$-]+) = ", plain)
     operands = _VALUE.findall(re.sub(r"%[\w.$-]+ = ", "", plain))
-    return Operation(name, results, operands, text, _types(plain.partition(" : " if " : " in plain else "->")[2]), bound=bound)
+    return Operation(
+        name, results, operands, text, _types(plain.partition(" : " if " : " in plain else "->")[2]), bound=bound
+    )
 
 
 def _mark_dead_values(region: Region) -> None:

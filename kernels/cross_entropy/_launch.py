@@ -40,7 +40,7 @@ def fused_tiling(architecture: str, classes: int, element_size: int) -> tuple[in
     if architecture != "sm_90":
         return 1, 16, 4
     needed = _host.ceil_div(classes, 16384 if element_size == 2 else 4096)
-    return min(32, 1 << (needed - 1).bit_length()), 4, 4
+    return min(_triton.MOST_PARTS.value, 1 << (needed - 1).bit_length()), 4, 4
 
 
 class Problem(NamedTuple):

@@ -12,7 +12,7 @@ from fkverify.kernels.cross_entropy import _formulas as formulas
 HEADER = tl.constexpr(2)
 PLANES = tl.constexpr(11)
 _LOSS, _Z_LOSS, _TARGET_LOGIT, _RECORD = (tl.constexpr(plane) for plane in range(4))
-PART_FIELDS = tl.constexpr(6)
+PART_FIELDS, MOST_PARTS = tl.constexpr(6), tl.constexpr(32)
 
 
 @triton.jit
@@ -92,10 +92,10 @@ def _scan_row(
     target_z: tl.tensor,
     part: tl.tensor,
     options: tl.tuple,
-    PARTS: tl.constexpr,
+    count: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tl.tuple:
-    """Scans every PARTS-th tile of a row, and the edges too if `part` is 0."""
+    """Scans every count-th tile of a row, and the edges too if `part` is 0."""
     logits, first, step, classes = source
     weights, cap, smoothing = options
     LOADS: tl.constexpr = SHAPE[0]
@@ -106,7 +106,7 @@ def _scan_row(
     lane, again = tl.arange(0, SHAPE[1])[:, None], True
     while again:  # twice only if the row needs a base
         lanes, row = formulas.empty_lanes(SHAPE[1]), (target, base, weights, cap, smoothing)
-        for offset in range(part * SIZE, length, PARTS * SIZE):
+        for offset in range(part * SIZE, length, count * SIZE):
             tiles: tl.tuple = ()
             for load in tl.static_range(LOADS):
                 index = offset + (load * SHAPE[1] + lane) * SHAPE[2]
@@ -206,7 +206,7 @@ def _correct_target(
     tl.store(sink[0] + sink[1] + target.to(tl.int64) * sink[2], gradient * slope)
 
 
-_UNSPECIALISED = ["rows", "classes", "row_stride", "out_row_stride", "ignore_index", "d_loss_step"]
+_UNSPECIALISED = ["rows", "classes", "row_stride", "out_row_stride", "ignore_index", "d_loss_step", "count"]
 _ANY_ALIGNMENT = ["targets", "weights", "d_loss"]
 
 
@@ -369,29 +369,33 @@ def gradient_kernel(
 
 
 @triton.jit
-def _prefetch(row: tl.tensor, classes: tl.tensor, part: tl.tensor, PARTS: tl.constexpr, SHAPE: tl.constexpr) -> None:
+def _prefetch(row: tl.tensor, classes: tl.tensor, part: tl.tensor, count: tl.tensor, SHAPE: tl.constexpr) -> None:
     """Asks for a part's share of a contiguous row, one 128-byte line a thread, and does not wait."""
     LINE: tl.constexpr = 8 * SHAPE[2]
-    for first in range(part * SHAPE[1] * LINE, classes, PARTS * SHAPE[1] * LINE):
+    for first in range(part * SHAPE[1] * LINE, classes, count * SHAPE[1] * LINE):
         at = row + tl.minimum(first + tl.arange(0, SHAPE[1]) * LINE, classes - 1)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)
 
 
 @triton.jit
-def _meet(scan: tl.tuple, parts: tl.tensor, arrivals: tl.tensor, part: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+def _meet(scan: tl.tuple, parts: tl.tensor, arrivals: tl.tensor, part: tl.tensor, count: tl.tensor) -> tl.tuple:
     """Waits for the scans of a row's other programs, and joins them in a fixed order.
 
     A GPU starts programs in the order of their numbers, so the neighbours that this waits for need no other to end.
     """
     for field in tl.static_range(PART_FIELDS):
-        tl.store(parts + field * PARTS + part, scan[field])
+        tl.store(parts + field * count + part, scan[field])
     tl.debug_barrier()
     arrived = tl.atomic_add(arrivals, 1, sem="acq_rel") + 1
-    while arrived < PARTS:
+    while arrived < count:
         arrived = tl.atomic_add(arrivals, 0, sem="acquire")
-    at = parts + tl.arange(0, PARTS)[None, :]
-    fields = [tl.load(at + field * PARTS, cache_modifier=".cg") for field in (0, 1, 2, 3, 4, 5)]
-    return [each.item() for each in formulas.merge_parts(*fields)]
+    other = tl.arange(0, MOST_PARTS)[None, :]  # past the last part: its maximum again, and no sums
+    fields = [
+        tl.load(parts + field * count + tl.minimum(other, count - 1), cache_modifier=".cg")
+        for field in (0, 1, 2, 3, 4, 5)
+    ]
+    sums = [tl.where(other < count, field, 0.0) for field in fields[3:]]
+    return [each.item() for each in formulas.merge_parts(*fields[:3], *sums)]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
@@ -416,31 +420,33 @@ def fused_kernel(
     z_scale: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
-    PARTS: tl.constexpr,
+    count: tl.tensor,
     AHEAD: tl.constexpr,
     IN_PHASE: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """PARTS programs a row. Each scans its tiles, meets the others, and reads its tiles again for the gradient,
+    """`count` programs a row. Each scans its tiles, meets the others, and reads its tiles again for the gradient,
     backwards: few enough rows are open at a time that the second reading comes from the cache."""
-    row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    row, part = (tl.program_id(0) // count).to(tl.int64), tl.program_id(0) % count
     if AHEAD is not None:
-        _prefetch(logits + tl.minimum(row + AHEAD, rows - 1) * row_stride, classes, part, PARTS, SHAPE)
+        _prefetch(logits + tl.minimum(row + AHEAD, rows - 1) * row_stride, classes, part, count, SHAPE)
     options = weights, None if cap is None else _fp32(cap), _fp32(smoothing)
     target, counted, readable, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
     source, sink = (logits, row * row_stride, step, classes), (d_logits, row * out_row_stride, out_step)
     target_logit = tl.load(logits + row * row_stride + target.to(tl.int64) * step, readable, other=0.0)
     target_z = formulas.capped(target_logit, options[1])[0]
     upstream, z_upstream = _upstream(d_loss, d_loss_step, row, state)
-    scan = _scan_row(source, target, target_z, part, options, PARTS, SHAPE)
-    if PARTS > 1:
-        scan = _meet(scan, parts + row * (PART_FIELDS * PARTS), arrivals + row, part, PARTS)
+    scan = _scan_row(source, target, target_z, part, options, count, SHAPE)
+    if parts is not None:
+        scan = _meet(scan, parts + row * PART_FIELDS * count, arrivals + row, part, count)
     loss, z_loss, record = formulas.conclude(scan, target_z, weight, options[2], tl.cast(z_scale, tl.float32))
     _store_loss(state, row_losses, rows, row, part == 0, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
 
     factors = counted, record[0], record[1], formulas.row_factor(record, upstream, z_upstream), upstream
     SIZE: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]
-    for turn in range(tl.cdiv(tl.cdiv(classes, SIZE) - part, PARTS) - 1, -1, -1):
-        _write_gradient(source, sink, factors, options, part + turn * PARTS, IN_PHASE, SHAPE)
-    if counted & (part == _tile_of(target, source, SHAPE) % PARTS):
+    tiles = tl.cdiv(classes, SIZE)
+    for before in range((tiles - 1 - part + count) % count, tiles, count):
+        tile = tiles - 1 - before
+        _write_gradient(source, sink, factors, options, tile, IN_PHASE, SHAPE)
+    if counted & (part == _tile_of(target, source, SHAPE) % count):
         _correct_target(sink, target, target_logit, record, (upstream, z_upstream), options, SHAPE[3])

@@ -96,19 +96,18 @@ def grouped_gemm_kernel(
 ) -> None:
     """With TMA the weights are tensor descriptors. With no `tiles` there is one expert, and it has all the tokens."""
     across = tl.cdiv(columns, COLUMNS)
-    tile = tl.program_id(0) // across
+    tile = (tl.program_id(0) // across).to(tl.int64)
     if tiles is None:
         expert, band_tile = tl.zeros((), tl.int32), tile // BAND * BAND
         band_row = band_tile * ROWS
         band_rows = tl.minimum(tokens - band_row, BAND * ROWS)
     else:
-        expert, band_tile, band_row, band_rows = [
-            tl.load(tiles + tile.to(tl.int64) * FIELDS + at) for at in (0, 1, 2, 3)
-        ]
+        expert, band_tile, band_row, band_rows = [tl.load(tiles + tile * FIELDS + at) for at in (0, 1, 2, 3)]
     if band_rows > 0:
-        within, height = tl.program_id(0) - band_tile * across, tl.cdiv(band_rows, ROWS)
-        count = band_rows - within % height * ROWS
-        place = expert, band_row + within % height * ROWS, count, within // height * COLUMNS
+        within, height = tl.program_id(0) - band_tile.to(tl.int64) * across, tl.cdiv(band_rows, ROWS)
+        skipped, first_column = within % height * ROWS, (within // height * COLUMNS).to(tl.int32)
+        count = (band_rows - skipped).to(tl.int32)
+        place = expert, band_row + skipped, count, first_column
         given = (weight,) if up_weight is None else (weight, up_weight)
         offset = expert.to(tl.int64) * in_vectors(expert_stride, ALIGNED)
         weights = given if TMA else [(each + offset, stride, step, depth) for each in given]

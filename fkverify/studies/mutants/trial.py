@@ -1,0 +1,140 @@
+"""Puts one mutant through what `pytest -m accuracy` does, in emulation, and stops at the first finding."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from triton.compiler.errors import CompilationError
+
+from fkverify import budgets, devices, ops, profiles, targets
+from fkverify.arena import POISONS, bits
+from fkverify.auditing import examine, variants
+from fkverify.auditing.offsets import narrow_offsets
+from fkverify.cases import Case
+from fkverify.emulation import ttir
+from fkverify.execution import execute, materialise
+from fkverify.generate import Space
+from fkverify.hooks.launches import Specialised
+from fkverify.judge import Judge
+from fkverify.studies.mutants.operators import Mutant
+
+NO_MUTANT, SURVIVED = "does not compile, or compiles to the same code", "survived"
+_TRIED = 60  # variants of a kernel that must compile to the same code
+
+
+def _code(kernel: Specialised) -> str:
+    """Without source locations, and with values named by their order."""
+    text, names = re.sub(r"(?m)^#loc.*\n?| loc\((?:[^()]|\([^()]*\))*\)", "", kernel.ttir()), dict[str, int]()
+    return re.sub(r"%[\w.$-]+", lambda found: f"%{names.setdefault(found[0], len(names))}", text)
+
+
+@dataclass
+class _Variant:
+    kernel: Specialised
+    key: str
+    code: str
+
+
+@dataclass
+class _Test:
+    judge: Judge
+    case: Case
+    variants: list[_Variant]
+    kills: int = 0
+    right: str | None = None
+
+    def digest(self) -> str:
+        judge = self.judge
+        run = execute(judge.op, judge.target, self.case, self.values, judge.device, POISONS[0])
+        data = b"".join(bits(each).contiguous().numpy().tobytes() for each in run.results.values())
+        return f"{hashlib.sha256(data).hexdigest()} {type(run.error)} {run.modified} {run.spilled}"
+
+    @cached_property
+    def values(self) -> dict[str, torch.Tensor]:
+        values = materialise(self.judge.op, self.case)
+        return values | {name: values[name].expand(recipe.shape) for name, recipe in self.case.tensors.items()}
+
+
+@dataclass
+class Trials:
+    """Use it while `devices.load("cpu")` is active."""
+
+    names: tuple[str, ...]
+    profile: str = "ci"
+    _variants: dict[tuple[object, ...], _Variant] = field(default_factory=dict)
+
+    def _cases(self) -> Iterator[tuple[Judge, Case]]:
+        for op in map(ops.load, self.names):
+            for name in (name for name in op.ours if name not in op.cute):
+                judge = Judge(op, targets.load(op, name), budgets.load("ours"), devices.load("cpu"))
+                for dtype in op.target_dtypes.get(name, op.dtypes):
+                    space = Space(op, judge.target.options, dtype, profiles.load(self.profile), 0)
+                    yield from ((judge, space.case(choice)) for choice in space.choices())
+
+    @cached_property
+    def _tests(self) -> list[_Test]:
+        tests = []
+        for judge, case in self._cases():
+            kernels = variants.launched(judge.op, judge.target, case)
+            for kernel in kernels:
+                if kernel.key() not in self._variants:
+                    self._variants[kernel.key()] = _Variant(kernel, kernel.kernel.cache_key, _code(kernel))
+            tests.append(_Test(judge, case, [self._variants[kernel.key()] for kernel in kernels]))
+        return tests
+
+    def ops_reached(self, mutant: Mutant) -> list[str]:
+        tests = self._tests
+        with mutant.applied():
+            return sorted(
+                {t.judge.op.name for t in tests if any(v.kernel.kernel.cache_key != v.key for v in t.variants)}
+            )
+
+    def _audit(self, mutant: Mutant, kernel: Specialised) -> str | None:
+        if mutant.operator == "narrow an offset" and narrow_offsets(ttir.parse(kernel.ttir())):
+            return "32-bit offset"
+        floats = [name for name, _, value in kernel.runtime_arguments() if isinstance(value, float)]
+        if mutant.operator == "drop a cast" and floats and examine.launched(kernel, floats).faults:
+            return "fp64"
+        return None
+
+    def verdict(self, mutant: Mutant) -> str:
+        """The kind of the first finding, NO_MUTANT or SURVIVED."""
+        # Cases that have caught others go first, and the rest in no order.
+        tests = sorted(self._tests, key=lambda test: (-test.kills, test.case.digest()))
+        changed: dict[int, bool] = {}
+        audited = 0
+        for test in tests:
+            with mutant.applied():
+                try:
+                    for variant in test.variants:
+                        if id(variant) not in changed:
+                            kernel = variant.kernel
+                            reached = kernel.kernel.cache_key != variant.key
+                            changed[id(variant)] = reached and _code(kernel) != variant.code
+                            audited += reached
+                            if audited > _TRIED and not any(changed.values()):
+                                return NO_MUTANT
+                            if (
+                                reached
+                                and (changed[id(variant)] or audited <= 8)
+                                and (found := self._audit(mutant, kernel))
+                            ):
+                                return found
+                except CompilationError:
+                    return NO_MUTANT
+                if not any(changed[id(variant)] for variant in test.variants):
+                    continue
+                digest = test.digest()
+            test.right = test.right or test.digest()
+            if digest != test.right:  # the same bits as the kernel itself are right
+                with mutant.applied():
+                    problems = test.judge(test.case, test.values).problems
+                if problems:
+                    test.kills += 1
+                    return problems[0].kind
+        return SURVIVED if any(changed.values()) else NO_MUTANT
