@@ -15,6 +15,7 @@ _HOMES = {
     "assert_no_fp64": "auditing",
     "assert_ulp": "metrics",
     "audit": "auditing",
+    "capture": "captures",
     "check": "verify",
     "emulate": "emulation",
     "replay": "verify",
@@ -28,6 +29,7 @@ __all__ = [
     "assert_no_fp64",
     "assert_ulp",
     "audit",
+    "capture",
     "check",
     "emulate",
     "replay",
@@ -37,6 +39,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fkverify.auditing import assert_no_fp64, audit
+    from fkverify.captures import capture
     from fkverify.emulation import emulate
     from fkverify.errors import CannotVerify
     from fkverify.metrics import assert_ulp, ulp_error

@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 import fkverify
 from fkverify import gate as gating
 from fkverify import known as known_findings
-from fkverify import ops, text
+from fkverify import ops, studies, text
 from fkverify.errors import CannotVerify
 from fkverify.runs import Run
 
@@ -77,6 +77,9 @@ def check(
     profile: Annotated[str, typer.Option(help="quick, ci, or deep to search for the worst case.")] = "ci",
     dtype: Annotated[list[str] | None, typer.Option(help="fp32, bf16 or fp16; may be repeated.")] = None,
     device: Device = None,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Real tensors, safetensors or .pt, instead.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: 0, or a fresh one for deep.")] = None,
     json: Json = None,
 ) -> None:
@@ -89,6 +92,7 @@ def check(
             profile=profile,
             dtypes=dtype or None,
             device=device,
+            inputs=inputs,
             seed=seed,
             json=json,
             progress=progress,
@@ -190,11 +194,29 @@ def bench(
     op: Annotated[str | None, typer.Argument(metavar="[OP]", help="All of them by default.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Also sweep tokens, widths and dtypes.")] = False,
     json: Annotated[Path | None, typer.Option(help="Write the figures to this file.")] = None,
+    plots: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For SVG plots. Default: beside --json.")] = None,
 ) -> None:
     """Time our kernels beside every installed peer, with the error of each. Needs a GPU."""
     from fkverify import benchmarks
 
-    benchmarks.run(op, sweep=sweep, json=json, show=lambda lines: print(lines, end="\n\n", flush=True))
+    benchmarks.run(
+        op,
+        sweep=sweep,
+        json=json,
+        plots=plots or (json and json.parent),
+        show=lambda lines: print(lines, end="\n\n", flush=True),
+    )
+
+
+@app.command()
+def study(
+    name: Annotated[str, typer.Argument(metavar="NAME", help=f"{', '.join(studies.NAMES)}.")],
+    subject: Annotated[
+        str | None, typer.Argument(metavar="[OP|RUN.json]", help="One op alone; for tightness, a run file.")
+    ] = None,
+) -> None:
+    """Repeat a measurement from the docs. Exit 1 means that its claim does not hold."""
+    raise typer.Exit(0 if studies.run(name, subject, lambda lines: print(lines, flush=True)) else 1)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify import regimes
+from fkverify import captures, regimes
 from fkverify.arena import Arena, bits, guarded_allocations
 from fkverify.cases import Case, Recipe
 from fkverify.devices import Device
@@ -32,7 +32,10 @@ def _rounded(values: Any, recipe: Recipe) -> Tensor:
 def materialise(op: Op, case: Case) -> dict[str, Tensor]:
     """The case's tensors and, as `d_<output>`, its upstream gradients. Made on the CPU, for every device."""
     rng = np.random.RandomState(case.seed % 2**32)
-    values = {name: _rounded(array, case.tensors[name]) for name, array in op.fill(case, rng).items()}
+    if case.file is not None:
+        values = captures.values(case)
+    else:
+        values = {name: _rounded(array, case.tensors[name]) for name, array in op.fill(case, rng).items()}
     values |= {name: values[other] for name, other in case.aliases.items()}
     for name, recipe in case.upstream.items():
         values[f"d_{name}"] = _rounded(regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype), recipe)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fkverify import sources
 from fkverify.cases import Case, Recipe
 from fkverify.dtypes import FLOATS
 from fkverify.references.model import Arithmetic, Piece, Wrong
@@ -71,7 +73,7 @@ class Op:
     large: Sequence[Choice] = ()  # cases of a real model's size, which `quick` leaves out
     gpu_only: Sequence[Choice] = ()  # more of those, which emulation would take minutes over
     huge: Sequence[Choice] = ()  # cases with a contiguous tensor past 2**31 elements
-    targets: Mapping[str, str] = field(default_factory=dict)  # built-in name: "module:function"
+    targets: Mapping[str, str | Callable[..., Any]] = field(default_factory=dict)  # built-in name: "module:function"
     ours: tuple[str, ...] = ()  # which of those are our kernels; the first is the default target
     # Those that are in CuTe DSL, and so need a GPU: the "module:function" that compiles them for an architecture.
     cute: Mapping[str, str] = field(default_factory=dict)
@@ -80,6 +82,39 @@ class Op:
     target_dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # For an op with two elementwise inputs, whose every pair can be swept: one element of its output, in mpmath.
     pairwise: Callable[[Any, Any], Any] | None = None
+    home: str = ""  # the module that made it, if it is not one of ours
+
+    @staticmethod
+    def from_reference(
+        name: str,
+        reference: Callable[..., Any],
+        shapes: Mapping[str, str],
+        options: Mapping[str, Sequence[Any]] | None = None,
+        *,
+        sizes: Mapping[str, Sequence[int]] | None = None,
+        values: Mapping[str, Any] | None = None,
+        integers: Mapping[str, str | int] | None = None,
+        dtypes: Mapping[str, object] | None = None,
+        outputs: Sequence[str] | None = None,
+        differentiable: Sequence[str] | None = None,
+    ) -> Op:
+        """An op from a `reference` in plain PyTorch, which takes the tensors of `shapes` and then `options`.
+
+        A shape names its sizes: "rows cols", "rows 2*cols", "rows 3". `options` and `sizes` list the values to try.
+        `values` gives a tensor a range (low, high), or a function of a NumPy `RandomState` and the shape. A tensor in
+        `integers` holds indices below a size or a number. `dtypes` fixes a tensor's dtype. `outputs` names the results.
+        Every float tensor is `differentiable` by default. The reference's own steps give each element's scale.
+        """
+        from fkverify import derived
+
+        home = sys._getframe(1).f_globals.get("__name__", "")
+        given = options, sizes, values, integers, dtypes, outputs, differentiable
+        return derived.from_reference(name, reference, shapes, *given, home)
+
+    @property
+    def source(self) -> str:
+        """What `ops.load` can find it by in another process, if anything."""
+        return sources.global_name(self, self.home) or self.name
 
     def why_not_runnable(self, target: str, has_gpu: bool) -> str | None:
         if target in self.cute and not has_gpu:

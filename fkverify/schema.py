@@ -165,9 +165,12 @@ def require_writable(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     require_writable(path)
-    data = text.encode("utf-8", "backslashreplace")
     scratch = path.resolve().with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         if path.exists() and not path.is_file():  # a pipe or a terminal cannot be replaced

@@ -34,7 +34,7 @@ def finding(judge: Judge, case: Case, problem: Problem, needs: Choice | None = N
     kind, notes, alive = problem.kind, [], not judge.device.lost()
     tensors = materialise(judge.op, case)
     spelled = {name: _spell(tensor.tolist()) for name, tensor in tensors.items() if 0 < tensor.numel() <= _SPELLED_OUT}
-    notes.append(f"smallest case: {case.describe(dict(judge.op.options), spelled)}")
+    notes.append(f"{'case' if case.file else 'smallest case'}: {case.describe(dict(judge.op.options), spelled)}")
     if case.may_refuse:
         notes.append("these shapes do not match: the right answer is an error, or the broadcast result")
     if alive and not case.plain and problem not in judge(case.made_plain(), tensors).problems:
@@ -126,13 +126,22 @@ class Search:
             if isinstance(outcome.error, NotImplementedError):
                 self._gap(refusals.reason(outcome.error), "the target says that it is not implemented")
                 outcome.problems = [problem for problem in outcome.problems if problem.kind != "crash"]
+        self._record(outcome)
+        for problem in outcome.problems:
+            self._report(choice, problem)
+        return max((row.budget_used for row in outcome.rows), default=0.0)
+
+    def visit_captured(self, case: Case) -> None:
+        """Real tensors are reported as they are."""
+        outcome = self._judge(case)
+        self._record(outcome)
+        self.run.findings += [finding(self.judge, case, problem) for problem in outcome.problems]
+
+    def _record(self, outcome: Outcome) -> None:
         for row in outcome.rows:
             self.run.add_row(row)
         for output in outcome.without_backward:
             self._gap("backward", f"`{output}` has no grad_fn")
-        for problem in outcome.problems:
-            self._report(choice, problem)
-        return max((row.budget_used for row in outcome.rows), default=0.0)
 
     def _report(self, choice: Choice, problem: Problem) -> None:
         known = self._smallest[problem]

@@ -56,6 +56,17 @@ def load(source: str) -> Any:
         raise CannotVerify(f"{where} has no {name!r}") from None
 
 
+def _importable_as(module: str, file: str) -> str:
+    return module if "site-packages" in file or module.startswith("fkverify.") else os.path.relpath(file)
+
+
+def global_name(value: object, module: str) -> str:
+    """A source for `load`, if the module has the value under some name."""
+    names = vars(sys.modules[module]) if module in sys.modules else {}
+    found = [name for name, each in names.items() if each is value]
+    return f"{_importable_as(module, names['__file__'])}:{found[0]}" if found and names.get("__file__") else ""
+
+
 def name_of(function: Any) -> tuple[str, str]:
     """A name for reports, and a source that `load` can find it by, which is empty if there is none."""
     owner = getattr(function, "__self__", None)  # `Function.apply` is known by its class
@@ -65,11 +76,11 @@ def name_of(function: Any) -> tuple[str, str]:
     file = getattr(module, "__file__", None)
     if module is None or file is None:
         return qualified, ""
-    installed = "site-packages" in file or module.__name__.startswith("fkverify.")
-    name = f"{module.__name__ if installed else Path(file).stem}:{qualified.rpartition('<locals>.')[2]}"
+    where = _importable_as(module.__name__, file)
+    name = f"{Path(file).stem if where.endswith('.py') else where}:{qualified.rpartition('<locals>.')[2]}"
     found: Any = module
     for part in qualified.split("."):
         found = getattr(found, part, None)
     if found != function:
         return name, ""
-    return name, f"{module.__name__ if installed else os.path.relpath(file)}:{qualified}"
+    return name, f"{where}:{qualified}"

@@ -6,8 +6,9 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fkverify import budgets, context, devices, environment, ops, profiles, schema, targets
+from fkverify import budgets, captures, context, devices, environment, ops, profiles, schema, targets
 from fkverify import dtypes as dtype_names
+from fkverify.cases import Case
 from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.generate import Space
 from fkverify.judge import Judge
@@ -44,6 +45,12 @@ def _search(search: Search, choices: list[dict[str, Any]], progress: Progress) -
             space.explore(space.profile.searched, visit)
 
 
+def _search_captured(search: Search, cases: list[Case], progress: Progress) -> None:
+    for done, case in enumerate(cases, 1):
+        progress(f"{case.op} {case.dtype}", done, len(cases))
+        search.visit_captured(case)
+
+
 def check(
     op: str | Op,
     target: str | Callable[..., Any] | None = None,
@@ -52,6 +59,7 @@ def check(
     profile: str | None = None,
     dtypes: object = None,
     device: object = None,
+    inputs: PathLike | None = None,
     seed: int | None = None,
     json: PathLike | None = None,
     shard: tuple[int, int] = (0, 1),
@@ -60,7 +68,8 @@ def check(
     """Checks every property of `target` on generated cases of `op`, and returns all that it found.
 
     `budget` is "strict" (the default for kernels that are not ours), "relaxed" or a TOML file. `dtypes` is one dtype
-    or several. With `shard=(i, n)` only every n-th case runs. Bad usage raises `CannotVerify`.
+    or several. With `shard=(i, n)` only every n-th case runs. `inputs` is a file of real tensors (see `capture`) to
+    check on instead of generated cases. Bad usage raises `CannotVerify`.
     """
     declared, where = ops.load(op), devices.load(device)
     effort, names = profiles.load(profile or context.profile or profiles.DEFAULT), _wanted_dtypes(declared, dtypes)
@@ -78,21 +87,40 @@ def check(
             if option not in kernel.options:
                 run.add_gap(Gap(*subject, f"option {option}", "the target's signature does not name it"))
         unable = declared.why_not_runnable(kernel.source, where.label != EMULATED)
+        real = (
+            []
+            if inputs is None
+            else captures.cases(declared, inputs, None if dtypes is None else names, kernel.options)
+        )
+        if real or dtypes is None:
+            names = list(dict.fromkeys(case.dtype for case in real) or declared.target_dtypes.get(kernel.source, names))
         with recorded(run, json):
-            for dtype in declared.target_dtypes.get(kernel.source, names) if dtypes is None else names:
+            for dtype in names:
                 if unable:
                     run.add_gap(Gap(*subject, "accuracy", f"not run: {unable}", device=where.label))
                     continue
                 space = Space(declared, kernel.options, dtype, effort, seed, where.label != EMULATED)
-                choices = space.choices()[shard[0] :: shard[1]]
-                digest = sum(space.case(choice).digest() for choice in choices) % 2**48
-                sources = op if isinstance(op, str) else declared.name, kernel.source, judge.budget.name
+                choices = [] if real else space.choices()[shard[0] :: shard[1]]
+                captured = [case for case in real if case.dtype == dtype][shard[0] :: shard[1]]
+                digests = [case.digest() for case in (*map(space.case, choices), *captured)]
+                sources = op if isinstance(op, str) else declared.source, kernel.source, judge.budget.name
                 run.checks.append(
-                    Check(*subject, dtype, where.label, *sources, effort.name, seed, *shard, len(choices), digest)
+                    Check(
+                        *subject,
+                        dtype,
+                        where.label,
+                        *sources,
+                        effort.name,
+                        seed,
+                        *shard,
+                        len(digests),
+                        sum(digests) % 2**48,
+                    )
                 )
                 try:
                     with where.active():  # a fresh order of programs, so that each dtype's results stand alone
-                        _search(Search(judge, space, run), choices, progress)
+                        search = Search(judge, space, run)
+                        _search_captured(search, captured, progress) if real else _search(search, choices, progress)
                 except EmulationUnsupported as error:
                     run.add_gap(Gap(*subject, f"dtype {dtype}", str(error), dtype, where.label, blocking=True))
                 except DeviceLost:

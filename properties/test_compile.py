@@ -7,6 +7,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fkverify
 from fkverify import devices, ops, profiles, targets
+from fkverify.auditing import variants
+from fkverify.auditing.offsets import narrow_offsets
+from fkverify.emulation import ttir
 from fkverify.execution import materialise
 from fkverify.generate import Space
 from fkverify.hooks.architecture import ARCHITECTURES
@@ -88,3 +91,16 @@ def test_opcheck(op, target, device):
     for index, (custom_op, args) in enumerate(seen.calls):
         # Only the forward op is differentiable.
         torch.library.opcheck(custom_op, tree_map_only(torch.Tensor, torch.Tensor.detach, args) if index else args)
+
+
+@pytest.mark.parametrize(("op", "target"), [each for each in KERNELS if each[1] not in ops.load(each[0]).cute])
+def test_offsets_are_64_bit(op, target):
+    op = ops.load(op)
+    target = targets.load(op, target)
+    space = Space(op, target.options, "bf16", profiles.load("quick"), 0)
+    odd = [{f"{name} layout": "transposed" for name in op.inputs}, {f"{op.inputs[0]} layout": "sliced"}]
+    with fkverify.emulate():
+        sizes = [{}, {name: 3 for name, axis in op.axes.items() if axis.kind == "size"}, *op.large]
+        cases = [space.case(space.usual({**size, **layout})) for size in sizes for layout in ({}, *odd)]
+        kernels = {each.key(): each for case in cases for each in variants.launched(op, target, case)}
+        assert kernels and not [line for each in kernels.values() for line in narrow_offsets(ttir.parse(each.ttir()))]

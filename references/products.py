@@ -26,7 +26,7 @@ _BLOCKS = 8
 _STEP, _TRUNCATION = 16, 2.0
 # Two bf16 terms hold a weight to 2**-17 = 128 u at worst, with an RMS of 41 u. Independent errors stay within 6 RMS.
 _TWO_TERMS, _TWO_TERMS_SPREAD, _TWO_TERMS_DEPTH = 128.0, 246.0, 512
-_ROUNDING_SPREAD = 2.6  # likewise: a rounding has an RMS of 0.43 of its largest value
+SPREAD = 2.6  # likewise: a rounding has an RMS of 0.43 of its largest value
 
 
 class Sums(NamedTuple):
@@ -39,7 +39,7 @@ class Sums(NamedTuple):
 
     def rounded_terms(self) -> Tensor:
         """The effect of an independent relative error of up to 1 in each product."""
-        return torch.minimum(self.size, _ROUNDING_SPREAD * self.norm)
+        return torch.minimum(self.size, SPREAD * self.norm)
 
     def scale(self, arithmetic: Arithmetic, tensor_core: bool = False) -> Tensor:
         """With `tensor_core`, the sum may stay in its truncating accumulator from start to end."""

@@ -66,7 +66,11 @@ def measure(workload: Workload, ceilings: dict[str, float]) -> Result:
 
 
 def run(
-    op: str | None, sweep: bool = False, json: Path | None = None, show: Callable[[str], None] = print
+    op: str | None,
+    sweep: bool = False,
+    json: Path | None = None,
+    show: Callable[[str], None] = print,
+    plots: Path | None = None,
 ) -> list[Result]:
     if op is not None and op not in SUITES:
         raise CannotVerify(schema.unknown("benchmark", op, SUITES))
@@ -74,6 +78,8 @@ def run(
         raise CannotVerify("bench needs a GPU, and torch sees none: emulation says nothing about speed")
     if json is not None:
         schema.require_writable(json)
+    if plots is not None:
+        schema.require_writable(plots / "speed-against-error.svg")
     torch.manual_seed(0)
     where, ceilings, results = environment.describe(torch.cuda.get_device_name()), timing.ceilings(), []
     terabytes, teraflops = ceilings["bytes_per_second"] / 1e12, ceilings["flops"] / 1e12
@@ -88,4 +94,6 @@ def run(
                 )
             del workload
             torch.cuda.empty_cache()
+    if plots is not None:
+        importlib.import_module(f"{__name__}.plots").write(results, plots)
     return results

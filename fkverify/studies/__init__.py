@@ -1,8 +1,9 @@
-"""`fkverify study`: the measurements behind the figures in the docs. Each module has `study(op, show)`."""
+"""`fkverify study`: the measurements behind the figures in the docs. Each module has `study(show)`, or `study(subject, show)`."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable
 
@@ -19,9 +20,13 @@ def chosen_ops(op: str | None) -> tuple[str, ...]:
     return (op,) if op else ops.NAMES
 
 
-def run(name: str, op: str | None = None, show: Show = print) -> bool:
-    """Whether what the study claims holds. `op` narrows those that cover several."""
+def run(name: str, subject: str | None = None, show: Show = print) -> bool:
+    """Whether what the study claims holds. `subject` is an op, for those that cover several, or a run file."""
     if name not in NAMES:
         raise CannotVerify(schema.unknown("study", name, NAMES))
-    chosen_ops(op)
-    return bool(importlib.import_module(f"{__name__}.{name.replace('-', '_')}").study(op, show))
+    study = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").study
+    if len(inspect.signature(study).parameters) > 1:
+        return bool(study(subject, show))
+    if subject is not None:
+        raise CannotVerify(f"the study {name} takes no further argument, and was given {subject!r}")
+    return bool(study(show))

@@ -47,7 +47,8 @@ def load(op: Op, target: str | Callable[..., Any] | None = None) -> Target:
     if not isinstance(target, str):
         function, (name, source) = target, sources.name_of(target)
     elif target in op.targets or ":" in target:
-        function, name, source = sources.load(op.targets.get(target, target)), target, target
+        found = op.targets.get(target, target)
+        function, name, source = sources.load(found) if isinstance(found, str) else found, target, target
     else:
         known = schema.unknown(f"target of {op.name}", target, op.targets)
         raise CannotVerify(f"{known}, package.module:function or path/file.py:function")

@@ -188,10 +188,11 @@ def gemm(hidden: Tensor, split: Tensor, sums: Tensor, terms: int, tiling: Tiling
 def add_parts_kernel(
     sums: tl.tensor, logits: tl.tensor, count: tl.tensor, parts: tl.tensor, MOST: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """There are parts only for a few tiles, so `count` is small."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(sums + at, at < count)
     for part in tl.static_range(1, MOST):
-        total += tl.load(sums + part * tl.cast(count, tl.int64) + at, (at < count) & (part < parts), other=0.0)
+        total += tl.load(sums + part * count + at, (at < count) & (part < parts), other=0.0)
     tl.store(logits + at, total, at < count)
 
 

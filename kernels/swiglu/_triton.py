@@ -77,12 +77,13 @@ def _backward_tile(
     tl.store(tensors[4] + row * strides[8] + column * strides[9], d_up, mask)
 
 
-@triton.jit(do_not_specialize=["exponent"])
+@triton.jit(do_not_specialize=["across", "exponent"])
 def _swiglu(
     tensors: tl.tuple,
     strides: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
+    across: tl.tensor,
     gate_multiplier: tl.tensor,
     mantissa: tl.tensor,
     exponent: tl.tensor,
@@ -94,7 +95,6 @@ def _swiglu(
     scalars = tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32), exponent
     tile_row, tile_column = 0, tl.program_id(0)
     if rows != 1:  # known when compiling, so contiguous tensors pay for no division
-        across = tl.cdiv(tl.cast(columns, tl.int64), TILE_COLUMNS).to(tl.int32)
         tile_row, tile_column = tile_column // across, tile_column % across
     first_column = tile_column.to(tl.int64) * TILE_COLUMNS
     row = tl.cast(tile_row, tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
@@ -111,6 +111,7 @@ def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, sca
     size = _TILE_BYTES // tensors[0].element_size()
     tile_columns = size if rows == 1 or columns > size // 2 else 64
     tile_rows, tile = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
-    grid = (_host.ceil_div(rows, tile_rows) * _host.ceil_div(columns, tile_columns),)
-    arguments = tuple(tensors), tuple(strides), rows, columns, *scalars, tile, tile_rows, tile_columns
+    across = _host.ceil_div(columns, tile_columns)
+    grid = (_host.ceil_div(rows, tile_rows) * across,)
+    arguments = tuple(tensors), tuple(strides), rows, columns, across, *scalars, tile, tile_rows, tile_columns
     _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)

@@ -46,7 +46,7 @@ def _workload(model: str, tokens: int, top_k: int, experts: dict[str, Tensor]) -
         dtype="bf16",
         bytes=2 * each_expert * tensors["top_k_index"].unique().numel(),
         flops=2 * each_expert * tokens * top_k,
-        series=model,
+        series=f"tokens of {model}",
         size=tokens,
         **problem,
     )

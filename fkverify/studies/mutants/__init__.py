@@ -14,6 +14,8 @@ from fkverify.studies.mutants import usual
 from fkverify.studies.mutants.operators import Mutant, mutants
 from fkverify.studies.mutants.trial import NO_MUTANT, SURVIVED, Trials
 
+_CASES_IF_EQUIVALENT = 200
+
 
 @dataclass
 class _Equivalent:
@@ -47,10 +49,14 @@ def _false_alarms(op: str) -> set[tuple[str, ...]]:
     return set(usual.failures(op))
 
 
-def tried(trials: Trials, chosen: Sequence[Mutant]) -> Iterator[Result]:
+def tried(trials: Trials, chosen: Sequence[Mutant], most: int | None = None) -> Iterator[Result]:
+    """A mutant that is argued to be equivalent gets a few hundred cases, and not thousands."""
+    known = equivalents()
     for mutant in chosen:
         reached = trials.ops_reached(mutant)
-        verdict = trials.verdict(mutant) if reached else NO_MUTANT
+        verdict = (
+            trials.verdict(mutant, _CASES_IF_EQUIVALENT if mutant.name in known else most) if reached else NO_MUTANT
+        )
         if verdict != NO_MUTANT:
             ignored = set().union(*map(_false_alarms, reached))
             with mutant.applied():

@@ -24,7 +24,8 @@ from fkverify.judge import Judge
 from fkverify.studies.mutants.operators import Mutant
 
 NO_MUTANT, SURVIVED = "does not compile, or compiles to the same code", "survived"
-_TRIED = 60  # variants of a kernel that must compile to the same code
+_AUDITED = 8  # variants that are audited although their fp32 code is the same
+_TRIED = 40  # variants of a kernel that must compile to the same code
 
 
 def _code(kernel: Specialised) -> str:
@@ -36,8 +37,8 @@ def _code(kernel: Specialised) -> str:
 @dataclass
 class _Variant:
     kernel: Specialised
-    key: str
-    code: str
+    key: tuple[object, ...]
+    code: str = ""
 
 
 @dataclass
@@ -45,6 +46,7 @@ class _Test:
     judge: Judge
     case: Case
     variants: list[_Variant]
+    order: int
     kills: int = 0
     right: str | None = None
 
@@ -54,7 +56,7 @@ class _Test:
         data = b"".join(bits(each).contiguous().numpy().tobytes() for each in run.results.values())
         return f"{hashlib.sha256(data).hexdigest()} {type(run.error)} {run.modified} {run.spilled}"
 
-    @cached_property
+    @property
     def values(self) -> dict[str, torch.Tensor]:
         values = materialise(self.judge.op, self.case)
         return values | {name: values[name].expand(recipe.shape) for name, recipe in self.case.tensors.items()}
@@ -83,16 +85,17 @@ class Trials:
             kernels = variants.launched(judge.op, judge.target, case)
             for kernel in kernels:
                 if kernel.key() not in self._variants:
-                    self._variants[kernel.key()] = _Variant(kernel, kernel.kernel.cache_key, _code(kernel))
-            tests.append(_Test(judge, case, [self._variants[kernel.key()] for kernel in kernels]))
+                    self._variants[kernel.key()] = _Variant(kernel, kernel.key())
+            tests.append(_Test(judge, case, [self._variants[kernel.key()] for kernel in kernels], case.digest()))
         return tests
 
-    def ops_reached(self, mutant: Mutant) -> list[str]:
-        tests = self._tests
+    def _reached(self, mutant: Mutant) -> set[int]:
         with mutant.applied():
-            return sorted(
-                {t.judge.op.name for t in tests if any(v.kernel.kernel.cache_key != v.key for v in t.variants)}
-            )
+            return {id(variant) for variant in self._variants.values() if variant.kernel.key() != variant.key}
+
+    def ops_reached(self, mutant: Mutant) -> list[str]:
+        tests, reached = self._tests, self._reached(mutant)
+        return sorted({test.judge.op.name for test in tests if any(id(each) in reached for each in test.variants)})
 
     def _audit(self, mutant: Mutant, kernel: Specialised) -> str | None:
         if mutant.operator == "narrow an offset" and narrow_offsets(ttir.parse(kernel.ttir())):
@@ -102,39 +105,36 @@ class Trials:
             return "fp64"
         return None
 
-    def verdict(self, mutant: Mutant) -> str:
-        """The kind of the first finding, NO_MUTANT or SURVIVED."""
+    def _compare(self, mutant: Mutant, variant: _Variant, audit: bool) -> tuple[bool, str | None]:
+        """Whether the mutant compiles to other code, and what the audit says of it."""
+        variant.code = variant.code or _code(variant.kernel)
+        with mutant.applied():
+            changed = _code(variant.kernel) != variant.code
+            return changed, self._audit(mutant, variant.kernel) if changed or audit else None
+
+    def verdict(self, mutant: Mutant, most: int | None = None) -> str:
+        """The kind of the first finding in at most `most` cases, NO_MUTANT or SURVIVED."""
         # Cases that have caught others go first, and the rest in no order.
-        tests = sorted(self._tests, key=lambda test: (-test.kills, test.case.digest()))
-        changed: dict[int, bool] = {}
-        audited = 0
+        tests = sorted(self._tests, key=lambda test: (-test.kills, test.order))
+        reached, changed, ran = self._reached(mutant), dict[int, bool](), 0
         for test in tests:
-            with mutant.applied():
+            for variant in (each for each in test.variants if id(each) in reached and id(each) not in changed):
                 try:
-                    for variant in test.variants:
-                        if id(variant) not in changed:
-                            kernel = variant.kernel
-                            reached = kernel.kernel.cache_key != variant.key
-                            changed[id(variant)] = reached and _code(kernel) != variant.code
-                            audited += reached
-                            if audited > _TRIED and not any(changed.values()):
-                                return NO_MUTANT
-                            if (
-                                reached
-                                and (changed[id(variant)] or audited <= 8)
-                                and (found := self._audit(mutant, kernel))
-                            ):
-                                return found
+                    changed[id(variant)], found = self._compare(mutant, variant, audit=len(changed) < _AUDITED)
                 except CompilationError:
                     return NO_MUTANT
-                if not any(changed[id(variant)] for variant in test.variants):
-                    continue
-                digest = test.digest()
+                if found:
+                    return found
+            if not any(changed.values()) and len(changed) > _TRIED:
+                break
+            if not any(changed.get(id(variant)) for variant in test.variants):
+                continue
             test.right = test.right or test.digest()
-            if digest != test.right:  # the same bits as the kernel itself are right
-                with mutant.applied():
-                    problems = test.judge(test.case, test.values).problems
-                if problems:
-                    test.kills += 1
-                    return problems[0].kind
+            with mutant.applied():  # the same bits as the kernel itself are right
+                problems = test.digest() != test.right and test.judge(test.case, test.values).problems
+            if problems:
+                test.kills += 1
+                return problems[0].kind
+            if (ran := ran + 1) == most:
+                break
         return SURVIVED if any(changed.values()) else NO_MUTANT

@@ -1,0 +1,247 @@
+"""Real tensors: `capture` records an op's inputs from a running model, and `check(inputs=...)` reads them.
+
+A capture is a safetensors file. Its tensors are named `<call>.<argument>`, or just `<argument>` if there is one call.
+Its metadata has `fkverify`: JSON with `format`, `op` and `options`. A `.pt` file holds a dict with the same names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fkverify import dtypes, ops, profiles, regimes, schema, targets
+from fkverify.budgets import require_known_format
+from fkverify.cases import Case, Recipe
+from fkverify.errors import CannotVerify
+from fkverify.generate import Space
+from fkverify.op import Op
+
+FORMAT = 1
+
+
+@dataclass
+class _Header:
+    format: int = FORMAT
+    op: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class Recorder:
+    """What `capture` gives. Call it with the op's own arguments, or `wrap` a function that takes them."""
+
+    def __init__(self, op: Op, given: dict[str, Any], calls: int) -> None:
+        self.op, self._most, self.tensors = op, calls, dict[str, list[Tensor]](defaultdict(list))
+        self._names = (*op.inputs, *op.tensor_options)
+        self._require_known(given)
+        self.options = {name: value for name, value in given.items() if name not in self._names}
+        self._fixed = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+
+    def _require_known(self, given: dict[str, Any]) -> None:
+        for name, value in given.items():
+            if name not in (*self._names, *self.op.options):
+                raise CannotVerify(
+                    schema.unknown(f"argument of {self.op.name}", name, [*self.op.inputs, *self.op.options])
+                )
+            if name not in self._names and not isinstance(value, bool | int | float | str | None):
+                raise CannotVerify(f"the option {name} must be a number, text or None, not {type(value).__name__}")
+
+    def keep(self, name: str, value: Any) -> None:
+        value = value[0] if isinstance(value, tuple) else value
+        if not isinstance(value, Tensor):
+            raise CannotVerify(f"{name} must be a tensor, not {type(value).__name__}")
+        if len(self.tensors.setdefault(name, [])) < self._most:  # a copy: the model may go on to overwrite it
+            self.tensors[name].append(value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip([*self.op.inputs, *self.op.options], args, strict=False)) | kwargs
+        self._require_known(given)
+        for name, value in given.items():
+            if name in self._names:
+                if value is not None:
+                    self.keep(name, value)
+            elif self.options.setdefault(name, value) != value:
+                raise CannotVerify(
+                    f"a capture holds one set of options, and {name} went from {self.options[name]} to {value}"
+                )
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def recording(*args: Any, **kwargs: Any) -> Any:
+            self(*args, **{name: value for name, value in kwargs.items() if name in (*self._names, *self.op.options)})
+            return function(*args, **kwargs)
+
+        return recording
+
+    def whole_calls(self) -> int:
+        return min(
+            (len(self.tensors.get(name, ())) for name in {*self.op.inputs, *self.tensors} - set(self._fixed)), default=1
+        )
+
+    def save(self, path: Path) -> None:
+        calls = range(self.whole_calls())
+        tensors = {f"{call}.{name}": values[call] for name, values in self.tensors.items() for call in calls}
+        tensors |= {name: value.detach().cpu().contiguous().clone() for name, value in self._fixed.items()}
+        header = json.dumps(schema.encode(_Header(FORMAT, self.op.name, self.options)))
+        schema.write_bytes(path, safetensors.torch.save(tensors, {"fkverify": header}))
+
+
+@contextlib.contextmanager
+def capture(op: str | Op, file: str | os.PathLike[str], /, *, calls: int = 8, **arguments: Any) -> Iterator[Recorder]:
+    """Records the inputs of the op's first `calls` calls within this block into a safetensors `file`.
+
+    Each keyword is one of the op's arguments: a module (or several) whose output it is, a tensor that all calls share,
+    or an option's value. What was recorded is saved even if the block raises.
+    """
+    recorder, path = Recorder(ops.load(op), arguments, calls), Path(file)
+    schema.require_writable(path)
+    with contextlib.ExitStack() as stack:
+        for name, source in arguments.items():
+            if name in recorder.options or isinstance(source, Tensor | None):
+                continue
+            for module in source if isinstance(source, list | tuple) else [source]:
+                if not isinstance(module, torch.nn.Module):
+                    raise CannotVerify(
+                        f"{name} must be a tensor or the module that gives it, not {type(module).__name__}"
+                    )
+                stack.enter_context(
+                    module.register_forward_hook(lambda _, args, out, name=name: recorder.keep(name, out))
+                )
+        try:
+            yield recorder
+        finally:
+            if recorder.whole_calls():
+                recorder.save(path)
+    if not recorder.whole_calls():
+        missing = [name for name in recorder.op.inputs if name not in (*recorder.tensors, *recorder._fixed)]
+        raise CannotVerify(f"nothing was captured: the block gave no {', '.join(missing) or 'whole call'}")
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], _Header]:
+    if not path.is_file():
+        raise CannotVerify(f"cannot read {path}: there is no such file")
+    try:
+        if path.suffix.lower() in (".pt", ".pth"):
+            stored, header = torch.load(path, map_location="cpu", weights_only=True), {}
+        else:
+            with safetensors.safe_open(path, "pt") as file:
+                stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                header = json.loads((file.metadata() or {}).get("fkverify", "{}"))
+    except Exception as error:
+        why = "it holds more than tensors, or is damaged" if "weights_only" in str(error) else f"it is damaged: {error}"
+        raise CannotVerify(
+            f"cannot read {path} as {'a .pt' if '.pt' in path.suffix else 'a safetensors'} file: {why[:200]}"
+        ) from None
+    if not isinstance(stored, dict) or not all(isinstance(name, str) for name in stored):
+        raise CannotVerify(f"{path} must hold a dict of tensors by name, and holds a {type(stored).__name__}")
+    require_known_format(header, path, FORMAT)
+    decoded = schema.decode(_Header, header, str(path))
+    decoded.options |= {
+        name: value for name, value in stored.items() if isinstance(value, bool | int | float | str | None)
+    }
+    return {name: value.detach() for name, value in stored.items() if isinstance(value, Tensor)}, decoded
+
+
+def values(case: Case) -> dict[str, Tensor]:
+    """The tensors of a case that `cases` made."""
+    assert case.file is not None
+    stored = _read(Path(case.file))[0]
+    found = {name: stored.get(recipe.values.removeprefix("captured ")) for name, recipe in case.tensors.items()}
+    if any(each is None for each in found.values()) or _checksum(found) != case.seed:  # type: ignore[arg-type]
+        raise CannotVerify(f"{case.file} has changed since this case was made")
+    return {
+        name: each.reshape(case.tensors[name].shape).to(regimes.torch_dtype(case.tensors[name].dtype)).contiguous()
+        for name, each in found.items()
+        if each is not None
+    }
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    parts = (each.contiguous().flatten().view(torch.uint8).numpy() for each in tensors.values())
+    return functools.reduce(lambda value, part: zlib.crc32(part, value), parts, 0)  # type: ignore[arg-type]
+
+
+def _case(
+    op: Op, path: Path, keys: dict[str, str], stored: dict[str, Tensor], options: dict[str, Any], dtype: str
+) -> Case:
+    """Tensors take the ranks of the op's usual case, and `dtype` wherever that case has it."""
+    space = Space(op, tuple(op.options), dtype, profiles.load("quick"), 0)
+    usual, recipes = space.case(space.usual(space.option_combinations()[-1])).tensors, {}
+    for name, key in keys.items():
+        tensor, like = stored[key], usual[name]
+        if (
+            tensor.is_floating_point() != (like.dtype != "int64")
+            or tensor.is_complex()
+            or tensor.layout != torch.strided
+        ):
+            raise CannotVerify(
+                f"{path}: {key} has dtype {tensor.dtype}, and {op.name} needs {'integers' if like.dtype == 'int64' else 'floats'}"
+            )
+        tensor = tensor.flatten(0, -len(like.shape)) if tensor.dim() > len(like.shape) > 0 else tensor
+        recipes[name] = Recipe.of(list(tensor.shape), like.dtype, f"captured {key}")
+    case = Case(
+        op.name,
+        dtype,
+        recipes,
+        {},
+        options,
+        list(op.differentiable),
+        _checksum({name: stored[key] for name, key in keys.items()}),
+        file=str(path),
+    )
+    tensors = values(case)
+    try:  # plain PyTorch on the CPU finds the results' shapes, and what is wrong with the inputs
+        plain = targets.load(op, "torch").function
+        results = plain(
+            *(tensors[name] for name in op.inputs),
+            **{**op.options, **options, **{n: tensors[n] for n in op.tensor_options if n in tensors}},
+        )
+    except Exception as error:
+        shapes = ", ".join(f"{keys[name]} {recipe.shape}" for name, recipe in recipes.items())
+        raise CannotVerify(f"{path}: {op.name} cannot take {shapes}: {error}") from None
+    for name, result in zip(op.outputs, results if isinstance(results, tuple | list) else [results], strict=True):
+        case.upstream[name] = Recipe.of(list(result.shape), dtype, "normal" if result.dim() else "ones")
+    return case
+
+
+def cases(op: Op, file: str | os.PathLike[str], wanted: list[str] | None, named: tuple[str, ...]) -> list[Case]:
+    """One for each call in the file, in its own dtype or in each that is `wanted`. `named` are the target's options."""
+    path = Path(file)
+    stored, header = _read(path)
+    if header.op not in ("", op.name):
+        raise CannotVerify(f"{path} is a capture of {header.op}, not of {op.name}")
+    for name in header.options:
+        if name not in op.options:
+            raise CannotVerify(f"{path}: {schema.unknown(f'option of {op.name}', name, op.options)}")
+    options = {name: value for name, value in header.options.items() if value != op.options[name] or name in named}
+    found = []
+    for call in sorted({key.rpartition(".")[0] for key in stored} - {""}, key=lambda each: (len(each), each)) or [""]:
+        names = (*op.inputs, *op.tensor_options)
+        keys = {name: key for name in names for key in (name, f"{call}.{name}") if key in stored}
+        if missing := [f"{call}.{name}".lstrip(".") for name in op.inputs if name not in keys]:
+            raise CannotVerify(
+                f"{path} has no tensor {missing[0]!r}, which {op.name} needs; it has {', '.join(list(stored)[:12]) or 'none'}"
+            )
+        if unnamed := [name for name in (*options, *keys) if name in op.options and name not in named]:
+            raise CannotVerify(f"{path} sets {unnamed[0]}, which the target's signature does not name")
+        if op.pairwise and len({stored[keys[name]].shape for name in op.inputs}) > 1:
+            raise CannotVerify(f"{path}: {' and '.join(keys.values())} must have one shape")
+        own = next(
+            (dtypes.short_name(stored[key].dtype) for key in keys.values() if stored[key].is_floating_point()), "fp32"
+        )
+        if wanted is None and own not in op.dtypes:
+            raise CannotVerify(f"{path} is in {own}: choose one of {', '.join(op.dtypes)} with --dtype")
+        found += [_case(op, path, keys, stored, options, dtype) for dtype in wanted or [own]]
+    return found

@@ -1,0 +1,149 @@
+"""Three correct versions of each op, which share no code with our kernels or the references.
+
+Each computes in fp32 or better and rounds once, so `strict` must pass them all.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Sum = Callable[[Tensor], Tensor]  # over the last dimension
+
+
+def _chain(terms: Tensor) -> Tensor:
+    """One term after another, last to first. NumPy, unlike torch, keeps a running sum in the terms' own precision."""
+    plain = terms.detach().flip(-1).cpu().numpy()
+    with np.errstate(all="ignore"):
+        value = torch.as_tensor(plain.cumsum(-1)[..., -1:].sum(-1), device=terms.device)
+    return _WithValue.apply(terms.sum(-1), value)
+
+
+class _WithValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, differentiable: Tensor, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return upstream, None
+
+
+def _lanes(terms: Tensor) -> Tensor:
+    """A chain in each of 32 interleaved lanes, as a warp would, and then a tree."""
+    padded = F.pad(terms, (0, -terms.shape[-1] % 32))
+    return _chain(padded.unflatten(-1, (padded.shape[-1] // 32, 32)).mT).sum(-1)
+
+
+def _tree(terms: Tensor) -> Tensor:
+    return terms.sum(-1)
+
+
+def _product(total: Sum, a: Tensor, b: Tensor) -> Tensor:
+    if total is _tree or not len(a):
+        return a @ b.T
+    value = torch.stack([total(row * b.detach()) for row in a.detach()])
+    return _WithValue.apply(a @ b.T, value)
+
+
+def _sigmoid(x: Tensor, by_sign: bool) -> Tensor:
+    if not by_sign:
+        return torch.sigmoid(x)
+    e = torch.exp2(torch.where(x < 0, x, -x) * math.log2(math.e))
+    return torch.where(x < 0, e, 1.0) / (1 + e)
+
+
+class Version:
+    """`total` is its order of summation, and `other_form` picks the second of two stable formulas."""
+
+    def __init__(self, dtype: torch.dtype, total: Sum, other_form: bool) -> None:
+        self.dtype, self.total, self.other_form = dtype, total, other_form
+
+    def swiglu(self, gate: Tensor, up: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
+        x, wide_up = gate.to(self.dtype) * gate_multiplier, up.to(self.dtype)
+        if not self.other_form:
+            return (F.silu(x) * wide_up * down_multiplier).to(gate.dtype)
+        plain, factor = x.detach(), wide_up * down_multiplier
+        s, rest = _sigmoid(plain, True), _sigmoid(-plain, True)
+        with_its_gradients = x * (s * (1 + plain * rest)) * factor.detach() + factor * (s * plain)
+        out = _WithValue.apply(with_its_gradients, factor.detach() * (s * plain))
+        return out.to(gate.dtype)
+
+    def cross_entropy(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        lse_square_scale: float = 0.0,
+    ) -> Tensor:
+        counted = target != ignore_index
+        z, at = logits.to(self.dtype)[counted], target[counted, None]
+        z = z if softcap is None else softcap * torch.tanh(z / softcap)
+        weights = torch.ones(z.shape[1], dtype=self.dtype, device=z.device) if weight is None else weight.to(self.dtype)
+        top, leader = z.detach().max(1, keepdim=True)
+        terms = torch.exp2((z - top) * math.log2(math.e)) if self.other_form else torch.exp(z - top)
+        log_sum = torch.log1p(self.total(terms.scatter(1, leader, terms.gather(1, leader) - 1)))[:, None]
+        own = weights[at[:, 0]]
+        loss = (1 - label_smoothing) * own * (top - z.gather(1, at) + log_sum)[:, 0]
+        if label_smoothing:
+            loss = loss + self.total(label_smoothing / z.shape[1] * weights * (top - z + log_sum))
+        z_loss = lse_square_scale * (top + log_sum)[:, 0].square() if lse_square_scale else torch.zeros_like(loss)
+        if reduction == "none":
+            return loss.new_zeros(len(target)).masked_scatter(counted, loss + z_loss).float()
+        if reduction == "sum" or not len(loss):
+            return (loss.sum() + z_loss.sum()).float()
+        return (loss.sum() / own.sum() + z_loss.mean()).float()
+
+    def router_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return _product(self.total, hidden.to(self.dtype), weight.to(self.dtype)).float()
+
+    def route(
+        self, logits: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = True, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        x = logits.to(self.dtype)
+        terms = torch.exp(x - x.detach().amax(1, keepdim=True))
+        scores = _sigmoid(x, self.other_form) if scoring == "sigmoid" else terms / self.total(terms)[:, None]
+        key = (x if self.other_form else scores) if bias is None else scores + bias
+        indices = key.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = scores.gather(1, indices)
+        return (weights / self.total(weights)[:, None] if renormalize else weights).float(), indices
+
+    def _activations(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
+        gate, up = (_product(self.total, x.to(self.dtype), each.to(self.dtype)) for each in (w_gate, w_up))
+        return gate * _sigmoid(gate, self.other_form) * up
+
+    def gate_up(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
+        return self._activations(x, w_gate, w_up).to(x.dtype)
+
+    def moe(
+        self, x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
+        outputs = x.new_zeros((*top_k_index.shape, x.shape[1]), dtype=self.dtype)
+        for expert in top_k_index.unique().tolist():
+            token, k = (top_k_index == expert).nonzero(as_tuple=True)
+            activations = self._activations(x[token], *gate_up_proj[expert].chunk(2))
+            stored = activations.to(x.dtype).to(self.dtype) if self.dtype == torch.float32 else activations
+            outputs[token, k] = _product(self.total, stored, down_proj[expert].to(self.dtype))
+        return self.total((outputs * top_k_weights[..., None]).mT).to(x.dtype)
+
+
+@functools.cache
+def versions(op: str) -> dict[str, Callable[..., Any]]:
+    # 262144 terms in one chain are past what `strict` admits of a sum of one sign, and no kernel adds them so.
+    longest = _tree if op == "cross_entropy" else _chain
+    return {
+        "float64, rounded once": getattr(Version(torch.float64, _tree, False), op),
+        "fp32, plain formula": getattr(Version(torch.float32, longest, False), op),
+        "fp32, other formula, 32 lanes": getattr(Version(torch.float32, _lanes, True), op),
+    }

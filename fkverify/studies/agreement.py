@@ -1,0 +1,64 @@
+"""Does emulation say what a GPU says? The `quick` cases of our Triton kernels and of Liger's, on both."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections import Counter
+
+from fkverify import budgets, devices, ops, profiles, targets, text
+from fkverify.arena import POISONS, bits
+from fkverify.cases import FAR
+from fkverify.errors import CannotVerify
+from fkverify.execution import execute, materialise
+from fkverify.generate import Space
+from fkverify.judge import Judge
+from fkverify.op import Op
+from fkverify.studies import Show, chosen_ops
+
+
+def compare(op: Op, name: str, dtype: str, show: Show) -> Counter[str]:
+    counts, places = Counter[str](), (devices.load("cuda"), devices.load("cpu"))
+    target = targets.load(op, name)
+    budget, space = (
+        budgets.load("ours" if target.ours else "strict"),
+        Space(op, target.options, dtype, profiles.load("quick"), 0),
+    )
+    for case in (space.case(choice) for choice in space.choices() if FAR not in choice.values()):
+        values, passed, results = materialise(op, case), [], []
+        for device in places:
+            with device.active():
+                passed.append(not Judge(op, target, budget, device)(case, values).problems)
+                there = {key: each.to(device.torch) for key, each in values.items()}
+                results.append(execute(op, target, case, there, device, POISONS[0]).results)
+        counts.update(cases=1, agree=passed[0] == passed[1], failing=not passed[0])
+        if passed[0] != passed[1]:
+            show(
+                f"{op.name} {name} {dtype} passes only {'on the GPU' if passed[0] else 'in emulation'}: {case.describe()}"
+            )
+        for key in results[0].keys() & results[1].keys():
+            real, emulated = results[0][key].cpu(), results[1][key]
+            same = (bits(real) == bits(emulated)) | (real.isnan() & emulated.isnan())
+            counts.update({f"all {real.element_size()}": same.numel(), f"same {real.element_size()}": int(same.sum())})
+    return counts
+
+
+def line(op: str, target: str, counts: Counter[str]) -> list[str]:
+    shares = [
+        f"{counts[f'same {size}'] / counts[f'all {size}']:.3%}" if counts[f"all {size}"] else "-" for size in (2, 4)
+    ]
+    return [op, target, *(str(counts[key]) for key in ("cases", "failing", "agree")), *shares]
+
+
+def study(op: str | None, show: Show) -> bool:
+    if devices.load().torch.type != "cuda":
+        raise CannotVerify("comparing emulation with a GPU needs one")
+    lines, total = [], Counter[str]()
+    for declared in map(ops.load, chosen_ops(op)):
+        has_peer = declared.name in ("swiglu", "cross_entropy") and importlib.util.find_spec("liger_kernel")
+        for name in ("triton", "liger") if has_peer else ("triton",):
+            counts = sum((compare(declared, name, dtype, show) for dtype in declared.dtypes), Counter[str]())
+            lines.append(line(declared.name, name, counts))
+            total += counts
+    header = "op", "target", "cases", "failing", "same verdict", "same 16-bit outputs", "same fp32 outputs"
+    show(text.table(header, [*lines, line("all", "", total)], left=2))
+    return total["agree"] == total["cases"]

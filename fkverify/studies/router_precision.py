@@ -1,0 +1,74 @@
+"""What each way of computing the router's logits costs in error, in time, and in tokens sent to other experts.
+
+It writes router-precision.svg. Without a GPU it takes fewer tokens, emulated, and gives no times.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fkverify import devices, text
+from fkverify.benchmarks import plots, timing
+from fkverify.benchmarks.suites import router_logits as suite
+from fkverify.studies import Show
+from fkverify.studies._kernels import plain_product
+
+_TOP_K = 8
+
+
+def _methods(hidden: Tensor, weight: Tensor) -> dict[str, Callable[[], Tensor]]:
+    narrow = weight.bfloat16()
+    rounded = ((weight.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    two, three = (suite.split_once(weight, terms) for terms in (2, 3))
+    three_in_one = torch.cat(
+        [high := weight.bfloat16(), low := (weight - high).bfloat16(), (weight - high - low).bfloat16()], 1
+    )
+    return {
+        "bf16": lambda: hidden @ narrow.T,
+        "TF32, truncated": lambda: plain_product(hidden, weight),
+        "TF32, rounded": partial(suite.cublas, "tf32", hidden, weight)
+        if hidden.is_cuda
+        else lambda: plain_product(hidden, rounded),
+        "two terms, one accumulator": lambda: plain_product(hidden, three_in_one[:, : 2 * suite.HIDDEN]),
+        "three terms, one accumulator": lambda: plain_product(hidden, three_in_one),
+        "two terms (ours)": partial(two, hidden, weight),
+        "three terms (ours)": partial(three, hidden, weight),
+        "fp32": partial(suite.cublas, "ieee", hidden, weight),
+    }
+
+
+def study(show: Show) -> bool:
+    where = devices.load()
+    on_gpu = where.torch.type == "cuda"
+    torch.manual_seed(0)
+    hidden, weight = suite.inputs(16384 if on_gpu else 17, where.torch).values()
+    exact = hidden.double() @ weight.double().T
+    right, lines, errors = exact.topk(_TOP_K).indices.sort().values, [], {}
+    with where.active(), torch.no_grad():
+        methods = _methods(hidden, weight)
+        results = {name: method() for name, method in methods.items()}
+        timings = (
+            timing.interleaved([timing.Timed(each) for each in methods.values()], warm_cache=True) if on_gpu else []
+        )
+    times = dict(zip(methods, (each.gpu_us for each in timings), strict=False))
+    for name, got in results.items():
+        error = (got - exact) / exact.square().mean().sqrt()
+        errors[name] = float(error.square().mean().sqrt())
+        moved = (got.topk(_TOP_K).indices.sort().values != right).any(1).double().mean()
+        figures = error.abs().max(), errors[name], (error * exact.sign()).mean()
+        lines.append([name, *(f"{float(each):.1e}" for each in figures), text.number(times.get(name)), f"{moved:.3%}"])
+    show(
+        f"{len(hidden)} tokens, {suite.EXPERTS} experts, hidden size {suite.HIDDEN}, {where.label}; errors relative to the logits' RMS"
+    )
+    show(text.table(("method", "max", "RMS", "bias", "us", f"other top {_TOP_K}"), lines, left=1))
+    if on_gpu:
+        points = {name: (times[name], errors[name]) for name in methods}
+        plots.speed_against_error(
+            {f"router logits, {len(hidden)} tokens, {where.label}": points}, Path("router-precision.svg")
+        )
+    return errors["three terms (ours)"] < errors["two terms (ours)"] < errors["TF32, rounded"] / 70

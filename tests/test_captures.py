@@ -1,0 +1,82 @@
+import pytest
+import safetensors.torch
+import torch
+
+import fkverify
+from fkverify import CannotVerify, Run
+from fkverify.targets import pytorch
+
+
+@pytest.fixture
+def captured(tmp_path):
+    torch.manual_seed(0)
+    gate, up = (torch.nn.Linear(8, 40, dtype=torch.bfloat16) for _ in range(2))
+    with fkverify.capture("swiglu", tmp_path / "mlp.safetensors", gate=gate, up=up, gate_multiplier=0.7, calls=2):
+        for rows in (3, 5, 7):
+            x = torch.randn(2, rows, 8, dtype=torch.bfloat16)
+            gate(x).zero_(), up(x)  # what the model does with them later must not matter
+    return tmp_path / "mlp.safetensors"
+
+
+def test_a_capture_is_checked_and_replayed(captured, command, tmp_path):
+    run = fkverify.check("swiglu", inputs=captured)
+    assert run.ok and [(row.dtype, row.elements) for row in run.rows] == [("bf16", 2 * 8 * 40)] * 3
+    assert run.rows[0].worst.case.options["gate_multiplier"] == 0.7 and run.rows[0].max_ulp > 0.4
+    code, out, _ = command("check", "swiglu", "torch", "--inputs", captured, "--json", tmp_path / "run.json")
+    assert code == 1 and "captured 0.gate" in out
+    assert len(fkverify.replay(tmp_path / "run.json").findings) == len(Run.load(tmp_path / "run.json").findings)
+    safetensors.torch.save_file({"0.gate": torch.ones(6, 40), "0.up": torch.ones(6, 40)}, captured)
+    assert "has changed since" in command("replay", tmp_path / "run.json")[2]
+
+
+def test_a_wrapped_function_is_recorded_even_if_the_block_fails(tmp_path):
+    with pytest.raises(ZeroDivisionError), fkverify.capture("cross_entropy", tmp_path / "loss.safetensors") as record:
+        record.wrap(pytorch.cross_entropy)(torch.randn(4, 9), torch.tensor([1, 2, -100, 8]), torch.rand(9), softcap=5.0)
+        raise ZeroDivisionError
+    run = fkverify.check("cross_entropy", inputs=tmp_path / "loss.safetensors", dtypes=["fp16", "fp32"])
+    assert run.ok and {row.dtype for row in run.rows} == {"fp16", "fp32"} and "weight" in run.rows[0].worst.case.tensors
+    with pytest.raises(CannotVerify, match="sets softcap, which the target's signature does not name"):
+        fkverify.check("cross_entropy", lambda x, t: x, inputs=tmp_path / "loss.safetensors")
+
+
+def test_capturing_nothing_is_an_error(tmp_path):
+    with pytest.raises(CannotVerify, match="gave no gate, up"), fkverify.capture("swiglu", tmp_path / "x"):
+        pass
+    assert not (tmp_path / "x").exists()
+
+
+def test_a_pt_file_with_an_option(tmp_path):
+    torch.save({"logits": torch.randn(2, 3, 8), "top_k": 2}, tmp_path / "route.pt")
+    assert fkverify.check("route", inputs=tmp_path / "route.pt").rows[0].elements == 12
+
+
+class Code:
+    def __reduce__(self):
+        return print, ("it ran",)
+
+
+LOGITS = torch.ones(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({"logits": LOGITS}, "has no tensor 'target', which cross_entropy needs; it has logits"),
+        ({"logits": LOGITS, "target": torch.tensor([0, 3])}, "cannot take logits [2, 3], target [2]: Target 3"),
+        ({"logits": LOGITS, "target": torch.ones(2)}, "needs integers"),
+        ({"logits": LOGITS.double(), "target": torch.tensor([0, 1])}, "is in fp64"),
+        ({"logits": LOGITS, "target": torch.tensor([0, 1]), "softcpa": 1.0}, "did you mean 'softcap'"),
+        ({"logits": Code()}, "more than tensors"),
+        (LOGITS, "must hold a dict"),
+    ],
+)
+def test_a_bad_file(tmp_path, command, content, words):
+    torch.save(content, tmp_path / "inputs.pt")
+    code, out, error = command("check", "cross_entropy", "--inputs", tmp_path / "inputs.pt")
+    assert code == 2 and words in error and "it ran" not in out
+
+
+def test_a_cut_off_file_or_another_op(captured, command):
+    assert "is a capture of swiglu, not of route" in command("check", "route", "--inputs", captured)[2]
+    captured.write_bytes(captured.read_bytes()[:-9])
+    assert "it is damaged" in command("check", "swiglu", "--inputs", captured)[2]
