@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -81,10 +82,12 @@ def _interleaved(contenders: Sequence[Timed], warm_cache: bool) -> list[Timing]:
     calls = _GRAPH_CALLS if warm_cache else 1
     launchers = [_as_graph(timed, calls) if warm_cache else timed.call for timed in contenders]
     flush = torch.zeros(1 if warm_cache else _CACHE_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    rounds = max(7, min(51, int(_SECONDS_EACH * 1e6 / calls / statistics.median(wall for _, wall, _ in host))))
+    rounds = max(21, min(51, int(_SECONDS_EACH * 1e6 / calls / statistics.median(wall for _, wall, _ in host))))
     events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in contenders]
+    turns, order = list(zip(contenders, launchers, host, events, strict=True)), random.Random(0)
     for _ in range(rounds):
-        for timed, launch, (host_us, _, _), samples in zip(contenders, launchers, host, events, strict=True):
+        order.shuffle(turns)  # at its power limit, a GPU's clock depends on what ran just before
+        for timed, launch, (host_us, _, _), samples in turns:
             timed.restore()
             flush.max()  # a read, which leaves the cache no dirty lines for the kernel to write back
             torch.cuda._sleep(int(min(2 * host_us + 50, 3000) * _CYCLES_PER_US))  # so that the host gets ahead

@@ -184,14 +184,20 @@ def entry_gradient(z: tl.tensor, base: tl.tensor, all_n: tl.tensor, factor: tl.t
 
 
 @triton.jit
-def coarse_entry_gradient(z: tl.tensor, base: tl.tensor, all_n: tl.tensor, factor: tl.tensor) -> tl.tensor:
+def coarse_entry_gradient(
+    z: tl.tensor, base: tl.tensor, all_n: tl.tensor, factor: tl.tensor, share: tl.tensor
+) -> tl.tensor:
     """`entry_gradient` in half the instructions, for a result that goes straight into 16 bits.
 
-    The whole row has one exponent, into which the factor's is moved, so that only what bf16 rounds to 0 is flushed.
-    The argument is then the result's own exponent plus 10, and is rounded twice. That costs 0.0014 ULP at the ends of
-    bf16's range, and 0.003 ULP in fp16's.
+    The whole row has one exponent, so the exponential's argument is large, and its two roundings cost up to 0.003 ULP.
+    Part of the factor's exponent moves into it: enough that only what bf16 rounds to 0 is flushed or, if a `share` of
+    the smoothing will be subtracted, so that the argument is small wherever that cancels.
     """
-    moved = tl.minimum(split_exponent(factor)[1], 100) + 10
+    exponent = split_exponent(factor)[1]
+    if share is None:
+        moved = tl.minimum(exponent, 100) + 10
+    else:
+        moved = tl.minimum(tl.maximum(exponent - tl.maximum(split_exponent(share)[1], -120), 0), 100)
     return exp_over_power(z - base, all_n - moved.to(tl.float32)) * times_power(factor, -moved)
 
 

@@ -16,6 +16,7 @@ _FEW_ROWS = 256  # below this, one program a row would leave much of the GPU idl
 _PARTS = 16
 _ROWS_PER_PROGRAM = 128
 _AHEAD = 0
+_KEEP = False
 
 
 def state_size(rows: int) -> int:
@@ -40,7 +41,7 @@ def fused_tiling(architecture: str, classes: int, element_size: int) -> tuple[in
     if architecture != "sm_90":
         return 1, 16, 4
     needed = _host.ceil_div(classes, 16384 if element_size == 2 else 4096)
-    return min(_triton.MOST_PARTS.value, 1 << (needed - 1).bit_length()), 4, 4
+    return min(_triton.MOST_PARTS.value, 1 << (needed - 1).bit_length()), *((8, 2) if element_size == 2 else (4, 4))
 
 
 class Problem(NamedTuple):
@@ -62,11 +63,13 @@ class Problem(NamedTuple):
     def smoothing_weight(self) -> Tensor | None:
         return self.weight if self.options.label_smoothing else None
 
-    def tiling(self, warps: int, steps: int) -> tuple[Any, int]:
+    def tiling(self, warps: int, steps: int, keep: bool = False) -> tuple[Any, int]:
         """The kernels' SHAPE (loads a thread, threads, elements a load, whether to smooth), and its warps."""
         warps = 1 if self.logits.shape[1] <= _NARROW else warps
         lanes = warps * (64 if _host.architecture(self.logits).startswith("gfx") else 32)
-        return _host.constant(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0), warps
+        return _host.constant(
+            steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0, keep
+        ), warps
 
     def row_tiling(self) -> tuple[Any, int]:
         return self.tiling(row_warps(_host.architecture(self.logits), self.logits.element_size()), 2)
@@ -122,11 +125,11 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
     _reduce(problem, state, None)  # this also checks the targets, before any logit is overwritten
     if rows:
         count, *sizes = fused_tiling(_host.architecture(state), problem.logits.shape[1], problem.logits.element_size())
-        shape, warps = problem.tiling(*sizes)
+        shape, warps = problem.tiling(*sizes, _KEEP)
         meeting: tuple[Any, ...] = None, None, count
         if count > 1:
             meeting = (
-                state.new_empty(_triton.PART_FIELDS.value * rows * count),
+                state.new_empty(_triton.PART_FIELDS.value * _triton.SLOTS.value),
                 state.new_zeros(rows, dtype=torch.int32),
                 count,
             )

@@ -12,7 +12,8 @@ from fkverify.kernels.cross_entropy import _formulas as formulas
 HEADER = tl.constexpr(2)
 PLANES = tl.constexpr(11)
 _LOSS, _Z_LOSS, _TARGET_LOGIT, _RECORD = (tl.constexpr(plane) for plane in range(4))
-PART_FIELDS, MOST_PARTS = tl.constexpr(6), tl.constexpr(32)
+PART_FIELDS, MOST_PARTS = tl.constexpr(6), tl.constexpr(64)
+SLOTS = tl.constexpr(4096)  # in which the fused kernel's programs leave their scans: more than a GPU holds at once
 
 
 @triton.jit
@@ -76,12 +77,21 @@ def _share(weights: tl.tensor, column: tl.tensor, inside: tl.tensor, smoothing: 
 
 
 @triton.jit
-def _read(pointers: tl.tensor, first: tl.tensor, inside: tl.tensor, row: tl.tuple, SMOOTH: tl.constexpr) -> tl.tuple:
+def _read(
+    pointers: tl.tensor,
+    first: tl.tensor,
+    inside: tl.tensor,
+    row: tl.tuple,
+    SMOOTH: tl.constexpr,
+    KEEP: tl.constexpr = False,
+) -> tl.tuple:
     """A tile for `absorb`, from vectors that start at the columns `first`."""
     target, base, weights, cap, smoothing = row
     within = tl.arange(0, pointers.shape[1])[None, :]
     # The padding is set after the cap, which would make -inf finite.
-    z = formulas.capped(tl.load(pointers, inside, other=0.0), cap)[0] - tl.where(inside, base, float("inf"))
+    z = formulas.capped(tl.load(pointers, inside, other=0.0, eviction_policy="evict_last" if KEEP else ""), cap)[
+        0
+    ] - tl.where(inside, base, float("inf"))
     return z, inside, within == target - first, _share(weights, first + within, inside, smoothing) if SMOOTH else 0.0
 
 
@@ -111,7 +121,7 @@ def _scan_row(
             for load in tl.static_range(LOADS):
                 index = offset + (load * SHAPE[1] + lane) * SHAPE[2]
                 pointers = logits + start + (index.to(tl.int64) + tl.arange(0, SHAPE[2])[None, :]) * step
-                tiles += (_read(pointers, head + index, index < length, row, SMOOTH),)
+                tiles += (_read(pointers, head + index, index < length, row, SMOOTH, SHAPE[4]),)
             lanes = formulas.absorb(lanes, tiles, SMOOTH)
         if (part == 0) & (length < classes):
             column = _edge_columns(lane, head, length)
@@ -141,10 +151,11 @@ def _gradient(
     gradient = tl.zeros(stored.shape, tl.float32)
     if counted:
         z, slope = formulas.capped(stored, cap)
-        if SMOOTH or stored.dtype == tl.float32:  # the smoothing may cancel all but the last bits
+        if stored.dtype == tl.float32 or (SMOOTH and weights is not None):
             gradient = formulas.entry_gradient(z, base, all_n, factor)
         else:
-            gradient = formulas.coarse_entry_gradient(z, base, all_n, factor)
+            share = upstream * smoothing[0] * smoothing[2] if SMOOTH else None
+            gradient = formulas.coarse_entry_gradient(z, base, all_n, factor, share)
         if SMOOTH:
             gradient = tl.fma(-upstream * smoothing[0], _share(weights, column, inside, smoothing), gradient)
         gradient *= slope
@@ -378,24 +389,38 @@ def _prefetch(row: tl.tensor, classes: tl.tensor, part: tl.tensor, count: tl.ten
 
 
 @triton.jit
-def _meet(scan: tl.tuple, parts: tl.tensor, arrivals: tl.tensor, part: tl.tensor, count: tl.tensor) -> tl.tuple:
+def _vacated(arrivals: tl.tensor, row: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Whether the row that last had this one's slots is done with them: each of its programs has counted twice."""
+    earlier = row - SLOTS // count
+    return tl.load(arrivals + earlier, earlier >= 0, other=2 * count, volatile=True) == 2 * count
+
+
+@triton.jit
+def _meet(scan: tl.tuple, slots: tl.tensor, arrivals: tl.tensor, place: tl.tuple, vacated: tl.tensor) -> tl.tuple:
     """Waits for the scans of a row's other programs, and joins them in a fixed order.
 
-    A GPU starts programs in the order of their numbers, so the neighbours that this waits for need no other to end.
+    A GPU starts programs in the order of their numbers, so those that this waits for need no later one to end.
     """
+    row, part, count = place
+    while not vacated:
+        vacated = _vacated(arrivals, row, count)
+    parts = slots + row * count % SLOTS * PART_FIELDS
     for field in tl.static_range(PART_FIELDS):
         tl.store(parts + field * count + part, scan[field])
     tl.debug_barrier()
-    arrived = tl.atomic_add(arrivals, 1, sem="acq_rel") + 1
+    arrived = tl.atomic_add(arrivals + row, 1, sem="acq_rel") + 1
     while arrived < count:
-        arrived = tl.atomic_add(arrivals, 0, sem="acquire")
+        arrived = tl.atomic_add(arrivals + row, 0, sem="acquire")
     other = tl.arange(0, MOST_PARTS)[None, :]  # past the last part: its maximum again, and no sums
     fields = [
         tl.load(parts + field * count + tl.minimum(other, count - 1), cache_modifier=".cg")
         for field in (0, 1, 2, 3, 4, 5)
     ]
     sums = [tl.where(other < count, field, 0.0) for field in fields[3:]]
-    return [each.item() for each in formulas.merge_parts(*fields[:3], *sums)]
+    joined = [each.item() for each in formulas.merge_parts(*fields[:3], *sums)]
+    tl.debug_barrier()
+    tl.atomic_add(arrivals + row, 1, sem="relaxed")
+    return joined
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
@@ -436,9 +461,11 @@ def fused_kernel(
     target_logit = tl.load(logits + row * row_stride + target.to(tl.int64) * step, readable, other=0.0)
     target_z = formulas.capped(target_logit, options[1])[0]
     upstream, z_upstream = _upstream(d_loss, d_loss_step, row, state)
+    if parts is not None:  # asked before the scan, so that the answer is there after it
+        vacated = _vacated(arrivals, row, count)
     scan = _scan_row(source, target, target_z, part, options, count, SHAPE)
     if parts is not None:
-        scan = _meet(scan, parts + row * PART_FIELDS * count, arrivals + row, part, count)
+        scan = _meet(scan, parts, arrivals, (row, part, count), vacated)
     loss, z_loss, record = formulas.conclude(scan, target_z, weight, options[2], tl.cast(z_scale, tl.float32))
     _store_loss(state, row_losses, rows, row, part == 0, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
 

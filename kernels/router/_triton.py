@@ -60,7 +60,7 @@ def gemv_kernel(
     """Short chains of fused multiply-adds, and a tree over them. The kernel's time is the latency of its loads, so
     LOADS blocks of each row are asked for at once.
 
-    Half of what is left is the launch. With EARLY that overlaps the kernel before (programmatic dependent launch).
+    With EARLY its launch overlaps the end of the kernel before (programmatic dependent launch), which saves 0.5 us.
     """
     first_token, first_expert = tl.program_id(1).to(tl.int64) * TOKENS, tl.program_id(0).to(tl.int64) * EXPERTS
     # One tensor for each row and logit: tensors of one shape share a layout, so no value has to change threads.
@@ -69,8 +69,6 @@ def gemv_kernel(
         totals += (tl.zeros((BLOCK // 8,), tl.float32),)
     if EARLY:
         gdc_wait()
-        if EARLY == 1:
-            gdc_launch_dependents()
     for first in range(0, size, LOADS * BLOCK):
         ws: tl.tuple = ()
         xs: tl.tuple = ()
@@ -85,19 +83,23 @@ def gemv_kernel(
                 chain = tl.fma(xs[load][at // EXPERTS], ws[load][at % EXPERTS], chain)
             added += (totals[at] + tl.sum(chain.reshape(BLOCK // 8, 8), 1),)
         totals = added
+    if EARLY == 3:
+        gdc_launch_dependents()
     sums = tl.sum(_side_by_side(totals, 0, TOKENS * EXPERTS).reshape(BLOCK // 8, TOKENS * EXPERTS), 0)
     logit = tl.arange(0, TOKENS * EXPERTS)
     token, expert = first_token + logit // EXPERTS, first_expert + logit % EXPERTS
     tl.store(logits + token * experts + expert, sums, (token < tokens) & (expert < experts))
 
 
-# By the most tokens: a program's tokens and experts. With these 128 experts fill an H100 once (docs/performance.md).
-_GEMV_TILES = {1: (1, 1), 4: (4, 1), 8: (4, 2), 16: (8, 2)}
+# By the most tokens: a program's tokens and experts, BLOCK, LOADS and warps. Measured on an H100 at 128 x 6144.
+_GEMV_TILES = {1: (1, 1, 2048, 3, 8), 4: (2, 1, 1024, 6, 4), 8: (4, 2, 2048, 3, 8), 16: (8, 2, 2048, 3, 8)}
+
+
+_EARLY, _FIXED = 3, True
 
 
 def gemv_tiling(tokens: int) -> tuple[int, ...]:
-    """Those, BLOCK, LOADS and warps."""
-    return *next(tile for most, tile in _GEMV_TILES.items() if tokens <= most), 2048, 3, 8
+    return next(tile for most, tile in _GEMV_TILES.items() if tokens <= most)
 
 
 def gemv(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
@@ -105,6 +107,8 @@ def gemv(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
     aligned, architecture = _host.is_aligned(hidden, weight), _host.architecture(hidden)
     *shape, warps = gemv_tiling(tokens) if aligned else (4, 1, 1024, 1, 8)
     early = architecture.startswith("sm_") and int(architecture[3:]) >= 90 and _EARLY
+    if _FIXED and aligned and size % shape[2] == 0 and size <= 8192:  # a model's width: no loop and no masks
+        size, shape[3] = tl.constexpr(size), size // shape[2]
     grid = _host.ceil_div(experts, shape[1]), _host.ceil_div(tokens, shape[0])
     arguments = (
         hidden,
@@ -122,9 +126,6 @@ def gemv(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
     _host.launch(
         gemv_kernel, grid, hidden, arguments, num_warps=warps, num_stages=1, **({"launch_pdl": True} if early else {})
     )
-
-
-_EARLY = 1
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)

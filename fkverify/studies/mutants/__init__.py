@@ -14,7 +14,7 @@ from fkverify.studies.mutants import usual
 from fkverify.studies.mutants.operators import Mutant, mutants
 from fkverify.studies.mutants.trial import NO_MUTANT, SURVIVED, Trials
 
-_CASES_IF_EQUIVALENT = 200
+_CASES_IF_EQUIVALENT = 300
 
 
 @dataclass

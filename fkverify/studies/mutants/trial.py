@@ -25,6 +25,7 @@ from fkverify.studies.mutants.operators import Mutant
 
 NO_MUTANT, SURVIVED = "does not compile, or compiles to the same code", "survived"
 _AUDITED = 8  # variants that are audited although their fp32 code is the same
+_COMPILE = 4  # cases that take as long as one variant's compilation
 _TRIED = 40  # variants of a kernel that must compile to the same code
 
 
@@ -113,9 +114,9 @@ class Trials:
             return changed, self._audit(mutant, variant.kernel) if changed or audit else None
 
     def verdict(self, mutant: Mutant, most: int | None = None) -> str:
-        """The kind of the first finding in at most `most` cases, NO_MUTANT or SURVIVED."""
-        # Cases that have caught others go first, and the rest in no order.
-        tests = sorted(self._tests, key=lambda test: (-test.kills, test.order))
+        """The kind of the first finding within the time of `most` cases, NO_MUTANT or SURVIVED."""
+        # Cases that have caught others go first, then those of each op's default target.
+        tests = sorted(self._tests, key=lambda test: (-test.kills, test.judge.target.name != test.judge.op.ours[0], test.order))
         reached, changed, ran = self._reached(mutant), dict[int, bool](), 0
         for test in tests:
             for variant in (each for each in test.variants if id(each) in reached and id(each) not in changed):
@@ -135,6 +136,6 @@ class Trials:
             if problems:
                 test.kills += 1
                 return problems[0].kind
-            if (ran := ran + 1) == most:
+            if most is not None and (ran := ran + 1) + _COMPILE * len(changed) >= most:
                 break
         return SURVIVED if any(changed.values()) else NO_MUTANT
