@@ -77,6 +77,7 @@ class Op:
     ours: tuple[str, ...] = ()  # which of those are our kernels; the first is the default target
     # Those that are in CuTe DSL, and so need a GPU: the "module:function" that compiles them for an architecture.
     cute: Mapping[str, str] = field(default_factory=dict)
+    cute_architectures: tuple[str, ...] = ("sm_80", "sm_90", "sm_100", "sm_103", "sm_120")
     dtypes: tuple[str, ...] = FLOATS
     # For targets of ours that in the other dtypes run the same kernels as the default target.
     target_dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -21,7 +21,7 @@ BUILDS = [
     (op, target, arch)
     for op, target in KERNELS
     for arch in ARCHITECTURES
-    if arch[:2] == "sm" or target not in ops.load(op).cute
+    if arch in ops.load(op).cute_architectures or target not in ops.load(op).cute
 ]
 
 

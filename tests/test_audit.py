@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -178,3 +182,13 @@ def test_a_compiled_target_can_be_checked_and_audited(x):
     ).assert_ok()
     with pytest.raises(AssertionError, match="widens it"):
         audited(torch.compile(scale, fullgraph=True), x, mode="uncast")
+
+
+def test_a_native_package_that_asks_for_the_gpu_is_imported_once():
+    pytest.importorskip("cutlass")
+    code = (
+        "from fkverify.auditing.capture import as_if_on; from fkverify.hooks.architecture import load\n"
+        "for _ in range(2):\n"
+        "    with as_if_on(load('sm_90')): import cutlass"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent).returncode == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -114,6 +115,8 @@ class Auditor:
             assembly = Assembly.read(text, cubin)
             faults = [Fault("fp64", "", "its PTX", "has fp64 instructions", "declare its scalars Float32")]
             results.append(Examined(name, assembly, faults=faults if assembly.f64 else []))
+        if not results:
+            self.gap(architecture.name, "the CuTe DSL kernel is not for this architecture")
         self.record(architecture, "ptx", results)
 
     def add(self, function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> None:
@@ -127,7 +130,9 @@ class Auditor:
             return
         ours = {name for name in seen.opaque if name.startswith("fkverify.")}
         for op in (ops.load(each) for each in ops.NAMES if any(name.startswith(f"fkverify.{each}") for name in ours)):
-            for source in op.cute.values():
+            # An op of ours that launched no Triton kernel may have run one in CuTe DSL.
+            may_have = any(each.on_gpu for each in invocations) and importlib.util.find_spec("cutlass")
+            for source in op.cute.values() if may_have and self.subject[1] not in op.ours else ():
                 self.add_cute(source, architecture)
         for name in sorted(seen.opaque - ours):
             self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import importlib.machinery
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -117,6 +118,20 @@ def _forget_cached_answers() -> None:
             each.cache_clear()
 
 
+def _unimport(new: set[str], importers: set[str]) -> None:
+    """A package with native code stays: loading that twice can abort the process."""
+
+    def packages(names: Iterable[str]) -> set[str]:
+        return {name.partition(".")[0] for name in names}
+
+    suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+    native = packages(name for name in new if str(vars(sys.modules[name] or sys).get("__file__")).endswith(suffixes))
+    askers = packages(importers & new) - _LEFT_ALONE
+    for name in new:
+        if (name in importers or packages([name]) <= askers) and not packages([name]) <= native:
+            del sys.modules[name]
+
+
 @contextlib.contextmanager
 def posing_as(architecture: Architecture) -> Iterator[None]:
     """Answers every question, even on a machine with another GPU.
@@ -154,10 +169,7 @@ def posing_as(architecture: Architecture) -> Iterator[None]:
         try:
             yield
         finally:
-            packages = {name.partition(".")[0] for name in importers - before} - _LEFT_ALONE
-            for name in set(sys.modules) - before:
-                if name in importers or name.partition(".")[0] in packages:
-                    del sys.modules[name]
+            _unimport(set(sys.modules) - before, importers)
 
 
 class _Version:

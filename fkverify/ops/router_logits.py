@@ -68,5 +68,6 @@ OP = Op(
         "cute": "fkverify.targets.ours_cute:router_three_terms",
         "cute-2": "fkverify.targets.ours_cute:router_two_terms",
     },
+    cute_architectures=("sm_90",),
     target_dtypes={"triton-2": ("bf16", "fp16"), "cute": ("bf16",), "cute-2": ("bf16",)},
 )

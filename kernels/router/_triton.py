@@ -95,7 +95,7 @@ def gemv_kernel(
 _GEMV_TILES = {1: (1, 1, 2048, 3, 8), 4: (2, 1, 1024, 6, 4), 8: (4, 2, 2048, 3, 8), 16: (8, 2, 2048, 3, 8)}
 
 
-_EARLY, _FIXED = 3, True
+_EARLY, _FIXED, _REGS = 3, True, 200
 
 
 def gemv_tiling(tokens: int) -> tuple[int, ...]:
@@ -124,7 +124,7 @@ def gemv(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
         early,
     )
     _host.launch(
-        gemv_kernel, grid, hidden, arguments, num_warps=warps, num_stages=1, **({"launch_pdl": True} if early else {})
+        gemv_kernel, grid, hidden, arguments, num_warps=warps, num_stages=1, **({"launch_pdl": True, "maxnreg": _REGS} if early else {})
     )
 
 
