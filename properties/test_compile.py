@@ -17,12 +17,6 @@ from fkverify.properties.subjects import KERNELS, require_runnable
 
 pytestmark = pytest.mark.accuracy
 each_kernel = pytest.mark.parametrize(("op", "target"), KERNELS)
-BUILDS = [
-    (op, target, arch)
-    for op, target in KERNELS
-    for arch in ARCHITECTURES
-    if arch in ops.load(op).cute_architectures or target not in ops.load(op).cute
-]
 
 
 @pytest.fixture
@@ -49,17 +43,28 @@ def calls(op, target, device):
         yield target.function, inputs, {name: values.get(name, case.options.get(name)) for name in target.options}
 
 
+def other_architectures(op, target):
+    op = ops.load(op)
+    return [name for name in (op.cute_architectures if target in op.cute else ARCHITECTURES) if name != "sm_90"]
+
+
 def forward_and_backward(function, inputs, options):
     outputs = tree_leaves(function(*inputs, **options))
     leaves = [each for each in inputs if each.requires_grad]
     return [*outputs, *(torch.autograd.grad(outputs[0], leaves, outputs[0].detach()) if leaves else ())]
 
 
-@pytest.mark.parametrize(("op", "target", "arch"), BUILDS)
-def test_no_fp64(op, target, arch):
+@each_kernel
+def test_no_fp64_with_any_options(op, target):
     require_runnable(op, target, compile_only=True)
-    # Our kernels' floats take one path on every architecture, so one of them is enough for all combinations of options.
-    fkverify.audit(op, target, arch=arch, profile=None if arch == "sm_90" else "quick").assert_ok()
+    fkverify.audit(op, target, arch="sm_90").assert_ok()
+
+
+@pytest.mark.parametrize(("op", "target"), [each for each in KERNELS if other_architectures(*each)])
+def test_no_fp64_on_other_gpus(op, target):
+    """Our kernels' floats take one path on every architecture, so here all options off and all on are enough."""
+    require_runnable(op, target, compile_only=True)
+    fkverify.audit(op, target, arch=other_architectures(op, target), profile="quick").assert_ok()
 
 
 @each_kernel

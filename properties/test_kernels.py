@@ -10,8 +10,10 @@ pytestmark = pytest.mark.accuracy
 SHARDS = 4  # on a GPU most of the time goes into compiling, which xdist can then spread
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
-@pytest.mark.parametrize(("op", "target", "dtype"), KERNELS_BY_DTYPE)
+# A kernel's shards are far apart, so that the later ones find it compiled.
+@pytest.mark.parametrize(
+    ("op", "target", "dtype", "shard"), [(*each, shard) for shard in range(SHARDS) for each in KERNELS_BY_DTYPE]
+)
 def test_within_budget(op, target, dtype, shard):
     require_runnable(op, target)
     fkverify.check(op, target, dtypes=dtype, shard=(shard, SHARDS)).assert_ok()

@@ -192,3 +192,14 @@ def test_a_native_package_that_asks_for_the_gpu_is_imported_once():
         "    with as_if_on(load('sm_90')): import cutlass"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent).returncode == 0
+
+
+def test_our_kernels_see_the_architecture_asked_for_and_then_forget_it():
+    from fkverify.auditing.capture import as_if_on
+    from fkverify.hooks.architecture import load
+    from fkverify.kernels._host import gpu_architecture
+
+    for name in ("sm_80", "gfx942", "sm_103"):
+        with as_if_on(load(name)):
+            assert gpu_architecture(0) == name
+    assert gpu_architecture.cache_info().currsize == 0

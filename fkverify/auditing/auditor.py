@@ -69,7 +69,9 @@ class Auditor:
                 self.gap(f"a kernel for {architecture.name}", f"it does not compile: {_one_line(error)}", blocking=True)
                 return None
 
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # LLVM and ptxas run without the GIL
+        # LLVM and ptxas run without the GIL. AMD's code generator sets global options, and xdist fills the cores.
+        alone = architecture.is_amd or "PYTEST_XDIST_WORKER" in os.environ
+        with ThreadPoolExecutor(1 if alone else min(4, os.cpu_count() or 1)) as pool:
             self.record(architecture, view, list(filter(None, pool.map(attempt, jobs))))
 
     def record(self, architecture: Architecture, view: str, results: list[Examined]) -> None:

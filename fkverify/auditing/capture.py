@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ from fkverify.arena import zeroed_allocations
 from fkverify.hooks import inductor
 from fkverify.hooks.architecture import Architecture, posing_as
 from fkverify.hooks.launches import Launch, Specialised, intercept
+from fkverify.kernels import _host
+
+# Our CuTe DSL kernels are audited from their PTX, and must not run here either.
+_NO_CUTE = SimpleNamespace(launch=lambda *args: None, gemm=lambda *args: None)
 
 
 @dataclass
@@ -85,7 +91,9 @@ def as_if_on(architecture: Architecture) -> Iterator[None]:
     """For loading a target: Triton and `torch.cuda` both describe this architecture."""
     inductor.prepare()
     with posing_as(architecture), intercept(lambda launch: None, architecture.target, everything=True):
-        yield
+        real = _host.cute_module
+        with mock.patch.object(_host, "cute_module", lambda op: real(op) if isinstance(real(op), str) else _NO_CUTE):
+            yield
 
 
 def eager(function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> Eager:

@@ -16,7 +16,6 @@ _BOUNDING = ("arith.remsi", "arith.remui", "arith.andi", "arith.minsi", "arith.m
 
 @dataclass(frozen=True)
 class _Value:
-    constant: bool = False
     argument: bool = False  # it is, or follows from, a size or a stride of the launch
     index: bool = False  # it grows with the grid, or was loaded
     quotient_of: str = ""  # the divisor, if multiplying by that only rounds down
@@ -25,8 +24,6 @@ class _Value:
 
 def _value(op: Operation, operands: list[_Value], number: int) -> _Value:
     wraps = tuple(dict.fromkeys(at for each in operands for at in each.wraps_at))
-    if op.name == "arith.constant":
-        return _Value(constant=True)
     if op.name in ("tt.get_program_id", "tt.load"):
         return _Value(index=True)
     if op.name in _BOUNDING and not all(each.index for each in operands):
@@ -34,13 +31,12 @@ def _value(op: Operation, operands: list[_Value], number: int) -> _Value:
     if op.name == "arith.muli" and op.types[-1].element == "i32":
         a, b = operands
         rounds = op.operands[1] == a.quotient_of or op.operands[0] == b.quotient_of
-        strided = (a.argument and not b.constant) or (b.argument and not a.constant)
-        wraps += (number,) * (not rounds and (a.index or b.index or strided))
+        wraps += (number,) * (not rounds and (a.index or b.index or a.argument or b.argument))
+    divides = op.name in ("arith.divsi", "arith.divui")
     return _Value(
-        constant=bool(operands) and all(each.constant for each in operands),
-        argument=any(each.argument for each in operands),
+        argument=not divides and any(each.argument for each in operands),  # a count of tiles times their size fits
         index=any(each.index for each in operands),
-        quotient_of=op.operands[1] if op.name in ("arith.divsi", "arith.divui") else "",
+        quotient_of=op.operands[1] if divides else "",
         wraps_at=wraps,
     )
 

@@ -19,7 +19,7 @@ from fkverify.errors import DeviceAssertion, EmulationUnsupported, OutOfBounds
 
 _ELEMENTS_PER_BATCH = 1 << 16  # a few dozen live tensors of this size still fit a CPU's cache
 _MOST_WHILE_ITERATIONS = 1 << 18
-_PROGRAMS_IN_STEP = 64
+_PROGRAMS_IN_STEP = 32
 _PROGRAM_IDS = ("x", "y", "z")
 _RETURNS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
 _WITHOUT_EFFECT = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.print")

@@ -93,7 +93,9 @@ def _or_else(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
 
 
 def _is_torch(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "triton", "fkverify")
+    """These get the truth. Our kernels are a target like any other."""
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] in ("torch", "triton", "fkverify") and not module.startswith("fkverify.kernels")
 
 
 @contextlib.contextmanager
@@ -114,7 +116,8 @@ def where_missing(architecture: Architecture) -> Iterator[None]:
 def _forget_cached_answers() -> None:
     for each in gc.get_objects():
         is_cache = type(each) is functools._lru_cache_wrapper
-        if is_cache and str(getattr(each, "__module__", "")).partition(".")[0] not in _LEFT_ALONE:
+        module = str(getattr(each, "__module__", "")) if is_cache else ""
+        if module == "fkverify.kernels._host" or (is_cache and module.partition(".")[0] not in _LEFT_ALONE):
             each.cache_clear()
 
 

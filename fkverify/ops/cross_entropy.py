@@ -130,6 +130,7 @@ OP = Op(
         {"values": ("masked start", "masked end", "rising", "far offset", "zeros"), "classes": (32770,), "rows": (2,)},
         {"values": ("confident",), "rows": (256,), "classes": (2,)},
         {"softcap": (1.0,), "values": ("zeros", "masked"), "classes": (3,)},
+        {"label_smoothing": (1.0,), "values": ("zeros", "tiny"), "d_loss": ("loss scale",), "reduction": ("sum",)},
         {"reduction": ("none",), "d_loss": ("with zeros", "loss scale")},
         {"reduction": ("none",), "d_loss layout": ("stepped", "expanded")},
         {"weight": ("positive",), "weight layout": ("stepped", "expanded", "misaligned")},

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fkverify.kernels import _host
 from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
 from fkverify.kernels.router import router_logits
 from fkverify.kernels.swiglu import swiglu
@@ -32,7 +33,14 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return cross_entropy_and_grad(*ctx.saved_tensors, **ctx.options, grad_output=d_loss)[1], None, None, None
+        logits, *others = ctx.saved_tensors
+        inplace = not (logits.is_contiguous() or _host.overlaps_itself(logits))
+        if inplace:  # on a copy with the same strides, which is the only way to a strided gradient
+            logits = torch.empty_strided(logits.shape, logits.stride(), dtype=logits.dtype, device=logits.device).copy_(
+                logits
+            )
+        gradient = cross_entropy_and_grad(logits, *others, **ctx.options, grad_output=d_loss, inplace=inplace)[1]
+        return gradient, None, None, None
 
 
 def cross_entropy_fused(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:

@@ -24,6 +24,8 @@ def _validate(logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor |
             f"{_NAME}: logits of shape {list(logits.shape)} need a target of shape {list(logits.shape[:-1])}, "
             f"not {list(target.shape)}; classes are the last dimension"
         )
+    if target.numel() > 2**30:
+        raise ValueError(f"{_NAME}: logits may have at most 2**30 rows, not {target.numel()}")
     if weight is not None:
         _host.require_tensor(_NAME, "weight", weight)
         _host.require_same_device(_NAME, "weight", weight, "logits", logits)

@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from fkverify.kernels import _host
 from fkverify.kernels.cross_entropy import _triton
 from fkverify.kernels.cross_entropy._options import Options
 
+_ONE = tl.constexpr(1)
 _NARROW = 2048  # classes up to which one warp takes a row
 _FEW_ROWS = 256  # below this, one program a row would leave much of the GPU idle
 _PARTS = 16
 _ROWS_PER_PROGRAM = 128
-_AHEAD = 0
-_KEEP = False
 
 
 def state_size(rows: int) -> int:
@@ -32,16 +32,13 @@ def row_warps(architecture: str, element_size: int) -> int:
     return 8 if element_size == 2 and not architecture.startswith("gfx") else 16
 
 
-def fused_tiling(architecture: str, classes: int, element_size: int) -> tuple[int, int, int]:
-    """Programs a row, their warps, and loads a thread.
+def fused_tiling(classes: int, element_size: int) -> tuple[int, int, int]:
+    """For Hopper: programs a row, their warps, and loads a thread.
 
-    Small programs with a few tiles each keep the rows that are open within an H100's L2 cache: at 8192 x 128256, bf16
-    takes 1655 us so, and 1878 with one program a row. Other GPUs are not measured, and get that one.
+    Small programs with a few tiles each keep the rows that are open within the L2 cache (docs/performance.md).
     """
-    if architecture != "sm_90":
-        return 1, 16, 4
-    needed = _host.ceil_div(classes, 16384 if element_size == 2 else 4096)
-    return min(_triton.MOST_PARTS.value, 1 << (needed - 1).bit_length()), *((8, 2) if element_size == 2 else (4, 4))
+    share, warps, loads = (16384, 8, 2) if element_size == 2 else (4096, 4, 4)
+    return min(_triton.MOST_PARTS.value, 1 << (_host.ceil_div(classes, share) - 1).bit_length()), warps, loads
 
 
 class Problem(NamedTuple):
@@ -51,7 +48,7 @@ class Problem(NamedTuple):
     options: Options
 
     def source(self) -> tuple[Any, ...]:
-        return self.logits, *self.logits.stride(), self.target
+        return self.logits, *_strides(self.logits), self.target
 
     def sizes(self) -> tuple[int, ...]:
         return *self.logits.shape, self.options.ignore_index
@@ -63,13 +60,11 @@ class Problem(NamedTuple):
     def smoothing_weight(self) -> Tensor | None:
         return self.weight if self.options.label_smoothing else None
 
-    def tiling(self, warps: int, steps: int, keep: bool = False) -> tuple[Any, int]:
+    def tiling(self, warps: int, steps: int) -> tuple[Any, int]:
         """The kernels' SHAPE (loads a thread, threads, elements a load, whether to smooth), and its warps."""
         warps = 1 if self.logits.shape[1] <= _NARROW else warps
         lanes = warps * (64 if _host.architecture(self.logits).startswith("gfx") else 32)
-        return _host.constant(
-            steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0, keep
-        ), warps
+        return _host.constant(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0), warps
 
     def row_tiling(self) -> tuple[Any, int]:
         return self.tiling(row_warps(_host.architecture(self.logits), self.logits.element_size()), 2)
@@ -80,9 +75,15 @@ class Problem(NamedTuple):
         return step == out_strides[1] == 1 and (row_stride - out_strides[0]) * self.logits.element_size() % 16 == 0
 
 
-def _upstream(d_loss: Tensor | None) -> tuple[Tensor | None, int]:
+def _strides(matrix: Tensor) -> tuple[int, Any]:
+    row_stride, step = matrix.stride()
+    return row_stride, _ONE if step == 1 else step
+
+
+def _upstream(d_loss: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
+    """The tensor and its step. One that is absent is not None, which would double the kernels to compile."""
     if d_loss is None or d_loss.dim() == 0:
-        return d_loss, 0
+        return (stand_in, -1) if d_loss is None else (d_loss, 0)
     d_loss = d_loss.reshape(-1)
     return d_loss, d_loss.stride(0)
 
@@ -103,7 +104,7 @@ def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
         _host.launch(_triton.scan_kernel, (rows * count,), state, arguments, num_warps=warps)
 
         z_scale, each = float(problem.options.lse_square_scale), _ROWS_PER_PROGRAM // count
-        outputs = state, parts, None if reduces else loss
+        outputs = state, parts, state.new_empty(rows) if reduces else loss
         arguments = problem.target, problem.weight, *outputs, *sizes, *scalars, z_scale, count, each
         _host.launch(_triton.conclude_kernel, (_host.ceil_div(rows, each),), state, arguments, sanitize_overflow=False)
     if reduces or not rows:
@@ -115,7 +116,7 @@ def backward(problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor) 
     if rows:
         shape, warps = problem.tiling(8 if problem.options.softcap is None else 4, 4)
         grid = (rows * _host.ceil_div(classes, shape.value[0] * shape.value[1] * shape.value[2]),)
-        tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss), d_logits
+        tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss, state), d_logits
         arguments = *tensors, *problem.sizes(), *problem.scalars(), problem.in_phase((classes, 1)), shape
         _host.launch(_triton.gradient_kernel, grid, state, arguments, num_warps=warps)
 
@@ -124,26 +125,26 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
     rows, reduces = len(problem.logits), problem.options.reduction != "none"
     _reduce(problem, state, None)  # this also checks the targets, before any logit is overwritten
     if rows:
-        count, *sizes = fused_tiling(_host.architecture(state), problem.logits.shape[1], problem.logits.element_size())
-        shape, warps = problem.tiling(*sizes, _KEEP)
-        meeting: tuple[Any, ...] = None, None, count
-        if count > 1:
-            meeting = (
-                state.new_empty(_triton.PART_FIELDS.value * _triton.SLOTS.value),
-                state.new_zeros(rows, dtype=torch.int32),
-                count,
-            )
-        tensors = *problem.source(), problem.weight, state, None if reduces else loss, *_upstream(d_loss), d_logits
-        scalars = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale)
-        arguments = (
-            *tensors,
-            *d_logits.stride(),
-            *scalars,
-            *meeting,
-            _AHEAD if problem.logits.stride(1) == 1 and _host.architecture(state) == "sm_90" else None,
-            problem.in_phase(d_logits.stride()),
-            shape,
+        classes, size = problem.logits.shape[1], problem.logits.element_size()
+        shared = _host.architecture(state) == "sm_90" and classes > _NARROW  # other GPUs are not measured
+        count, warps, loads = fused_tiling(classes, size) if shared else (1, 16, 4)
+        shape, warps = problem.tiling(warps, loads)
+        slots = state.new_empty(_triton.PART_FIELDS.value * _triton.SLOTS.value) if shared else None
+        arrivals = state.new_zeros(rows, dtype=torch.int32) if shared else None
+        prefetch = shared and size == 2 and problem.logits.stride(1) == 1  # it slows fp32
+
+        losses = state.new_empty(rows) if reduces else loss
+        tensors = (
+            *problem.source(),
+            problem.weight,
+            state,
+            losses,
+            *_upstream(d_loss, state),
+            d_logits,
+            *_strides(d_logits),
         )
+        scalars = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale)
+        arguments = *tensors, *scalars, slots, arrivals, count, prefetch, problem.in_phase(d_logits.stride()), shape
         _host.launch(_triton.fused_kernel, (rows * count,), state, arguments, num_warps=warps)
     if reduces:
         _reduce(problem, state, loss)

@@ -12,7 +12,7 @@ from fkverify.kernels.cross_entropy import _formulas as formulas
 HEADER = tl.constexpr(2)
 PLANES = tl.constexpr(11)
 _LOSS, _Z_LOSS, _TARGET_LOGIT, _RECORD = (tl.constexpr(plane) for plane in range(4))
-PART_FIELDS, MOST_PARTS = tl.constexpr(6), tl.constexpr(64)
+PART_FIELDS, MOST_PARTS = tl.constexpr(6), tl.constexpr(32)
 SLOTS = tl.constexpr(4096)  # in which the fused kernel's programs leave their scans: more than a GPU holds at once
 
 
@@ -89,9 +89,7 @@ def _read(
     target, base, weights, cap, smoothing = row
     within = tl.arange(0, pointers.shape[1])[None, :]
     # The padding is set after the cap, which would make -inf finite.
-    z = formulas.capped(tl.load(pointers, inside, other=0.0, eviction_policy="evict_last" if KEEP else ""), cap)[
-        0
-    ] - tl.where(inside, base, float("inf"))
+    z = formulas.capped(tl.load(pointers, inside, other=0.0), cap)[0] - tl.where(inside, base, float("inf"))
     return z, inside, within == target - first, _share(weights, first + within, inside, smoothing) if SMOOTH else 0.0
 
 
@@ -121,7 +119,7 @@ def _scan_row(
             for load in tl.static_range(LOADS):
                 index = offset + (load * SHAPE[1] + lane) * SHAPE[2]
                 pointers = logits + start + (index.to(tl.int64) + tl.arange(0, SHAPE[2])[None, :]) * step
-                tiles += (_read(pointers, head + index, index < length, row, SMOOTH, SHAPE[4]),)
+                tiles += (_read(pointers, head + index, index < length, row, SMOOTH),)
             lanes = formulas.absorb(lanes, tiles, SMOOTH)
         if (part == 0) & (length < classes):
             column = _edge_columns(lane, head, length)
@@ -135,10 +133,8 @@ def _scan_row(
 
 @triton.jit
 def _upstream(d_loss: tl.tensor, d_loss_step: tl.tensor, row: tl.tensor, state: tl.tensor) -> tl.tuple:
-    """What multiplies the gradient of a row's loss, and of its z-loss."""
-    upstream = 1.0
-    if d_loss is not None:
-        upstream = tl.load(d_loss + row * d_loss_step).to(tl.float32)
+    """What multiplies the gradient of a row's loss, and of its z-loss. A step of -1 means that there is no `d_loss`."""
+    upstream = tl.load(d_loss + row * d_loss_step, d_loss_step >= 0, other=1.0).to(tl.float32)
     return tl.div_rn(upstream, tl.load(state)), tl.div_rn(upstream, tl.load(state + 1))
 
 
@@ -176,7 +172,11 @@ def _write_gradient(
     logits, first, step, classes = source
     d_logits, out_first, out_step = sink
     start, head, length = _aligned_body(first, step, classes, SHAPE[2])
-    out_start = _aligned_body(out_first, out_step, classes, SHAPE[2])[0] if IN_PHASE else out_first + head * out_step
+    out_start = (
+        _aligned_body(out_first, out_step, classes, SHAPE[2])[0]
+        if IN_PHASE
+        else out_first + head.to(tl.int64) * out_step
+    )
     SIZE: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]
     index = tile * SIZE + tl.arange(0, SIZE)
     stored = tl.load(logits + start + index.to(tl.int64) * step, index < length, eviction_policy="evict_first")
@@ -218,7 +218,8 @@ def _correct_target(
 
 
 _UNSPECIALISED = ["rows", "classes", "row_stride", "out_row_stride", "ignore_index", "d_loss_step", "count"]
-_ANY_ALIGNMENT = ["targets", "weights", "d_loss"]
+_UNSPECIALISED += ["step", "out_step"]  # a step of 1 is passed as a constant
+_ANY_ALIGNMENT = ["targets", "weights", "d_loss", "row_losses"]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
@@ -298,8 +299,7 @@ def _store_loss(
 ) -> None:
     tl.store(_at(state, rows, _LOSS, row), loss, exists)
     tl.store(_at(state, rows, _Z_LOSS, row), z_loss, exists)
-    if row_losses is not None:
-        tl.store(row_losses + row, loss + z_loss, exists)
+    tl.store(row_losses + row, loss + z_loss, exists)
 
 
 @triton.jit
@@ -322,7 +322,7 @@ def reduce_kernel(
     """One program, so the order is fixed. It writes a mean's denominators, and the total if there is a `loss`."""
     zero = tl.zeros((ROWS,), tl.float32)
     count, weight_sum, loss_sum, z_loss_sum = tl.zeros((ROWS,), tl.int32), (zero, zero), (zero, zero), (zero, zero)
-    for first in range(0, rows.to(tl.int64), ROWS):
+    for first in range(0, rows, ROWS):
         row = first + tl.arange(0, ROWS)
         _, counted, _, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
         count += counted.to(tl.int32)
@@ -404,16 +404,16 @@ def _meet(scan: tl.tuple, slots: tl.tensor, arrivals: tl.tensor, place: tl.tuple
     row, part, count = place
     while not vacated:
         vacated = _vacated(arrivals, row, count)
-    parts = slots + row * count % SLOTS * PART_FIELDS
+    parts, plane = slots + row * count % SLOTS * PART_FIELDS, count.to(tl.int64)
     for field in tl.static_range(PART_FIELDS):
-        tl.store(parts + field * count + part, scan[field])
+        tl.store(parts + field * plane + part, scan[field])
     tl.debug_barrier()
     arrived = tl.atomic_add(arrivals + row, 1, sem="acq_rel") + 1
     while arrived < count:
         arrived = tl.atomic_add(arrivals + row, 0, sem="acquire")
     other = tl.arange(0, MOST_PARTS)[None, :]  # past the last part: its maximum again, and no sums
     fields = [
-        tl.load(parts + field * count + tl.minimum(other, count - 1), cache_modifier=".cg")
+        tl.load(parts + field * plane + tl.minimum(other, count - 1), cache_modifier=".cg")
         for field in (0, 1, 2, 3, 4, 5)
     ]
     sums = [tl.where(other < count, field, 0.0) for field in fields[3:]]
@@ -446,15 +446,15 @@ def fused_kernel(
     parts: tl.tensor,
     arrivals: tl.tensor,
     count: tl.tensor,
-    AHEAD: tl.constexpr,
+    PREFETCH: tl.constexpr,
     IN_PHASE: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
     """`count` programs a row. Each scans its tiles, meets the others, and reads its tiles again for the gradient,
     backwards: few enough rows are open at a time that the second reading comes from the cache."""
     row, part = (tl.program_id(0) // count).to(tl.int64), tl.program_id(0) % count
-    if AHEAD is not None:
-        _prefetch(logits + tl.minimum(row + AHEAD, rows - 1) * row_stride, classes, part, count, SHAPE)
+    if PREFETCH:
+        _prefetch(logits + row * row_stride, classes, part, count, SHAPE)
     options = weights, None if cap is None else _fp32(cap), _fp32(smoothing)
     target, counted, readable, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
     source, sink = (logits, row * row_stride, step, classes), (d_logits, row * out_row_stride, out_step)

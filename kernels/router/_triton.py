@@ -83,7 +83,7 @@ def gemv_kernel(
                 chain = tl.fma(xs[load][at // EXPERTS], ws[load][at % EXPERTS], chain)
             added += (totals[at] + tl.sum(chain.reshape(BLOCK // 8, 8), 1),)
         totals = added
-    if EARLY == 3:
+    if EARLY:
         gdc_launch_dependents()
     sums = tl.sum(_side_by_side(totals, 0, TOKENS * EXPERTS).reshape(BLOCK // 8, TOKENS * EXPERTS), 0)
     logit = tl.arange(0, TOKENS * EXPERTS)
@@ -95,37 +95,20 @@ def gemv_kernel(
 _GEMV_TILES = {1: (1, 1, 2048, 3, 8), 4: (2, 1, 1024, 6, 4), 8: (4, 2, 2048, 3, 8), 16: (8, 2, 2048, 3, 8)}
 
 
-_EARLY, _FIXED, _REGS = 3, True, 200
-
-
-def gemv_tiling(tokens: int) -> tuple[int, ...]:
-    return next(tile for most, tile in _GEMV_TILES.items() if tokens <= most)
-
-
 def gemv(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
     tokens, (experts, size) = hidden.shape[0], weight.shape
     aligned, architecture = _host.is_aligned(hidden, weight), _host.architecture(hidden)
-    *shape, warps = gemv_tiling(tokens) if aligned else (4, 1, 1024, 1, 8)
-    early = architecture.startswith("sm_") and int(architecture[3:]) >= 90 and _EARLY
-    if _FIXED and aligned and size % shape[2] == 0 and size <= 8192:  # a model's width: no loop and no masks
-        size, shape[3] = tl.constexpr(size), size // shape[2]
-    grid = _host.ceil_div(experts, shape[1]), _host.ceil_div(tokens, shape[0])
-    arguments = (
-        hidden,
-        *hidden.stride(),
-        weight,
-        *weight.stride(),
-        logits,
-        tokens,
-        experts,
-        size,
-        *shape,
-        aligned,
-        early,
-    )
-    _host.launch(
-        gemv_kernel, grid, hidden, arguments, num_warps=warps, num_stages=1, **({"launch_pdl": True, "maxnreg": _REGS} if early else {})
-    )
+    tile = next(tile for most, tile in _GEMV_TILES.items() if tokens <= most) if aligned else (4, 1, 1024, 1, 8)
+    rows, columns, block, loads, warps = tile
+    if aligned and size % block == 0 and size <= 8192:  # a model's width: no loop and no masks
+        size, loads = tl.constexpr(size), size // block
+    early = architecture.startswith("sm_") and int(architecture[3:]) >= 90
+    # Left to itself, ptxas saves registers by making some loads wait for others.
+    options = {"launch_pdl": True, "maxnreg": 200} if early else {}
+    tensors = hidden, *hidden.stride(), weight, *weight.stride(), logits
+    arguments = *tensors, tokens, experts, size, rows, columns, block, loads, aligned, early
+    grid = _host.ceil_div(experts, columns), _host.ceil_div(tokens, rows)
+    _host.launch(gemv_kernel, grid, hidden, arguments, num_warps=warps, num_stages=1, **options)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
@@ -189,11 +172,10 @@ def gemm(hidden: Tensor, split: Tensor, sums: Tensor, terms: int, tiling: Tiling
 def add_parts_kernel(
     sums: tl.tensor, logits: tl.tensor, count: tl.tensor, parts: tl.tensor, MOST: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """There are parts only for a few tiles, so `count` is small."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(sums + at, at < count)
     for part in tl.static_range(1, MOST):
-        total += tl.load(sums + part * count + at, (at < count) & (part < parts), other=0.0)
+        total += tl.load(sums + part * tl.cast(count, tl.int64) + at, (at < count) & (part < parts), other=0.0)
     tl.store(logits + at, total, at < count)
 
 

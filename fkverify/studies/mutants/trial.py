@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -38,7 +38,6 @@ def _code(kernel: Specialised) -> str:
 @dataclass
 class _Variant:
     kernel: Specialised
-    key: tuple[object, ...]
     code: str = ""
 
 
@@ -86,13 +85,17 @@ class Trials:
             kernels = variants.launched(judge.op, judge.target, case)
             for kernel in kernels:
                 if kernel.key() not in self._variants:
-                    self._variants[kernel.key()] = _Variant(kernel, kernel.key())
+                    self._variants[kernel.key()] = _Variant(kernel)
             tests.append(_Test(judge, case, [self._variants[kernel.key()] for kernel in kernels], case.digest()))
         return tests
 
     def _reached(self, mutant: Mutant) -> set[int]:
-        with mutant.applied():
-            return {id(variant) for variant in self._variants.values() if variant.kernel.key() != variant.key}
+        """A kernel's hash also depends on which functions were hashed before, so both sides are hashed afresh."""
+        keys = []
+        for each in (replace(mutant, source=mutant.function.src),) * 2 + (mutant,):
+            with each.applied():
+                keys.append({id(variant): variant.kernel.key() for variant in self._variants.values()})
+        return {variant for variant, key in keys[-1].items() if key != keys[-2][variant]}
 
     def ops_reached(self, mutant: Mutant) -> list[str]:
         tests, reached = self._tests, self._reached(mutant)
@@ -116,7 +119,9 @@ class Trials:
     def verdict(self, mutant: Mutant, most: int | None = None) -> str:
         """The kind of the first finding within the time of `most` cases, NO_MUTANT or SURVIVED."""
         # Cases that have caught others go first, then those of each op's default target.
-        tests = sorted(self._tests, key=lambda test: (-test.kills, test.judge.target.name != test.judge.op.ours[0], test.order))
+        tests = sorted(
+            self._tests, key=lambda test: (-test.kills, test.judge.target.name != test.judge.op.ours[0], test.order)
+        )
         reached, changed, ran = self._reached(mutant), dict[int, bool](), 0
         for test in tests:
             for variant in (each for each in test.variants if id(each) in reached and id(each) not in changed):
