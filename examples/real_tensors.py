@@ -17,7 +17,8 @@ from fkverify import text
 from fkverify.runs import merge
 
 TEXT = """The capital of France is Paris. Water boils at 100 degrees Celsius at sea level, and freezes at 0. The days of
-the week are Monday, Tuesday, Wednesday, Thursday, Friday, Saturday and Sunday. Count with me: 1, 2, 3, 4, 5, 6, 7, 8."""
+the week are Monday, Tuesday, Wednesday, Thursday, Friday, Saturday and Sunday.
+Count with me: 1, 2, 3, 4, 5, 6, 7, 8."""
 
 
 def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):

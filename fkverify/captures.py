@@ -186,9 +186,8 @@ def _case(
             or tensor.is_complex()
             or tensor.layout != torch.strided
         ):
-            raise CannotVerify(
-                f"{path}: {key} has dtype {tensor.dtype}, and {op.name} needs {'integers' if like.dtype == 'int64' else 'floats'}"
-            )
+            kind = "integers" if like.dtype == "int64" else "floats"
+            raise CannotVerify(f"{path}: {key} has dtype {tensor.dtype}, and {op.name} needs {kind}")
         tensor = tensor.flatten(0, -len(like.shape)) if tensor.dim() > len(like.shape) > 0 else tensor
         recipes[name] = Recipe.of(list(tensor.shape), like.dtype, f"captured {key}")
     case = Case(
@@ -231,9 +230,8 @@ def cases(op: Op, file: str | os.PathLike[str], wanted: list[str] | None, named:
         names = (*op.inputs, *op.tensor_options)
         keys = {name: key for name in names for key in (name, f"{call}.{name}") if key in stored}
         if missing := [f"{call}.{name}".lstrip(".") for name in op.inputs if name not in keys]:
-            raise CannotVerify(
-                f"{path} has no tensor {missing[0]!r}, which {op.name} needs; it has {', '.join(list(stored)[:12]) or 'none'}"
-            )
+            present = ", ".join(list(stored)[:12]) or "none"
+            raise CannotVerify(f"{path} has no tensor {missing[0]!r}, which {op.name} needs; it has {present}")
         if unnamed := [name for name in (*options, *keys) if name in op.options and name not in named]:
             raise CannotVerify(f"{path} sets {unnamed[0]}, which the target's signature does not name")
         if op.pairwise and len({stored[keys[name]].shape for name in op.inputs}) > 1:

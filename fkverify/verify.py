@@ -93,7 +93,9 @@ def check(
             else captures.cases(declared, inputs, None if dtypes is None else names, kernel.options)
         )
         if real or dtypes is None:
-            names = list(dict.fromkeys(case.dtype for case in real) or declared.target_dtypes.get(kernel.source, names))
+            names = list(dict.fromkeys(case.dtype for case in real)) or [
+                *declared.target_dtypes.get(kernel.source, names)
+            ]
         with recorded(run, json):
             for dtype in names:
                 if unable:
@@ -120,7 +122,10 @@ def check(
                 try:
                     with where.active():  # a fresh order of programs, so that each dtype's results stand alone
                         search = Search(judge, space, run)
-                        _search_captured(search, captured, progress) if real else _search(search, choices, progress)
+                        if real:
+                            _search_captured(search, captured, progress)
+                        else:
+                            _search(search, choices, progress)
                 except EmulationUnsupported as error:
                     run.add_gap(Gap(*subject, f"dtype {dtype}", str(error), dtype, where.label, blocking=True))
                 except DeviceLost:

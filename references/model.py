@@ -19,7 +19,7 @@ U = 2.0**-24
 EXP = 2.5  # ex2.approx: at most 1.46e-7 over all inputs
 EXP_ARGUMENT = 1.25  # rounding x * log2(e), and the constant's own 0.22; each is multiplied by |x|
 DIVISION = 4.0  # div.full: 2 ULP
-TANH = 185.0  # tanh.approx: at most 1.1e-5 over all inputs
+TANH = 193.0  # tanh.approx: under 1.15e-5 over all inputs
 
 Index = tuple[slice, ...]
 

@@ -39,3 +39,10 @@ def test_a_cuda_graph_follows_its_inputs():
         old.data.copy_(new)
     graph.replay()
     assert all(map(torch.equal, captured, wanted))
+
+
+@pytest.mark.gpu
+def test_the_fused_kernel_reuses_its_slots():
+    logits, target = 3 * torch.randn(2100, 32770, device="cuda"), torch.randint(32770, (2100,), device="cuda")
+    (wanted,) = torch.autograd.grad(cross_entropy(logits.requires_grad_(), target), logits)
+    torch.testing.assert_close(cross_entropy_and_grad(logits, target)[1], wanted, rtol=1e-6, atol=0)

@@ -1,6 +1,5 @@
 """Somebody's own kernel, for an op that fkverify does not ship."""
 
-import torch
 import triton
 import triton.language as tl
 

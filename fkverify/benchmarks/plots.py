@@ -33,7 +33,9 @@ def _panels(titles: Sequence[str], path: Path) -> Iterator[Any]:
         axes.set_title(title, fontsize=9)
         axes.grid(color="#e4e4e4", linewidth=0.6)
         yield axes
-        axes.legend(fontsize=7, **({} if across > 1 else {"loc": "center left", "bbox_to_anchor": (1, 0.5)}))
+        axes.legend(
+            fontsize=7, loc="best" if across > 1 else "center left", bbox_to_anchor=None if across > 1 else (1, 0.5)
+        )
     file = io.BytesIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fkverify"}):  # the same file for the same figures
         figure.savefig(

@@ -85,9 +85,10 @@ class _Definition:
         recipes = {}
         for name in self.shapes:
             if name in self.integers:
+                limit = self.integers[name]
                 recipes[name] = Recipe.of(
-                    shape(name), "int64", f"below {sizes.get(self.integers[name], self.integers[name])}"
-                )  # type: ignore[arg-type]
+                    shape(name), "int64", f"below {sizes[limit] if isinstance(limit, str) else limit}"
+                )
             else:
                 recipes[name] = Recipe.of(
                     shape(name), self.dtypes.get(name, dtype), "given" if name in self.values else choice["values"]
@@ -176,7 +177,7 @@ def from_reference(
         if isinstance(choices, str) or not isinstance(choices, Sequence) or not choices:
             raise CannotVerify(f"{what} needs a list of values to try, such as [{choices!r}]")
 
-    inner = {each[-1][1] for each in dimensions.values() if len(each) > 1 or len(dimensions) == 1 and each} | set(
+    inner = {each[-1][1] for each in dimensions.values() if len(each) > 1 or (len(dimensions) == 1 and each)} | set(
         integers.values()
     )
     names = sorted(

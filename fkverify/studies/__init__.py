@@ -1,4 +1,7 @@
-"""`fkverify study`: the measurements behind the figures in the docs. Each module has `study(show)`, or `study(subject, show)`."""
+"""`fkverify study`: the measurements behind the figures in the docs.
+
+Each module has `study(show)`, or `study(subject, show)`.
+"""
 
 from __future__ import annotations
 

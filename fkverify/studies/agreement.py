@@ -32,9 +32,7 @@ def compare(op: Op, name: str, dtype: str, show: Show) -> Counter[str]:
                 results.append(execute(op, target, case, there, device, POISONS[0]).results)
         counts.update(cases=1, agree=passed[0] == passed[1], failing=not passed[0])
         if passed[0] != passed[1]:
-            show(
-                f"{op.name} {name} {dtype} passes only {'on the GPU' if passed[0] else 'in emulation'}: {case.describe()}"
-            )
+            show(f"{op.name} {name} {dtype} passes only {'on a GPU' if passed[0] else 'emulated'}: {case.describe()}")
         for key in results[0].keys() & results[1].keys():
             real, emulated = results[0][key].cpu(), results[1][key]
             same = (bits(real) == bits(emulated)) | (real.isnan() & emulated.isnan())

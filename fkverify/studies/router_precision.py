@@ -62,9 +62,7 @@ def study(show: Show) -> bool:
         moved = (got.topk(_TOP_K).indices.sort().values != right).any(1).double().mean()
         figures = error.abs().max(), errors[name], (error * exact.sign()).mean()
         lines.append([name, *(f"{float(each):.1e}" for each in figures), text.number(times.get(name)), f"{moved:.3%}"])
-    show(
-        f"{len(hidden)} tokens, {suite.EXPERTS} experts, hidden size {suite.HIDDEN}, {where.label}; errors relative to the logits' RMS"
-    )
+    show(f"{len(hidden)} tokens, {suite.EXPERTS} x {suite.HIDDEN}, {where.label}; errors over the logits' RMS")
     show(text.table(("method", "max", "RMS", "bias", "us", f"other top {_TOP_K}"), lines, left=1))
     if on_gpu:
         points = {name: (times[name], errors[name]) for name in methods}

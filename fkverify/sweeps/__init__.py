@@ -18,7 +18,7 @@ from fkverify.devices import Device
 from fkverify.errors import CannotVerify
 from fkverify.op import Call, Op
 from fkverify.recording import PathLike, Progress, recorded
-from fkverify.references.model import Arithmetic, U
+from fkverify.references.model import Arithmetic, Piece, U
 from fkverify.runs import EMULATED, Finding, Gap, Run, Swept
 from fkverify.sweeps.extremes import Extreme, Extremes, absolute_error
 from fkverify.sweeps.primitives import PRIMITIVES, TWINS, Primitive, in_float64
@@ -78,7 +78,9 @@ def _pairs(
         inputs = [each.reshape(-1, 4096) for each in torch.broadcast_tensors(first[None], second[:, None])]
         got = _called(target.name, target.function, *(each.clone() for each in inputs))
         arguments = {**op.options, **dict(zip(op.inputs, inputs, strict=True))}
-        for _, where, (exact, scale, *_) in op.reference(Call(arguments, {}, Arithmetic(limit.arithmetic, kind), {})):
+        for piece in op.reference(Call(arguments, {}, Arithmetic(limit.arithmetic, kind), {})):
+            assert isinstance(piece, Piece)
+            where, (exact, scale, *_) = piece.where, piece.exact
             error, ulp = absolute_error(got[where], exact)
             error.masked_fill_(scale.isinf(), 0.0)
             allowed = (ulp * limit.max_ulp).add_(scale.nan_to_num(0.0, 0.0), alpha=limit.cond * U)

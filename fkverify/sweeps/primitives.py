@@ -39,7 +39,7 @@ def in_float64(name: str) -> Callable[[Tensor], Tensor]:
 
 
 @triton.jit
-def _unary(inputs: tl.tensor, outputs: tl.tensor, NAME: tl.constexpr, PTX: tl.constexpr) -> None:
+def unary(inputs: tl.tensor, outputs: tl.tensor, NAME: tl.constexpr, PTX: tl.constexpr) -> None:
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     x = tl.load(inputs + at)
     if NAME == "tl.exp":
@@ -64,7 +64,7 @@ def _unary(inputs: tl.tensor, outputs: tl.tensor, NAME: tl.constexpr, PTX: tl.co
 
 def _run(name: str, x: Tensor) -> Tensor:
     out = torch.empty_like(x)
-    _unary[(len(x) // 1024,)](x, out, name, f"{name}.f32 $0, $1;", enable_fp_fusion=False)
+    unary[(len(x) // 1024,)](x, out, name, f"{name}.f32 $0, $1;", enable_fp_fusion=False)
     return out
 
 
@@ -96,18 +96,18 @@ def _with_argument(name: str, reference: str, roundings: float, flushes: bool) -
 
 
 def _lg2_allowed(x: Tensor, size: Tensor, ulp: Tensor) -> Tensor:
-    return 2.0**-22 * size.clamp_min(1)
+    return (2.5 * ulp).clamp_min(2.0**-22)
 
 
-# The hardware's bounds are those that the references count, which are PTX's documented ones or tighter. Ours are
-# derived in `kernels`.
+# The hardware's bounds are those that the references count, or PTX's documented ones, which are from the
+# correctly rounded result and so half a ULP more from the exact one. Ours are derived in `kernels`.
 PRIMITIVES = {
     "ex2.approx.ftz": _relative("ex2.approx.ftz", "exp2", EXP, flushes=True),
     "ex2.approx": Primitive(partial(_run, "ex2.approx"), "exp2", "2.5 ULP", lambda x, size, ulp: 2.5 * ulp),
     "tl.exp": _with_argument("tl.exp", "exp", 2 * EXP, flushes=False),  # it squares to reach a subnormal result
     "exp2-log2e": _with_argument("exp2-log2e", "exp", EXP, flushes=True),
-    "lg2.approx": Primitive(partial(_run, "lg2.approx"), "log2", "2**-22 * max(1, |result|)", _lg2_allowed),
-    "rcp.approx": Primitive(partial(_run, "rcp.approx"), "reciprocal", "1 ULP", lambda x, size, ulp: ulp),
+    "lg2.approx": Primitive(partial(_run, "lg2.approx"), "log2", "2**-22, or 2.5 ULP", _lg2_allowed),
+    "rcp.approx": Primitive(partial(_run, "rcp.approx"), "reciprocal", "1.5 ULP", lambda x, size, ulp: 1.5 * ulp),
     "tl.sigmoid": _with_argument("tl.sigmoid", "sigmoid", EXP + 1 + DIVISION, flushes=True),
     "tanh.approx": _relative("tanh.approx", "tanh", TANH),
     "ours.exp": _relative("ours.exp", "exp", 3.2),

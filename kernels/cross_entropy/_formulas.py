@@ -43,7 +43,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 def capped(stored: tl.tensor, cap: tl.tuple) -> tl.tuple:
     """z = c * tanh(x / c), good to 4 u, and dz/dx. `cap` is (c, 1 / c), or None.
 
-    `tanh.approx` would be good to 185 u, and the exponential form alone loses a small x to cancellation.
+    `tanh.approx` would be good to about 190 u, and the exponential form alone loses a small x to cancellation.
     """
     z = stored.to(tl.float32)
     slope = 1.0

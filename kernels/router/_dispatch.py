@@ -44,7 +44,7 @@ def kernel_for(
     backend: str = "auto",
     architecture: str | None = None,
 ) -> str:
-    """ "gemv" (Triton, plain fp32), "cute" or "triton" (the split weight on tensor cores), or "linear" (torch, fp32)."""
+    """One of "gemv" (Triton, fp32), "cute" and "triton" (the split weight on tensor cores), or "linear" (torch)."""
     if tokens <= MOST_GEMV_TOKENS:
         return "gemv"
     geometry = num_experts, hidden_size, dtype

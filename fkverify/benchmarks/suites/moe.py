@@ -39,8 +39,8 @@ def _workload(model: str, tokens: int, top_k: int, experts: dict[str, Tensor]) -
         "liger": "fkverify.targets.liger:moe",
     }
     problem = of_op("moe", tensors, {}, None, functions)
-    first = {name: each if name in experts else each[:_CHECKED_TOKENS] for name, each in tensors.items()}
-    problem["exact"] = lambda: reference.moe(**first)
+    first = [each if name in experts else each[:_CHECKED_TOKENS] for name, each in tensors.items()]
+    problem["exact"] = lambda: reference.moe(*first)
     return Workload(
         label=f"{model}, {tokens} tokens",
         dtype="bf16",

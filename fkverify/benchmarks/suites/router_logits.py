@@ -42,7 +42,7 @@ def inputs(tokens: int, device: torch.device | str = "cuda") -> dict[str, Tensor
 
 def _workload(tokens: int, warm: bool = True, series: str = "") -> Workload:
     tensors = inputs(tokens)
-    functions = {
+    functions: dict[str, Callable[..., Tensor]] = {
         "ours": split_once(tensors["weight"], 2),
         "ours, 3 terms": split_once(tensors["weight"], 3),
         "ours triton": split_once(tensors["weight"], 2, "triton"),

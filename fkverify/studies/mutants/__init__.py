@@ -1,4 +1,4 @@
-"""Mutation testing: how many small mistakes in our Triton kernels does the accuracy suite catch, and the usual tests?"""
+"""Mutation testing: how many small mistakes in our kernels does the accuracy suite catch, and the usual tests?"""
 
 from __future__ import annotations
 
@@ -80,8 +80,7 @@ def study(op: str | None, show: Show) -> bool:
     with devices.load("cpu").active():
         for result in tried(Trials(chosen_ops(op)), mutants()):
             results.append(result)
-            show(
-                f"{'equivalent' if result.verdict == SURVIVED and result.name in known else result.verdict:16} {result.name}"
-            )
+            excused = result.verdict == SURVIVED and result.name in known
+            show(f"{'equivalent' if excused else result.verdict:16} {result.name}")
     show(f"\n{table(results)}")
     return all(result.verdict != SURVIVED or result.name in known for result in results)

@@ -17,6 +17,7 @@ import triton.language as tl
 
 from fkverify.hooks.sources import rewritten
 from fkverify.kernels import _math
+from fkverify.sweeps import primitives
 
 _OPTION_TESTS = re.compile(r"SMOOTH|MEAN|SIGMOID|RENORMALIZE|SUM_TO_ONE|TERMS|(weights|cap|bias|d_loss) is not None")
 # What a term is when its option is off.
@@ -52,12 +53,12 @@ class Mutant:
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         helpers = {"in_bf16": in_bf16, "toward_zero": toward_zero}
-        return rewritten(self.function, self.source, list(functions().values()), helpers)
+        return rewritten(self.function, self.source, [*functions().values(), primitives.unary], helpers)
 
 
 @cache
 def functions() -> dict[str, Any]:
-    root, found = Path(_math.__file__).parent, {}
+    root, found = Path(_math.__file__).parent, dict[str, Any]()
     for path in sorted(path for path in root.rglob("*.py") if "@triton.jit" in path.read_text()):
         name = ".".join(path.relative_to(root).with_suffix("").parts)
         module = importlib.import_module(f"fkverify.kernels.{name}")

@@ -22,6 +22,8 @@ from fkverify.generate import Space
 from fkverify.hooks.launches import Specialised
 from fkverify.judge import Judge
 from fkverify.studies.mutants.operators import Mutant
+from fkverify.sweeps import sweep
+from fkverify.sweeps.primitives import PRIMITIVES
 
 NO_MUTANT, SURVIVED = "does not compile, or compiles to the same code", "survived"
 _AUDITED = 8  # variants that are audited although their fp32 code is the same
@@ -118,6 +120,10 @@ class Trials:
 
     def verdict(self, mutant: Mutant, most: int | None = None) -> str:
         """The kind of the first finding within the time of `most` cases, NO_MUTANT or SURVIVED."""
+        if mutant.operator == "change late digits":
+            with mutant.applied():
+                if any(sweep(name, device="cpu").findings for name in PRIMITIVES if name.startswith("ours")):
+                    return "sweep"
         # Cases that have caught others go first, then those of each op's default target.
         tests = sorted(
             self._tests, key=lambda test: (-test.kills, test.judge.target.name != test.judge.op.ours[0], test.order)
