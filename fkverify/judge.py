@@ -143,7 +143,10 @@ class Judge:
             return outcome
         problems = outcome.problems
         for name, stage in first.modified.items():
-            problems.append(Problem("input-modified", name, f"the {stage} pass overwrote `{name}`", stage))
+            message = f"the {stage} pass overwrote `{name}`"
+            if self.op.differentiable and not case.requires_grad:
+                message += ", though no gradient was wanted"
+            problems.append(Problem("input-modified", name, message, message))
         for what in (first.spilled or second.spilled)[:1]:
             problems.append(Problem("out-of-bounds", self.op.outputs[0], f"it wrote outside {what}"))
 

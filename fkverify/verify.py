@@ -96,7 +96,12 @@ def check(
             names = list(dict.fromkeys(case.dtype for case in real)) or [
                 *declared.target_dtypes.get(kernel.source, names)
             ]
-        with recorded(run, json):
+        with recorded(run, json) as checkpoint:
+
+            def step(what: str, done: int, total: int) -> None:
+                checkpoint()
+                progress(what, done, total)
+
             for dtype in names:
                 if unable:
                     run.add_gap(Gap(*subject, "accuracy", f"not run: {unable}", device=where.label))
@@ -123,9 +128,9 @@ def check(
                     with where.active():  # a fresh order of programs, so that each dtype's results stand alone
                         search = Search(judge, space, run)
                         if real:
-                            _search_captured(search, captured, progress)
+                            _search_captured(search, captured, step)
                         else:
-                            _search(search, choices, progress)
+                            _search(search, choices, step)
                 except EmulationUnsupported as error:
                     run.add_gap(Gap(*subject, f"dtype {dtype}", str(error), dtype, where.label, blocking=True))
                 except DeviceLost:

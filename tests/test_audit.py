@@ -203,3 +203,13 @@ def test_our_kernels_see_the_architecture_asked_for_and_then_forget_it():
         with as_if_on(load(name)):
             assert gpu_architecture(0) == name
     assert gpu_architecture.cache_info().currsize == 0
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_sees_inductors_own_kernels():
+    from fkverify.auditing import capture
+    from fkverify.hooks import architecture, inductor
+
+    with capture.as_if_on(architecture.load("sm_90")), inductor.collecting(on_gpu=True) as found:
+        torch.compile(lambda x: x.sin() * 2)(torch.ones(8, device="cuda"))
+    assert found

@@ -92,3 +92,19 @@ def test_bench_without_a_gpu(command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     code, _, error = command("bench")
     assert code == 2 and "needs a GPU" in error
+
+
+def test_a_killed_check_leaves_what_it_had(tmp_path, monkeypatch):
+    import fkverify
+    from fkverify import recording
+
+    def look(what, done, total):
+        if done == 3:
+            seen.append(fkverify.Run.load(tmp_path / "run.json"))
+            raise KeyboardInterrupt
+
+    seen = []
+    monkeypatch.setattr(recording, "_CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        fkverify.check("swiglu", "torch", json=tmp_path / "run.json", progress=look)
+    assert seen[0].rows and not seen[0].complete

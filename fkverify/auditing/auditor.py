@@ -25,9 +25,11 @@ _VIEWS = {"launch": "launched with fp64 floats", "inductor": "under this torch.c
 
 
 def _one_line(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    lines = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    while cause := error.__cause__ or getattr(error, "inner_exception", None):
+        error = cause
+    lines = [
+        line.strip() for line in str(error).strip().splitlines() if line.strip() and "TORCHDYNAMO_VERBOSE" not in line
+    ] or [""]
     return f"{type(error).__name__}: {' ... '.join(dict.fromkeys([lines[0], lines[-1]]))[:300]}"
 
 

@@ -112,6 +112,17 @@ def eager(function: Callable[..., Any], invocations: list[Invocation], architect
 
 
 def compiled(function: Callable[..., Any], invocation: Invocation, dynamic: bool) -> list[inductor.Generated]:
-    with inductor.collecting(invocation.on_gpu) as found:
-        invocation(torch.compile(function, dynamic=dynamic))
+    """What fails to compile for GPU tensors is tried again as it would be with no GPU."""
+    try:
+        with inductor.collecting(invocation.on_gpu) as found:
+            invocation(torch.compile(function, dynamic=dynamic))
+    except Exception:
+        if not invocation.on_gpu:
+            raise
+        args, kwargs = tree_map_only(
+            Tensor,
+            lambda each: each.detach().cpu().requires_grad_(each.requires_grad),
+            (invocation.args, invocation.kwargs),
+        )
+        return compiled(function, Invocation(args, kwargs), dynamic)
     return found

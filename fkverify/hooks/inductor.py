@@ -66,8 +66,6 @@ def _triton_for_cpu_tensors() -> Iterator[None]:
         mock.patch.object(torch._inductor.scheduler, "has_triton", lambda *args, **kwargs: True, create=True),
         mock.patch.object(CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda *args, **kwargs: None)),
         mock.patch.object(DeviceProperties, "create", classmethod(lambda cls, device: cls(**hopper))),
-        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None),
-        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
     ):
         yield
 
@@ -95,6 +93,9 @@ def collecting(on_gpu: bool) -> Iterator[list[Generated]]:
 
     with (
         contextlib.nullcontext() if on_gpu else _triton_for_cpu_tensors(),
+        # A generated module starts by choosing Triton's driver, which is ours meanwhile.
+        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None),
+        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
         _quietly(),
         config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),

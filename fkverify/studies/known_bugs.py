@@ -49,7 +49,15 @@ FAULTS = (
         "budget d_logits",
         "reduction: none; d_loss: (normal|with zeros)",
     ),
-    Fault(_CE, "logits that need no gradient are overwritten", "0.6.2", "0.6.3", "fp32", "input-modified logits", ""),
+    Fault(
+        _CE,
+        "logits that need no gradient are overwritten",
+        "0.6.2",
+        "0.6.3",
+        "fp32",
+        "input-modified logits",
+        "gradients: none",
+    ),
     Fault(
         _CE,
         "a softcap makes the padding finite",
@@ -94,6 +102,7 @@ def _installed(version: str, home: Path) -> Path:
     done = subprocess.run([sys.executable, "-m", "pip", *install], capture_output=True, text=True)
     if done.returncode:
         raise CannotVerify(f"pip cannot install liger-kernel {version}: {done.stderr.strip().splitlines()[-1]}")
+    (home / version / "liger_kernel" / "__init__.py").touch()  # without one, an installed release would win
     return home / version
 
 
