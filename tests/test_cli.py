@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fkverify
+from fkverify import recording
 
 QUICK = "--profile", "quick", "--dtype", "bfloat16"
 KERNEL = """\
@@ -95,9 +96,6 @@ def test_bench_without_a_gpu(command, monkeypatch):
 
 
 def test_a_killed_check_leaves_what_it_had(tmp_path, monkeypatch):
-    import fkverify
-    from fkverify import recording
-
     def look(what, done, total):
         if done == 3:
             seen.append(fkverify.Run.load(tmp_path / "run.json"))

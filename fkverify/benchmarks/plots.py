@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Points = Mapping[str, tuple[float, float]]  # contender: (microseconds, error)
 _OURS, _PEERS = ("#0b5cad", "#3f9be0", "#7fc4c0"), ("#d1620a", "#7b7b7b", "#8e5bb5", "#b8a000", "#c23b5a")
 _MARKERS = "osD^vP*X"
+_ULPS_WITHOUT_CANCELLATION = 100
 
 
 def _panels(titles: Sequence[str], path: Path) -> Iterator[Any]:
@@ -56,13 +57,15 @@ def _styles(names: Sequence[str]) -> dict[str, dict[str, Any]]:
     }
 
 
-def speed_against_error(panels: Mapping[str, Points], path: Path, error: str = "relative RMS error") -> None:
-    """Lower left is better."""
-    for axes, points in zip(_panels(list(panels), path), panels.values(), strict=True):
+def speed_against_error(panels: Mapping[str, Points], path: Path, in_ulps: Container[str] = ()) -> None:
+    """Lower left is better. Errors are relative RMS, but for the panels `in_ulps`."""
+    for axes, (title, points) in zip(_panels(list(panels), path), panels.items(), strict=True):
         for name, style in _styles(list(points)).items():
             axes.plot(*points[name], linestyle="none", markersize=7, alpha=0.85, **style)
-        times = [time for time, _ in points.values()]
-        axes.set(xlabel="GPU time, us", ylabel=error, xscale="linear", xlim=(0, 1.08 * max(times)))
+        times, errors = zip(*points.values(), strict=True)
+        axes.set(xlabel="GPU time, us", ylabel="max ULP" if title in in_ulps else "relative RMS error", xscale="linear")
+        axes.set(xlim=(0, 1.08 * max(times)), ylim=(max(min(errors), 1e-12) / 1.6, max(*errors, 1e-12) * 1.6))
+        axes.locator_params(axis="x", nbins=5)
 
 
 def time_against_size(results: Sequence[Result], path: Path) -> None:
@@ -80,21 +83,24 @@ def time_against_size(results: Sequence[Result], path: Path) -> None:
 
 
 def write(results: Sequence[Result], folder: Path) -> None:
-    """Against speed, each op shows the first of its workloads in each dtype that has the most contenders."""
-
-    def points(result: Result) -> Points:
-        worst = {name: max(each["relative_rms"] for each in errors.values()) for name, errors in result.errors.items()}
-        return {name: (timing.gpu_us, worst[name]) for name, timing in result.timings.items()}
-
-    shown: dict[tuple[str, str], Result] = {}
-    for result in sorted(results, key=lambda each: -len(each.timings)):
-        shown.setdefault((result.op, result.dtype), result)
-    panels = {
-        f"{each.op}, {each.label}, {each.dtype}": points(each)
-        for each in results
-        if each.timings and each in shown.values()
-    }
-    if panels:
-        speed_against_error(panels, folder / "speed-against-error.svg")
+    """Against speed, each op and dtype shows its usual size among the workloads that have the most contenders."""
+    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        groups[result.op, result.dtype].append(result)
+    panels, in_ulps = {}, set()
+    for group in groups.values():
+        fullest = [each for each in group if len(each.timings) == max(len(other.timings) for other in group)]
+        result = fullest[len(fullest) // 2 if fullest[0].series else 0]
+        title = f"{result.op}, {result.label}, {result.dtype}"
+        worst = {
+            key: {name: max(each[key] for each in errors.values()) for name, errors in result.errors.items()}
+            for key in ("max_ulp", "relative_rms")
+        }
+        if result.timings and max(worst["max_ulp"].values()) < _ULPS_WITHOUT_CANCELLATION:
+            in_ulps.add(title)
+        error = worst["max_ulp" if title in in_ulps else "relative_rms"]
+        panels[title] = {name: (timing.gpu_us, error[name]) for name, timing in result.timings.items()}
+    if shown := {title: points for title, points in panels.items() if points}:
+        speed_against_error(shown, folder / "speed-against-error.svg", in_ulps)
     if swept := [each for each in results if each.series]:
         time_against_size(swept, folder / "time-against-size.svg")

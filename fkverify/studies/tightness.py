@@ -2,35 +2,49 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
+from statistics import mean, pstdev
 
-from fkverify import budgets, ops, profiles, text
+from fkverify import budgets, devices, ops, profiles, targets, text
 from fkverify.errors import CannotVerify
 from fkverify.generate import Space
-from fkverify.judge import SMALLEST_SAMPLE
+from fkverify.judge import SMALLEST_SAMPLE, Judge
 from fkverify.runs import Row, Run
 from fkverify.studies import Show
 
 MOST = 2.0
-_DEVIATIONS = 4  # a bias cannot be held below what chance gives its sample
+_SEEDS, _DEVIATIONS = 12, 4  # a bias cannot be held below what chance gives its sample
 
 
-def _smallest_sample(row: Row) -> int:
-    op = ops.load(row.op)
-    space, sizes = Space(op, tuple(op.options), row.dtype, profiles.load("ci"), 0), []
-    for pins in op.samples:
-        case = space.case(space.usual({**pins, "sample": True}))
-        sizes.append(math.prod((case.upstream.get(row.output) or case.tensors[row.output.removeprefix("d_")]).shape))
-    return min(size for size in sizes if size >= SMALLEST_SAMPLE)
+@cache
+def _samples(op_name: str, target_name: str, dtype: str) -> list[list[Row]]:
+    """For each sample case and output, its rows over several seeds, on this machine."""
+    op, where, found = ops.load(op_name), devices.load(), defaultdict(list)
+    with where.active():
+        judge = Judge(op, targets.load(op, target_name), budgets.load("ours"), where)
+        for seed, (number, pins) in itertools.product(range(_SEEDS), enumerate(op.samples)):
+            space = Space(op, judge.target.options, dtype, profiles.load("ci"), seed)
+            for row in judge(space.case(space.usual({**pins, "sample": True}))).rows:
+                if row.sampled >= SMALLEST_SAMPLE:
+                    found[number, row.output].append(row)
+    return list(found.values())
+
+
+def _worst_bias(row: Row) -> float:
+    if row.target in ops.load(row.op).cute:
+        return abs(row.bias or 0)
+    samples = (each for each in _samples(row.op, row.target, row.dtype) if each[0].output == row.output)
+    biases = [[each.bias or 0 for each in sample] for sample in samples]
+    return max(abs(row.bias or 0), *(abs(mean(each)) + _DEVIATIONS * pstdev(each) for each in biases))
 
 
 def _ratios(limit: budgets.Limit, rows: list[Row]) -> list[float | None]:
     """For each element, for RMS error and for bias."""
-    sampled = [(row.rms, abs(row.bias or 0), _smallest_sample(row)) for row in rows if row.rms]
-    rms = max((each[0] for each in sampled), default=0)
-    bias = max((bias + _DEVIATIONS * rms / size**0.5 for rms, bias, size in sampled), default=0)
+    rms = max((row.rms for row in rows if row.rms), default=0)
+    bias = max((_worst_bias(row) for row in rows if row.rms), default=0)
     pairs = (1.0, max(row.budget_used for row in rows)), (limit.rms, rms), (limit.bias, bias)
     return [allowed / seen if seen else None for allowed, seen in pairs]
 
