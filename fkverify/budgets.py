@@ -143,7 +143,9 @@ def _spell(key: dict[str, str]) -> str:
 def require_known_format(data: object, path: Path, newest: int) -> None:
     """Checked before anything else, since a newer format may have keys that this release does not know."""
     found = data.get("format", newest) if isinstance(data, dict) else newest
-    if type(found) is not int or not 1 <= found <= newest:
+    if type(found) is not int or found < 1:
+        raise CannotVerify(f"{path}: format must be a whole number from 1 up, not {found!r}")
+    if found > newest:
         raise CannotVerify(f"{path} has format {found!r}, and this fkverify reads up to format {newest}: upgrade it")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -220,6 +221,8 @@ def study(
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="fkverify")
     except SystemExit as done:

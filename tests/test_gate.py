@@ -1,5 +1,8 @@
 import copy
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -180,3 +183,11 @@ def test_a_long_comment_still_fits(gate, passing):
     findings = [Finding("crash", "swiglu", "out", None, f"{n}" + "x" * 9000, "torch") for n in range(200)]
     code, out = gate(replace(passing, findings=findings))
     assert code == 1 and len(out) < 65536 and "200 findings" in out and "did not fit" in out
+
+
+def test_text_that_the_locale_lacks_is_escaped(tmp_path):
+    Run(findings=[Finding("crash", "swiglu", "out", None, "Zo\u00eb")]).save(tmp_path / "run.json")
+    command = [sys.executable, "-m", "fkverify", "gate", tmp_path / "run.json"]
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, capture_output=True, env=environment, cwd=Path(__file__).parent.parent)
+    assert done.returncode == 1 and rb"Zo\xeb" in done.stdout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -129,16 +130,18 @@ class Trials:
             self._tests, key=lambda test: (-test.kills, test.judge.target.name != test.judge.op.ours[0], test.order)
         )
         reached, changed, ran = self._reached(mutant), dict[int, bool](), 0
+        tried = Counter[str]()
         for test in tests:
             for variant in (each for each in test.variants if id(each) in reached and id(each) not in changed):
+                tried[name := variant.kernel.kernel.__name__] += 1
+                if tried[name] > _TRIED and not any(changed.values()):
+                    continue
                 try:
                     changed[id(variant)], found = self._compare(mutant, variant, audit=len(changed) < _AUDITED)
                 except CompilationError:
                     return NO_MUTANT
                 if found:
                     return found
-            if not any(changed.values()) and len(changed) > _TRIED:
-                break
             if not any(changed.get(id(variant)) for variant in test.variants):
                 continue
             test.right = test.right or test.digest()
