@@ -205,7 +205,9 @@ def parse(text: str, contract: bool = False) -> Module:
             body = module.functions[header[2]] = function.regions[0]
             entry(body).parameters = [name for name, _ in parameters]
             if header[1] == "public":
-                module.kernel, module.parameter_types = header[2], [_types(kind)[0] for _, kind in parameters]
+                # A tensor descriptor's type may hold no element type that is spelled on its own.
+                kinds = [next(iter(_types(kind)), Type(kind)) for _, kind in parameters]
+                module.kernel, module.parameter_types = header[2], kinds
             for block in body.values() if contract else ():
                 _contract(block)
             _mark_dead_values(body)
