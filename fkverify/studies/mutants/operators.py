@@ -82,7 +82,8 @@ def _changes(node: ast.AST, parent: ast.AST, lookup: Callable[[str], Any]) -> It
     if isinstance(node, ast.Call):
         called, arguments = ast.unparse(node.func), [ast.unparse(each) for each in node.args]
         if (called, len(arguments)) in (("tl.load", 2), ("tl.store", 3)):
-            yield "drop a mask", f"{called}({', '.join(arguments[:-1])})"
+            kept = [ast.unparse(each) for each in node.keywords if each.arg != "other"]
+            yield "drop a mask", f"{called}({', '.join([*arguments[:-1], *kept])})"
         if called == "tl.store":
             rounded = f"toward_zero({arguments[1]}, {arguments[0]})"
             yield "swap a rounding mode", f"tl.store({', '.join([arguments[0], rounded, *arguments[2:]])})"
