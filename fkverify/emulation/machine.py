@@ -22,7 +22,14 @@ _MOST_WHILE_ITERATIONS = 1 << 18
 _PROGRAMS_IN_STEP = 32
 _PROGRAM_IDS = ("x", "y", "z")
 _RETURNS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
-_WITHOUT_EFFECT = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.print")
+_WITHOUT_EFFECT = (
+    "gpu.barrier",
+    "ttg.barrier",
+    "llvm.intr.assume",
+    "tt.print",
+    "tt.grid_dependency_wait",
+    "tt.grid_dependency_launch_dependents",
+)
 
 Values = list[Array]
 
