@@ -12,7 +12,7 @@ from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fkverify
-from fkverify import emulation
+from fkverify import emulation, sources
 from fkverify.emulation import formats, functions, operations, probe
 from fkverify.errors import EmulationUnsupported, OutOfBounds
 
@@ -48,6 +48,20 @@ def test_conversions_round_as_torch_does(device, dtype):
 def test_a_stray_access_names_the_argument_and_the_line(emulated, unmasked, words):
     with pytest.raises(OutOfBounds, match=rf"{words}.*test_emulation.py:\d+"):
         _copy[(1,)](torch.ones(5), torch.ones(5), 5, 8, **{unmasked: False})
+
+
+def test_a_helper_that_was_copied_elsewhere_is_named_where_it_is(emulated, tmp_path):
+    def calling(helper):
+        @triton.jit
+        def kernel(x):
+            helper(x)
+
+        return kernel
+
+    for file in (tmp_path / "first.py", tmp_path / "second.py"):
+        file.write_text("import triton, triton.language as tl\n@triton.jit\ndef stray(x):\n    tl.store(x + 9, 1)\n")
+        with pytest.raises(OutOfBounds, match=rf"{file.name}:4"):
+            calling(sources.load(f"{file}:stray"))[(1,)](torch.ones(5))
 
 
 @triton.jit

@@ -41,3 +41,18 @@ def test_bit_exact(emulated, name):
     out = torch.empty(64, 64)
     _dot[(1,)](a, b, out, a.shape[1], kind if dtype == torch.float32 else "tf32")
     assert np.array_equal(out[:16, :16].numpy(), RECORDED[name])
+
+
+@triton.jit
+def _square(x, out):
+    i = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None]
+    tl.store(out + i, tl.dot(tl.load(x + i), tl.load(x + i)))
+
+
+def test_a_change_of_the_default_precision_is_not_lost_in_a_cache(emulated):
+    x, out = torch.eye(32) * (1 + 2.0**-11), torch.empty(32, 32)
+    for default, expected in (("tf32", 1), ("ieee", (1 + 2.0**-11) ** 2)):
+        with triton.knobs.language.scope():
+            triton.knobs.language.fp32_default = default
+            _square[(1,)](x, out)
+        assert out[0, 0] == expected

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
 from fkverify.errors import CannotVerify
+from fkverify.hooks import names, tensors
 
 HOPPER = GPUTarget("cuda", 90, 32)
 _REAL_RUN = jit.JITFunction.run
@@ -45,7 +47,19 @@ def _probe() -> None:
 FRONT_END = threading.RLock()
 
 
+def _surroundings(kernel: Any, constants: dict[tuple[int, ...], Any]) -> tuple[Any, ...]:
+    """What shapes the IR and is not in Triton's cache key.
+
+    The IR names source files, so a copy that was compiled in another folder would point every finding there.
+    """
+    files = map(names.files_of, names.triton_functions([kernel, *constants.values()]))
+    return (*files, triton.knobs.language.fp32_default, triton.knobs.compilation.disable_line_info)
+
+
 class _Source(ASTSource):
+    def hash(self) -> str:
+        return hashlib.sha256(repr((super().hash(), _surroundings(self.fn, self.constants))).encode()).hexdigest()
+
     def make_ir(self, *args: Any) -> Any:
         with FRONT_END:
             return super().make_ir(*args)
@@ -102,15 +116,18 @@ class Specialised:
     constants: dict[tuple[int, ...], Any]
     hints: dict[tuple[int, ...], Any]
 
+    def variant(self) -> tuple[str, ...]:
+        """Its types and constants."""
+        constants = [getattr(value, "cache_key", None) or repr(value) for value in self.constants.values()]
+        return (repr(self.signature), *constants)
+
     def key(self) -> tuple[Any, ...]:
         """Equal for launches that run the same code, alignment hints apart."""
-        constants = [getattr(value, "cache_key", None) or repr(value) for value in self.constants.values()]
-        return (self.kernel.fn.__code__, self.kernel.cache_key, repr(self.signature), *constants, repr(self.options))
+        return (self.kernel.cache_key, *_surroundings(self.kernel, self.constants), *self.variant(), repr(self.options))
 
     def ttir(self) -> str:
         """Triton's first intermediate form: typed and inlined, with no layouts yet. Kept in Triton's own cache."""
-        code, *rest = self.key()
-        identity = repr((triton.__version__, self.target, code.co_filename, *rest))
+        identity = repr((triton.__version__, self.target, self.key()))
         cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
         if stored := cache.get_file("emulated.ttir"):
             return Path(stored).read_text()
@@ -167,8 +184,8 @@ class _AbsentGpu:
     def get_current_target(self) -> GPUTarget:
         return self.target
 
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
+    def get_active_torch_device(self) -> Any:
+        return tensors.POSED_DEVICE if tensors.is_a_targets(sys._getframe(1).f_globals) else torch.device("cpu")
 
     def get_current_device(self) -> int:
         return 0
