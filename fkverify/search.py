@@ -86,7 +86,8 @@ class Search:
             return False
         if self.judge.device.label == EMULATED and refusals.is_about_the_device(error):
             raise CannotVerify(
-                f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors: {refusals.reason(error)}"
+                f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors; allocate on an input's "
+                f"device, not on 'cuda': {refusals.reason(error)}"
             )
         others = (replace(self.space, dtype=dtype) for dtype in self.space.op.dtypes if dtype != self.space.dtype)
         if refusals.is_deliberate(error) and (

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fkverify import budgets, captures, context, devices, environment, ops, profiles, schema, targets
+from fkverify import budgets, captures, context, devices, environment, fallbacks, ops, profiles, schema, targets
 from fkverify import dtypes as dtype_names
 from fkverify.cases import Case
 from fkverify.errors import CannotVerify, EmulationUnsupported
@@ -96,7 +97,7 @@ def check(
             names = list(dict.fromkeys(case.dtype for case in real)) or [
                 *declared.target_dtypes.get(kernel.source, names)
             ]
-        with recorded(run, json) as checkpoint:
+        with recorded(run, json) as checkpoint, fallbacks.noticed(run, *subject, kernel.function, where):
 
             def step(what: str, done: int, total: int) -> None:
                 checkpoint()
@@ -160,24 +161,25 @@ def replay(
     if not chosen:
         raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")
 
-    again, judges, seen = Run(environment=dict(environment.describe(where.label))), {}, set()
+    cases: dict[tuple[str, str], dict[int, Case]] = defaultdict(dict)
+    for _, op_name, target_name, case in chosen:
+        cases[op_name, target_name].setdefault(case.digest(), case)
+
+    again = Run(environment=dict(environment.describe(where.label)))
     with where.active(), recorded(again, json):
-        for _, op_name, target_name, case in chosen:
-            if (op_name, target_name) not in judges:
-                asked = next((each for each in stored.checks if (each.op, each.target) == (op_name, target_name)), None)
-                if asked is None or not (target or asked.target_source):
-                    raise CannotVerify(f"the run does not say where to import {target_name} from: give --target")
-                op = ops.load(asked.op_source)
-                kernel = targets.load(op, target or asked.target_source)
-                judges[op_name, target_name] = Judge(op, kernel, budgets.load(budget or asked.budget), where)
-            if (target_name, case.digest()) in seen:
-                continue
-            seen.add((target_name, case.digest()))
-            judge = judges[op_name, target_name]
-            outcome = judge(case)
-            again.findings += [finding(judge, case, problem) for problem in outcome.problems]
-            for row in outcome.rows:
-                again.add_row(row)
-            if where.lost():
-                break
+        for (op_name, target_name), distinct in cases.items():
+            asked = next((each for each in stored.checks if (each.op, each.target) == (op_name, target_name)), None)
+            if asked is None or not (target or asked.target_source):
+                raise CannotVerify(f"the run does not say where to import {target_name} from: give --target")
+            op = ops.load(asked.op_source)
+            kernel = targets.load(op, target or asked.target_source)
+            judge = Judge(op, kernel, budgets.load(budget or asked.budget), where)
+            with fallbacks.noticed(again, op.name, kernel.name, kernel.function, where):
+                for case in distinct.values():
+                    outcome = judge(case)
+                    again.findings += [finding(judge, case, problem) for problem in outcome.problems]
+                    for row in outcome.rows:
+                        again.add_row(row)
+                    if where.lost():
+                        return again
     return again

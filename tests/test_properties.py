@@ -34,7 +34,8 @@ def kinds(run):
 def test_a_right_kernel_passes_and_its_gaps_are_listed():
     run = check(lambda gate, up: right(gate, up).detach())
     run.assert_ok()
-    assert {gap.what for gap in run.not_covered} == {"option gate_multiplier", "option down_multiplier", "backward"}
+    gaps = {gap.what for gap in run.not_covered} - {"GPU kernels"}  # which only emulation lists
+    assert gaps == {"option gate_multiplier", "option down_multiplier", "backward"}
 
 
 def rounds_twice(gate, up):
@@ -173,7 +174,7 @@ def test_a_target_that_always_raises_has_crashed():
 
 def test_a_target_that_insists_on_a_gpu_is_not_verified():
     def picky(gate, up):
-        assert gate.is_cuda
+        return torch.empty(gate.shape, device="cuda:99")
 
     with pytest.raises(fkverify.CannotVerify, match="insists on a GPU"):
         check(picky, device="cpu")

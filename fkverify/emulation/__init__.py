@@ -13,7 +13,7 @@ import numpy as np
 
 from fkverify.emulation import launcher, probe
 from fkverify.errors import EmulationUnsupported
-from fkverify.hooks import architecture
+from fkverify.hooks import architecture, tensors
 from fkverify.hooks.launches import intercept
 
 _probe_once = cache(probe.require_faithful)
@@ -21,10 +21,13 @@ _probe_once = cache(probe.require_faithful)
 
 @contextlib.contextmanager
 def emulate() -> Iterator[None]:
-    """Within this block, Triton kernels launched on CPU tensors run in emulation, in every thread."""
+    """Within this block, Triton kernels launched on CPU tensors run in emulation, in every thread.
+
+    To the code that launches them, CPU tensors say that they are on `cuda:0`.
+    """
     if os.environ.get("TRITON_INTERPRET", "0") not in ("0", ""):
         raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
     run = partial(launcher.run, order=np.random.default_rng(0))
-    with intercept(run), architecture.where_missing(architecture.ARCHITECTURES["sm_90"]):
+    with intercept(run), architecture.where_missing(architecture.ARCHITECTURES["sm_90"]), tensors.on_a_gpu():
         _probe_once()
         yield

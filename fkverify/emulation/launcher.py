@@ -17,6 +17,7 @@ from fkverify.hooks.launches import Launch
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _machines: dict[tuple[Any, ...], Machine] = {}
+launches = 0  # in this process
 
 
 def _machine_arguments(name: str, kind: str, value: Any, memory: Memory) -> Iterator[Any]:
@@ -41,6 +42,8 @@ def _scalar(value: Any, element: str) -> np.ndarray[Any, Any]:
 
 
 def run(launch: Launch, order: np.random.Generator) -> None:
+    global launches
+    launches += 1
     kernel = launch.specialise()
     key = kernel.key()
     if key not in _machines:

@@ -17,6 +17,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from fkverify.errors import CannotVerify
+from fkverify.hooks.tensors import POSED_DEVICE
 from fkverify.schema import unknown
 
 _LEFT_ALONE = {"torch", "triton", "fkverify", "sympy", "numpy", "hypothesis", "_pytest", *sys.stdlib_module_names}
@@ -104,11 +105,12 @@ def where_missing(architecture: Architecture) -> Iterator[None]:
     real_init = torch.cuda.device.__init__
 
     def init(self: Any, device: Any) -> None:
-        real_init(self, -1 if str(device) == "cpu" else device)
+        on_cpu = device is POSED_DEVICE or str(device) == "cpu" or not torch.cuda.is_available()
+        real_init(self, -1 if on_cpu else device)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch.cuda.device, "__init__", init))
-        for name, answer in _answers(architecture).items():
+        for name, answer in {**_answers(architecture), "synchronize": None, "set_device": None}.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, _or_else(getattr(torch.cuda, name), answer)))
         yield
 

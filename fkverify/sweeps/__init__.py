@@ -13,7 +13,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fkverify import budgets, devices, environment, ops, regimes, schema, sources, targets, text
+from fkverify import budgets, devices, environment, fallbacks, ops, regimes, schema, sources, targets, text
 from fkverify.devices import Device
 from fkverify.errors import CannotVerify
 from fkverify.op import Call, Op
@@ -162,19 +162,23 @@ def sweep(
     with where.active(), torch.no_grad(), recorded(run, json):
         if name not in pairwise:
             primitive = PRIMITIVES.get(name) or _own_function(name, reference, max_ulp)
-            extremes = _unary(name, primitive, where, progress)
-            flat = budgets.Limit(max_ulp, 0, 0, 0, "fp32") if max_ulp else None
-            _record(run, (name, "", "fp32", where.label), primitive.bound, flat, extremes, TWINS[primitive.reference])
+            with fallbacks.noticed(run, name, "", primitive.function, where):
+                extremes = _unary(name, primitive, where, progress)
+                flat = budgets.Limit(max_ulp, 0, 0, 0, "fp32") if max_ulp else None
+                _record(
+                    run, (name, "", "fp32", where.label), primitive.bound, flat, extremes, TWINS[primitive.reference]
+                )
             return run
         op = pairwise[name]
         kernel = targets.load(op, target)
         if unable := op.why_not_runnable(kernel.source, where.label != EMULATED):
             raise CannotVerify(unable)
         limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
-        for dtype in ("bf16", "fp16"):
-            limit = limits.limit(name, kernel.name, op.outputs[0], dtype, dtype, where.label)
-            extremes = _pairs(op, kernel, dtype, limit, where, progress)
-            assert op.pairwise is not None
-            bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
-            _record(run, (name, kernel.name, dtype, where.label), bound, limit, extremes, op.pairwise)
+        with fallbacks.noticed(run, name, kernel.name, kernel.function, where):
+            for dtype in ("bf16", "fp16"):
+                limit = limits.limit(name, kernel.name, op.outputs[0], dtype, dtype, where.label)
+                extremes = _pairs(op, kernel, dtype, limit, where, progress)
+                assert op.pairwise is not None
+                bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
+                _record(run, (name, kernel.name, dtype, where.label), bound, limit, extremes, op.pairwise)
     return run

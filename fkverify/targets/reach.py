@@ -1,0 +1,55 @@
+"""Finds the Triton kernels that a target's code names, without running it."""
+
+from __future__ import annotations
+
+import functools
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from triton.runtime import KernelInterface
+
+from fkverify.hooks.names import used_by
+from fkverify.hooks.tensors import is_a_targets
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, FunctionType):
+        used = used_by(value, is_a_targets) if is_a_targets(value.__globals__) else ()
+        return [getattr(value, "__wrapped__", None), *used]
+    if isinstance(value, functools.partial):
+        return [value.func]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, BuiltinMethodType):  # as `Function.apply` is in newer versions of torch
+        return [value.__self__]
+    if isinstance(value, torch.nn.Module):
+        return [type(each).forward for each in value.modules()]
+    if isinstance(value, type) and issubclass(value, torch.autograd.Function):
+        return [value.forward]
+    return [value._init_fn] if isinstance(value, torch.library.CustomOpDef) else []
+
+
+def named_kernels(function: Any) -> list[str]:
+    """Those of the forward pass. One that is chosen or imported as the code runs is missed."""
+    found, seen, waiting = set(), dict[int, Any](), [function]
+    while waiting:
+        if id(value := waiting.pop()) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, KernelInterface):
+                while hasattr(value, "fn"):  # autotuners and heuristics wrap the kernel, and it its Python function
+                    value = value.fn
+                found.add(value.__name__)
+            else:
+                waiting += _parts(value)
+    return sorted(found)
+
+
+def why_unseen(function: Any) -> str | None:
+    """For a target that launched no Triton kernel. None if its code names none."""
+    if names := named_kernels(function):
+        return (
+            f"its code names the Triton kernel {names[0]}, and never launched it; "
+            "it may have fallen back to PyTorch for want of a GPU"
+        )
+    return None
