@@ -1,4 +1,4 @@
-"""The errors that fkverify raises on purpose."""
+"""The errors that fkverify raises on purpose, and how it quotes others."""
 
 
 class CannotVerify(Exception):
@@ -15,3 +15,11 @@ class OutOfBounds(Exception):
 
 class DeviceAssertion(RuntimeError):
     """A `tl.device_assert` failed in an emulated kernel."""
+
+
+def one_line(error: BaseException) -> str:
+    """The first and last line of the innermost cause."""
+    while cause := error.__cause__ or getattr(error, "inner_exception", None):
+        error = cause
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and "TORCHDYNAMO_VERBOSE" not in line]
+    return f"{type(error).__name__}: {' ... '.join(dict.fromkeys(lines[:1] + lines[-1:]))[:300]}"

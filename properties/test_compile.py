@@ -54,17 +54,23 @@ def forward_and_backward(function, inputs, options):
     return [*outputs, *(torch.autograd.grad(outputs[0], leaves, outputs[0].detach()) if leaves else ())]
 
 
+def assert_proved(run):
+    """Others' kernels may lack one mode of torch.compile. Ours may not."""
+    run.assert_ok()
+    assert not run.not_covered
+
+
 @each_kernel
 def test_no_fp64_with_any_options(op, target):
     require_runnable(op, target, compile_only=True)
-    fkverify.audit(op, target, arch="sm_90").assert_ok()
+    assert_proved(fkverify.audit(op, target, arch="sm_90"))
 
 
 @pytest.mark.parametrize(("op", "target"), [each for each in KERNELS if other_architectures(*each)])
 def test_no_fp64_on_other_gpus(op, target):
     """Our kernels' floats take one path on every architecture, so here all options off and all on are enough."""
     require_runnable(op, target, compile_only=True)
-    fkverify.audit(op, target, arch=other_architectures(op, target), profile="quick").assert_ok()
+    assert_proved(fkverify.audit(op, target, arch=other_architectures(op, target), profile="quick"))
 
 
 @each_kernel

@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 import fkverify
 from fkverify.hooks import architecture
@@ -155,6 +156,16 @@ def test_the_target_sees_the_architecture_asked_for_even_on_import(tmp_path, com
     assert run.audits[0].registers > 0 and run.audits[0].spill_bytes == 0
 
 
+def test_a_copy_in_another_folder_is_not_taken_for_the_first(tmp_path):
+    """Triton's cache key has no path, and its cached IR has."""
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        folder.mkdir()
+        (folder / "mine.py").write_text(KERNELS.format(precision=', input_precision="tf32"'))
+        run = fkverify.audit("swiglu", f"{folder}/mine.py:swiglu", arch="sm_80", profile="quick")
+        run.assert_ok()
+        assert {use.where for use in run.audits[0].lossy} == {f"{folder}/mine.py:9", f"{folder}/mine.py:10"}
+
+
 def test_tf32_that_nobody_asked_for(tmp_path):
     (tmp_path / "mine.py").write_text(KERNELS.format(precision=""))
     (finding,) = fkverify.audit("swiglu", f"{tmp_path}/mine.py:swiglu", arch="sm_80").findings
@@ -213,3 +224,58 @@ def test_on_a_gpu_it_sees_inductors_own_kernels():
     with capture.as_if_on(architecture.load("sm_90")), inductor.collecting(on_gpu=True) as found:
         torch.compile(lambda x: x.sin() * 2)(torch.ones(8, device="cuda"))
     assert found
+
+
+class _Overwrites(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return scale(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        _scale[(1,)](gradient, x, 1.5, "uncast")
+        return x
+
+
+def test_inductor_sees_a_backward_pass_that_overwrites_its_input(x):
+    with pytest.raises(AssertionError, match=r"sm_90, under this torch\.compile: f64"):
+        audited(lambda x: _Overwrites.apply(x), x.requires_grad_())
+
+
+def compiles_only_if(monkeypatch, allowed):
+    real = torch.compile
+
+    def compile(function, dynamic):
+        if dynamic not in allowed:
+            raise RuntimeError("the compiler broke")
+        return real(function, dynamic=dynamic)
+
+    monkeypatch.setattr(torch, "compile", compile)
+
+
+def test_a_function_that_compiles_in_no_mode_is_not_verified(x, monkeypatch):
+    compiles_only_if(monkeypatch, ())
+    with pytest.raises(AssertionError, match=r"NOT VERIFIED.*torch.compile.*the compiler broke"):
+        audited(scale, x)
+
+
+def test_if_dynamic_shapes_fail_the_rows_alone_are_dynamic(x, monkeypatch):
+    def widens_for_symbolic_rows(x):
+        return x.sin() if has_static_value(x.shape[0]) else x.double().sin().float()
+
+    compiles_only_if(monkeypatch, (False, None))
+    assert "only the first size" in audited(scale, x).not_covered[0].reason
+    with pytest.raises(AssertionError, match="computes in fp64, and eager mode does not"):
+        audited(widens_for_symbolic_rows, x)
+
+
+def test_inductors_kernels_for_one_architecture_do_not_stand_for_another(x):
+    def by_architecture(x):
+        return scale(x, "uncast" if torch.cuda.get_device_capability()[0] == 10 else "cast")
+
+    for order in (["sm_103", "sm_90"], ["sm_90", "sm_103"]):
+        with pytest.raises(AssertionError, match=r"sm_103, under this torch\.compile") as failure:
+            fkverify.assert_no_fp64(by_architecture, x, arch=order)
+        assert "sm_90" not in str(failure.value)

@@ -32,3 +32,12 @@ def test_swiglu():
     assert ("budget", "d_gate", "up: is gate") in faults
     assert ("nonfinite", "out", "values: large", "down_multiplier: 0.01") in faults
     assert any("up: one row" in fault for fault in faults)
+
+
+def test_the_audit_passes_swiglu_in_both_views():
+    run = fkverify.audit("swiglu", "liger", arch="sm_103", profile="quick")
+    run.assert_ok()
+    tiled = {(each.view, each.kernel) for each in run.audits if each.kernel.endswith("_tiled")}
+    assert tiled == {
+        (view, f"_swiglu_{way}_kernel_tiled") for view in ("launch", "inductor") for way in ("forward", "backward")
+    }

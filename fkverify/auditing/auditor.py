@@ -15,22 +15,15 @@ from fkverify.auditing import capture, examine
 from fkverify.auditing.assembly import Assembly
 from fkverify.auditing.capture import Invocation
 from fkverify.auditing.examine import Examined, Fault
-from fkverify.errors import CannotVerify
+from fkverify.auditing.inductor_view import InductorView
+from fkverify.errors import CannotVerify, one_line
 from fkverify.hooks.architecture import Architecture
 from fkverify.hooks.inductor import Generated
 from fkverify.hooks.launches import Specialised
 from fkverify.runs import Audited, Finding, Gap, Lossy, Run
+from fkverify.targets import reach
 
 _VIEWS = {"launch": "launched with fp64 floats", "inductor": "under this torch.compile", "ptx": "in its PTX"}
-
-
-def _one_line(error: BaseException) -> str:
-    while cause := error.__cause__ or getattr(error, "inner_exception", None):
-        error = cause
-    lines = [
-        line.strip() for line in str(error).strip().splitlines() if line.strip() and "TORCHDYNAMO_VERBOSE" not in line
-    ] or [""]
-    return f"{type(error).__name__}: {' ... '.join(dict.fromkeys([lines[0], lines[-1]]))[:300]}"
 
 
 def _largest(values: list[int | None]) -> int | None:
@@ -45,30 +38,19 @@ def _examine_launch(kernel: Specialised) -> Examined:
 class Auditor:
     def __init__(self, run: Run, op: str, target: str) -> None:
         self.run, self.subject = run, (op, target)
-        self._generated: dict[frozenset[str], list[Generated]] = {}  # by the kernels that eager mode launches
+        self._inductor = InductorView(self.gap)
         self._sightings: dict[tuple[str, Fault], dict[str, None]] = defaultdict(dict)
         self._faults: dict[tuple[str, str, str], Fault] = {}
 
     def gap(self, what: str, reason: str, blocking: bool = False) -> None:
         self.run.add_gap(Gap(*self.subject, what, reason, blocking=blocking))
 
-    def _through_inductor(self, function: Callable[..., Any], invocations: list[Invocation]) -> list[Generated]:
-        """Only the first path through the function is compiled in every mode: each takes seconds."""
-        found = []
-        modes = [(invocation, dynamic) for invocation in invocations for dynamic in invocation.compile_modes]
-        for invocation, dynamic in modes[: 1 if self._generated else None]:
-            try:
-                found += capture.compiled(function, invocation, dynamic)
-            except Exception as error:
-                self.gap(f"torch.compile(dynamic={dynamic})", f"it raised {_one_line(error)}")
-        return found
-
     def _examine(self, architecture: Architecture, view: str, jobs: list[Callable[[], Examined]]) -> None:
         def attempt(job: Callable[[], Examined]) -> Examined | None:
             try:
                 return job()
             except Exception as error:
-                self.gap(f"a kernel for {architecture.name}", f"it does not compile: {_one_line(error)}", blocking=True)
+                self.gap(f"a kernel for {architecture.name}", f"it does not compile: {one_line(error)}", blocking=True)
                 return None
 
         # LLVM and ptxas run without the GIL. AMD's code generator sets global options, and xdist fills the cores.
@@ -130,7 +112,7 @@ class Auditor:
         except CannotVerify:
             raise
         except Exception as error:
-            self.gap(architecture.name, f"the call raised {_one_line(error)}", blocking=True)
+            self.gap(architecture.name, f"the call raised {one_line(error)}", blocking=True)
             return
         ours = {name for name in seen.opaque if name.startswith("fkverify.")}
         for op in (ops.load(each) for each in ops.NAMES if any(name.startswith(f"fkverify.{each}") for name in ours)):
@@ -140,11 +122,9 @@ class Auditor:
                 self.add_cute(source, architecture)
         for name in sorted(seen.opaque - ours):
             self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)
+        if not seen.kernels and not ours and (unseen := reach.why_unseen(function)):
+            self.gap(architecture.name, unseen, blocking=True)
         self._examine(architecture, "launch", [partial(_examine_launch, each) for each in seen.kernels.values()])
-
-        path = frozenset(each.kernel.__name__ for each in seen.kernels.values())
-        if path not in self._generated:
-            self._generated[path] = self._through_inductor(function, invocations)
 
         def examine_generated(generated: Generated) -> Examined:
             kernel = generated.specialise(architecture.target)
@@ -152,14 +132,17 @@ class Auditor:
                 return examine.generated(kernel, seen.has_fp64)
             return examine.launched(kernel, [name for name, kind, _ in kernel.runtime_arguments() if kind == "fp64"])
 
-        self._examine(architecture, "inductor", [partial(examine_generated, each) for each in self._generated[path]])
-        copied = {each.name for each in self._generated[path]}
+        found = self._inductor.kernels(function, invocations, seen)
+        if found is None:
+            return
+        self._examine(architecture, "inductor", [partial(examine_generated, each) for each in found])
+        copied = {each.name for each in found}
         for audited in self.run.audits:
             if audited.arch == architecture.name and audited.view == "launch" and audited.kernel not in copied:
                 audited.notes.append(
-                    "Inductor did not see it (a custom op or a graph break), so its launches were audited"
+                    "Inductor did not see it (a custom op, a graph break or another path), so its launches were audited"
                 )
-        if not (path or copied or ours):
+        if not (seen.kernels or copied or ours):
             self.gap(architecture.name, "no kernel was launched or generated, so nothing was proved", blocking=True)
 
     def finish(self) -> None:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fkverify.arena import zeroed_allocations
-from fkverify.hooks import inductor
+from fkverify.hooks import inductor, tensors
 from fkverify.hooks.architecture import Architecture, posing_as
 from fkverify.hooks.launches import Launch, Specialised, intercept
 from fkverify.kernels import _host
@@ -36,19 +36,29 @@ class Invocation:
 
     def __call__(self, function: Callable[..., Any]) -> None:
         """On copies, and without touching any `.grad`."""
-        args, kwargs = tree_map_only(Tensor, _copy, (self.args, self.kwargs))
         with torch.enable_grad():
+            args, kwargs = tree_map_only(Tensor, _Activation.of, (self.args, self.kwargs))
             outputs = [each for each in tree_leaves(function(*args, **kwargs)) if getattr(each, "requires_grad", False)]
             if leaves := _leaves_behind(outputs):
                 # Not ones: a kernel that scales by the upstream gradient may be skipped for 1.
                 torch.autograd.grad(outputs, leaves, [torch.full_like(each, 2) for each in outputs], allow_unused=True)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    plain = tensor.detach()
-    copy = torch.empty(0, dtype=plain.dtype, device=plain.device)
-    copy.set_(plain.untyped_storage().clone(), plain.storage_offset(), plain.shape, plain.stride())
-    return copy.requires_grad_(tensor.requires_grad)
+class _Activation(torch.autograd.Function):
+    """A copy with the same strides that, as in a model, is no leaf: torch.compile lets no kernel overwrite a leaf."""
+
+    @staticmethod
+    def of(tensor: Tensor) -> Tensor:
+        return _Activation.apply(tensor.detach().requires_grad_(tensor.requires_grad))
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        copy = torch.empty(0, dtype=leaf.dtype, device=leaf.device)
+        return copy.set_(leaf.untyped_storage().clone(), leaf.storage_offset(), leaf.shape, leaf.stride())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
 
 
 def _leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
@@ -67,6 +77,7 @@ class Eager:
 
     kernels: dict[tuple[Any, ...], Specialised] = field(default_factory=dict)
     launches: int = 0
+    ops: set[Any] = field(default_factory=set)  # torch's, each with the dtypes of its tensors
     has_fp64: bool = False
     opaque: set[str] = field(default_factory=set)  # custom ops that launched no Triton kernel
 
@@ -79,9 +90,10 @@ class _Watch(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         before = self.seen.launches
         result = op(*args, **(kwargs or {}))
-        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
-        self.seen.has_fp64 |= any(each.dtype == torch.float64 for each in tensors)
-        if op.namespace not in ("aten", "prims", "profiler") and self.seen.launches == before and tensors:
+        dtypes = [each.dtype for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+        self.seen.ops.add((op, *dtypes))
+        self.seen.has_fp64 |= torch.float64 in dtypes
+        if op.namespace not in ("aten", "prims", "profiler") and self.seen.launches == before and dtypes:
             self.seen.opaque.add(str(op))
         return result
 
@@ -90,7 +102,11 @@ class _Watch(TorchDispatchMode):
 def as_if_on(architecture: Architecture) -> Iterator[None]:
     """For loading a target: Triton and `torch.cuda` both describe this architecture."""
     inductor.prepare()
-    with posing_as(architecture), intercept(lambda launch: None, architecture.target, everything=True):
+    with (
+        posing_as(architecture),
+        intercept(lambda launch: None, architecture.target, everything=True),
+        tensors.on_a_gpu(),
+    ):
         real = _host.cute_module
         with mock.patch.object(_host, "cute_module", lambda op: real(op) if isinstance(real(op), str) else _NO_CUTE):
             yield
@@ -111,18 +127,14 @@ def eager(function: Callable[..., Any], invocations: list[Invocation], architect
     return seen
 
 
-def compiled(function: Callable[..., Any], invocation: Invocation, dynamic: bool) -> list[inductor.Generated]:
-    """What fails to compile for GPU tensors is tried again as it would be with no GPU."""
-    try:
-        with inductor.collecting(invocation.on_gpu) as found:
-            invocation(torch.compile(function, dynamic=dynamic))
-    except Exception:
-        if not invocation.on_gpu:
-            raise
-        args, kwargs = tree_map_only(
-            Tensor,
-            lambda each: each.detach().cpu().requires_grad_(each.requires_grad),
-            (invocation.args, invocation.kwargs),
-        )
-        return compiled(function, Invocation(args, kwargs), dynamic)
+def compiled(function: Callable[..., Any], invocation: Invocation, dynamic: bool | None) -> list[inductor.Generated]:
+    """With `dynamic` None, only each tensor's first size is symbolic."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if dynamic is None:
+            tree_map_only(Tensor, inductor.vary_rows, (args, kwargs))
+        return torch.compile(function, dynamic=dynamic)(*args, **kwargs)
+
+    with inductor.collecting(invocation.on_gpu) as found:
+        invocation(call)
     return found

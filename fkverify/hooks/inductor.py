@@ -16,6 +16,7 @@ import torch._dynamo.trace_rules
 import torch._inductor.compile_fx
 import torch.utils._triton
 from torch._dynamo.device_interface import CpuInterface
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
@@ -24,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from fkverify.hooks import tensors
 from fkverify.hooks.launches import Specialised, backend_of
 
 
@@ -52,9 +54,32 @@ class Generated:
         return Specialised(kernel, target, {}, options, signature, constants, dict(meta["configs"][0]))
 
 
+def vary_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes the first size symbolic, as `torch.compile` does by itself once it has seen two batch sizes."""
+    if tensor.dim():
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
 def prepare() -> None:
     """Dynamo learns torch's functions by their identity, once. That must happen before any of them is patched."""
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
+
+
+def _posed_attribute(name: str) -> Any:
+    """Dynamo reads attributes from its own tensors. It can pose only those that never reach the graph."""
+    real = getattr(TensorVariable, f"method_attr_{name}", lambda tensor, tracer: None)
+
+    def read(tensor: Any, tracer: Any) -> Any:
+        frame = tracer.output.current_tx
+        if tensor.device == torch.device("cpu") and tensors.is_a_targets(frame.f_globals):
+            if name != "device":
+                return ConstantVariable.create(tensors.ANSWERS[name])
+            if (frame.next_instruction.opname, frame.next_instruction.argval) == ("LOAD_ATTR", "type"):
+                return ConstantVariable.create(torch.device(str(tensors.POSED_DEVICE)))
+        return real(tensor, tracer)
+
+    return mock.patch.object(TensorVariable, f"method_attr_{name}", read, create=True)
 
 
 @contextlib.contextmanager
@@ -66,7 +91,10 @@ def _triton_for_cpu_tensors() -> Iterator[None]:
         mock.patch.object(torch._inductor.scheduler, "has_triton", lambda *args, **kwargs: True, create=True),
         mock.patch.object(CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda *args, **kwargs: None)),
         mock.patch.object(DeviceProperties, "create", classmethod(lambda cls, device: cls(**hopper))),
+        contextlib.ExitStack() as stack,
     ):
+        for name in tensors.ANSWERS:
+            stack.enter_context(_posed_attribute(name))
         yield
 
 

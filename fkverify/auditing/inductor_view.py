@@ -1,0 +1,68 @@
+"""Has `torch.compile` generate a function's kernels, once for each path that the architectures take through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fkverify.auditing import capture
+from fkverify.auditing.capture import Eager, Invocation
+from fkverify.errors import one_line
+from fkverify.hooks.inductor import Generated
+
+
+@dataclass
+class _Path:
+    eager: Eager
+    generated: list[Generated] | None
+
+    def serves(self, other: Eager) -> bool:
+        """Whether the same steps were taken, and every kernel that Inductor copied has the same constants."""
+        copied = {each.name for each in self.generated or ()}
+
+        def steps(seen: Eager) -> set[Any]:
+            named = ((each.kernel.__name__, each) for each in seen.kernels.values())
+            return seen.ops | {(name, each.variant() if name in copied else None) for name, each in named}
+
+        return steps(self.eager) == steps(other)
+
+
+class InductorView:
+    def __init__(self, gap: Callable[[str, str, bool], None]) -> None:
+        self._gap, self._paths = gap, list[_Path]()
+
+    def kernels(
+        self, function: Callable[..., Any], invocations: list[Invocation], eager: Eager
+    ) -> list[Generated] | None:
+        """None if nothing could be compiled. Only the first path is compiled in every mode: each takes seconds."""
+        for path in self._paths:
+            if path.serves(eager):
+                return path.generated
+        wanted = [(each, each.compile_modes) for each in invocations if each.compile_modes]
+        if self._paths:
+            wanted = [(each, modes[:1]) for each, modes in wanted[:1]]
+        compiled = [found for each, modes in wanted for found in self._in_modes(function, each, modes)]
+        self._paths.append(_Path(eager, [kernel for found in compiled for kernel in found] if compiled else None))
+        return self._paths[-1].generated
+
+    def _in_modes(
+        self, function: Callable[..., Any], invocation: Invocation, modes: tuple[bool, ...]
+    ) -> list[list[Generated]]:
+        """A call that compiles in no mode blocks the audit: this view has then proved nothing about it."""
+        compiled, failures = [], {}
+
+        def attempt(dynamic: bool | None) -> bool:
+            try:
+                compiled.append(capture.compiled(function, invocation, dynamic))
+            except Exception as error:
+                failures[dynamic] = f"it raised {one_line(error)}"
+            return dynamic not in failures
+
+        for dynamic in modes:
+            # torch 2.11 fails if an autograd Function fixes a symbolic size, as one that picks a block size does.
+            if not attempt(dynamic) and dynamic and attempt(None):
+                failures[True] += "; it was audited with only the first size of each tensor dynamic"
+        for mode, reason in failures.items():
+            self._gap(f"torch.compile(dynamic={mode})", reason, not compiled)
+        return compiled
