@@ -13,6 +13,7 @@ import os
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -154,10 +155,23 @@ def _read(path: Path) -> tuple[dict[str, Tensor], _Header]:
     return {name: value.detach() for name, value in stored.items() if isinstance(value, Tensor)}, decoded
 
 
+_reader: ContextVar[Callable[[Path], tuple[dict[str, Tensor], _Header]]] = ContextVar("reader", default=_read)
+
+
+@contextlib.contextmanager
+def read_once() -> Iterator[None]:
+    """Within this block the cases of one file share one reading of it."""
+    token = _reader.set(functools.lru_cache(maxsize=1)(_read))
+    try:
+        yield
+    finally:
+        _reader.reset(token)
+
+
 def values(case: Case) -> dict[str, Tensor]:
     """The tensors of a case that `cases` made."""
     assert case.file is not None
-    stored = _read(Path(case.file))[0]
+    stored = _reader.get()(Path(case.file))[0]
     found = {name: stored.get(recipe.values.removeprefix("captured ")) for name, recipe in case.tensors.items()}
     if any(each is None for each in found.values()) or _checksum(found) != case.seed:  # type: ignore[arg-type]
         raise CannotVerify(f"{case.file} has changed since this case was made")
@@ -218,7 +232,7 @@ def _case(
 def cases(op: Op, file: str | os.PathLike[str], wanted: list[str] | None, named: tuple[str, ...]) -> list[Case]:
     """One for each call in the file, in its own dtype or in each that is `wanted`. `named` are the target's options."""
     path = Path(file)
-    stored, header = _read(path)
+    stored, header = _reader.get()(path)
     if header.op not in ("", op.name):
         raise CannotVerify(f"{path} is a capture of {header.op}, not of {op.name}")
     for name in header.options:

@@ -6,10 +6,10 @@ import hashlib
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fkverify import histogram, schema
 from fkverify.budgets import Limit, require_known_format
@@ -24,6 +24,7 @@ KINDS = (
     *("growth", "coverage", "loosened"),  # the gate's, against a baseline
 )
 SUM_UNIT = 2.0**-24  # sums are whole multiples of this, so that shards add up to the same bits in any order
+T = TypeVar("T")
 
 
 def _short_hash(*parts: object) -> str:
@@ -273,9 +274,17 @@ class Run:
         return schema.decode(Run, data, str(path))
 
 
+def _distinct(items: Iterable[T], key: Callable[[T], Hashable]) -> list[T]:
+    """The first with each key."""
+    first: dict[Hashable, T] = {}
+    for item in items:
+        first.setdefault(key(item), item)
+    return list(first.values())
+
+
 def merge(runs: Iterable[Run]) -> Run:
     """Joins shards, workers or GPUs. The order of the parts does not show in the rows."""
-    whole = Run()
+    whole, rows = Run(), dict[tuple[str, ...], Row]()
     for run in runs:
         whole.complete &= run.complete
         for name, value in run.environment.items():
@@ -283,12 +292,14 @@ def merge(runs: Iterable[Run]) -> Run:
             parts = {*str(known).split(", "), *str(value).split(", ")}
             whole.environment[name] = value if known in (None, value) else ", ".join(sorted(parts))
         whole.checks += run.checks
-        whole.sweeps += [each for each in run.sweeps if each not in whole.sweeps]
-        whole.audits += [each for each in run.audits if each not in whole.audits]
-        whole.findings += [finding for finding in run.findings if all(finding.id != f.id for f in whole.findings)]
+        whole.sweeps += run.sweeps
+        whole.audits += run.audits
+        whole.findings += run.findings
+        whole.not_covered += run.not_covered
         for row in run.rows:
-            whole.add_row(row)
-        for gap in run.not_covered:
-            whole.add_gap(gap)
-    whole.rows.sort(key=lambda row: row.key)
+            rows[row.key] = rows[row.key].merged(row) if row.key in rows else row
+    whole.rows = [rows[key] for key in sorted(rows)]
+    whole.sweeps, whole.audits = _distinct(whole.sweeps, repr), _distinct(whole.audits, repr)
+    whole.findings = _distinct(whole.findings, lambda finding: finding.id)
+    whole.not_covered = _distinct(whole.not_covered, lambda gap: replace(gap, reason=""))
     return whole

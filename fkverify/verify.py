@@ -80,7 +80,7 @@ def check(
         raise CannotVerify(f"the seed must be 0 or more, and a shard (i, n) have 0 <= i < n; got {seed} and {shard}")
     run = Run(environment={**environment.describe(where.label), "profile": effort.name, "seed": seed})
 
-    with where.active():
+    with where.active(), captures.read_once():
         kernel = targets.load(declared, target)
         judge = Judge(declared, kernel, budgets.load(budget or ("ours" if kernel.ours else "strict")), where)
         subject = declared.name, kernel.name
@@ -166,7 +166,7 @@ def replay(
         cases[op_name, target_name].setdefault(case.digest(), case)
 
     again = Run(environment=dict(environment.describe(where.label)))
-    with where.active(), recorded(again, json):
+    with where.active(), captures.read_once(), recorded(again, json):
         for (op_name, target_name), distinct in cases.items():
             asked = next((each for each in stored.checks if (each.op, each.target) == (op_name, target_name)), None)
             if asked is None or not (target or asked.target_source):

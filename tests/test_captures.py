@@ -29,6 +29,14 @@ def test_a_capture_is_checked_and_replayed(captured, command, tmp_path):
     assert "has changed since" in command("replay", tmp_path / "run.json")[2]
 
 
+def test_a_file_is_read_once_however_many_calls_it_has(captured, monkeypatch):
+    opened, real = [], safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda *args: opened.append(args) or real(*args))
+    run = fkverify.check("swiglu", "torch", inputs=captured, dtypes=["bf16", "fp16"])
+    assert sum(check.cases for check in run.checks) == 4 and len(opened) == 1
+    assert fkverify.replay(run).findings and len(opened) == 2
+
+
 def test_a_wrapped_function_is_recorded_even_if_the_block_fails(tmp_path):
     with pytest.raises(ZeroDivisionError), fkverify.capture("cross_entropy", tmp_path / "loss.safetensors") as record:
         record.wrap(pytorch.cross_entropy)(torch.randn(4, 9), torch.tensor([1, 2, -100, 8]), torch.rand(9), softcap=5.0)

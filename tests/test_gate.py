@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fkverify import Run
-from fkverify.runs import Finding, Gap
+from fkverify.runs import Finding, Gap, merge
 
 # Written by release 0.1.0. It must open whole in every later one, so it is never regenerated.
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
@@ -191,3 +191,11 @@ def test_text_that_the_locale_lacks_is_escaped(tmp_path):
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
     done = subprocess.run(command, capture_output=True, env=environment, cwd=Path(__file__).parent.parent)
     assert done.returncode == 1 and rb"Zo\xeb" in done.stdout
+
+
+def test_merging_adds_up_rows_and_tells_the_rest_once(failing):
+    first, again = (Gap("swiglu", "torch", "backward", reason) for reason in ("first", "again"))
+    whole = merge([replace(failing, not_covered=[first]), replace(Run.load(FORMAT_1), not_covered=[again])])
+    assert sum(row.elements for row in whole.rows) == 2 * sum(row.elements for row in failing.rows)
+    assert (whole.findings, whole.audits, whole.sweeps) == (failing.findings, failing.audits, failing.sweeps)
+    assert whole.not_covered == [first] and whole.findings and whole.audits and whole.sweeps

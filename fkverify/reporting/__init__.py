@@ -56,6 +56,11 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
+def _identity(item: Row | Finding) -> tuple[object, ...]:
+    """Of several files with one row, the merged row has the case of the one that used most of the budget."""
+    return (*item.key, item.budget_used) if isinstance(item, Row) else (item.id,)
+
+
 class Report:
     """What the templates show of some run files."""
 
@@ -73,6 +78,8 @@ class Report:
             for op, output, target in sorted(lines, key=lambda line: (line[0], line[1].startswith("d_"), *line[1:]))
         }
         self.budgets = {(check.op, check.target): check.budget for check in self.run.checks}
+        self._homes = {_identity(row): path for path, run in reversed(files) for row in run.rows}
+        self._homes |= {_identity(finding): path for path, run in reversed(files) for finding in run.findings}
 
     @staticmethod
     def _order(row: Row) -> tuple[object, ...]:
@@ -80,13 +87,8 @@ class Report:
 
     def replay(self, item: Row | Finding) -> str:
         """The command, with the file that holds this very case."""
-        for path, run in self.files:
-            if any(each.id == item.id for each in run.findings) or any(
-                isinstance(item, Row) and row.key == item.key and row.budget_used == item.budget_used
-                for row in run.rows
-            ):
-                return text.replay_command(path, item.id)
-        return ""
+        path = self._homes.get(_identity(item))
+        return "" if path is None else text.replay_command(path, item.id)
 
     def findings(self) -> list[str]:
         return [
