@@ -11,7 +11,7 @@ from fkverify import Run, ops
 from fkverify.auditing.offsets import narrow_offsets
 from fkverify.emulation import ttir
 from fkverify.hooks.launches import intercept
-from fkverify.studies import _correct, known_bugs, mutants
+from fkverify.studies import _correct, growth, known_bugs, mutants
 from fkverify.studies.mutants.operators import mutants as all_mutants
 from fkverify.studies.mutants.trial import SURVIVED, Trials
 
@@ -71,6 +71,23 @@ def test_a_loose_limit_shows(command, tmp_path):
     for used, code in ((0.6, 0), (0.4, 1)):
         Run(rows=[replace(row, budget_used=used)]).save(tmp_path / "run.json")
         assert command("study", "tightness", tmp_path / "run.json")[0] == code
+
+
+@pytest.mark.parametrize(("time_power", "memory_power", "code"), [(1, 1, 0), (2, 1, 1), (1, 2, 1)])
+def test_quadratic_growth_shows(command, monkeypatch, time_power, memory_power, code):
+    job = growth.Job("a job", "items", 1000, lambda size, folder: lambda: (size**time_power, size**memory_power))
+    monkeypatch.setattr(growth, "jobs", lambda op: [job])
+    monkeypatch.setattr(growth, "cost", lambda work: work())
+    assert command("study", "growth")[0] == code
+
+
+def test_every_job_of_the_growth_study_runs(tmp_path, emulated):
+    kinds = {job.name.rpartition(" ")[0]: job for job in growth.jobs(None)}  # of the ops, the last
+    for job in kinds.values():
+        results = []
+        growth.cost(lambda: results.append(job.prepare(2, tmp_path)()))  # noqa: B023
+        assert results[0] and not getattr(results[0], "problems", None)
+    assert len(kinds) == 5
 
 
 def test_a_known_bug_is_told_from_other_findings():

@@ -1,0 +1,127 @@
+"""Do the verifier's time and memory grow linearly? Each job at a usual size and at ten times that, on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+import fkverify
+from fkverify import budgets, devices, gate, ops, profiles, reporting, runs, targets, text
+from fkverify.execution import materialise
+from fkverify.generate import Space
+from fkverify.judge import Judge
+from fkverify.studies import Show, chosen_ops
+
+# Ten times the work costs 10 times as much if that is linear, and 100 times if quadratic. 10**1.2 leaves room for data
+# that no longer fits a cache.
+MOST_GROWTH = 10**1.2
+_UNSEEN_MIB = 16.0  # about what the allocators reuse from earlier work, and so hide from a peak
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    axis: str
+    usual: int
+    prepare: Callable[[int, Path], Work]  # from a size and an empty folder
+
+
+def _resident_mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def cost(work: Work) -> tuple[float, float]:
+    """CPU seconds, and the peak of resident memory above what was held before, in MiB."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    held, start = _resident_mib("VmRSS"), time.process_time()
+    work()
+    return time.process_time() - start, _resident_mib("VmHWM") - held
+
+
+def _case(name: str, axis: str, measure_only: bool, size: int, folder: Path) -> Work:
+    op = ops.load(name)
+    judge = Judge(op, targets.load(op, None), budgets.load("ours"), devices.load("cpu"))
+    space = Space(op, judge.target.options, "bf16", profiles.load("ci"), 0)
+    case = space.case(space.usual({**op.large[0], axis: size, "large": True}))
+    if not measure_only:
+        return partial(judge, case)
+    values = materialise(op, case)
+    results = {op.outputs[0]: targets.load(op, "torch").function(*(values[each] for each in op.inputs))}
+    return partial(judge.tally, case, values, results)
+
+
+def _captured(calls: int, folder: Path) -> Work:
+    with fkverify.capture("swiglu", folder / "calls.safetensors", calls=calls) as record:
+        for _ in range(calls):
+            record(*torch.randn(2, 8, 1024, dtype=torch.bfloat16))
+    return partial(fkverify.check, "swiglu", inputs=folder / "calls.safetensors", device="cpu")
+
+
+@cache
+def _failing_run() -> runs.Run:
+    return fkverify.check("swiglu", "torch", profile="quick", device="cpu")
+
+
+def _run_files(count: int, folder: Path) -> list[Path]:
+    """One real run, under as many names of targets."""
+    run, paths = _failing_run(), [folder / f"{number}.json" for number in range(count)]
+    for path in paths:
+        lists = {name: getattr(run, name) for name in ("checks", "rows", "findings", "not_covered")}
+        renamed = {name: [replace(each, target=path.stem) for each in items] for name, items in lists.items()}
+        replace(run, **renamed).save(path)  # type: ignore[arg-type]
+    return paths
+
+
+def _gated(count: int, folder: Path) -> Work:
+    paths = _run_files(count, folder)
+    return lambda: reporting.comment(gate.decide(gate.load(paths), gate.load(paths)), None)
+
+
+def _reported(count: int, folder: Path) -> Work:
+    return partial(reporting.write, _run_files(count, folder), folder / "report.html")
+
+
+def jobs(op: str | None) -> Iterator[Job]:
+    for name in chosen_ops(op):
+        sizes = ops.load(name).large[0]
+        for axis in (each for each in ("rows", "tokens", "columns", "classes", "hidden size") if each in sizes):
+            yield Job(f"an emulated case of {name}", axis, sizes[axis], partial(_case, name, axis, False))
+    if op is None:
+        yield Job("the comparison with swiglu's reference", "rows", 512, partial(_case, "swiglu", "rows", True))
+        yield Job("a check on a capture", "calls", 100, _captured)
+        yield Job("the gate, with a baseline", "run files", 50, _gated)
+        yield Job("an HTML report", "run files", 50, _reported)
+
+
+def _measured(job: Job, size: int, warm_up: bool) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder, devices.load("cpu").active():
+        work = job.prepare(size, Path(folder))
+        if warm_up:
+            work()
+        return cost(work)
+
+
+def study(op: str | None, show: Show) -> bool:
+    lines, worst = [], 0.0
+    for job in jobs(op):
+        (seconds, mib), (more_seconds, more_mib) = (
+            _measured(job, job.usual, True),
+            _measured(job, 10 * job.usual, False),
+        )
+        worst = max(worst, more_seconds / seconds, more_mib / (mib + _UNSEEN_MIB))
+        figures = f"{seconds:.2f}", f"{more_seconds:.2f}", f"{mib:.0f}", f"{more_mib:.0f}"
+        lines.append([job.name, f"{job.axis}: {job.usual}", *figures])
+    show(text.table(("job", "usual size", "CPU seconds", "at ten times", "peak MiB", "at ten times"), lines, left=2))
+    return worst <= MOST_GROWTH
