@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 import fkverify
+from fkverify.auditing import capture
+from fkverify.hooks import architecture
 from fkverify.targets import reach
 
 
@@ -71,6 +73,19 @@ def test_the_posed_device_serves_as_a_device_and_ends_with_the_block():
         assert torch.cuda.get_device_capability(device) == (9, 0)
         torch.testing.assert_close(made, x)
     assert made.device == torch.device("cpu") and x.is_cpu and not x.is_cuda
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_a_compiled_fallback_is_no_crash_and_no_pass(question):
+    run = check(torch.compile(behind(QUESTIONS[question]), backend="eager", dynamic=True))
+    torch.compiler.reset()
+    assert not run.ok and "crash" not in {finding.kind for finding in run.findings}
+
+
+def test_beside_inputs_on_a_gpu_a_cpu_tensor_tells_the_truth():
+    for on_gpu in (False, True):
+        with capture.as_if_on(architecture.load("sm_90"), on_gpu):
+            assert torch.ones(1).is_cpu == on_gpu
 
 
 def test_a_kernel_that_was_never_launched_is_not_verified(tmp_path):

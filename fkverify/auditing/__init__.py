@@ -71,7 +71,8 @@ def audit(
     run, auditor = Run(environment=dict(environment.describe(where.label))), None
     with recorded(run, json):
         for done, each in enumerate(wanted):
-            with capture.as_if_on(each):  # the target is loaded in here, as it may ask for the GPU when imported
+            # The target is loaded in here, as it may ask for the GPU when imported.
+            with capture.as_if_on(each, where.torch.type == "cuda"):
                 declared = ops.load(op)
                 kernel = targets.load(declared, target)
                 progress(f"audit of {declared.name}", done, len(wanted))
@@ -94,12 +95,12 @@ def assert_no_fp64(
     the arguments are left alone, and `torch.compile`'s in-memory caches are reset.
     """
     __tracebackhide__ = True
-    wanted, run = _architectures(arch), Run()
+    wanted, run, invocation = _architectures(arch), Run(), Invocation(args, kwargs, compile_modes=(False, True))
     auditor = Auditor(run, "", sources.name_of(function)[0])
     with recorded(run, None):
         for each in wanted:
-            with capture.as_if_on(each):
-                auditor.add(function, [Invocation(args, kwargs, compile_modes=(False, True))], each)
+            with capture.as_if_on(each, invocation.on_gpu):
+                auditor.add(function, [invocation], each)
         auditor.finish()
         run.findings = [finding for finding in run.findings if finding.kind == "fp64"]
     run.assert_ok()

@@ -99,13 +99,16 @@ class _Watch(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def as_if_on(architecture: Architecture) -> Iterator[None]:
-    """For loading a target: Triton and `torch.cuda` both describe this architecture."""
+def as_if_on(architecture: Architecture, on_gpu: bool = False) -> Iterator[None]:
+    """For loading a target: Triton and `torch.cuda` both describe this architecture.
+
+    If the inputs are `on_gpu`, CPU tensors do not pose: the target may have one to move there.
+    """
     inductor.prepare()
     with (
         posing_as(architecture),
         intercept(lambda launch: None, architecture.target, everything=True),
-        tensors.on_a_gpu(),
+        contextlib.nullcontext() if on_gpu else tensors.on_a_gpu(),
     ):
         real = _host.cute_module
         with mock.patch.object(_host, "cute_module", lambda op: real(op) if isinstance(real(op), str) else _NO_CUTE):

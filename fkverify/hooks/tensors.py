@@ -44,8 +44,8 @@ POSED_DEVICE = _PosedDevice("cpu")
 
 
 def is_a_targets(globals_: dict[str, Any]) -> bool:
-    """Of the code that has these globals."""
-    return str(globals_.get("__name__")).partition(".")[0] not in _TOLD_THE_TRUTH
+    """Of the code that has these globals. Code of no module is taken for torch's: its guards and graphs are such."""
+    return str(globals_.get("__name__", "torch")).partition(".")[0] not in _TOLD_THE_TRUTH
 
 
 def _posing(name: str, answer: Any) -> property:
