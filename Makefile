@@ -24,7 +24,7 @@ compat:
 
 .PHONY: compat-one
 compat-one: $(VENV)/installed
-	$(PYTEST) --fk-profile quick properties $(wildcard tests/test_emulation*.py tests/test_audit*.py)
+	$(PYTEST) --fk-profile quick properties $(wildcard tests/test_emulation*.py) tests/test_audit.py tests/test_fallbacks.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
