@@ -1,5 +1,7 @@
+import ast
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 import fkverify
 from fkverify.hooks import architecture
+from fkverify.hooks.launches import FRONT_END
 
 
 @triton.jit
@@ -39,11 +42,11 @@ def x():
     return torch.ones(1024, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
-def audited(function, x, **options):
+def audited(function, x, arch="sm_90", **options):
     runs = []
     fkverify.context.observers.append(runs.append)
     try:
-        fkverify.assert_no_fp64(function, x, arch="sm_90", **options)
+        fkverify.assert_no_fp64(function, x, arch=arch, **options)
     finally:
         fkverify.context.observers.pop()
     return runs[0]
@@ -235,13 +238,17 @@ class _Overwrites(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         (x,) = ctx.saved_tensors
-        _scale[(1,)](gradient, x, 1.5, "uncast")
+        _scale[(1,)](gradient, x, 1.5, "own")
         return x
 
 
+def where_inductor_has_fp64(run):
+    """The mode "own" marks a launch in every torch. From 2.16 on, Inductor would not widen "uncast"."""
+    return {each.arch for each in run.audits if each.view == "inductor" and each.f64 > 1}
+
+
 def test_inductor_sees_a_backward_pass_that_overwrites_its_input(x):
-    with pytest.raises(AssertionError, match=r"sm_90, under this torch\.compile: f64"):
-        audited(lambda x: _Overwrites.apply(x), x.requires_grad_())
+    assert where_inductor_has_fp64(audited(lambda x: _Overwrites.apply(x), x.requires_grad_())) == {"sm_90"}
 
 
 def compiles_only_if(monkeypatch, allowed):
@@ -273,9 +280,29 @@ def test_if_dynamic_shapes_fail_the_rows_alone_are_dynamic(x, monkeypatch):
 
 def test_inductors_kernels_for_one_architecture_do_not_stand_for_another(x):
     def by_architecture(x):
-        return scale(x, "uncast" if torch.cuda.get_device_capability()[0] == 10 else "cast")
+        return scale(x, "own" if torch.cuda.get_device_capability()[0] == 10 else "cast")
 
     for order in (["sm_103", "sm_90"], ["sm_90", "sm_103"]):
-        with pytest.raises(AssertionError, match=r"sm_103, under this torch\.compile") as failure:
-            fkverify.assert_no_fp64(by_architecture, x, arch=order)
-        assert "sm_90" not in str(failure.value)
+        assert where_inductor_has_fp64(audited(by_architecture, x, arch=order)) == {"sm_103"}
+
+
+def test_inductors_view_has_the_floats_as_this_torch_types_them(x):
+    if torch.__version__.startswith("2.15."):
+        pytest.skip("how torch 2.15 types them is not known")
+    with pytest.raises(AssertionError, match="launched with fp64 floats") as failure:
+        audited(scale, x, mode="uncast")
+    assert ("under this torch.compile" in str(failure.value)) == (torch.__version__ < (2, 15))
+
+
+def test_the_audits_threads_never_parse_python_at_once(x, monkeypatch):
+    """On Python 3.11 that now and then raises SystemError."""
+    real, locked = ast.parse, []
+
+    def parse(*args, **kwargs):
+        if threading.current_thread() is not threading.main_thread():
+            locked.append(FRONT_END._is_owned())
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(ast, "parse", parse)
+    audited(lambda x: scale(x).sin(), x)
+    assert locked and all(locked)

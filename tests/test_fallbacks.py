@@ -52,10 +52,12 @@ def test_check_takes_the_path_for_a_gpu(question):
 
 
 @pytest.mark.parametrize("question", QUESTIONS)
-def test_both_views_of_the_audit_take_the_path_for_a_gpu(question):
-    x = torch.ones(1024, dtype=torch.bfloat16)
-    with pytest.raises(AssertionError, match=r"(?s)`factor` typed fp64 widens it.*launched with.*under this torch"):
+def test_both_views_of_the_audit_take_the_path_for_a_gpu(question, monkeypatch):
+    x, runs = torch.ones(1024, dtype=torch.bfloat16), []
+    monkeypatch.setattr(fkverify.context, "observers", [runs.append])
+    with pytest.raises(AssertionError, match="`factor` typed fp64 widens it"):
         fkverify.assert_no_fp64(behind(QUESTIONS[question]), x, x, arch="sm_90")
+    assert {each.view for each in runs[0].audits if each.kernel == "_rounds_twice"} == {"launch", "inductor"}
 
 
 def test_the_posed_device_serves_as_a_device_and_ends_with_the_block():

@@ -43,7 +43,8 @@ def _probe() -> None:
             raise CannotVerify(f"Triton {triton.__version__} is not supported: it has no {name}")
 
 
-# Triton's front end reads global settings, and Python 3.11's `ast.parse` is not safe in threads.
+# Triton's front end reads global settings, and Python 3.11's `ast.parse` is not safe in threads. A kernel's
+# `cache_key` parses it too.
 FRONT_END = threading.RLock()
 
 
@@ -58,7 +59,9 @@ def _surroundings(kernel: Any, constants: dict[tuple[int, ...], Any]) -> tuple[A
 
 class _Source(ASTSource):
     def hash(self) -> str:
-        return hashlib.sha256(repr((super().hash(), _surroundings(self.fn, self.constants))).encode()).hexdigest()
+        with FRONT_END:
+            identity = super().hash(), _surroundings(self.fn, self.constants)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
 
     def make_ir(self, *args: Any) -> Any:
         with FRONT_END:
@@ -123,7 +126,9 @@ class Specialised:
 
     def key(self) -> tuple[Any, ...]:
         """Equal for launches that run the same code, alignment hints apart."""
-        return (self.kernel.cache_key, *_surroundings(self.kernel, self.constants), *self.variant(), repr(self.options))
+        with FRONT_END:
+            code = self.kernel.cache_key, *_surroundings(self.kernel, self.constants)
+            return (*code, *self.variant(), repr(self.options))
 
     def ttir(self) -> str:
         """Triton's first intermediate form: typed and inlined, with no layouts yet. Kept in Triton's own cache."""
