@@ -138,6 +138,11 @@ class Gap:
     device: str = ""
     blocking: bool = False
 
+    @property
+    def key(self) -> Gap:
+        """Gaps that differ only in their reason are one."""
+        return replace(self, reason="")
+
 
 @dataclass(frozen=True)
 class Check:
@@ -258,7 +263,7 @@ class Run:
         self.rows.append(row)
 
     def add_gap(self, gap: Gap) -> None:
-        if all(replace(known, reason=gap.reason) != gap for known in self.not_covered):
+        if all(known.key != gap.key for known in self.not_covered):
             self.not_covered.append(gap)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -301,5 +306,5 @@ def merge(runs: Iterable[Run]) -> Run:
     whole.rows = [rows[key] for key in sorted(rows)]
     whole.sweeps, whole.audits = _distinct(whole.sweeps, repr), _distinct(whole.audits, repr)
     whole.findings = _distinct(whole.findings, lambda finding: finding.id)
-    whole.not_covered = _distinct(whole.not_covered, lambda gap: replace(gap, reason=""))
+    whole.not_covered = _distinct(whole.not_covered, lambda gap: gap.key)
     return whole

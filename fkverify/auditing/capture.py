@@ -78,8 +78,11 @@ class Eager:
     kernels: dict[tuple[Any, ...], Specialised] = field(default_factory=dict)
     launches: int = 0
     ops: set[Any] = field(default_factory=set)  # torch's, each with the dtypes of its tensors
-    has_fp64: bool = False
     opaque: set[str] = field(default_factory=set)  # custom ops that launched no Triton kernel
+
+    @property
+    def has_fp64(self) -> bool:
+        return any(torch.float64 in dtypes for _, *dtypes in self.ops)
 
 
 class _Watch(TorchDispatchMode):
@@ -92,7 +95,6 @@ class _Watch(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         dtypes = [each.dtype for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
         self.seen.ops.add((op, *dtypes))
-        self.seen.has_fp64 |= torch.float64 in dtypes
         if op.namespace not in ("aten", "prims", "profiler") and self.seen.launches == before and dtypes:
             self.seen.opaque.add(str(op))
         return result
