@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 import fkverify
 from fkverify.hooks import architecture
 from fkverify.hooks.launches import FRONT_END
+from fkverify.properties.test_compile import assert_proved
 
 
 @triton.jit
@@ -276,6 +277,13 @@ def test_if_dynamic_shapes_fail_the_rows_alone_are_dynamic(x, monkeypatch):
     assert "only the first size" in audited(scale, x).not_covered[0].reason
     with pytest.raises(AssertionError, match="computes in fp64, and eager mode does not"):
         audited(widens_for_symbolic_rows, x)
+
+
+def test_a_missing_mode_is_enough_to_fail_a_kernel_of_ours(x, monkeypatch):
+    compiles_only_if(monkeypatch, (False,))
+    run = audited(scale, x)
+    with pytest.raises(AssertionError):
+        assert_proved(run)
 
 
 def test_inductors_kernels_for_one_architecture_do_not_stand_for_another(x):

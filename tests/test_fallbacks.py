@@ -90,7 +90,7 @@ def test_beside_inputs_on_a_gpu_a_cpu_tensor_tells_the_truth():
             assert torch.ones(1).is_cpu == on_gpu
 
 
-def test_a_kernel_that_was_never_launched_is_not_verified(tmp_path):
+def test_a_kernel_that_was_never_launched_is_not_verified():
     words = "NOT VERIFIED.*names the Triton kernel _rounds_twice, and never launched it"
     checked = check(never)
     others = fkverify.replay(checked, target=never, device="cpu"), fkverify.sweep("swiglu", never, device="cpu")
@@ -98,6 +98,15 @@ def test_a_kernel_that_was_never_launched_is_not_verified(tmp_path):
         assert run.exit_code == 2
         with pytest.raises(AssertionError, match=words):
             run.assert_ok()
+
+
+def exp(x):
+    return kernel(x, x) if x.is_meta else x.exp()
+
+
+def test_nor_is_a_swept_function_that_never_launched_its_kernel():
+    run = fkverify.sweep(f"{__name__}:exp", device="cpu")
+    assert run.exit_code == 2 and "never launched it" in run.why_unverified()
 
 
 def test_plain_pytorch_passes_and_says_what_was_measured():

@@ -34,8 +34,8 @@ def kinds(run):
 def test_a_right_kernel_passes_and_its_gaps_are_listed():
     run = check(lambda gate, up: right(gate, up).detach())
     run.assert_ok()
-    gaps = {gap.what for gap in run.not_covered} - {"GPU kernels"}  # which only emulation lists
-    assert gaps == {"option gate_multiplier", "option down_multiplier", "backward"}
+    expected = {"option gate_multiplier", "option down_multiplier", "backward"}
+    assert {gap.what for gap in run.not_covered} == expected | (set() if torch.cuda.is_available() else {"GPU kernels"})
 
 
 def rounds_twice(gate, up):
