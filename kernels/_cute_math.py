@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from cutlass import Float32, Int32
+import cutlass
+from cutlass import Float32, Int32, utils
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
 from fkverify.kernels import _math
 
 Pair = tuple[Any, Any]
+SmemAllocator = getattr(cutlass, "memory", utils).SmemAllocator  # in 4.7 it is in `utils`
 
 
 def ptx(text: str, results: str, *operands: Any) -> Any:

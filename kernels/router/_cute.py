@@ -13,12 +13,12 @@ from typing import Any
 
 import cutlass
 import torch
-from cutlass import BFloat16, Float32, Int32, Int64, cute, pipeline, utils
+from cutlass import BFloat16, Float32, Int32, Int64, cute, pipeline
 from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.utils import hopper_helpers
 
 from fkverify.kernels import _host
-from fkverify.kernels._cute_math import ptx
+from fkverify.kernels._cute_math import SmemAllocator, ptx
 from fkverify.kernels.router._dispatch import K_TILE, Tiling
 from fkverify.kernels.router._split import SECOND_SCALE, THIRD_SCALE
 
@@ -80,7 +80,7 @@ class _Kernel:
     @cute.jit
     def __call__(self, hidden: Any, split: Any, sums: Any, stream: Any) -> None:
         parts, tokens, experts = sums.shape
-        k_major = utils.LayoutEnum.ROW_MAJOR.sm90_mma_major_mode()
+        k_major = cute.nvgpu.OperandMajorMode.K
         mma = hopper_helpers.make_trivial_tiled_mma(
             BFloat16, BFloat16, k_major, k_major, Float32, (self.groups, 1, 1), (64, self.columns)
         )
@@ -121,7 +121,7 @@ class _Kernel:
         first = tiles * part // parts
         count = tiles * (part + 1) // parts - first
 
-        shared = utils.SmemAllocator()
+        shared = SmemAllocator()
         barriers = shared.allocate_array(Int64, 2 * self.stages)
         x_stages = shared.allocate_tensor(BFloat16, x_layout.outer, 1024, x_layout.inner)
         w_stages = shared.allocate_tensor(BFloat16, w_layout.outer, 1024, w_layout.inner)

@@ -105,7 +105,7 @@ class _Kernel:
         size = self.element.width // 8
         offset = row * strides[2 * index] + (column if width > 1 else column * strides[2 * index + 1])
         pointer = cute.make_ptr(
-            self.element, address[index] + offset * size, cute.AddressSpace.gmem, assumed_align=width * size
+            self.element, address[index] + offset * size, cutlass.AddressSpace.gmem, assumed_align=width * size
         )
         return cute.make_tensor(pointer, cute.make_layout(width))
 
