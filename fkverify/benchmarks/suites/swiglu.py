@@ -10,7 +10,7 @@ import torch
 from fkverify.benchmarks.workload import Workload, freshly_compiled, of_op
 from fkverify.kernels.swiglu import swiglu
 from fkverify.regimes import torch_dtype
-from fkverify.targets import pytorch
+from fkverify.targets import ours, pytorch
 
 WIDTHS = (2048, 8192, 11008, 12288, 14336, 18944, 28672)
 
@@ -24,8 +24,8 @@ def _workload(
         gate, up = torch.cat([gate, up], 1).chunk(2, 1)
     functions: dict[str, Any] = {
         "ours": swiglu,
-        "ours triton": "fkverify.targets.ours:swiglu_triton",
-        "ours cute": "fkverify.targets.ours:swiglu_cute",
+        "ours triton": ours.swiglu_triton,
+        "ours cute": ours.swiglu_cute,
         "eager": pytorch.swiglu,
         "liger": "fkverify.targets.liger:swiglu",
         "liger cute": "fkverify.targets.liger:swiglu_cute",
@@ -35,11 +35,22 @@ def _workload(
     return Workload(label=label, dtype=dtype, bytes=8 * d_out.nbytes, series=series, size=size, **problem)
 
 
+def _compiled(rows: int, columns: int) -> Workload:
+    """A kernel that `torch.compile` widened to fp64 would take longer there."""
+    gate, up, d_out = (torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    functions: dict[str, Any] = {"ours triton": ours.swiglu_triton, "ours cute": ours.swiglu_cute}
+    functions |= {f"{name}, compiled": freshly_compiled(function) for name, function in functions.items()}
+    options = {"gate_multiplier": 0.7, "down_multiplier": 1.3}
+    problem = of_op("swiglu", {"gate": gate, "up": up}, options, d_out, functions)
+    return Workload(label=f"{rows} x {columns}, with multipliers", dtype="bf16", bytes=8 * d_out.nbytes, **problem)
+
+
 def workloads(sweep: bool) -> Iterator[Workload]:
     yield _workload(8192, 14336)
     yield _workload(8192, 14335)
     yield _workload(8192, 14336, halves=True)
     yield _workload(3072, 12288)
+    yield _compiled(3072, 12288)
     yield _workload(256, 4096)
     if sweep:
         yield from (_workload(8192, 14336, dtype) for dtype in ("fp16", "fp32"))
