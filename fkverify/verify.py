@@ -7,7 +7,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fkverify import budgets, captures, context, devices, environment, fallbacks, ops, profiles, schema, targets
+from fkverify import (
+    budgets,
+    captures,
+    context,
+    devices,
+    environment,
+    fallbacks,
+    ops,
+    precompile,
+    profiles,
+    schema,
+    targets,
+)
 from fkverify import dtypes as dtype_names
 from fkverify.cases import Case
 from fkverify.errors import CannotVerify, EmulationUnsupported
@@ -125,6 +137,10 @@ def check(
                         sum(digests) % 2**48,
                     )
                 )
+                if where.label != EMULATED:
+                    step(f"{declared.name} {dtype}", 0, len(digests))
+                    small = (space.case(choice) for choice in choices if not choice.get("large"))
+                    precompile.for_this_gpu(declared, kernel, small)
                 try:
                     with where.active():  # a fresh order of programs, so that each dtype's results stand alone
                         search = Search(judge, space, run)

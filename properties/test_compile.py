@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor import config as inductor_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -23,7 +24,8 @@ each_kernel = pytest.mark.parametrize(("op", "target"), KERNELS)
 def device():
     torch.compiler.reset()
     where = devices.load()
-    with where.active():
+    # Inductor would start a pool of compilers in each xdist worker, and our ops leave it nothing to compile.
+    with where.active(), inductor_config.patch(compile_threads=1):
         yield where.torch
 
 

@@ -3,17 +3,24 @@
 import pytest
 
 import fkverify
+from fkverify import ops
 from fkverify.properties.subjects import KERNELS_BY_DTYPE, require_runnable
 
 pytestmark = pytest.mark.accuracy
 
-SHARDS = 4  # on a GPU most of the time goes into compiling, which xdist can then spread
+SHARDS = 2  # so that no test is long; more would compile the same kernels side by side
 
 
-# A kernel's shards are far apart, so that the later ones find it compiled.
+def shards(op, target):
+    """CuTe DSL keeps no compiled kernel for another worker."""
+    return 1 if target in ops.load(op).cute else SHARDS
+
+
+# A kernel's shards are far apart, so that the later one finds it compiled.
 @pytest.mark.parametrize(
-    ("op", "target", "dtype", "shard"), [(*each, shard) for shard in range(SHARDS) for each in KERNELS_BY_DTYPE]
+    ("op", "target", "dtype", "shard"),
+    [(*each, shard) for shard in range(SHARDS) for each in KERNELS_BY_DTYPE if shard < shards(*each[:2])],
 )
 def test_within_budget(op, target, dtype, shard):
     require_runnable(op, target)
-    fkverify.check(op, target, dtypes=dtype, shard=(shard, SHARDS)).assert_ok()
+    fkverify.check(op, target, dtypes=dtype, shard=(shard, shards(op, target))).assert_ok()

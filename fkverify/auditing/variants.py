@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from fkverify import regimes
 from fkverify.arena import zeroed_allocations
 from fkverify.auditing.capture import Invocation
 from fkverify.cases import FAR, HUGE, Case
-from fkverify.hooks.launches import Specialised, intercept
+from fkverify.hooks.launches import HOPPER, Specialised, intercept
 from fkverify.op import Op
 from fkverify.targets import Target
 
 
-def launched(op: Op, target: Target, case: Case) -> list[Specialised]:
-    """For Hopper. A case of vast strides is launched with plain ones, and one of vast sizes not at all."""
+def launched(op: Op, target: Target, case: Case, gpu: Any = HOPPER) -> list[Specialised]:
+    """A case of vast strides is launched with plain ones, and one of vast sizes not at all."""
     kernels: list[Specialised] = []
     if case.may_refuse or any(recipe.layout == HUGE for recipe in case.tensors.values()):
         return kernels
@@ -26,6 +28,6 @@ def launched(op: Op, target: Target, case: Case) -> list[Specialised]:
             name in case.requires_grad
         )
     options = {name: tensors.get(name, case.options.get(name, op.options[name])) for name in target.options}
-    with intercept(lambda launch: kernels.append(launch.specialise())), zeroed_allocations():
+    with intercept(lambda launch: kernels.append(launch.specialise(gpu)), gpu), zeroed_allocations():
         Invocation(tuple(tensors[name] for name in op.inputs), options)(target.function)
     return kernels

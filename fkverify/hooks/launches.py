@@ -57,15 +57,21 @@ def _surroundings(kernel: Any, constants: dict[tuple[int, ...], Any]) -> tuple[A
     return (*files, triton.knobs.language.fp32_default, triton.knobs.compilation.disable_line_info)
 
 
-class _Source(ASTSource):
+class _LockedSource(ASTSource):
     def hash(self) -> str:
         with FRONT_END:
-            identity = super().hash(), _surroundings(self.fn, self.constants)
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+            return super().hash()
 
     def make_ir(self, *args: Any) -> Any:
         with FRONT_END:
             return super().make_ir(*args)
+
+
+class _Source(_LockedSource):
+    def hash(self) -> str:
+        with FRONT_END:
+            identity = super().hash(), _surroundings(self.fn, self.constants)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
 @cache
@@ -175,9 +181,15 @@ class Specialised:
 
         return replace(self, signature={name: retype(name, kind) for name, kind in self.signature.items()})
 
-    def compile(self) -> Any:
-        source = _Source(self.kernel, self.signature, self.constants, self.hints)
+    def compile(self, as_launched: bool = False) -> Any:
+        """With `as_launched`, the result is cached where Triton's own launch will look for it."""
+        source = (_LockedSource if as_launched else _Source)(self.kernel, self.signature, self.constants, self.hints)
         return triton.compile(source, target=self.target, options=self.options.__dict__)
+
+    def prepare_launch(self) -> None:
+        """Needs a GPU's driver. Triton 3.6 also builds a C module for each signature."""
+        compiled = self.compile(as_launched=True)
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 class _AbsentGpu:
