@@ -28,7 +28,7 @@ def threads() -> int:
 
 
 def distinct_kernels(op: Op, target: Target, cases: Iterable[Case], gpu: object) -> list[Specialised]:
-    kernels = {}
+    kernels: dict[object, Specialised] = {}
     for case in cases:
         with contextlib.suppress(Exception):  # the check itself will report it
             kernels |= {(each.key(), repr(each.hints)): each for each in variants.launched(op, target, case, gpu)}
