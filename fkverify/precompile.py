@@ -2,45 +2,68 @@
 
 With a cold cache that is most of a `quick` check's time on a GPU. The kernels are found by calling the target on CPU
 tensors with its launches held back, so this is for our own targets alone: another's may keep state between calls.
+Whatever fails here is compiled again, and reported, when its case runs.
 """
 
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import time
+import warnings
+from collections.abc import Iterable, Sequence
 
 import triton
 
-from fkverify.auditing import variants
+from fkverify import dry_run
 from fkverify.cases import Case
 from fkverify.hooks.launches import Specialised
 from fkverify.op import Op
 from fkverify.targets import Target
 
-_MOST_THREADS = 8  # a quarter of a compilation holds the GIL
+_MOST_PROCESSES = 12
+_PATIENCE = 30  # seconds; a fork can inherit a lock that another thread held
 
 
-def threads() -> int:
-    """xdist fills the cores by itself."""
-    return 1 if "PYTEST_XDIST_WORKER" in os.environ else min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+def processes() -> int:
+    """xdist fills the cores by itself, and a daemon may have no children."""
+    alone = "PYTEST_XDIST_WORKER" in os.environ or multiprocessing.current_process().daemon
+    return 1 if alone else min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
 
 
 def distinct_kernels(op: Op, target: Target, cases: Iterable[Case], gpu: object) -> list[Specialised]:
     kernels: dict[object, Specialised] = {}
     for case in cases:
-        with contextlib.suppress(Exception):  # the check itself will report it
-            kernels |= {(each.key(), repr(each.hints)): each for each in variants.launched(op, target, case, gpu)}
+        with contextlib.suppress(Exception):
+            kernels |= {(each.key(), repr(each.hints)): each for each in dry_run.launched(op, target, case, gpu)}
     return list(kernels.values())
 
 
+def _prepare(kernels: Sequence[Specialised]) -> None:
+    for kernel in kernels:
+        with contextlib.suppress(Exception):
+            kernel.prepare_launch()
+
+
+def fill_cache(kernels: Sequence[Specialised], count: int) -> None:
+    """In forks: much of a compilation holds the GIL, and a fresh process would spend its time importing torch."""
+    fork, count = multiprocessing.get_context("fork").Process, min(count, len(kernels))
+    helpers = [fork(target=_prepare, args=(kernels[at::count],), daemon=True) for at in range(1, count)]
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), contextlib.suppress(OSError):
+            for helper in helpers:
+                helper.start()
+        _prepare(kernels[:: count or 1])
+        deadline = time.monotonic() + _PATIENCE
+        for helper in filter(fork.is_alive, helpers):
+            helper.join(max(0, deadline - time.monotonic()))
+    finally:
+        for helper in filter(fork.is_alive, helpers):
+            helper.kill()
+            helper.join()
+
+
 def for_this_gpu(op: Op, target: Target, cases: Iterable[Case]) -> None:
-    gpu = triton.runtime.driver.active.get_current_target()
-    if target.ours and target.source not in op.cute and gpu.backend == "cuda" and threads() > 1:
-        kernels, pool = distinct_kernels(op, target, cases, gpu), ThreadPoolExecutor(threads())
-        try:
-            for job in [pool.submit(each.prepare_launch) for each in kernels]:
-                job.exception()  # waits; an error comes again when the case runs
-        finally:
-            pool.shutdown(cancel_futures=True)
+    if target.ours and target.source not in op.cute and processes() > 1:
+        fill_cache(distinct_kernels(op, target, cases, triton.runtime.driver.active.get_current_target()), processes())

@@ -115,12 +115,18 @@ def check(
                 checkpoint()
                 progress(what, done, total)
 
+            spaces = (Space(declared, kernel.options, dtype, effort, seed, where.label != EMULATED) for dtype in names)
+            plans = {
+                each.dtype: (each, [] if real or unable else each.choices()[shard[0] :: shard[1]]) for each in spaces
+            }
+            if where.label != EMULATED:
+                small = (each.case(one) for each, chosen in plans.values() for one in chosen if not one.get("large"))
+                precompile.for_this_gpu(declared, kernel, small)
             for dtype in names:
                 if unable:
                     run.add_gap(Gap(*subject, "accuracy", f"not run: {unable}", device=where.label))
                     continue
-                space = Space(declared, kernel.options, dtype, effort, seed, where.label != EMULATED)
-                choices = [] if real else space.choices()[shard[0] :: shard[1]]
+                space, choices = plans[dtype]
                 captured = [case for case in real if case.dtype == dtype][shard[0] :: shard[1]]
                 digests = [case.digest() for case in (*map(space.case, choices), *captured)]
                 sources = op if isinstance(op, str) else declared.source, kernel.source, judge.budget.name
@@ -137,10 +143,6 @@ def check(
                         sum(digests) % 2**48,
                     )
                 )
-                if where.label != EMULATED:
-                    step(f"{declared.name} {dtype}", 0, len(digests))
-                    small = (space.case(choice) for choice in choices if not choice.get("large"))
-                    precompile.for_this_gpu(declared, kernel, small)
                 try:
                     with where.active():  # a fresh order of programs, so that each dtype's results stand alone
                         search = Search(judge, space, run)

@@ -7,8 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fkverify
-from fkverify import devices, ops, profiles, targets
-from fkverify.auditing import variants
+from fkverify import devices, dry_run, ops, profiles, targets
 from fkverify.auditing.offsets import narrow_offsets
 from fkverify.emulation import ttir
 from fkverify.execution import materialise
@@ -115,5 +114,5 @@ def test_offsets_are_64_bit(op, target):
     with fkverify.emulate():
         sizes = [{}, {name: 3 for name, axis in op.axes.items() if axis.kind == "size"}, *op.large]
         cases = [space.case(space.usual({**size, **layout})) for size in sizes for layout in ({}, *odd)]
-        kernels = {each.key(): each for case in cases for each in variants.launched(op, target, case)}
+        kernels = {each.key(): each for case in cases for each in dry_run.launched(op, target, case)}
         assert kernels and not [line for each in kernels.values() for line in narrow_offsets(ttir.parse(each.ttir()))]

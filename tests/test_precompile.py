@@ -1,7 +1,10 @@
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import triton
@@ -24,26 +27,40 @@ def test_each_kernel_is_listed_once():
     assert len(kernels_of({}, {"gate layout": "misaligned"})) == 4
 
 
-@pytest.mark.parametrize("as_launched", [False, True])
-def test_triton_finds_what_was_compiled_for_it(as_launched, tmp_path, monkeypatch):
-    kernel, hits = kernels_of({})[0], []
+def test_triton_finds_what_the_helpers_compiled(tmp_path, monkeypatch):
+    (*kernels, left_out), hits = kernels_of({}, {"gate layout": "misaligned"}), []
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    precompile.fill_cache(kernels, 2)
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
-    kernel.compile(as_launched)
-    source = ASTSource(kernel.kernel, kernel.signature, kernel.constants, kernel.hints)
-    triton.compile(source, target=HOPPER, options=kernel.options.__dict__)
-    assert hits == [False, as_launched]
+    for each in (*kernels, left_out):
+        source = ASTSource(each.kernel, each.signature, each.constants, each.hints)
+        triton.compile(source, target=HOPPER, options=each.options.__dict__)
+    assert hits == [True, True, True, False]
+
+
+def test_a_helper_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setattr(precompile, "_PATIENCE", 0.1)
+    failing, hanging = (SimpleNamespace(prepare_launch=each) for each in (lambda: 1 / 0, signal.pause))
+    before = multiprocessing.active_children()
+    precompile.fill_cache([failing, hanging], 2)
+    assert set(multiprocessing.active_children()) <= set(before)
 
 
 @pytest.mark.gpu
 def test_a_check_compiles_nothing_between_its_cases(tmp_path):
     code = """
-import threading, triton, fkverify
+import triton, fkverify
 from fkverify import precompile
-seen, precompile.threads = set(), lambda: 4
-triton.knobs.compilation.listener = lambda cache_hit, **_: seen.add((threading.current_thread().name, cache_hit))
-fkverify.check("gate_up", profile="quick", dtypes="bf16").assert_ok()
-assert ("MainThread", True) in seen and ("MainThread", False) not in seen, seen
+hits, precompile.processes = [], lambda: 4
+def listen(*_):
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+fkverify.check("gate_up", profile="quick", dtypes="bf16", progress=listen).assert_ok()
+assert hits and all(hits), hits
 """
     environment = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parent.parent, check=True)
+
+
+def test_a_check_does_not_wait_for_inductor_to_be_imported():
+    code = "import sys, fkverify.verify; assert not {'torch._inductor', 'torch._dynamo'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent, check=True)

@@ -14,7 +14,7 @@ import torch
 from fkverify import context, devices, environment, ops, profiles, regimes, sources, targets
 from fkverify.auditing import capture
 from fkverify.auditing.auditor import Auditor
-from fkverify.auditing.capture import Invocation
+from fkverify.dry_run import Invocation
 from fkverify.generate import Space
 from fkverify.hooks import architecture
 from fkverify.op import Op

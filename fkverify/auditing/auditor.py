@@ -13,9 +13,9 @@ from typing import Any
 from fkverify import ops, sources
 from fkverify.auditing import capture, examine
 from fkverify.auditing.assembly import Assembly
-from fkverify.auditing.capture import Invocation
 from fkverify.auditing.examine import Examined, Fault
 from fkverify.auditing.inductor_view import InductorView
+from fkverify.dry_run import Invocation
 from fkverify.errors import CannotVerify, one_line
 from fkverify.hooks.architecture import Architecture
 from fkverify.hooks.inductor import Generated
@@ -118,7 +118,7 @@ class Auditor:
         for op in (ops.load(each) for each in ops.NAMES if any(name.startswith(f"fkverify.{each}") for name in ours)):
             # An op of ours that launched no Triton kernel may have run one in CuTe DSL.
             may_have = any(each.on_gpu for each in invocations) and importlib.util.find_spec("cutlass")
-            for source in op.cute.values() if may_have and self.subject[1] not in op.ours else ():
+            for source in dict.fromkeys(op.cute.values()) if may_have and self.subject[1] not in op.ours else ():
                 self.add_cute(source, architecture)
         for name in sorted(seen.opaque - ours):
             self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)

@@ -15,60 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fkverify.arena import zeroed_allocations
+from fkverify.dry_run import Invocation
 from fkverify.hooks import inductor, tensors
 from fkverify.hooks.architecture import Architecture, posing_as
 from fkverify.hooks.launches import Launch, Specialised, intercept
 from fkverify.kernels import _host
 
 # Our CuTe DSL kernels are audited from their PTX, and must not run here either.
-_NO_CUTE = SimpleNamespace(launch=lambda *args: None, gemm=lambda *args: None)
-
-
-@dataclass
-class Invocation:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    compile_modes: tuple[bool, ...] = ()  # the values of torch.compile's `dynamic` to try
-
-    @property
-    def on_gpu(self) -> bool:
-        return any(isinstance(each, Tensor) and each.is_cuda for each in tree_leaves((self.args, self.kwargs)))
-
-    def __call__(self, function: Callable[..., Any]) -> None:
-        """On copies, and without touching any `.grad`."""
-        with torch.enable_grad():
-            args, kwargs = tree_map_only(Tensor, _Activation.of, (self.args, self.kwargs))
-            outputs = [each for each in tree_leaves(function(*args, **kwargs)) if getattr(each, "requires_grad", False)]
-            if leaves := _leaves_behind(outputs):
-                # Not ones: a kernel that scales by the upstream gradient may be skipped for 1.
-                torch.autograd.grad(outputs, leaves, [torch.full_like(each, 2) for each in outputs], allow_unused=True)
-
-
-class _Activation(torch.autograd.Function):
-    """A copy with the same strides that, as in a model, is no leaf: torch.compile lets no kernel overwrite a leaf."""
-
-    @staticmethod
-    def of(tensor: Tensor) -> Tensor:
-        return _Activation.apply(tensor.detach().requires_grad_(tensor.requires_grad))
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        copy = torch.empty(0, dtype=leaf.dtype, device=leaf.device)
-        return copy.set_(leaf.untyped_storage().clone(), leaf.storage_offset(), leaf.shape, leaf.stride())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return gradient
-
-
-def _leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
-    """Arguments, and the parameters of any module that the function holds."""
-    waiting, seen = [each.grad_fn for each in outputs if each.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions if following]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+_NO_CUTE = SimpleNamespace(**dict.fromkeys(("launch", "gemm", "forward", "backward", "fused"), lambda *args: None))
 
 
 @dataclass

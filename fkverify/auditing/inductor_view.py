@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fkverify.auditing import capture
-from fkverify.auditing.capture import Eager, Invocation
+from fkverify.auditing.capture import Eager
+from fkverify.dry_run import Invocation
 from fkverify.errors import one_line
 from fkverify.hooks.inductor import Generated
 

@@ -57,21 +57,15 @@ def _surroundings(kernel: Any, constants: dict[tuple[int, ...], Any]) -> tuple[A
     return (*files, triton.knobs.language.fp32_default, triton.knobs.compilation.disable_line_info)
 
 
-class _LockedSource(ASTSource):
-    def hash(self) -> str:
-        with FRONT_END:
-            return super().hash()
-
-    def make_ir(self, *args: Any) -> Any:
-        with FRONT_END:
-            return super().make_ir(*args)
-
-
-class _Source(_LockedSource):
+class _Source(ASTSource):
     def hash(self) -> str:
         with FRONT_END:
             identity = super().hash(), _surroundings(self.fn, self.constants)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def make_ir(self, *args: Any) -> Any:
+        with FRONT_END:
+            return super().make_ir(*args)
 
 
 @cache
@@ -183,12 +177,13 @@ class Specialised:
 
     def compile(self, as_launched: bool = False) -> Any:
         """With `as_launched`, the result is cached where Triton's own launch will look for it."""
-        source = (_LockedSource if as_launched else _Source)(self.kernel, self.signature, self.constants, self.hints)
+        source = (ASTSource if as_launched else _Source)(self.kernel, self.signature, self.constants, self.hints)
         return triton.compile(source, target=self.target, options=self.options.__dict__)
 
     def prepare_launch(self) -> None:
         """Needs a GPU's driver. Triton 3.6 also builds a C module for each signature."""
-        compiled = self.compile(as_launched=True)
+        with _active_driver(_AbsentGpu(self.target)):  # a kernel may ask for its target, and a fork cannot ask CUDA
+            compiled = self.compile(as_launched=True)
         triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 

@@ -12,9 +12,9 @@ from functools import cached_property
 import torch
 from triton.compiler.errors import CompilationError
 
-from fkverify import budgets, devices, ops, profiles, targets
+from fkverify import budgets, devices, dry_run, ops, profiles, targets
 from fkverify.arena import POISONS, bits
-from fkverify.auditing import examine, variants
+from fkverify.auditing import examine
 from fkverify.auditing.offsets import narrow_offsets
 from fkverify.cases import Case
 from fkverify.emulation import ttir
@@ -85,7 +85,7 @@ class Trials:
     def _tests(self) -> list[_Test]:
         tests = []
         for judge, case in self._cases():
-            kernels = variants.launched(judge.op, judge.target, case)
+            kernels = dry_run.launched(judge.op, judge.target, case)
             for kernel in kernels:
                 if kernel.key() not in self._variants:
                     self._variants[kernel.key()] = _Variant(kernel)
