@@ -10,31 +10,34 @@ from __future__ import annotations
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, utils
+from cutlass import Float32, Int32, Int64, utils
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
 from fkverify.kernels import _math
 
 Pair = tuple[Any, Any]
+_KINDS = {"f": Float32, "r": Int32, "l": Int64}
+_LETTERS = {kind: letter for letter, kind in _KINDS.items()}
 SmemAllocator = getattr(cutlass, "memory", utils).SmemAllocator  # in 4.7 it is in `utils`
 
 
-def ptx(text: str, results: str, *operands: Any) -> Any:
-    """Inline PTX. `results` has an `f` for each fp32 result and an `r` for each int32; `$0` is the first of them."""
+def ptx(text: str, results: str, *operands: Any, ordered: bool = False) -> Any:
+    """Inline PTX. `results` has an `f` for each fp32 result, an `r` for each int32 and an `l` for each int64; `$0` is
+    the first of them. What touches memory must be `ordered`."""
     values = [
         Float32(each) if isinstance(each, float) else Int32(each) if isinstance(each, int) else each
         for each in operands
     ]
-    kinds = [Float32 if letter == "f" else Int32 for letter in results]
-    constraints = [f"={letter}" for letter in results] + ["f" if isinstance(each, Float32) else "r" for each in values]
+    kinds = [_KINDS[letter] for letter in results]
+    constraints = [f"={letter}" for letter in results] + [_LETTERS[type(each)] for each in values]
     together = ir.Type.parse(f"!llvm.struct<({', '.join(str(kind.mlir_type) for kind in kinds)})>")
     result = llvm.inline_asm(
-        together if len(kinds) > 1 else kinds[0].mlir_type,
+        together if len(kinds) > 1 else kinds[0].mlir_type if kinds else None,
         [each.ir_value() for each in values],
         text,
-        ",".join(constraints),
-        has_side_effects=False,
+        ",".join(constraints + ["~{memory}"] * ordered),
+        has_side_effects=ordered,
         is_align_stack=False,
         asm_dialect=llvm.AsmDialect.AD_ATT,
     )

@@ -99,6 +99,12 @@ def gpu_architecture(index: int) -> str:
     return properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 
+@cache
+def is_whole_hopper(index: int) -> bool:
+    """A slice of one (MIG) may have too few neighbouring multiprocessors for a large cluster."""
+    return gpu_architecture(index) == "sm_90" and torch.cuda.get_device_properties(index).multi_processor_count > 100
+
+
 def architecture(tensor: torch.Tensor) -> str:
     """Such as "sm_90" or "gfx942". For a CPU tensor, the one that Triton is compiling for."""
     return gpu_architecture(tensor.get_device()) if tensor.is_cuda else _target_name()

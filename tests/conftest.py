@@ -1,4 +1,5 @@
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,16 @@ import torch
 from fkverify import cli, devices
 
 
+def _has_hopper_and_cute():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) and find_spec("cutlass")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("hopper") and not _has_hopper_and_cute():
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU and CuTe DSL"))
 
 
 @pytest.fixture

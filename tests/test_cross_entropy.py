@@ -4,12 +4,19 @@ import sys
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import fkverify
-from fkverify.kernels.cross_entropy import CrossEntropyLoss, _launch, cross_entropy, cross_entropy_and_grad
+from fkverify.kernels.cross_entropy import CrossEntropyLoss, _formulas, _launch, cross_entropy, cross_entropy_and_grad
 from fkverify.references import cross_entropy as reference
 
 LN2, LN3 = math.log(2), math.log(3)
+
+
+@pytest.fixture(params=["triton", pytest.param("cute", marks=pytest.mark.hopper)])
+def backend(request):
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -28,7 +35,8 @@ LN2, LN3 = math.log(2), math.log(3)
         ([[-math.inf, -math.inf]], [1], {}, torch.float32, math.nan),
     ],
 )
-def test_losses_that_others_got_wrong(device, logits, target, options, dtype, right):
+def test_losses_that_others_got_wrong(device, logits, target, options, dtype, right, backend):
+    options = {**options, "backend": backend}
     logits, target = torch.tensor(logits, dtype=dtype, device=device), torch.tensor(target, device=device)
     before = logits.clone()
     for loss in (cross_entropy(logits, target, **options), cross_entropy_and_grad(logits, target, **options)[0]):
@@ -37,10 +45,10 @@ def test_losses_that_others_got_wrong(device, logits, target, options, dtype, ri
     assert torch.equal(logits, before)
 
 
-def test_gradients_that_others_got_wrong(device):
+def test_gradients_that_others_got_wrong(device, backend):
     def gradient(x, prepare, target, upstream=None, **options):
         x = torch.tensor(x, dtype=torch.float32, device=device, requires_grad=True)
-        loss = cross_entropy(prepare(x), torch.tensor(target, device=device), **options)
+        loss = cross_entropy(prepare(x), torch.tensor(target, device=device), **options, backend=backend)
         return torch.autograd.grad(loss, x, upstream and x.new_tensor(upstream))[0].flatten().tolist()
 
     assert gradient([[0, 0], [0, 0]], lambda x: x, [0, 0], [0, 1], reduction="none") == [0, 0, -0.5, 0.5]
@@ -49,13 +57,30 @@ def test_gradients_that_others_got_wrong(device):
     assert gradient([[1, 0]], lambda x: x, [-100]) == [0, 0]
 
 
-def test_the_fp32_gradient_at_a_real_vocabulary_is_within_8_ulp(device):
+def test_the_fp32_gradient_at_a_real_vocabulary_is_within_8_ulp(device, backend):
     logits = (3 * torch.randn(4, 128256, device=device)).requires_grad_()
     target = torch.randint(128256, (4,), device=device)
-    cross_entropy(logits, target).backward()
+    cross_entropy(logits, target, backend=backend).backward()
     for name, where, exact in reference.evaluate(logits.detach(), target, d_loss=logits.new_ones(())):
         if name == "d_logits":
             fkverify.assert_ulp(logits.grad[where], exact.value, 8)
+
+
+@triton.jit
+def terms_kernel(z, terms, FINE: tl.constexpr):
+    at = tl.arange(0, 4096)
+    tl.store(terms + at, _formulas.term(tl.load(z + at), 16.0, FINE))
+
+
+def test_a_small_term_of_an_fp32_sum_keeps_the_low_part_of_log2e(device):
+    """Between 5 and 8 the low part of log2(e) is worth 1.5 u on average. Half of that tells the two apart."""
+
+    def bias(fine):
+        z = torch.linspace(5, 8, 4096, device=device)
+        terms_kernel[(1,)](z, terms := torch.empty_like(z), fine, enable_fp_fusion=False)
+        return abs(float((terms * 2**16 / z.double().exp() - 1).mean())) * 2**24
+
+    assert bias(True) < 0.75 < bias(False)
 
 
 def test_any_leading_dimensions(device):
@@ -71,12 +96,12 @@ def test_any_leading_dimensions(device):
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, 1:2500], torch.t])
-def test_the_fused_gradient_in_place(device, view):
+def test_the_fused_gradient_in_place(device, view, backend):
     source = torch.randn(5, 3001, device=device, requires_grad=True).bfloat16().exp()
     logits = view(source)
     target = torch.arange(len(logits), device=device) % 5
-    loss, gradient = cross_entropy_and_grad(logits, target, softcap=5.0)
-    again, written = cross_entropy_and_grad(logits, target, softcap=5.0, inplace=True)
+    loss, gradient = cross_entropy_and_grad(logits, target, softcap=5.0, backend=backend)
+    again, written = cross_entropy_and_grad(logits, target, softcap=5.0, inplace=True, backend=backend)
     assert written.data_ptr() == logits.data_ptr() and torch.equal(written, gradient) and again == loss
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         source.sum().backward()
@@ -106,13 +131,14 @@ def test_the_kernels_never_read_a_target_out_of_range(emulated):
 
 
 @pytest.mark.gpu
-def test_a_target_out_of_range_stops_the_gpu():
+def test_a_target_out_of_range_stops_the_gpu(backend):
     code = (
         "import torch; from fkverify.kernels.cross_entropy import cross_entropy as f;"
-        "f(torch.ones(1, 4, device='cuda'), torch.tensor([4], device='cuda')).item()"
+        f"f(torch.ones(1, 4, device='cuda'), torch.tensor([4], device='cuda'), backend={backend!r}).item()"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert done.returncode and "target is out of range" in done.stderr + done.stdout
+    assert "device-side assert" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -129,6 +155,10 @@ def test_a_target_out_of_range_stops_the_gpu():
         (lambda x, t: {"label_smoothing": 1.5}, ValueError, "label_smoothing"),
         (lambda x, t: {"softcap": 0}, ValueError, "softcap"),
         (lambda x, t: {"lse_square_scale": math.nan}, ValueError, "lse_square_scale"),
+        (lambda x, t: {"backend": "cuda"}, ValueError, "backend must be one of"),
+        (lambda x, t: {"expected_grad": "1"}, TypeError, "expected_grad must be a Python number"),
+        (lambda x, t: {"expected_grad": 1e39}, ValueError, "expected_grad must be finite"),
+        (lambda x, t: {"expected_grad": x[0]}, ValueError, "expected_grad must be a scalar"),
     ],
 )
 def test_bad_arguments(device, change, error, words):
@@ -139,3 +169,55 @@ def test_bad_arguments(device, change, error, words):
 
 def test_warps_follow_dtype_and_architecture():
     assert [_launch.row_warps(*key) for key in (("sm_100", 2), ("sm_90", 4), ("gfx942", 2))] == [8, 16, 16]
+
+
+def a_problem(device, dtype=torch.bfloat16):
+    logits = (3 * torch.randn(2, 3, 4099, device=device)).to(dtype).requires_grad_()
+    return logits, torch.tensor([[0, 4098, -100], [77, 2048, 5]], device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("upstream", "options"),
+    [
+        (0.3, {}),
+        (1.7, {}),
+        (-0.3, {"reduction": "sum", "softcap": 5.0, "label_smoothing": 0.1, "lse_square_scale": 0.1}),
+        ([[0.3, 2.0, 1.0], [0.0, 0.3, 0.3]], {"reduction": "none"}),
+    ],
+)
+def test_a_guess_at_the_upstream_changes_no_bit(device, backend, dtype, upstream, options):
+    """The fused kernel, which the accuracy suite holds to its budget, is told the true upstream."""
+    (logits, target), upstream = a_problem(device, dtype), torch.tensor(upstream, device=device)
+    wanted = cross_entropy_and_grad(logits, target, **options, grad_output=upstream, backend=backend)
+    loss = CrossEntropyLoss(**options, expected_grad=0.3, backend=backend)(logits, target)
+    first, second = (torch.autograd.grad(loss, logits, upstream, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(loss, wanted[0]) and torch.equal(first, wanted[1]) and torch.equal(second, wanted[1])
+    assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize("upstream", [2.0, 3.0])
+def test_only_a_wrong_guess_reads_the_logits_again(device, backend, upstream):
+    (logits, target), scale = a_problem(device), torch.tensor(2.0, device=device)
+    wanted = cross_entropy_and_grad(logits, target, grad_output=scale, backend=backend)[1]
+    loss = cross_entropy(logits, target, expected_grad=scale, backend=backend)
+    logits.data.fill_(math.nan)
+    (gradient,) = torch.autograd.grad(loss, logits, scale.fill_(upstream))  # as a loss scale is updated, in place
+    assert torch.equal(gradient, wanted) == (upstream == 2.0)
+
+
+def test_a_guess_is_ignored_where_it_cannot_help(device):
+    logits, target = a_problem(device)
+    compiled = torch.compile(CrossEntropyLoss(expected_grad=1.0), fullgraph=True, backend="aot_eager")
+    wanted, got = cross_entropy(logits, target), compiled(logits, target)
+    assert wanted == got == cross_entropy(logits.detach(), target, expected_grad=1.0)
+    assert torch.equal(*(torch.autograd.grad(loss, logits)[0] for loss in (wanted, got)))
+
+
+def test_programs_from_before_there_were_backends(device):
+    logits, target = a_problem(device)
+    module = CrossEntropyLoss()
+    del module.backend, module.expected_grad  # as in a pickle
+    loss, _ = torch.ops.fkverify.cross_entropy(logits, target, None, -100, "mean", 0.0, None, 0.0)
+    assert loss == module(logits, target)
+    assert torch.equal(*(torch.autograd.grad(each, logits)[0] for each in (loss, module(logits, target))))

@@ -14,7 +14,7 @@ def step(gate, up, target):
 
 
 def inputs(device):
-    gate, up = (torch.randn(6, 50, device=device, requires_grad=True) for _ in range(2))
+    gate, up = (torch.randn(6, 2050, device=device, requires_grad=True) for _ in range(2))
     return gate, up, torch.randint(50, (6,), device=device)
 
 
@@ -45,4 +45,4 @@ def test_a_cuda_graph_follows_its_inputs():
 def test_the_fused_kernel_reuses_its_slots():
     logits, target = 3 * torch.randn(2100, 32770, device="cuda"), torch.randint(32770, (2100,), device="cuda")
     (wanted,) = torch.autograd.grad(cross_entropy(logits.requires_grad_(), target), logits)
-    torch.testing.assert_close(cross_entropy_and_grad(logits, target)[1], wanted, rtol=1e-6, atol=0)
+    torch.testing.assert_close(cross_entropy_and_grad(logits, target, backend="triton")[1], wanted, rtol=1e-6, atol=0)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fkverify.benchmarks import Result
 
 Points = Mapping[str, tuple[float, float]]  # contender: (microseconds, error)
-_OURS, _PEERS = ("#0b5cad", "#3f9be0", "#7fc4c0"), ("#d1620a", "#7b7b7b", "#8e5bb5", "#b8a000", "#c23b5a")
+_OURS, _PEERS = ("#0b5cad", "#3f9be0", "#7fc4c0", "#1b8a5a"), ("#d1620a", "#7b7b7b", "#8e5bb5", "#b8a000", "#c23b5a")
 _MARKERS = "osD^vP*X"
 _ULPS_WITHOUT_CANCELLATION = 100
 

@@ -141,12 +141,16 @@ OP = Op(
         {"rows": 8, "classes": 128256, "reduction": "none"},
     ],
     targets={
-        "triton": "fkverify.kernels.cross_entropy:cross_entropy",
+        "triton": "fkverify.targets.ours:cross_entropy_triton",
+        "cute": "fkverify.targets.ours:cross_entropy_cute",
         "fused": "fkverify.targets.ours:cross_entropy_fused",
+        "fused-cute": "fkverify.targets.ours:cross_entropy_fused_cute",
         "torch": "fkverify.targets.pytorch:cross_entropy",
         "torch-compile": "fkverify.targets.pytorch:cross_entropy_compiled",
         "liger": "fkverify.targets.liger:cross_entropy",
         "quack": "fkverify.targets.quack:cross_entropy",
     },
-    ours=("triton", "fused"),
+    ours=("triton", "fused", "cute", "fused-cute"),
+    cute=dict.fromkeys(("cute", "fused-cute"), "fkverify.targets.ours_cute:cross_entropy"),
+    cute_architectures=("sm_90",),
 )

@@ -16,6 +16,8 @@ from fkverify.kernels.swiglu import swiglu
 
 swiglu_triton = functools.partial(swiglu, backend="triton")
 swiglu_cute = functools.partial(swiglu, backend="cute")
+cross_entropy_triton = functools.partial(cross_entropy, backend="triton")
+cross_entropy_cute = functools.partial(cross_entropy, backend="cute")
 router_triton = functools.partial(router_logits, terms=3, backend="triton")
 router_triton_2 = functools.partial(router_logits, terms=2, backend="triton")
 router_cute = functools.partial(router_logits, terms=3, backend="cute")
@@ -44,7 +46,12 @@ class _Fused(torch.autograd.Function):
 
 
 def cross_entropy_fused(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
-    return _Fused.apply(logits, target, weight, options)
+    return _Fused.apply(logits, target, weight, {"backend": "triton", **options})
 
 
-cross_entropy_fused.__signature__ = inspect.signature(cross_entropy)  # type: ignore[attr-defined]
+def cross_entropy_fused_cute(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
+    return _Fused.apply(logits, target, weight, {"backend": "cute", **options})
+
+
+for _function in (cross_entropy_fused, cross_entropy_fused_cute):
+    _function.__signature__ = inspect.signature(cross_entropy)  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from fkverify.kernels._host import FLOATS
 from fkverify.kernels.router import _dispatch
 
 try:
+    from fkverify.kernels.cross_entropy import _cute as _cross_entropy
     from fkverify.kernels.router import _cute as _router
     from fkverify.kernels.swiglu import _cute as _swiglu
 except ImportError as error:
@@ -32,6 +34,15 @@ def swiglu(architecture: str) -> Iterator[tuple[str, str, bytes]]:
     for name, inputs in (("swiglu_forward", 2), ("swiglu_backward", 3)):
         for dtype in FLOATS:
             yield name, *_assembled(partial(_swiglu.build, dtype, inputs, architecture), architecture)
+
+
+def cross_entropy(architecture: str) -> Iterator[tuple[str, str, bytes]]:
+    """The forward, backward and fused passes are one kernel. Other architectures use Triton's."""
+    if architecture == "sm_90":
+        smoothings = (False, False), (True, False), (True, True)
+        for dtype, capped, smoothing in itertools.product(FLOATS, (False, True), smoothings):
+            variant = _cross_entropy.Variant(dtype, capped, *smoothing)
+            yield "cross_entropy_row", *_assembled(partial(_cross_entropy.build, variant), architecture)
 
 
 def _router_gemm(terms: int, architecture: str) -> Iterator[tuple[str, str, bytes]]:

@@ -64,6 +64,22 @@ def capped(stored: tl.tensor, cap: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def term(z: tl.tensor, n: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+    """exp(z) / 2**n, for a sum whose largest term is near 1.
+
+    Where the exponential's argument is past 2, its rounding swallows the low part of log2(e), always to the same side.
+    That would show in an fp32 gradient as a bias, so a `FINE` term has its own exponent, as an entry of that has.
+    """
+    if FINE:
+        near_z = tl.maximum(z, NEGLIGIBLE, propagate_nan=tl.PropagateNan.ALL)
+        own_n = even_exponent(near_z)
+        result = exp_over_power(near_z, own_n) * tl.exp2(own_n - n)
+    else:
+        result = exp_over_power(z, n)
+    return result
+
+
+@triton.jit
 def _lane_max(tiles: tl.tuple) -> tl.tensor:
     largest = tiles[0]
     for index in tl.static_range(1, len(tiles)):
@@ -87,7 +103,7 @@ def empty_lanes(LANES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def absorb(lanes: tl.tuple, tiles: tl.tuple, SMOOTH: tl.constexpr) -> tl.tuple:
+def absorb(lanes: tl.tuple, tiles: tl.tuple, SMOOTH: tl.constexpr, FINE: tl.constexpr) -> tl.tuple:
     """Adds [lanes, vector] tiles, each as (z, is it inside the row, is it the target, k). z is -inf outside the row.
 
     A lane is a thread, and reduces only its own elements, so the loop around this needs no barrier.
@@ -106,8 +122,8 @@ def absorb(lanes: tl.tuple, tiles: tl.tuple, SMOOTH: tl.constexpr) -> tl.tuple:
         top = tl.maximum(top, best_rival)
     new_n = tl.maximum(n, even_exponent(best_rival))
     rescale = tl.exp2(n - new_n)
-    term = _lane_sum([exp_over_power(z, new_n[:, None]) for z in rivals])
-    others, lost = add_compensated(others * rescale, lost * rescale, term)
+    added = _lane_sum([term(z, new_n[:, None], FINE) for z in rivals])
+    others, lost = add_compensated(others * rescale, lost * rescale, added)
     return top, new_n, others, lost, mass, spread
 
 
@@ -168,8 +184,8 @@ def conclude(
     pull = smoothing[1] * target_weight  # of the target; `push` is that of all classes alike
     push = smoothing[0] * mass
     loss = pull * nll
-    if smoothing[0] > 0:
-        loss += smoothing[0] * tl.fma(mass, tl.where(odds < 1.0, nll, _log_ratio(total, all_n, top)), spread)
+    smoothed = smoothing[0] * tl.fma(mass, tl.where(odds < 1.0, nll, _log_ratio(total, all_n, top)), spread)
+    loss = tl.where(smoothing[0] > 0, loss + smoothed, loss)
     z_loss = tl.where(z_scale > 0, z_scale * lse * lse, 0.0)
     z_slope = tl.where(z_scale > 0, 2.0 * z_scale * lse, 0.0)
     return loss, z_loss, (base, all_n, total, n, others, pull, push, z_slope)
@@ -208,8 +224,34 @@ def row_factor(record: tl.tuple, upstream: tl.tensor, z_upstream: tl.tensor) -> 
 
 
 @triton.jit
-def target_gradient(record: tl.tuple, z: tl.tensor, upstream: tl.tensor, z_upstream: tl.tensor) -> tl.tensor:
-    """The target's own gradient, before its share of the smoothing."""
+def rival_gradient(
+    stored: tl.tensor, share: tl.tensor, row: tl.tuple, cap: tl.tuple, smoothing: tl.tuple, FINE: tl.constexpr
+) -> tl.tensor:
+    """Of a class that is not the target. `share` is its k, or None with no smoothing.
+
+    It must be `FINE` for fp32, and if k varies along the row.
+    """
+    base, all_n, factor, upstream = row
+    z, slope = capped(stored, cap)
+    if FINE:
+        gradient = entry_gradient(z, base, all_n, factor)
+    else:
+        taken = None if share is None else upstream * smoothing[0] * share
+        gradient = coarse_entry_gradient(z, base, all_n, factor, taken)
+    if share is not None:
+        gradient = tl.fma(-upstream * smoothing[0], share, gradient)
+    return gradient * slope
+
+
+@triton.jit
+def target_gradient(
+    stored: tl.tensor, share: tl.tensor, record: tl.tuple, upstreams: tl.tuple, cap: tl.tuple, smoothing: tl.tuple
+) -> tl.tensor:
     base, all_n, total, n, others, pull, push, z_slope = record
+    upstream, z_upstream = upstreams
+    z, slope = capped(stored, cap)
     repulsion = entry_gradient(z, base, all_n, tl.div_rn(tl.fma(upstream, push, z_upstream * z_slope), total))
-    return repulsion - times_even_power(upstream * pull * tl.div_rn(others, total), n - all_n)
+    gradient = repulsion - times_even_power(upstream * pull * tl.div_rn(others, total), n - all_n)
+    if share is not None:
+        gradient = tl.fma(-upstream * smoothing[0], share, gradient)
+    return gradient * slope

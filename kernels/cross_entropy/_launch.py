@@ -14,7 +14,7 @@ from fkverify.kernels.cross_entropy._options import Options
 
 _ONE = tl.constexpr(1)
 _NARROW = 2048  # classes up to which one warp takes a row
-_FEW_ROWS = 256  # below this, one program a row would leave much of the GPU idle
+FEW_ROWS = 256  # below this, one program a row would leave much of the GPU idle
 _PARTS = 16
 _ROWS_PER_PROGRAM = 128
 
@@ -97,7 +97,7 @@ def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
     (rows, classes), sizes, scalars = problem.logits.shape, problem.sizes(), problem.scalars()
     reduces = problem.options.reduction != "none"
     if rows:
-        count = _PARTS if rows < _FEW_ROWS and classes > _PARTS * _NARROW // 2 else 1
+        count = _PARTS if rows < FEW_ROWS and classes > _PARTS * _NARROW // 2 else 1
         shape, warps = problem.row_tiling() if count == 1 else problem.tiling(4, 2)
         parts = state.new_empty(_triton.PART_FIELDS.value * rows * count)
         arguments = *problem.source(), problem.smoothing_weight(), state, parts, *sizes, *scalars, count, shape
@@ -111,12 +111,14 @@ def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
         _reduce(problem, state, loss if reduces else None)
 
 
-def backward(problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor) -> None:
+def backward(
+    problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor, written_for: Tensor | None = None
+) -> None:
     rows, classes = problem.logits.shape
     if rows:
         shape, warps = problem.tiling(8 if problem.options.softcap is None else 4, 4)
         grid = (rows * _host.ceil_div(classes, shape.value[0] * shape.value[1] * shape.value[2]),)
-        tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss, state), d_logits
+        tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss, state), d_logits, written_for
         arguments = *tensors, *problem.sizes(), *problem.scalars(), problem.in_phase((classes, 1)), shape
         _host.launch(_triton.gradient_kernel, grid, state, arguments, num_warps=warps)
 

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from fkverify.kernels import _host
-from fkverify.kernels.cross_entropy import _launch
+from fkverify.kernels.cross_entropy import _backends, _launch
 from fkverify.kernels.cross_entropy._options import Options
 
-_OPTIONS = "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, float lse_square_scale"
+_OPTIONS = (
+    "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, float lse_square_scale, "
+    'str backend="auto"'
+)
 
 
 def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
@@ -44,25 +47,40 @@ def _new_gradient(logits: Tensor) -> Tensor:
     return torch.empty_like(logits, memory_format=torch.contiguous_format)
 
 
+def _as_rows(gradient: Tensor) -> Tensor:
+    return gradient if gradient.dim() == 2 else gradient.view(-1, gradient.shape[-1])
+
+
 def forward(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     """The loss, and the few numbers a row that the backward pass needs."""
     loss, state = _new_loss(logits, options.reduction), _new_state(logits, target)
-    _launch.forward(_problem(logits, target, weight, options), loss, state)
+    problem = _problem(logits, target, weight, options)
+    _backends.choose(problem, "forward").forward(problem, loss, state)
     return loss, state
 
 
 def backward(
-    logits: Tensor, target: Tensor, weight: Tensor | None, state: Tensor, d_loss: Tensor, options: Options
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    state: Tensor,
+    d_loss: Tensor,
+    options: Options,
+    early: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    d_logits = _new_gradient(logits)
-    _launch.backward(_problem(logits, target, weight, options), state, d_loss, d_logits)
+    """`early` is a gradient and the upstream that it was computed for. Rows with another upstream are written again."""
+    d_logits, written_for = early or (_new_gradient(logits), None)
+    problem = _problem(logits, target, weight, options)
+    _backends.choose(problem, "backward").backward(problem, state, d_loss, _as_rows(d_logits), written_for)
     return d_logits
 
 
 def fused(
     logits: Tensor, target: Tensor, weight: Tensor | None, d_loss: Tensor | None, options: Options, inplace: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, the gradient and the state."""
     problem = _problem(logits, target, weight, options)
+    backend = _backends.choose(problem, "fused")
     if inplace:
         if logits.numel() and (_host.overlaps_itself(logits) or problem.logits.data_ptr() != logits.data_ptr()):
             raise ValueError(
@@ -70,33 +88,41 @@ def fused(
                 f"not shape {list(logits.shape)} with strides {list(logits.stride())}"
             )
         torch.autograd.graph.increment_version(logits)
-    loss, d_logits = _new_loss(logits, options.reduction), logits if inplace else _new_gradient(logits)
-    _launch.fused(problem, loss, _new_state(logits, target), d_loss, d_logits.view(problem.logits.shape))
-    return loss, d_logits
+    loss, state = _new_loss(logits, options.reduction), _new_state(logits, target)
+    d_logits = logits if inplace else _new_gradient(logits)
+    backend.fused(problem, loss, state, d_loss, _as_rows(d_logits))
+    return loss, d_logits, state
 
 
 class Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:
-        loss, state = forward(logits, target, weight, options)
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, options: Options, expected: Tensor | None
+    ) -> Tensor:
+        if expected is None:
+            (loss, state), ctx.early = forward(logits, target, weight, options), None
+        else:
+            loss, d_logits, state = fused(logits, target, weight, expected, options, inplace=False)
+            ctx.early = d_logits, expected
         ctx.save_for_backward(logits, target, weight, state)
         ctx.options = options
         return loss
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        early, ctx.early = ctx.early, None  # the caller gets that tensor, so a second pass must make its own
         if torch.is_grad_enabled():  # create_graph=True: the op's node refuses a second derivative, loudly
-            return backward_op(*ctx.saved_tensors, d_loss, *ctx.options), None, None, None
+            return backward_op(*ctx.saved_tensors, d_loss, *ctx.options), None, None, None, None
         logits, target, weight, state = ctx.saved_tensors
-        return backward(logits, target, weight, state, d_loss, ctx.options), None, None, None
+        return backward(logits, target, weight, state, d_loss, ctx.options, early), None, None, None, None
 
 
 def _define(name: str, tensors: str, returns: str, function: Any, mutates: tuple[str, ...] = ()) -> Any:
     """An op that takes the options one by one, for a function that takes them together."""
-    count = len(Options._fields)
+    count = tensors.count("Tensor")
     return torch.library.custom_op(
         f"fkverify::{name}",
-        lambda *args: function(*args[:-count], Options(*args[-count:])),
+        lambda *args: function(*args[:count], Options(*args[count:])),
         mutates_args=mutates,
         schema=f"({tensors}, {_OPTIONS}) -> {returns}",
     )
@@ -109,7 +135,7 @@ fused_op = _define(
     "cross_entropy_and_grad",
     f"Tensor {_INPUTS}, Tensor? d_loss",
     "(Tensor, Tensor)",
-    lambda *args: fused(*args, inplace=False),  # type: ignore[misc]
+    lambda *args: fused(*args, inplace=False)[:2],  # type: ignore[misc]
 )
 fused_inplace_op = _define(
     "cross_entropy_and_grad_",
@@ -130,11 +156,15 @@ def _differentiate(ctx: Any, d_loss: Tensor, d_state: Tensor) -> tuple[Tensor | 
     return backward_op(*ctx.saved_tensors, d_loss, *ctx.options), *[None] * (2 + len(ctx.options))
 
 
-def _fake_loss(logits: Tensor, *rest: Any) -> Tensor:
-    return _new_loss(logits, Options(*rest[-len(Options._fields) :]).reduction)
+def _fake_loss(logits: Tensor, target: Tensor, weight: Tensor | None, d_loss: Tensor | None, *options: Any) -> Tensor:
+    return _new_loss(logits, Options(*options).reduction)
 
 
-forward_op.register_fake(lambda logits, target, *rest: (_fake_loss(logits, *rest), _new_state(logits, target)))
+def _fake_forward(logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+    return _fake_loss(logits, target, weight, None, *options), _new_state(logits, target)
+
+
+forward_op.register_fake(_fake_forward)
 backward_op.register_fake(lambda logits, *_: _new_gradient(logits))
 fused_op.register_fake(lambda logits, *rest: (_fake_loss(logits, *rest), _new_gradient(logits)))
 fused_inplace_op.register_fake(_fake_loss)

@@ -11,7 +11,8 @@ from fkverify.kernels.cross_entropy import _formulas as formulas
 
 HEADER = tl.constexpr(2)
 PLANES = tl.constexpr(11)
-_LOSS, _Z_LOSS, _TARGET_LOGIT, _RECORD = (tl.constexpr(plane) for plane in range(4))
+_LOSS, _Z_LOSS, _TARGET_LOGIT, RECORD = (tl.constexpr(plane) for plane in range(4))
+OUT_OF_RANGE = tl.constexpr("cross_entropy: a target is out of range and is not ignore_index")
 PART_FIELDS, MOST_PARTS = tl.constexpr(6), tl.constexpr(32)
 SLOTS = tl.constexpr(4096)  # in which the fused kernel's programs leave their scans: more than a GPU holds at once
 
@@ -43,7 +44,7 @@ def _target_of(
     target = tl.load(targets + row, exists, other=0)
     counted = exists & (target != ignore_index)
     readable = counted & (target >= 0) & (target < classes)
-    tl.device_assert(readable == counted, "cross_entropy: a target is out of range and is not ignore_index")
+    tl.device_assert(readable == counted, OUT_OF_RANGE)
     weight = tl.where(readable, 1.0, float("nan"))
     if weights is not None:
         weight *= tl.load(weights + target, readable, other=1.0)
@@ -108,6 +109,7 @@ def _scan_row(
     weights, cap, smoothing = options
     LOADS: tl.constexpr = SHAPE[0]
     SMOOTH: tl.constexpr = SHAPE[3]
+    FINE: tl.constexpr = logits.dtype.element_ty == tl.float32
     SIZE: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]
     start, head, length = _aligned_body(first, step, classes, SHAPE[2])
     base, top, n, others, mass, spread = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
@@ -120,11 +122,11 @@ def _scan_row(
                 index = offset + (load * SHAPE[1] + lane) * SHAPE[2]
                 pointers = logits + start + (index.to(tl.int64) + tl.arange(0, SHAPE[2])[None, :]) * step
                 tiles += (_read(pointers, head + index, index < length, row, SMOOTH),)
-            lanes = formulas.absorb(lanes, tiles, SMOOTH)
+            lanes = formulas.absorb(lanes, tiles, SMOOTH, FINE)
         if (part == 0) & (length < classes):
             column = _edge_columns(lane, head, length)
             edges = _read(logits + first + column.to(tl.int64) * step, column, column < classes, row, SMOOTH)
-            lanes = formulas.absorb(lanes, (edges,), SMOOTH)
+            lanes = formulas.absorb(lanes, (edges,), SMOOTH, FINE)
         top, n, others, mass, spread = formulas.merge_lanes(lanes, target_z - base, SMOOTH)
         again = (base == 0) & (tl.abs(top) > formulas.LARGEST_WITHOUT_BASE)
         base = tl.where(again, top, base)
@@ -139,22 +141,20 @@ def _upstream(d_loss: tl.tensor, d_loss_step: tl.tensor, row: tl.tensor, state: 
 
 
 @triton.jit
+def _bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32).to(tl.int32, bitcast=True)
+
+
+@triton.jit
 def _gradient(
     stored: tl.tensor, column: tl.tensor, inside: tl.tensor, row: tl.tuple, options: tl.tuple, SMOOTH: tl.constexpr
 ) -> tl.tensor:
-    counted, base, all_n, factor, upstream = row
     weights, cap, smoothing = options
     gradient = tl.zeros(stored.shape, tl.float32)
-    if counted:
-        z, slope = formulas.capped(stored, cap)
-        if stored.dtype == tl.float32 or (SMOOTH and weights is not None):
-            gradient = formulas.entry_gradient(z, base, all_n, factor)
-        else:
-            share = upstream * smoothing[0] * smoothing[2] if SMOOTH else None
-            gradient = formulas.coarse_entry_gradient(z, base, all_n, factor, share)
-        if SMOOTH:
-            gradient = tl.fma(-upstream * smoothing[0], _share(weights, column, inside, smoothing), gradient)
-        gradient *= slope
+    if row[0]:  # it is counted
+        FINE: tl.constexpr = stored.dtype == tl.float32 or (SMOOTH and weights is not None)
+        share = _share(weights, column, inside, smoothing) if SMOOTH else None
+        gradient = formulas.rival_gradient(stored, share, row[1:], cap, smoothing, FINE)
     return gradient
 
 
@@ -209,12 +209,10 @@ def _correct_target(
 ) -> None:
     """Once a row, so that the loop over its columns need not look for the target."""
     weights, cap, smoothing = options
-    z, slope = formulas.capped(logit, cap)
-    gradient = formulas.target_gradient(record, z, *upstreams)
-    if SMOOTH:
-        gradient = tl.fma(-upstreams[0] * smoothing[0], _share(weights, target, target >= 0, smoothing), gradient)
+    share = _share(weights, target, target >= 0, smoothing) if SMOOTH else None
+    gradient = formulas.target_gradient(logit, share, record, upstreams, cap, smoothing)
     tl.debug_barrier()  # the tile's own store must land first
-    tl.store(sink[0] + sink[1] + target.to(tl.int64) * sink[2], gradient * slope)
+    tl.store(sink[0] + sink[1] + target.to(tl.int64) * sink[2], gradient)
 
 
 _UNSPECIALISED = ["rows", "classes", "row_stride", "out_row_stride", "ignore_index", "d_loss_step", "count"]
@@ -280,9 +278,7 @@ def conclude_kernel(
     scan = formulas.merge_parts(*fields)
     loss, z_loss, record = formulas.conclude(scan, target_z, weight, _fp32(smoothing), tl.cast(z_scale, tl.float32))
     _store_loss(state, row_losses, rows, row, exists, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
-    tl.store(_at(state, rows, _TARGET_LOGIT, row), target_logit, exists)
-    for field in tl.static_range(PLANES - _RECORD):
-        tl.store(_at(state, rows, _RECORD + field, row), record[field], exists)
+    _store_record(state, rows, row, exists, target_logit, record)
     if tl.program_id(0) == 0:  # a reduction fills these in later
         tl.store(state + tl.arange(0, HEADER), 1.0)
 
@@ -300,6 +296,15 @@ def _store_loss(
     tl.store(_at(state, rows, _LOSS, row), loss, exists)
     tl.store(_at(state, rows, _Z_LOSS, row), z_loss, exists)
     tl.store(row_losses + row, loss + z_loss, exists)
+
+
+@triton.jit
+def _store_record(
+    state: tl.tensor, rows: tl.tensor, row: tl.tensor, exists: tl.tensor, target_logit: tl.tensor, record: tl.tuple
+) -> None:
+    tl.store(_at(state, rows, _TARGET_LOGIT, row), target_logit, exists)
+    for field in tl.static_range(PLANES - RECORD):
+        tl.store(_at(state, rows, RECORD + field, row), record[field], exists)
 
 
 @triton.jit
@@ -354,6 +359,7 @@ def gradient_kernel(
     d_loss: tl.tensor,
     d_loss_step: tl.tensor,
     d_logits: tl.tensor,
+    written_for: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
     ignore_index: tl.tensor,
@@ -362,13 +368,16 @@ def gradient_kernel(
     IN_PHASE: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """One program for each tile of each row."""
+    """One program for each tile of each row. `d_logits` may already be right for the upstream `written_for`."""
     SIZE: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]
     tiles = tl.cdiv(classes, SIZE)
     row, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    if written_for is not None:  # noqa: SIM102 (the first test is made when compiling)
+        if _bits(tl.load(d_loss + row * d_loss_step)) == _bits(tl.load(written_for)):
+            return
     options = weights, None if cap is None else _fp32(cap), _fp32(smoothing)
     target, counted, _, _ = _target_of(targets, None, row, row < rows, classes, ignore_index)
-    record = [tl.load(_at(state, rows, _RECORD + field, row)) for field in (0, 1, 2, 3, 4, 5, 6, 7)]
+    record = [tl.load(_at(state, rows, RECORD + field, row)) for field in (0, 1, 2, 3, 4, 5, 6, 7)]
     upstream, z_upstream = _upstream(d_loss, d_loss_step, row, state)
     source, sink = (logits, row * row_stride, step, classes), (d_logits, row * classes, 1)
     factor = formulas.row_factor(record, upstream, z_upstream)
@@ -468,6 +477,8 @@ def fused_kernel(
         scan = _meet(scan, parts, arrivals, (row, part, count), vacated)
     loss, z_loss, record = formulas.conclude(scan, target_z, weight, options[2], tl.cast(z_scale, tl.float32))
     _store_loss(state, row_losses, rows, row, part == 0, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
+    if part == 0:
+        _store_record(state, rows, row, row < rows, target_logit, record)
 
     factors = counted, record[0], record[1], formulas.row_factor(record, upstream, z_upstream), upstream
     SIZE: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]

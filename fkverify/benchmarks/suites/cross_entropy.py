@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,11 +35,14 @@ def _workload(
     tensors = _inputs(rows, classes, dtype)
     functions: dict[str, str | Callable[..., Tensor]] = {
         "ours": cross_entropy,
+        "ours triton": partial(cross_entropy, backend="triton"),
+        "ours, right expected_grad": partial(cross_entropy, expected_grad=1.0),
         "liger": "fkverify.targets.liger:cross_entropy",
     }
     if not options:  # quack has none of them
         functions["quack"] = "fkverify.targets.quack:cross_entropy"
     if not series:
+        functions["ours, wrong expected_grad"] = partial(cross_entropy, expected_grad=0.5)
         functions |= {"eager": _in_fp32, "torch.compile": freshly_compiled(_in_fp32)}
     upstream = torch.ones((), device="cuda")
     problem = of_op(
@@ -52,11 +56,13 @@ def _fused(rows: int, classes: int, dtype: str) -> Workload:
     tensors = _inputs(rows, classes, dtype)
     logits, target = tensors.values()
 
-    def ours(inplace: bool) -> Timed:
+    def ours(inplace: bool = False, backend: str = "auto") -> Timed:
         own = logits.clone() if inplace else logits
 
         def call() -> dict[str, Tensor]:
-            return {"d_logits": cross_entropy_and_grad(own, target, reduction="none", inplace=inplace)[1]}
+            return {
+                "d_logits": cross_entropy_and_grad(own, target, reduction="none", inplace=inplace, backend=backend)[1]
+            }
 
         return Timed(call, lambda: inplace and own.copy_(logits))
 
@@ -66,7 +72,12 @@ def _fused(rows: int, classes: int, dtype: str) -> Workload:
         return Timed(lambda: {"d_logits": cross_entropy_fwd(logits, target, return_dx=True)[-1]})
 
     problem = of_op("cross_entropy", tensors, {"reduction": "none"}, torch.ones(rows, device="cuda"), {})
-    problem["contenders"] = {"ours": lambda: ours(False), "ours in place": lambda: ours(True), "quack": quack}
+    problem["contenders"] = {
+        "ours": ours,
+        "ours in place": lambda: ours(inplace=True),
+        "ours triton": lambda: ours(backend="triton"),
+        "quack": quack,
+    }
     return Workload(
         label=f"{rows} x {classes}, loss and gradient in one kernel", dtype=dtype, bytes=2 * logits.nbytes, **problem
     )

@@ -1,0 +1,153 @@
+"""Cross-entropy's kernels for Hopper, in CuTe DSL. One call from Python starts all that a pass needs."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import cutlass
+import torch
+from cutlass import Float32, Int32, Int64, cute
+from torch import Tensor
+
+from fkverify.kernels import _cute_cluster as cluster
+from fkverify.kernels import _host
+from fkverify.kernels._cute_cluster import REDUCTION_BYTES, WARP, load, store
+from fkverify.kernels._cute_formulas import Scalar, absolute, divide, where
+from fkverify.kernels.cross_entropy import _cute_row
+from fkverify.kernels.cross_entropy._cute_part import PART_OFFSET, Numbers, Variant
+from fkverify.kernels.cross_entropy._cute_row import MOST_BLOCKS, MOST_THREADS, formulas
+from fkverify.kernels.cross_entropy._launch import Problem
+
+_REDUCING_THREADS = 1024
+_FEW_ROWS = 16  # up to which smaller parts are faster, as they use more of the GPU
+
+
+class _Kernels:
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+
+    @cute.jit
+    def __call__(self, anchor: Any, numbers: Any, floats: Any, stream: Any) -> None:
+        a = Numbers(*numbers)
+        alone = {"grid": (1, 1, 1), "block": (_REDUCING_THREADS, 1, 1), "smem": PART_OFFSET, "stream": stream}
+        if (a.loss != 0) & (a.d_logits != 0) & (a.mean != 0):
+            self.reduce_kernel(numbers, Int32(0)).launch(**alone)
+        if a.rows > 0:
+            self.row_kernel(numbers, floats).launch(
+                grid=(Int32(a.rows * a.blocks), 1, 1),
+                block=(Int32(a.threads), 1, 1),
+                cluster=(Int32(a.blocks), 1, 1),
+                smem=Int32(PART_OFFSET + 16 * a.share),
+                max_number_threads=(MOST_THREADS, 1, 1),
+                stream=stream,
+            )
+        if ((a.loss != 0) & (a.reduces != 0)) | (a.rows == 0):
+            self.reduce_kernel(numbers, Int32(a.reduces)).launch(**alone)
+
+    @cute.kernel
+    def row_kernel(self, numbers: Any, floats: Any) -> None:
+        _cute_row.process(self.variant, Numbers(*numbers), floats)
+
+    @cute.kernel
+    def reduce_kernel(self, numbers: Any, adds_losses: Int32) -> None:
+        """One block, so the order is fixed. It writes a mean's denominators, and the total if it `adds_losses`."""
+        a, thread = Numbers(*numbers), cute.arch.thread_idx()[0]
+        count, sums = Int32(0), ((Scalar(Float32(0)),) * 2,) * 3
+        for row in cutlass.range(thread, Int32(a.rows), _REDUCING_THREADS, unroll=1):
+            losses = [Scalar(load(_cute_row.state_at(a, plane, Int64(row)), "f", adds_losses)) for plane in (0, 1)]
+            _, counted, weight = _cute_row.target_of(a, Int64(row))
+            count += Int32(counted)
+            sums = tuple(
+                formulas.add_compensated(*pair, term) for pair, term in zip(sums, (weight, *losses), strict=True)
+            )
+        finished = [where(absolute(total) < math.inf, total + lost, total) for total, lost in sums]
+        scratch = cluster.shared_memory()
+        (rows,) = cluster.block_reduce(operator.add, [Scalar(count)], 0, scratch, WARP)
+        weights, loss, z_loss = cluster.block_reduce(operator.add, finished, 0.0, scratch + REDUCTION_BYTES, WARP)
+        divides = (a.mean != 0) & (rows.value > 0)
+        denominators = where(divides, weights, 1.0), where(divides, Scalar(Float32(rows.value)), 1.0)
+        if thread == 0:
+            store(a.state, denominators[0].value)
+            store(a.state + 4, denominators[1].value)
+            total = divide(loss, denominators[0]) + divide(z_loss, denominators[1])
+            store(a.loss, total.value, (adds_losses != 0) & (a.loss != 0))
+
+
+def build(variant: Variant, options: str = "") -> Any:
+    """Compiles against fake arguments, so it needs no GPU."""
+    anchor = cute.runtime.make_fake_compact_tensor(Float32, (1,))
+    numbers, floats = tuple(Int64(0) for _ in Numbers._fields), tuple(Float32(0) for _ in range(6))
+    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
+    return cute.compile(
+        _Kernels(variant), anchor, numbers, floats, stream, options=f"--enable-tvm-ffi {options}".strip()
+    )
+
+
+@cache
+def _compiled(device: int, *variant: Any) -> Callable[..., None]:
+    """TVM-FFI finds the current stream from a tensor argument; the real ones go as addresses, which is faster."""
+    anchor = torch.zeros(1, dtype=torch.float32, device=torch.device("cuda", device))
+    return partial(build(Variant(*variant)), anchor)
+
+
+@cache
+def tiling(few_rows: bool, classes: int, element_size: int) -> tuple[int, int, int]:
+    """Blocks a row, threads a block, and vectors a block.
+
+    Parts of 20 to 40 KiB let five or more blocks share a multiprocessor, so that some copy while others compute. On an
+    H100 the forward pass at 8192 x 128256 in bf16 takes 713 us in 8 parts, 792 in 4 and 872 in 16; with twice the
+    threads, each of which repeats the row's own arithmetic, it takes 811.
+    """
+    vectors = _host.ceil_div(classes * element_size, 16)
+    blocks = min(MOST_BLOCKS, 1 << (_host.ceil_div(vectors, 512 if few_rows else 2560) - 1).bit_length())
+    share = _host.ceil_div(vectors, 8 * blocks) * 8
+    threads = MOST_THREADS if share > 5120 else 256 if few_rows or share > 2560 else 128
+    return blocks, min(threads, WARP * _host.ceil_div(share, 2 * WARP)), share
+
+
+def _launch(
+    problem: Problem,
+    state: Tensor,
+    loss: Tensor | None,
+    d_loss: Tensor | None = None,
+    d_logits: Tensor | None = None,
+    written_for: Tensor | None = None,
+) -> None:
+    logits, target, weight, (ignore_index, reduction, epsilon, cap, z_scale, _) = problem
+    (rows, classes), device = logits.shape, logits.get_device()
+    if d_loss is not None:
+        d_loss = (d_loss.reshape(-1) if d_loss.dim() > 1 else d_loss).float()
+    numbers = (  # in the order of `Numbers`
+        *(logits.data_ptr(), *logits.stride(), target.data_ptr(), _address(weight), state.data_ptr()),
+        *(rows, classes, ignore_index, int(reduction != "none"), int(reduction == "mean")),
+        *tiling(rows <= _FEW_ROWS, classes, logits.element_size()),
+        *(_address(loss), _address(d_loss), d_loss.stride(0) if d_loss is not None and d_loss.dim() else 0),
+        *((0, 0, 0) if d_logits is None else (d_logits.data_ptr(), *d_logits.stride())),
+        _address(written_for),
+    )
+    floats = float(cap or 1), 1 / (cap or 1), float(epsilon), 1.0 - epsilon, 1 / classes, float(z_scale)
+    with _host.on_device(device):
+        _compiled(device, logits.dtype, cap is not None, epsilon > 0, epsilon > 0 and weight is not None)(
+            numbers, floats
+        )
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
+    _launch(problem, state, loss)
+
+
+def backward(
+    problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor, written_for: Tensor | None = None
+) -> None:
+    if d_logits.numel():
+        _launch(problem, state, None, d_loss, d_logits, written_for)
+
+
+def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, d_logits: Tensor) -> None:
+    _launch(problem, state, loss, d_loss, d_logits)
