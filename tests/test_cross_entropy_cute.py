@@ -33,6 +33,15 @@ def test_a_cluster_holds_its_whole_row(few_rows, size):
         assert blocks <= _cute.MOST_BLOCKS and threads in range(32, _cute.MOST_THREADS + 1, 32)
 
 
+def test_more_blocks_than_a_grid_has_are_refused():
+    pytest.importorskip("cutlass")
+    from fkverify.kernels.cross_entropy import _cute
+
+    logits = torch.empty(2**28 + 1, 128256, device="meta")
+    with pytest.raises(ValueError, match="more blocks than"):
+        _cute.forward(_launch.Problem(logits, None, None, Options(-100, "mean", 0.0, None, 0.0)), None, None)
+
+
 def test_a_formula_cannot_branch_on_a_value():
     pytest.importorskip("cutlass")
     from fkverify.kernels._cute_formulas import Scalar

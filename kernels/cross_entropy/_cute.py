@@ -117,21 +117,23 @@ def _launch(
 ) -> None:
     logits, target, weight, (ignore_index, reduction, epsilon, cap, z_scale, _) = problem
     (rows, classes), device = logits.shape, logits.get_device()
+    tiles = tiling(rows <= _FEW_ROWS, classes, logits.element_size())
+    if rows * tiles[0] >= 2**31:
+        raise ValueError(f"cross_entropy: {rows} rows of {classes} classes need more blocks than a GPU can launch")
     if d_loss is not None:
         d_loss = (d_loss.reshape(-1) if d_loss.dim() > 1 else d_loss).float()
     numbers = (  # in the order of `Numbers`
         *(logits.data_ptr(), *logits.stride(), target.data_ptr(), _address(weight), state.data_ptr()),
         *(rows, classes, ignore_index, int(reduction != "none"), int(reduction == "mean")),
-        *tiling(rows <= _FEW_ROWS, classes, logits.element_size()),
+        *tiles,
         *(_address(loss), _address(d_loss), d_loss.stride(0) if d_loss is not None and d_loss.dim() else 0),
         *((0, 0, 0) if d_logits is None else (d_logits.data_ptr(), *d_logits.stride())),
         _address(written_for),
     )
     floats = float(cap or 1), 1 / (cap or 1), float(epsilon), 1.0 - epsilon, 1 / classes, float(z_scale)
+    variant = logits.dtype, cap is not None, epsilon > 0, epsilon > 0 and weight is not None
     with _host.on_device(device):
-        _compiled(device, logits.dtype, cap is not None, epsilon > 0, epsilon > 0 and weight is not None)(
-            numbers, floats
-        )
+        _compiled(device, *variant)(numbers, floats)
 
 
 def _address(tensor: Tensor | None) -> int:
