@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import signal
 import time
 import warnings
 from collections.abc import Iterable, Sequence
@@ -46,10 +47,15 @@ def _prepare(kernels: Sequence[Specialised]) -> None:
             kernel.prepare_launch()
 
 
+def _help(kernels: Sequence[Specialised]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends it, with no traceback
+    _prepare(kernels)
+
+
 def fill_cache(kernels: Sequence[Specialised], count: int) -> None:
     """In forks: much of a compilation holds the GIL, and a fresh process would spend its time importing torch."""
     fork, count = multiprocessing.get_context("fork").Process, min(count, len(kernels))
-    helpers = [fork(target=_prepare, args=(kernels[at::count],), daemon=True) for at in range(1, count)]
+    helpers = [fork(target=_help, args=(kernels[at::count],), daemon=True) for at in range(1, count)]
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning), contextlib.suppress(OSError):
             for helper in helpers:

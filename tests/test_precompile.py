@@ -46,6 +46,12 @@ def test_a_helper_that_hangs_is_ended(monkeypatch):
     assert set(multiprocessing.active_children()) <= set(before)
 
 
+def test_ctrl_c_leaves_a_helper_to_its_parent(tmp_path):
+    interrupted = SimpleNamespace(prepare_launch=lambda: signal.raise_signal(signal.SIGINT))
+    precompile.fill_cache([None, interrupted, None, SimpleNamespace(prepare_launch=(tmp_path / "went on").touch)], 2)
+    assert (tmp_path / "went on").exists()
+
+
 @pytest.mark.gpu
 def test_a_check_compiles_nothing_between_its_cases(tmp_path):
     code = """
