@@ -13,6 +13,7 @@ import triton
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_BACKENDS = ("auto", "triton", "cute")
 _NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
 
@@ -37,6 +38,11 @@ def require_number(op: str, name: str, value: object) -> None:
 def require_fp32_range(op: str, name: str, value: float) -> None:
     if value != 0 and not _FP32.tiny <= abs(value) <= _FP32.max:
         raise ValueError(f"{op}: {name} must be finite and in float32's normal range, not {value}")
+
+
+def require_backend(op: str, backend: str) -> None:
+    if backend not in _BACKENDS:
+        raise ValueError(f"{op}: backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
 
 
 def require_gpu(op: str, tensor: torch.Tensor) -> None:

@@ -25,8 +25,7 @@ class Options(NamedTuple):
             raise TypeError(f"{_NAME}: ignore_index must be an int, not {type(self.ignore_index).__name__}")
         if self.reduction not in ("mean", "sum", "none"):
             raise ValueError(f"{_NAME}: reduction must be 'mean', 'sum' or 'none', not {self.reduction!r}")
-        if self.backend not in ("auto", "triton", "cute"):
-            raise ValueError(f"{_NAME}: backend must be one of auto, triton, cute, not {self.backend!r}")
+        _host.require_backend(_NAME, self.backend)
         _host.require_number(_NAME, "label_smoothing", self.label_smoothing)
         _host.require_number(_NAME, "lse_square_scale", self.lse_square_scale)
         if self.softcap is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fkverify.kernels import _host
-from fkverify.kernels.router import _dispatch, _op, _route_op, _split
+from fkverify.kernels.router import _op, _route_op, _split
 from fkverify.kernels.router._dispatch import is_supported, kernel_for
 
 __all__ = ["Router", "is_supported", "kernel_for", "route", "router_logits"]
@@ -20,8 +20,7 @@ _MOST_EXPERTS = 1 << 15  # `route` holds a row in registers
 def _check_options(terms: int, backend: str) -> None:
     if type(terms) is not int or terms not in (2, 3):
         raise ValueError(f"router_logits: terms must be 2 or 3, not {terms!r}")
-    if backend not in _dispatch.BACKENDS:
-        raise ValueError(f"router_logits: backend must be one of {', '.join(_dispatch.BACKENDS)}, not {backend!r}")
+    _host.require_backend("router_logits", backend)
 
 
 def _check_weight(weight: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -8,7 +8,6 @@ import torch
 
 from fkverify.kernels import _host
 
-BACKENDS = ("auto", "triton", "cute")
 MOST_GEMV_TOKENS = 16  # measured: docs/performance.md
 K_TILE = 64
 _PROCESSORS = 132  # of an H100

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fkverify.kernels import _host
-from fkverify.kernels.swiglu import _backends, _op
+from fkverify.kernels.swiglu import _op
 
 __all__ = ["SwiGLU", "SwiGLUMLP", "swiglu"]
 
@@ -38,8 +38,7 @@ def swiglu(
         raise TypeError(f"swiglu: gate has dtype {gate.dtype} but up has {up.dtype}")
     if up.shape != gate.shape:
         raise ValueError(f"swiglu: gate has shape {list(gate.shape)} but up has {list(up.shape)}")
-    if backend not in _backends.NAMES:
-        raise ValueError(f"swiglu: backend must be one of {', '.join(_backends.NAMES)}, not {backend!r}")
+    _host.require_backend("swiglu", backend)
 
     options = gate_multiplier, down_multiplier, backend
     if _host.is_traced(gate) or _host.is_traced(up):

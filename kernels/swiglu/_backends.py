@@ -9,8 +9,6 @@ import torch
 from fkverify.kernels import _host
 from fkverify.kernels.swiglu import _triton
 
-NAMES = ("auto", "triton", "cute")
-
 # Where CuTe DSL was measured to be at least as fast at every size, for less of the host's time (docs/performance.md).
 _CUTE_WINS = ("sm_90",)
 
