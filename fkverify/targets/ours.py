@@ -49,9 +49,5 @@ def cross_entropy_fused(logits: Tensor, target: Tensor, weight: Tensor | None = 
     return _Fused.apply(logits, target, weight, {"backend": "triton", **options})
 
 
-def cross_entropy_fused_cute(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
-    return _Fused.apply(logits, target, weight, {"backend": "cute", **options})
-
-
-for _function in (cross_entropy_fused, cross_entropy_fused_cute):
-    _function.__signature__ = inspect.signature(cross_entropy)  # type: ignore[attr-defined]
+cross_entropy_fused.__signature__ = inspect.signature(cross_entropy)  # type: ignore[attr-defined]
+cross_entropy_fused_cute = functools.partial(cross_entropy_fused, backend="cute")

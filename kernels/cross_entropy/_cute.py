@@ -115,7 +115,7 @@ def _launch(
     d_logits: Tensor | None = None,
     written_for: Tensor | None = None,
 ) -> None:
-    logits, target, weight, (ignore_index, reduction, epsilon, cap, z_scale, _) = problem
+    logits, target, weight, (ignore_index, reduction, epsilon, _, z_scale, _) = problem
     (rows, classes), device = logits.shape, logits.get_device()
     tiles = tiling(rows <= _FEW_ROWS, classes, logits.element_size())
     if rows * tiles[0] >= 2**31:
@@ -130,8 +130,9 @@ def _launch(
         *((0, 0, 0) if d_logits is None else (d_logits.data_ptr(), *d_logits.stride())),
         _address(written_for),
     )
-    floats = float(cap or 1), 1 / (cap or 1), float(epsilon), 1.0 - epsilon, 1 / classes, float(z_scale)
-    variant = logits.dtype, cap is not None, epsilon > 0, epsilon > 0 and weight is not None
+    cap, smoothing = problem.scalars()
+    floats = *(cap or (1.0, 1.0)), *smoothing, float(z_scale)
+    variant = logits.dtype, cap is not None, epsilon > 0, problem.smoothing_weight() is not None
     with _host.on_device(device):
         _compiled(device, *variant)(numbers, floats)
 

@@ -35,13 +35,13 @@ class Numbers(NamedTuple):
     blocks: Any  # of a cluster
     threads: Any
     share: Any  # vectors a block
-    loss: Any = 0  # if absent, `state` has the rows' records already
-    d_loss: Any = 0
-    d_loss_step: Any = 0
-    d_logits: Any = 0
-    out_row_stride: Any = 0
-    out_step: Any = 0
-    written_for: Any = 0
+    loss: Any  # if absent, `state` has the rows' records already
+    d_loss: Any
+    d_loss_step: Any
+    d_logits: Any
+    out_row_stride: Any
+    out_step: Any
+    written_for: Any
 
 
 class Variant(NamedTuple):
