@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from fkverify import Run
+from fkverify import Run, reporting
 from fkverify.runs import Finding, Gap
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
@@ -117,3 +117,8 @@ def test_the_page_in_a_browser(files, tmp_path, command):
     seen = json.loads(re.search(r"<body>(\{.*\})", dom)[1])
     assert seen["first"].startswith("FAILED") and seen["bars"] > 50 and seen["marked"] > 3 and seen["shows_markup"]
     assert not (seen["foreign"] or seen["broken_links"] or seen["scrolls_sideways"])
+
+
+def test_a_report_keeps_the_files_that_it_was_given():
+    files = [("a.json", Run())]
+    assert reporting.Report(files).files == files

@@ -65,7 +65,7 @@ class Report:
     """What the templates show of some run files."""
 
     def __init__(self, files: Sequence[tuple[str, Run]]) -> None:
-        self.run = runs.merge(run for _, run in files)
+        self.files, self.run = files, runs.merge(run for _, run in files)
         self.rows = sorted(self.run.rows, key=self._order)
         self.columns = sorted(
             {(row.device, row.dtype) for row in self.rows}, key=lambda c: (c[0], _DTYPE_ORDER.get(c[1], 3), c[1])
