@@ -159,6 +159,8 @@ def test_a_target_out_of_range_stops_the_gpu(backend):
         (lambda x, t: {"expected_grad": "1"}, TypeError, "expected_grad must be a Python number"),
         (lambda x, t: {"expected_grad": 1e39}, ValueError, "expected_grad must be finite"),
         (lambda x, t: {"expected_grad": x[0]}, ValueError, "expected_grad must be a scalar"),
+        (lambda x, t: {"expected_grad": t[0]}, TypeError, "expected_grad has dtype"),
+        (lambda x, t: {"expected_grad": x[0, 0].to("meta")}, ValueError, "expected_grad is on meta"),
     ],
 )
 def test_bad_arguments(device, change, error, words):

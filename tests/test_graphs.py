@@ -13,8 +13,12 @@ def step(gate, up, target):
     return loss, *cross_entropy_and_grad(up.detach() * 1, target, inplace=True), *cross_entropy_and_grad(up, target)
 
 
-def inputs(device):
-    gate, up = (torch.randn(6, 2050, device=device, requires_grad=True) for _ in range(2))
+# On Hopper, "auto" gives the narrow rows' cross-entropy to Triton and the wide rows' to CuTe DSL.
+each_width = pytest.mark.parametrize("width", [50, 2050])
+
+
+def inputs(device, width):
+    gate, up = (torch.randn(6, width, device=device, requires_grad=True) for _ in range(2))
     return gate, up, torch.randint(50, (6,), device=device)
 
 
@@ -23,15 +27,18 @@ def results(function, gate, up, target):
     return *(each.detach() for each in outputs), *torch.autograd.grad(outputs[0], (gate, up))
 
 
-def test_one_graph_gives_the_eager_bits(device):
-    arguments = inputs(device)
+@each_width
+def test_one_graph_gives_the_eager_bits(device, width):
+    torch.compiler.reset()
+    arguments = inputs(device, width)
     compiled = torch.compile(step, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     assert all(map(torch.equal, results(compiled, *arguments), results(step, *arguments)))
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_follows_its_inputs():
-    static, fresh = inputs("cuda"), inputs("cuda")
+@each_width
+def test_a_cuda_graph_follows_its_inputs(width):
+    static, fresh = inputs("cuda", width), inputs("cuda", width)
     wanted, graph = results(step, *fresh), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = results(step, *static)
