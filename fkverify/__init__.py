@@ -6,7 +6,7 @@ Names are imported on first use: the pytest plugin loads this package in every r
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "CannotVerify": "errors",

@@ -1,5 +1,7 @@
 """The errors that fkverify raises on purpose, and how it quotes others."""
 
+from typing import Any
+
 
 class CannotVerify(Exception):
     """Nothing can be said about the kernel: bad usage, an unreadable file, a missing tool. Exit code 2."""
@@ -7,6 +9,14 @@ class CannotVerify(Exception):
 
 class EmulationUnsupported(CannotVerify):
     """The kernel, or this release of Triton, needs something that emulation cannot do faithfully."""
+
+
+class CannotSave(CannotVerify):
+    """The work is done, and its file cannot be written. `run` is what was found."""
+
+    def __init__(self, message: str, run: Any = None) -> None:
+        super().__init__(message)
+        self.run = run
 
 
 class OutOfBounds(Exception):

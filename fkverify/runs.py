@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fkverify import histogram, schema
 from fkverify.budgets import Limit, require_known_format
@@ -24,6 +24,7 @@ KINDS = (
     *("growth", "coverage", "loosened"),  # the gate's, against a baseline
 )
 SUM_UNIT = 2.0**-24  # sums are whole multiples of this, so that shards add up to the same bits in any order
+_UNEXAMINED = "_unexamined"
 T = TypeVar("T")
 
 
@@ -228,6 +229,17 @@ class Run:
     audits: list[Audited] = field(default_factory=list)
     sweeps: list[Swept] = field(default_factory=list)
 
+    if not TYPE_CHECKING:  # a type checker would take this to mean that every attribute exists
+
+        def __getattribute__(self, name: str) -> Any:
+            if not name.startswith("_"):
+                vars(self).pop(_UNEXAMINED, None)
+            return object.__getattribute__(self, name)
+
+    def __bool__(self) -> bool:
+        """So that `assert fkverify.check(...)` means what it says."""
+        return self.ok
+
     def why_unverified(self) -> str | None:
         """Why this run cannot pass even without a finding."""
         if not self.complete:
@@ -277,6 +289,16 @@ class Run:
             raise CannotVerify(f"{path} is not a run file: it needs the keys format, rows and findings")
         require_known_format(data, Path(path), FORMAT)
         return schema.decode(Run, data, str(path))
+
+
+def watch(run: Run) -> None:
+    """Starts to notice whether anybody looks at the run."""
+    vars(run)[_UNEXAMINED] = True
+
+
+def was_examined(run: Run) -> bool:
+    """Whether any public attribute or method was used since `watch`."""
+    return _UNEXAMINED not in vars(run)
 
 
 def _distinct(items: Iterable[T], key: Callable[[T], Hashable]) -> list[T]:
