@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from fkverify import dtypes, schema
+from fkverify import context, dtypes, schema, spelling
 from fkverify.errors import CannotVerify
 
 FORMAT = 1
@@ -19,6 +20,7 @@ BUILT_IN = {
     "ours": _HERE / "properties" / "budgets.toml",
 }
 _SELECTORS = ("op", "target", "output", "dtype", "output_dtype", "gpu")
+_FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,13 @@ def selector(name: str, given: str | list[str]) -> list[str]:
     wanted = [each.strip().lower() for each in ([given] if isinstance(given, str) else given)]
     if not wanted or not all(wanted):
         raise ValueError(f"{name} is empty: leave it out to match everything")
-    try:
-        return [dtypes.parse(each) for each in wanted] if name.endswith("dtype") else wanted
-    except CannotVerify as error:
-        raise ValueError(str(error)) from None
+    if not name.endswith("dtype"):
+        return wanted
+    known = (*dtypes.FLOATS, *_FP8) if name == "output_dtype" else dtypes.FLOATS
+    for dtype in wanted:
+        if dtypes.short_name(dtype) not in known:
+            raise ValueError(schema.unknown("dtype", dtype, known))
+    return [dtypes.short_name(dtype) for dtype in wanted]
 
 
 def selects(selectors: dict[str, list[str]], key: dict[str, str]) -> bool:
@@ -97,6 +102,7 @@ class _File:
     limit: list[Entry]
     format: int = FORMAT
     extends: str | None = None
+    other_ops: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.extends = self.extends and self.extends.strip().lower()
@@ -109,6 +115,15 @@ class Budget:
     name: str
     entries: list[Entry]
     base: Budget | None = None
+    other_ops: list[str] = field(default_factory=list)  # names that the file says are no misspellings
+
+    def require_selectors_known(self, op: str, outputs: Collection[str], built_in_ops: Iterable[str]) -> None:
+        """A misspelt selector would leave its limit unapplied. `outputs` includes the gradients, as `d_x`."""
+        if self.name.lower() in BUILT_IN:  # a user's op may have a name close to one of ours, or the same
+            return
+        others = [*built_in_ops, *context.declared_ops, *self.other_ops]
+        for number, entry in enumerate(self.entries, 1):
+            spelling.require_known(f"{self.name}: limit {number}", entry.selectors, {op: outputs}, others)
 
     def _values(self, key: dict[str, str]) -> dict[str, float | str]:
         """Each number comes from the matching entry with the most selectors that sets it."""
@@ -125,9 +140,15 @@ class Budget:
         inherited = self.base._values(key) if self.base else {}
         return inherited | {name: value for name, (_, _, value) in chosen.items()}
 
+    def arithmetic(self, op: str, target: str, output: str, dtype: str, output_dtype: str, gpu: str) -> str:
+        """For an output that needs no other limit, such as an integer."""
+        key = dict(zip(_SELECTORS, (op, target, output, dtype, output_dtype, gpu), strict=True))
+        return str(self._values(key).get("arithmetic", "fp32"))
+
     def limit(self, op: str, target: str, output: str, dtype: str, output_dtype: str, gpu: str) -> Limit:
         key = dict(zip(_SELECTORS, (op, target, output, dtype, output_dtype, gpu), strict=True))
-        values = {"arithmetic": "fp32", **self._values(key)}
+        unapplied = {"rms": 0.0, "bias": 0.0} if output_dtype in _FP8 else {}  # fp8 is judged element by element
+        values = {"arithmetic": "fp32", **unapplied, **self._values(key)}
         if missing := [each.name for each in fields(Limit) if each.name not in values]:
             raise CannotVerify(
                 f"{self.name} has no {', '.join(missing)} for {_spell(key)}; "
@@ -158,4 +179,5 @@ def load(budget: str | os.PathLike[str]) -> Budget:
     data = schema.read_toml(path)
     require_known_format(data, path, FORMAT)
     file = schema.decode(_File, data, name)
-    return Budget(name, file.limit, load(file.extends) if file.extends else None)
+    base = load(file.extends) if file.extends else None
+    return Budget(name=name, entries=file.limit, base=base, other_ops=file.other_ops)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 profile: str | None = None  # for checks that name none
 observers: list[Callable[[Run], None]] = []
+declared_ops: set[str] = set()  # the name of every `Op` made in this process
 
 
 def publish(run: Run) -> None:

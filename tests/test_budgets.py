@@ -1,6 +1,6 @@
 import pytest
 
-from fkverify import CannotVerify, budgets
+from fkverify import CannotVerify, budgets, context
 
 KEY = {"op": "swiglu", "target": "mine.py:fast", "output": "out", "dtype": "bf16", "output_dtype": "bf16"}
 FILE = """\
@@ -70,3 +70,51 @@ def test_files_as_people_save_them(tmp_path, saved):
 def test_a_bad_file_names_its_fault(tmp_path, content, words):
     with pytest.raises(CannotVerify, match=words):
         load(tmp_path, content).limit(**KEY, gpu="emulated")
+
+
+def test_an_fp8_output_needs_no_rms_or_bias(tmp_path):
+    key = KEY | {"output_dtype": "float8_e4m3fn", "gpu": "emulated"}
+    assert budgets.load("strict").limit(**key) == budgets.Limit(0.51, 2, 0, 0, "fp32")
+    budget = load(tmp_path, FILE.replace('op = "swiglu"', 'output_dtype = "torch.float8_e4m3fn"', 1))
+    assert (budget.limit(**key).max_ulp, budget.limit(**KEY, gpu="emulated").max_ulp) == (1.5, 0.51)
+
+
+def test_the_arithmetic_alone_needs_no_other_limit():
+    key = KEY | {"output_dtype": "int8", "gpu": "emulated"}
+    assert [budgets.load(name).arithmetic(**key) for name in ("strict", "relaxed")] == ["fp32", "eager"]
+
+
+def require_selectors(tmp_path, selectors, head=""):
+    budget = load(tmp_path, f'{head}\n[[limit]]\n{selectors}\nmax_ulp = 0.5\nreason = "r"')
+    budget.require_selectors_known("swiglu", ["out", "d_gate", "d_up"], ["swiglu", "cross_entropy"])
+    return budget
+
+
+@pytest.mark.parametrize(
+    ("selectors", "words"),
+    [
+        ('op = "swigul"', "limit 1: unknown op 'swigul'; did you mean 'swiglu'"),
+        ('op = ["swiglu", "swigl"]', "unknown op 'swigl'"),
+        ('op = "cross-entropy"', "did you mean 'cross_entropy'"),
+        ('op = "swiglu"\noutput = "loss"', "unknown output 'loss'"),
+        ('output = "d_gat"', "did you mean 'd_gate'"),
+    ],
+)
+def test_a_misspelt_selector_is_an_error(tmp_path, selectors, words):
+    with pytest.raises(CannotVerify, match=words):
+        require_selectors(tmp_path, selectors)
+
+
+@pytest.mark.parametrize(
+    ("selectors", "head"),
+    [
+        ('op = "my_other_op"\noutput = "d_gat"', ""),
+        ('op = ["geglu", "swiglu2", "swiglu_fast", "swiglux"]', ""),
+        ('op = ["swiglu", "cross_entropy"]\noutput = ["out", "loss"]', ""),
+        ('output = "loss"', ""),
+        ('op = "swigelu"', 'other_ops = ["SwiGELU"]'),
+    ],
+)
+def test_a_file_may_be_shared_with_other_ops(tmp_path, monkeypatch, selectors, head):
+    monkeypatch.setattr(context, "declared_ops", {"swiglux"})
+    assert require_selectors(tmp_path, selectors, head).entries
