@@ -12,6 +12,7 @@ _HOMES = {
     "CannotVerify": "errors",
     "Op": "op",
     "Run": "runs",
+    "Unsupported": "errors",
     "assert_no_fp64": "auditing",
     "assert_ulp": "metrics",
     "audit": "auditing",
@@ -26,6 +27,7 @@ __all__ = [
     "CannotVerify",
     "Op",
     "Run",
+    "Unsupported",
     "assert_no_fp64",
     "assert_ulp",
     "audit",
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
     from fkverify.auditing import assert_no_fp64, audit
     from fkverify.captures import capture
     from fkverify.emulation import emulate
-    from fkverify.errors import CannotVerify
+    from fkverify.errors import CannotVerify, Unsupported
     from fkverify.metrics import assert_ulp, ulp_error
     from fkverify.op import Op
     from fkverify.runs import Run

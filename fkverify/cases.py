@@ -14,6 +14,23 @@ LAYOUTS = ("contiguous", "sliced", "transposed", "stepped", "expanded", "misalig
 FAR = "far"  # the last row starts past element 2**31
 HUGE = "huge"  # contiguous, and only its last row has values: memory that is never touched costs nothing
 MOST_ELEMENTS = 1 << 31
+# Baselines hold the digests of cases. A field that is not listed here counts only where it is set, so it must default
+# to None, and a case that run files of format 1 could hold keeps its digest.
+_ALWAYS_DIGESTED = frozenset(
+    {
+        "op",
+        "dtype",
+        "tensors",
+        "upstream",
+        "options",
+        "requires_grad",
+        "seed",
+        "aliases",
+        "may_refuse",
+        "sample",
+        "file",
+    }
+)
 
 
 def _row_major(shape: list[int]) -> list[int]:
@@ -90,6 +107,12 @@ class Case:
     may_refuse: bool = False  # the shapes do not match, so an error is a right answer
     sample: bool = False  # enough independent errors for the limits on RMS and bias
     file: str | None = None  # where the values come from, if they are not generated
+    between: Case | None = None  # another call, made after this one's forward pass and before its backward pass
+
+    @property
+    def elements(self) -> int:
+        """Of its largest tensor."""
+        return max(math.prod(recipe.filled_shape) for recipe in self.tensors.values())
 
     @property
     def plain(self) -> bool:
@@ -105,7 +128,9 @@ class Case:
         return replace(self, tensors=tensors, upstream=upstream)
 
     def digest(self) -> int:
-        return int(hashlib.sha256(json.dumps(schema.encode(self), sort_keys=True).encode()).hexdigest()[:12], 16)
+        fields = schema.encode(self)
+        counted = {name: value for name, value in fields.items() if name in _ALWAYS_DIGESTED or value is not None}
+        return int(hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:12], 16)
 
     def describe(self, defaults: dict[str, Any] | None = None, values: dict[str, str] | None = None) -> str:
         """`values` spells out the tensors that are small enough."""

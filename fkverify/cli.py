@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -17,8 +18,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 import fkverify
 from fkverify import gate as gating
 from fkverify import known as known_findings
-from fkverify import ops, studies, text
-from fkverify.errors import CannotVerify
+from fkverify import ops, studies, supervisor, text
+from fkverify.errors import CannotSave, CannotVerify
 from fkverify.runs import Run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -29,6 +30,7 @@ TargetName = Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARG
 Budget = Annotated[str | None, typer.Option(help="strict (the default for others' kernels), relaxed, or a TOML file.")]
 Device = Annotated[str | None, typer.Option(help="cuda, cuda:N, or cpu to emulate. Default: a GPU if there is one.")]
 Json = Annotated[Path | None, typer.Option(help="Write the run to this file.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long the target may take over one case.")]
 RunFiles = Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Several are merged.")]
 
 
@@ -51,11 +53,13 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on a terminal; in a log, a line for each stage."""
     console, stages = Console(stderr=True), set()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    # With no thread and no redirection, which a forked worker would inherit.
+    forkable = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, **forkable) as bar:  # type: ignore[arg-type]
         task = bar.add_task("starting", total=None)
 
         def update(what: str, done: int, total: int) -> None:
-            bar.update(task, description=text.printable(what), completed=done, total=total)
+            bar.update(task, description=text.printable(what), completed=done, total=total, refresh=True)
             if not console.is_terminal and what not in stages:
                 stages.add(what)
                 print(text.printable(f"{what}: {total} to run"), file=sys.stderr)
@@ -63,9 +67,24 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
         yield update
 
 
-def _conclude(run: Run, path: Path | None) -> None:
-    print(text.summary(run, str(path) if path else None))
-    if path is None and any(finding.case for finding in run.findings):
+def _call(name: str, *args: Any, progress: Callable[[str, int, int], None], **options: Any) -> Run:
+    """In the worker."""
+    shows_progress = name != "replay"
+    return getattr(fkverify, name)(*args, **options, **({"progress": progress} if shows_progress else {}))
+
+
+def _supervised(name: str, *args: Any, json: Path | None, timeout: float, **options: Any) -> None:
+    """Runs `fkverify.<name>` in a worker process, and prints what it found even if it did not get to its end."""
+    run = Run()
+    try:
+        with _progress() as progress:
+            supervisor.supervise(functools.partial(_call, name, *args, **options), run, json, timeout, progress)
+    except (CannotVerify, KeyboardInterrupt) as error:
+        if run.findings or (isinstance(error, CannotSave) and run.complete):
+            print(text.summary(run))
+        raise CannotVerify(str(error).partition("\n")[0]) if isinstance(error, CannotSave) else error from None
+    print(text.summary(run, str(json) if json else None))
+    if json is None and any(finding.case for finding in run.findings):
         print("To replay these, add --json run.json and run: fkverify replay run.json")
     raise typer.Exit(run.exit_code)
 
@@ -83,22 +102,22 @@ def check(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: 0, or a fresh one for deep.")] = None,
     json: Json = None,
+    timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Check a kernel, forward and backward, on generated cases."""
-    with _progress() as progress:
-        run = fkverify.check(
-            op,
-            target,
-            budget=budget,
-            profile=profile,
-            dtypes=dtype or None,
-            device=device,
-            inputs=inputs,
-            seed=seed,
-            json=json,
-            progress=progress,
-        )
-    _conclude(run, json)
+    _supervised(
+        "check",
+        op,
+        target,
+        budget=budget,
+        profile=profile,
+        dtypes=dtype or None,
+        device=device,
+        inputs=inputs,
+        seed=seed,
+        json=json,
+        timeout=timeout,
+    )
 
 
 @app.command()
@@ -109,9 +128,12 @@ def replay(
     budget: Budget = None,
     device: Device = None,
     json: Json = None,
+    timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Run a run's failing cases again, or its worst ones if none failed. This imports the code that the file names."""
-    _conclude(fkverify.replay(run, only=only, target=target, budget=budget, device=device, json=json), json)
+    _supervised(
+        "replay", Run.load(run), only=only, target=target, budget=budget, device=device, json=json, timeout=timeout
+    )
 
 
 @app.command()
@@ -125,11 +147,10 @@ def audit(
         str, typer.Option(help="ci tries every combination of options; quick, all off and all on.")
     ] = "ci",
     json: Json = None,
+    timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Prove that torch.compile adds no fp64 to a kernel, and list its lossy instructions. Needs no GPU."""
-    with _progress() as progress:
-        run = fkverify.audit(op, target, arch=arch or None, profile=profile, json=json, progress=progress)
-    _conclude(run, json)
+    _supervised("audit", op, target, arch=arch or None, profile=profile, json=json, timeout=timeout)
 
 
 @app.command()
@@ -143,20 +164,20 @@ def sweep(
     budget: Budget = None,
     device: Device = None,
     json: Json = None,
+    timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Find the true worst case, over all 2**32 inputs. Without a GPU, over a sample."""
-    with _progress() as progress:
-        run = fkverify.sweep(
-            name,
-            target,
-            reference=reference,
-            max_ulp=max_ulp,
-            budget=budget,
-            device=device,
-            json=json,
-            progress=progress,
-        )
-    _conclude(run, json)
+    _supervised(
+        "sweep",
+        name,
+        target,
+        reference=reference,
+        max_ulp=max_ulp,
+        budget=budget,
+        device=device,
+        json=json,
+        timeout=timeout,
+    )
 
 
 @app.command()

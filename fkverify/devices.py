@@ -20,21 +20,25 @@ class Device:
     torch: TorchDevice
     label: str
 
+    @property
+    def emulated(self) -> bool:
+        return self.label == EMULATED
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """With one CPU thread: cases are small, and beside other workers torch's threads mostly wait for each other."""
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            with emulate() if self.label == EMULATED else torch.cuda.device(self.torch):
+            with emulate() if self.emulated else torch.cuda.device(self.torch):
                 yield
         finally:
             torch.set_num_threads(threads)
-            if self.label != EMULATED and not self.lost():
+            if not self.emulated and not self.lost():
                 torch.cuda.empty_cache()  # other workers may share this GPU
 
     def synchronize(self) -> None:
-        if self.label != EMULATED:
+        if not self.emulated:
             torch.cuda.synchronize(self.torch)
 
     def lost(self) -> bool:

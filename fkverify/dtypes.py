@@ -14,6 +14,11 @@ def short_name(dtype: object) -> str:
     return _SPELLINGS.get(name, name)
 
 
+def is_quantised(name: str) -> bool:
+    """Integers, and floats of 8 bits or fewer: a cast to one is an op's meaning, and not a rounding."""
+    return name not in TORCH_NAMES and not name.startswith("complex")
+
+
 def parse(dtype: object) -> str:
     if short_name(dtype) not in FLOATS:
         raise CannotVerify(unknown("dtype", str(dtype), FLOATS))

@@ -19,12 +19,20 @@ class CannotSave(CannotVerify):
         self.run = run
 
 
+class Unsupported(NotImplementedError):
+    """A target raises this to decline an input. The case is then listed as not covered, and is no crash."""
+
+
 class OutOfBounds(Exception):
     """An emulated kernel loaded or stored outside the tensors of its launch."""
 
 
 class DeviceAssertion(RuntimeError):
     """A `tl.device_assert` failed in an emulated kernel."""
+
+
+class LaunchRefused(RuntimeError):
+    """An emulated launch is one that a GPU would not start, such as a grid past CUDA's limits."""
 
 
 def one_line(error: BaseException) -> str:

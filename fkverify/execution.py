@@ -14,6 +14,7 @@ from fkverify import captures, regimes
 from fkverify.arena import Arena, bits, guarded_allocations
 from fkverify.cases import Case, Recipe
 from fkverify.devices import Device
+from fkverify.emulation import launcher
 from fkverify.errors import CannotVerify
 from fkverify.op import Op
 from fkverify.targets import Target
@@ -73,59 +74,87 @@ class _Inputs:
         ]
 
 
-def _backward(
-    op: Op, case: Case, inputs: _Inputs, tensors: dict[str, Tensor], outputs: dict[str, Any], run: Execution
-) -> None:
-    sent = {}
-    for name, output in outputs.items():
-        recipe = case.upstream[name]
-        if not isinstance(output, Tensor) or list(output.shape) != recipe.shape:
-            return
-        if output.requires_grad:
-            sent[name] = inputs.place(f"d_{name}", recipe, output.dtype)
-        elif output.is_floating_point():
-            run.without_backward.append(name)
-    if sent:
-        leaves = [tensors[name] for name in case.requires_grad]
-        gradients = torch.autograd.grad(
-            [outputs[name] for name in sent], leaves, list(sent.values()), allow_unused=True
-        )
-        run.results |= {f"d_{name}": gradient for name, gradient in zip(case.requires_grad, gradients, strict=True)}
+def _snapshot(results: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.detach().clone() if isinstance(value, Tensor) else value for name, value in results.items()}
 
 
-def execute(op: Op, target: Target, case: Case, values: dict[str, Tensor], device: Device, poison: int) -> Execution:
-    inputs, run = _Inputs(case, values, device.torch, poison), Execution()
-    tensors: dict[str, Tensor] = {}
-    for name, recipe in case.tensors.items():
-        own = name not in case.aliases
-        tensor = inputs.place(name, recipe, values[name].dtype) if own else tensors[case.aliases[name]].detach()
-        tensors[name] = tensor.requires_grad_(name in case.requires_grad)
-    options = {name: tensors.get(name, case.options.get(name, op.options[name])) for name in target.options}
+class _Call:
+    """One call of the target, on inputs in poisoned memory."""
 
+    def __init__(
+        self, op: Op, target: Target, case: Case, values: dict[str, Tensor], device: Device, poison: int
+    ) -> None:
+        self._op, self._target, self._case, self._device = op, target, case, device
+        self.inputs, self._tensors = _Inputs(case, values, device.torch, poison), dict[str, Tensor]()
+        for name, recipe in case.tensors.items():
+            if name in case.aliases:
+                tensor = self._tensors[case.aliases[name]].detach()
+            else:
+                tensor = self.inputs.place(name, recipe, values[name].dtype)
+            self._tensors[name] = tensor.requires_grad_(name in case.requires_grad)
+        self.outputs: dict[str, Any] = {}
+        self.gradients: dict[str, Any] = {}
+        self.without_backward: list[str] = []
+
+    def forward(self) -> None:
+        args, options = self._target.bind(self._op, self._case, self._tensors)
+        returned, names = self._target.function(*args, **options), self._op.outputs
+        self._device.synchronize()
+        several = len(names) > 1 and isinstance(returned, tuple | list) and len(returned) == len(names)
+        self.outputs = dict(zip(names, returned if several else [returned], strict=False))
+
+    def backward(self) -> None:
+        case, sent = self._case, {}
+        for name, output in self.outputs.items() if case.requires_grad else ():
+            recipe = case.upstream[name]
+            if not isinstance(output, Tensor) or list(output.shape) != recipe.shape:
+                return
+            if output.requires_grad:
+                sent[name] = self.inputs.place(f"d_{name}", recipe, output.dtype)
+            elif output.is_floating_point():
+                self.without_backward.append(name)
+        if sent:
+            outputs, leaves = [self.outputs[name] for name in sent], [self._tensors[n] for n in case.requires_grad]
+            gradients = torch.autograd.grad(outputs, leaves, list(sent.values()), allow_unused=True)
+            self.gradients = {f"d_{name}": each for name, each in zip(case.requires_grad, gradients, strict=True)}
+            self._device.synchronize()
+
+
+def execute(
+    op: Op,
+    target: Target,
+    case: Case,
+    values: dict[str, Tensor],
+    device: Device,
+    poison: int,
+    between: tuple[Case, dict[str, Tensor]] | None = None,
+) -> Execution:
+    """`between` is another case with its values. Each of its passes follows this case's, as in a pipeline."""
+    call = _Call(op, target, case, values, device, poison)
+    calls = [call, _Call(op, target, *between, device, poison)] if between else [call]
+    run = Execution(without_backward=call.without_backward)
     try:
-        with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated:
-            returned = target.function(*(tensors[name] for name in op.inputs), **options)
-            device.synchronize()
-            several = len(op.outputs) > 1 and isinstance(returned, tuple | list) and len(returned) == len(op.outputs)
-            outputs = dict(zip(op.outputs, returned if several else [returned], strict=False))
-            run.results = {
-                name: out.detach().clone() if isinstance(out, Tensor) else out for name, out in outputs.items()
-            }
-            run.modified = dict.fromkeys(inputs.modified(), "forward")
-            if case.requires_grad:
-                run.stage = "backward"
-                _backward(op, case, inputs, tensors, outputs, run)
-                device.synchronize()
-    except CannotVerify:
+        with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated, launcher.unswallowed():
+            with launcher.unswallowed():
+                for each in calls:
+                    each.forward()
+            run.results = _snapshot(call.outputs)
+            run.modified = dict.fromkeys(call.inputs.modified(), "forward")
+            run.stage = "backward" if case.requires_grad else "forward"
+            for each in calls:
+                each.backward()
+    except (CannotVerify, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # `sys.exit` and `pytest.skip` too
         run.error = error
         return run
 
-    run.results = {name: out.detach().clone() if isinstance(out, Tensor) else out for name, out in run.results.items()}
-    run.modified = dict.fromkeys(inputs.modified(), "backward") | run.modified
-    run.spilled = [f"`{name}`" for name, arena in inputs.arenas.items() if arena.spilled(gaps_too=True)]
+    run.results |= _snapshot(call.gradients)
+    run.modified = dict.fromkeys(call.inputs.modified(), "backward") | run.modified
+    run.spilled = [f"`{name}`" for name, arena in call.inputs.arenas.items() if arena.spilled(gaps_too=True)]
     run.spilled += [
-        f"a tensor of shape {list(a.tensor.shape)} that it allocated" for a in allocated if a.spilled(gaps_too=False)
+        f"a tensor of shape {list(arena.tensor.shape)} that it allocated"
+        for arena in allocated
+        if arena.spilled(gaps_too=False)
     ]
     return run

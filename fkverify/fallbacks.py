@@ -1,4 +1,4 @@
-"""Notices a target that, in emulation, gave its results without launching a kernel."""
+"""Notices the kernels of a target that did not run: behind a fallback, or in other autotune configurations."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fkverify.devices import Device
-from fkverify.emulation import launcher
-from fkverify.runs import EMULATED, Gap, Run
+from fkverify.hooks import activity
+from fkverify.runs import NO_KERNEL, Gap, Run
 from fkverify.targets import reach
 
 
@@ -19,9 +19,24 @@ def _measured(run: Run) -> int:
 @contextlib.contextmanager
 def noticed(run: Run, op: str, target: str, function: Callable[..., Any], device: Device) -> Iterator[None]:
     """Plain PyTorch is a fair target. One that has a Triton kernel and never launched it is not verified."""
-    launches, measured = launcher.launches, _measured(run)
-    yield
-    if device.label == EMULATED and launcher.launches == launches and _measured(run) > measured:
-        unseen = reach.why_unseen(function)
-        reason = unseen or "it launched no Triton kernel, so these are the errors of PyTorch on the CPU"
-        run.add_gap(Gap(op, target, "GPU kernels", reason, device=device.label, blocking=bool(unseen)))
+
+    def gap(what: str, reason: str, blocking: bool = False) -> None:
+        run.add_gap(Gap(op, target, what, reason, device=device.label, blocking=blocking))
+
+    measured = _measured(run)
+    # In emulation a compiled function is CPU code, however often it is compiled.
+    with activity.observed() as seen, contextlib.nullcontext() if device.emulated else activity.recompiling_freely():
+        yield
+    for kernel, ran in seen.configurations.items():
+        if not all(ran):
+            why = "emulation takes the first that fits" if device.emulated else "the autotuner chose others"
+            gap(f"autotune configurations of {kernel}", f"{ran.count(False)} of {len(ran)} were not checked: {why}")
+    if seen.launched or _measured(run) == measured:
+        return
+    if device.emulated and (unseen := reach.why_unseen(function)):
+        gap(NO_KERNEL, unseen, blocking=True)
+    elif reach.is_compiled(function):
+        code = "its CPU code" if device.emulated else "PyTorch's own kernels"
+        gap(NO_KERNEL, f"torch.compile ran no Triton kernel, so these are the errors of {code}")
+    elif device.emulated:
+        gap(NO_KERNEL, "it launched no Triton kernel, so these are the errors of PyTorch on the CPU")

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import hypothesis
@@ -33,8 +34,11 @@ class Space:
     profile: Profile
     seed: int
     on_gpu: bool = False
+    dealt_among: tuple[str, ...] = ()  # the dtypes that will run, if not all of the op's
+    # By axis and value: what takes the place of a value that the budget cannot judge, in all its cases but one.
+    stand_ins: Mapping[tuple[str, Any], Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def axes(self) -> dict[str, Axis]:
         op = self.op
         axes = {
@@ -126,12 +130,12 @@ class Space:
         levels = [values if all(isinstance(value, str) for value in values) else values[:2] for values in axes.values()]
         return list(_product(dict(zip(axes, levels, strict=True))))
 
-    def _share(self, choices: list[Choice]) -> list[Choice]:
-        """`quick` deals long lists out among the dtypes."""
+    def _share(self, choices: list[Choice], dtypes: Sequence[str] = ()) -> list[Choice]:
+        """`quick` deals long lists out among the dtypes that run."""
         if not self.profile.deals or len(choices) <= _NEVER_DEALT:
             return choices
-        hands = len(self.op.dtypes)
-        hand = self.op.dtypes.index(self.dtype)
+        dtypes = dtypes or self.dealt_among or self.op.dtypes
+        hands, hand = len(dtypes), dtypes.index(self.dtype)
         # The hands rotate after each round, or each would always get the same value of the last axis.
         return [choice for index, choice in enumerate(choices) if (index + index // hands) % hands == hand]
 
@@ -145,17 +149,22 @@ class Space:
         yield from self._share(one_at_a_time("size", "layout"))
         for crossing in self.op.crossings:
             yield from self._share(list(_product(crossing)))
-        if not self.profile.deals or self.dtype == self.op.dtypes[0]:  # each combination may be a kernel to compile
-            yield from self._share(self.option_combinations())
+        # Each combination may be a kernel to compile, so `quick` takes one share of them, in one dtype.
+        if not self.profile.deals or self.dtype == (self.dealt_among or self.op.dtypes)[0]:
+            yield from self._share(self.option_combinations(), self.op.dtypes)
         yield from ({**pins, "sample": True} for pins in self.op.samples)
-        if self.dtype == "bf16":  # it takes 4 GiB of addresses, though hardly any memory on a CPU
+        # One 16-bit dtype gets these: they take 4 GiB of addresses, though hardly any memory on a CPU.
+        if self.dtype == ("bf16" if "bf16" in (self.dealt_among or self.op.dtypes) else "fp16"):
             shapes = self.case(self.usual()).tensors
             yield from ({f"{name} layout": FAR} for name in self.op.inputs if shapes[name].laid_out(FAR).layout == FAR)
-            yield from ({**pins, "large": True, "huge": True} for pins in self.op.huge if not self.profile.deals)
         if not self.profile.deals:
-            yield from (
-                {**pins, "large": True} for pins in (*self.op.large, *self.op.gpu_only[: None if self.on_gpu else 0])
-            )
+            huge = self.op.huge if self.dtype == "bf16" else ()
+            gpu_only = self.op.gpu_only if self.on_gpu else ()
+            yield from ({**pins, "large": True, "huge": True} for pins in huge)
+            yield from ({**pins, "large": True} for pins in (*self.op.large, *gpu_only))
+
+    def tempered(self, choice: Choice) -> Choice:
+        return choice | {name: mild for (name, harsh), mild in self.stand_ins.items() if choice[name] == harsh}
 
     def choices(self) -> list[Choice]:
         """The same list for the same seed, with no case twice."""
@@ -167,7 +176,9 @@ class Space:
                 if isinstance(value, str) or self.axes[name].values[0] in (value, choice[name]):
                     choice[name] = value
         unique: dict[int, Choice] = {}
-        for choice in [*map(self.usual, self._systematic()), *drawn]:
+        # A harsh value still has one small case, in which it may cause a NaN, a crash or a stray access.
+        harsh = [self.usual({name: value}) for name, value in self.stand_ins]
+        for choice in [*map(self.tempered, [*map(self.usual, self._systematic()), *drawn]), *harsh]:
             unique.setdefault(self.case(choice).digest(), choice)
         return list(unique.values())
 

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fkverify import dtypes, metrics, regimes
+from fkverify import dtypes, journal, metrics, refusals, regimes
 from fkverify.arena import POISONS, bits, is_poison
-from fkverify.budgets import Budget
+from fkverify.budgets import Budget, Limit
 from fkverify.cases import Case
 from fkverify.devices import Device
 from fkverify.errors import OutOfBounds
 from fkverify.execution import Execution, execute, materialise
+from fkverify.hooks import activity
+from fkverify.hooks.activity import Activity
 from fkverify.measure import Tally
 from fkverify.op import Call, Op
 from fkverify.references.model import Arithmetic, Wrong
+from fkverify.refusals import Cause, Failure
 from fkverify.runs import Row, Worst
+from fkverify.samples import SMALLEST_SAMPLE
 from fkverify.targets import Target
 
-SMALLEST_SAMPLE = 1024
+__all__ = ["SMALLEST_SAMPLE", "Judge", "Outcome", "Problem", "error_problems"]
+
+# An integer is equal, or one that a tie admits. The scale of such a tie already has its margin.
+_INTEGER_LIMIT = Limit(max_ulp=0.51, cond=1, rms=0, bias=0, arithmetic="fp32")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,13 @@ class Outcome:
     rows: list[Row] = field(default_factory=list)
     without_backward: list[str] = field(default_factory=list)
     error: BaseException | None = None
+    failure: Failure | None = None  # what the error meant
+    fatal: bool = False  # whether the case cost the process or its GPU
+    activity: Activity = field(default_factory=Activity)
+
+    def plain(self) -> Outcome:
+        """Without the exception, which keeps its frames' tensors alive and cannot be sent to another process."""
+        return replace(self, error=None)
 
 
 def _element(worst: Worst) -> str:
@@ -49,8 +63,15 @@ def _first(mask: Tensor) -> str:
     return f"{int(mask.sum())} of {mask.numel()} elements, first at {index}"
 
 
+def _differ(first: Tensor, second: Tensor) -> Tensor:
+    return (bits(first) != bits(second)) & ~(first.isnan() & second.isnan())
+
+
 def error_problems(tally: Tally) -> list[Problem]:
     row, problems = tally.row(), []
+    if tally.worst_finite and not regimes.torch_dtype(row.output_dtype).is_floating_point:
+        message = f"{row.over_budget} of {row.elements} elements differ; worst {_element(tally.worst_finite[1])}"
+        return [Problem("choice", row.output, message)]
     if tally.first_nonfinite:
         message = f"a NaN or infinity is wrong or missing in {tally.nonfinite} of {row.elements} elements"
         problems.append(Problem("nonfinite", row.output, f"{message}; first {_element(tally.first_nonfinite)}"))
@@ -61,15 +82,26 @@ def error_problems(tally: Tally) -> list[Problem]:
             f"in {row.over_budget - tally.nonfinite} of {row.elements} elements; worst {_element(worst)}"
         )
         problems.append(Problem("budget", row.output, message, "gross" if tally.gross else ""))
-    if row.sampled >= SMALLEST_SAMPLE and row.rms is not None and row.bias is not None:
+    if (sample := tally.sample_limits) and row.rms is not None and row.bias is not None:
         unit = f"over {row.sampled} elements, in units of ulp + 2**-24 * scale"
-        if row.rms > row.budget.rms:
+        if sample.rms_is_over(row.rms):
             problems.append(Problem("rms", row.output, f"RMS error {row.rms:.3g}, budget {row.budget.rms:g}, {unit}"))
-        if abs(row.bias) > row.budget.bias:
+        if sample.bias_is_over(row.bias):
             side = "away from" if row.bias > 0 else "toward"
             message = f"bias {abs(row.bias):.3g} {side} zero, budget {row.budget.bias:g}, {unit}"
             problems.append(Problem("bias", row.output, message))
     return problems
+
+
+def reference_call(
+    op: Op, case: Case, values: dict[str, Tensor], arithmetic: str, backward: bool, results: dict[str, Tensor]
+) -> Call:
+    return Call(
+        arguments={**op.options, **case.options, **{name: values[name] for name in case.tensors}},
+        upstream={name: values[f"d_{name}"] for name in case.upstream} if backward else {},
+        arithmetic=Arithmetic(arithmetic, regimes.torch_dtype(case.dtype)),
+        results=results,
+    )
 
 
 @dataclass(frozen=True)
@@ -83,29 +115,33 @@ class Judge:
         """Measures results against the reference. Its extra memory does not grow with the tensors."""
         return self._compare(case, values, results)[0]
 
+    def _empty_row(self, case: Case, name: str, got: Tensor) -> Row:
+        output_dtype = dtypes.short_name(got.dtype)
+        subject = self.op.name, self.target.name, name, case.dtype
+        if got.is_floating_point():
+            limit = self.budget.limit(*subject, output_dtype, self.device.label)
+        else:
+            limit = replace(_INTEGER_LIMIT, arithmetic=self.budget.arithmetic(*subject, case.dtype, self.device.label))
+        return Row(*subject, device=self.device.label, budget=limit, output_dtype=output_dtype)
+
     def _compare(
         self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]
     ) -> tuple[list[Tally], list[Problem]]:
         wrong: list[Problem] = []
-        tallies: dict[str, dict[str, Tally]] = {}
+        tallies: dict[str, dict[str, Tally]] = {}  # by arithmetic, for each of which the reference runs once
         for name, got in results.items():
-            if got.is_floating_point():
-                key = self.op.name, self.target.name, name, case.dtype
-                output_dtype = dtypes.short_name(got.dtype)
-                limit = self.budget.limit(*key, output_dtype, self.device.label)
-                row = Row(*key, self.device.label, limit, output_dtype)
-                tallies.setdefault(limit.arithmetic, {})[name] = Tally(row, got, case.sample)
-        arguments = {**self.op.options, **case.options, **{name: values[name] for name in case.tensors}}
+            row = self._empty_row(case, name, got)
+            tallies.setdefault(row.budget.arithmetic, {})[name] = Tally(row, got, case.sample)
         for arithmetic, group in tallies.items():
             backward = any(name not in self.op.outputs for name in group)
-            upstream = {name: values[f"d_{name}"] for name in case.upstream} if backward else {}
-            call = Call(arguments, upstream, Arithmetic(arithmetic, regimes.torch_dtype(case.dtype)), results)
-            for piece in self.op.reference(call):
+            for piece in self.op.reference(reference_call(self.op, case, values, arithmetic, backward, results)):
                 if isinstance(piece, Wrong):
                     wrong = [Problem("choice", *piece)]
                 elif piece.output in group:
                     group[piece.output].add(piece)
-        return [tally for group in tallies.values() for tally in group.values()], wrong
+        # A reference that judges a choice itself gives no numbers for it.
+        everything = (tally for group in tallies.values() for tally in group.values())
+        return [tally for tally in everything if tally.is_measured], wrong
 
     def _malformed(self, case: Case, name: str, got: Any) -> Problem | None:
         is_output = name in self.op.outputs
@@ -134,14 +170,67 @@ class Judge:
         return [Problem("crash", output, f"the {run.stage} pass raised {name}: {text}", name)]
 
     def __call__(self, case: Case, values: dict[str, Tensor] | None = None) -> Outcome:
+        """`values` take the place of the case's own."""
+        key = self.op.name, self.target.name, self.budget.name, case.digest(), values is None
+        known = journal.current().recall(key)
+        if isinstance(known, journal.Death):
+            problem = Problem("crash", self.op.outputs[0], known.message, known.variety)
+            return Outcome([problem], failure=Failure(Cause.CRASH, known.message), fatal=True)
+        if known is not None:
+            activity.report(known.activity)
+            return known
+        with activity.observed() as seen:
+            outcome = self._judge(key, case, self._on_device(case, values))
+        outcome.activity = seen
+        journal.current().note(key, outcome.plain(), start_afresh=outcome.fatal)
+        return outcome
+
+    def _on_device(self, case: Case, values: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         values = {name: each.to(self.device.torch) for name, each in (values or materialise(self.op, case)).items()}
-        values |= {name: values[name].expand(recipe.shape) for name, recipe in case.tensors.items()}
-        first = execute(self.op, self.target, case, values, self.device, POISONS[0])
-        second = first if first.error else execute(self.op, self.target, case, values, self.device, POISONS[1])
-        outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, error=second.error)
-        if second.error and self.device.lost():
+        return values | {name: values[name].expand(recipe.shape) for name, recipe in case.tensors.items()}
+
+    def _judge(self, key: journal.Key, case: Case, values: dict[str, Tensor]) -> Outcome:
+        """The case runs twice, with two poisons. An interleaved case has its other call in the second run."""
+        between = (case.between, self._on_device(case.between)) if case.between else None
+        with journal.current().calling_target(key):
+            first = second = execute(self.op, self.target, case, values, self.device, POISONS[0])
+            if not first.error:
+                second = execute(self.op, self.target, case, values, self.device, POISONS[1], between)
+            fatal = second.error is not None and self.device.lost()
+        outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, fatal=fatal)
+        if second.error:
+            outcome.error, outcome.failure = second.error, refusals.classify(second.error, self.device.emulated)
+        if fatal:
+            outcome.failure = Failure(Cause.CRASH, outcome.problems[0].message)
             return outcome
-        problems = outcome.problems
+        outcome.problems += self._memory_problems(case, first, second)
+        if not first.error and not first.results.keys() >= set(self.op.outputs):
+            outcome.problems.append(
+                Problem("shape", self.op.outputs[0], f"it must return ({', '.join(self.op.outputs)})")
+            )
+            return outcome
+
+        measurable = {}
+        for name, got in first.results.items():
+            again = got if second.error else second.results.get(name)
+            problem = self._malformed(case, name, got) or self._malformed(case, name, again)
+            if problem := problem or self._unwritten(name, got, again):
+                outcome.problems.append(problem)
+            else:
+                outcome.problems += self._unrepeatable(case, name, got, again)
+                measurable[name] = got
+        with torch.no_grad():
+            tallies, wrong = self._compare(case, values, measurable)
+            outcome.problems += wrong
+            for tally in tallies:
+                outcome.problems += error_problems(tally)
+                outcome.rows.append(row := tally.row())
+                if row.worst:
+                    row.worst.case = case
+        return outcome
+
+    def _memory_problems(self, case: Case, first: Execution, second: Execution) -> list[Problem]:
+        problems = []
         for name, stage in first.modified.items():
             message = f"the {stage} pass overwrote `{name}`"
             if self.op.differentiable and not case.requires_grad:
@@ -149,32 +238,21 @@ class Judge:
             problems.append(Problem("input-modified", name, message, message))
         for what in (first.spilled or second.spilled)[:1]:
             problems.append(Problem("out-of-bounds", self.op.outputs[0], f"it wrote outside {what}"))
+        return problems
 
-        measurable = {}
-        if not first.error and len(first.results.keys() & set(self.op.outputs)) < len(self.op.outputs):
-            problems.append(Problem("shape", self.op.outputs[0], f"it must return ({', '.join(self.op.outputs)})"))
-            return outcome
-        for name, got in first.results.items():
-            again = got if second.error else second.results.get(name)
-            if malformed := self._malformed(case, name, got) or self._malformed(case, name, again):
-                problems.append(malformed)
-                continue
-            assert isinstance(again, Tensor)
-            unwritten = is_poison(got, POISONS[0]) & is_poison(again, POISONS[1])
-            if unwritten.any():
-                problems.append(Problem("unwritten", name, f"{_first(unwritten)}, hold uninitialised memory"))
-                continue
-            differ = (bits(got) != bits(again)) & ~(got.isnan() & again.isnan())
-            if differ.any() and not (got.isnan() & differ).any():
-                problems.append(Problem("nondeterministic", name, f"two runs differ in {_first(differ)}"))
-            measurable[name] = got
+    @staticmethod
+    def _unwritten(name: str, got: Tensor, again: Any) -> Problem | None:
+        unwritten = is_poison(got, POISONS[0]) & is_poison(again, POISONS[1])
+        return (
+            Problem("unwritten", name, f"{_first(unwritten)}, hold uninitialised memory") if unwritten.any() else None
+        )
 
-        with torch.no_grad():
-            tallies, wrong = self._compare(case, values, measurable)
-            problems += wrong
-            for tally in tallies:
-                problems += error_problems(tally)
-                outcome.rows.append(tally.row())
-                if outcome.rows[-1].worst:
-                    outcome.rows[-1].worst.case = case
-        return outcome
+    @staticmethod
+    def _unrepeatable(case: Case, name: str, got: Tensor, again: Any) -> list[Problem]:
+        differ = _differ(got, again)
+        if not differ.any() or (got.isnan() & differ).any():  # a NaN from the first poison is over its budget
+            return []
+        if case.between:
+            message = f"another call before its backward pass changes {_first(differ)}: it shares a buffer or state"
+            return [Problem("interleaved", name, message)]
+        return [Problem("nondeterministic", name, f"two runs differ in {_first(differ)}")]

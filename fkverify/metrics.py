@@ -18,7 +18,9 @@ from fkverify.references.model import chunks
 
 
 def ulp(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """The spacing of `dtype` at each float64 value."""
+    """The spacing of `dtype` at each float64 value. For integers it is 1."""
+    if not dtype.is_floating_point:
+        return torch.ones_like(exact, dtype=torch.float64)
     info = torch.finfo(dtype)
     size = exact.abs().nan_to_num_(nan=1.0).clamp_(info.tiny, info.max)
     return size.view(torch.int64).bitwise_and_(0x7FF0_0000_0000_0000).view(torch.float64).mul_(info.eps)
@@ -26,6 +28,8 @@ def ulp(exact: Tensor, dtype: torch.dtype) -> Tensor:
 
 def signed_error(got: Tensor, exact: Tensor) -> Tensor:
     """got - exact by the rules above, with its sign turned so that positive is away from zero."""
+    if not got.is_floating_point():  # float64 cannot tell all int64 values apart
+        return (got.long() - exact.long()).double().mul_(torch.where(exact < 0, -1.0, 1.0))
     wide = got.double()
     error = wide - exact
     if not bool(error.isfinite().all()):

@@ -17,6 +17,8 @@ from fkverify.dtypes import FLOATS
 from fkverify.references.model import Arithmetic, Piece, Wrong
 
 Choice = dict[str, Any]  # a value for each axis
+# A prime past the grids that kernels cap themselves at: 4096, or 32 programs on each of an H100's 132 processors.
+MANY_ROWS = 4513
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Axis:
     kind: Literal["size", "values", "option", "layout", "feature"]
     values: Sequence[Any]
     usual: Any = ...  # its value while other axes are explored, if that is not the first
+    any_size: bool = False  # whether sizes that are not listed are valid too, for a target that declines these
+    # For values that may be past what a budget can judge: stand-ins, from the harshest down.
+    milder: Mapping[Any, Sequence[Any]] = field(default_factory=dict)
 
     @property
     def base(self) -> Any:
@@ -84,6 +89,7 @@ class Op:
     # For an op with two elementwise inputs, whose every pair can be swept: one element of its output, in mpmath.
     pairwise: Callable[[Any, Any], Any] | None = None
     home: str = ""  # the module that made it, if it is not one of ours
+    untried: Mapping[str, str] = field(default_factory=dict)  # what its cases leave out, and why
 
     @staticmethod
     def from_reference(
@@ -111,6 +117,11 @@ class Op:
         home = sys._getframe(1).f_globals.get("__name__", "")
         given = options, sizes, values, integers, dtypes, outputs, differentiable
         return derived.from_reference(name, reference, shapes, *given, home)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The outputs and the gradients."""
+        return *self.outputs, *(f"d_{name}" for name in self.differentiable)
 
     @property
     def source(self) -> str:

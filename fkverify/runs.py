@@ -18,11 +18,15 @@ from fkverify.errors import CannotVerify
 
 FORMAT = 1
 EMULATED = "emulated"
+NO_KERNEL = "GPU kernels"  # what is not covered of a target that launched none
 KINDS = (
     *("budget", "rms", "bias", "nonfinite", "shape", "dtype", "layout", "input-modified", "unwritten"),
-    *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test", "choice"),
+    *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test", "choice", "interleaved"),
     *("growth", "coverage", "loosened"),  # the gate's, against a baseline
 )
+# A pass must rest on most of what it ran, and must be able to tell a tenth too much from the right answer.
+MOST_WAIVED, GROSS_ERROR = 0.5, 0.1
+DIGEST_RANGE = 2**48  # a check's digest is the sum of its cases', so that shards add up
 SUM_UNIT = 2.0**-24  # sums are whole multiples of this, so that shards add up to the same bits in any order
 _UNEXAMINED = "_unexamined"
 T = TypeVar("T")
@@ -41,6 +45,23 @@ class Worst:
     exact: float
     ulp: float
     case: Case | None = None
+
+
+@dataclass(frozen=True)
+class Worth:
+    """What a pass is worth: which spoiled copies of the exact result the budget would have let through."""
+
+    caught: float  # the smallest uniform relative error that fails; 0 for integers, where any error does
+    lowest_constant: float  # a result that is one number from here...
+    highest_constant: float  # ...to here passes. Usually this is the lower of the two, and none does.
+
+    def merged(self, other: Worth | None) -> Worth:
+        other = other or self
+        return Worth(
+            caught=min(self.caught, other.caught),
+            lowest_constant=max(self.lowest_constant, other.lowest_constant),
+            highest_constant=min(self.highest_constant, other.highest_constant),
+        )
 
 
 @dataclass
@@ -70,6 +91,9 @@ class Row:
     p999_ulp: float = 0.0
     rms: float | None = None
     bias: float | None = None
+    # Release 0.1.0 did not measure these.
+    loose: int = 0  # elements whose bound is finite, but larger than 1 and than every result of their case
+    worth: Worth | None = None
 
     def __post_init__(self) -> None:
         for key in [*self.histogram, *self.max_ulp_by_input]:
@@ -90,16 +114,47 @@ class Row:
     def id(self) -> str:
         return _short_hash(self.key)
 
+    @property
+    def checked(self) -> int:
+        """The elements that could have failed."""
+        return self.elements - self.waived - self.loose
+
+    @property
+    def waived_share(self) -> float:
+        return 1 - self.checked / self.elements if self.elements else 0.0
+
+    def why_it_proves_little(self) -> str | None:
+        """With what to change."""
+        sharper = "try fewer or milder `values` and smaller `sizes`, or a tighter budget"
+        if self.waived_share > MOST_WAIVED:
+            return (
+                f"the budget sets no useful bound on {self.waived_share:.0%} of its elements, where the reference is "
+                f"NaN, overflows or loses all its digits; keep the inputs in the op's domain, {sharper}"
+            )
+        if self.worth is None or not self.elements:
+            return None
+        low, high = self.worth.lowest_constant, self.worth.highest_constant
+        if low <= 0 <= high or (low <= high and self.checked > 1):
+            constant = "zeros" if low <= 0 <= high else f"the constant {(low + high) / 2:.3g}"
+            return (
+                f"{constant} would pass; give it inputs on which it varies, or a tighter budget, "
+                "and leave a gradient that is always 0 out of `differentiable`"
+            )
+        if self.worth.caught > GROSS_ERROR:
+            return f"an error of {GROSS_ERROR:.0%} in every element would pass; {sharper}"
+        return None
+
     def _rank(self) -> tuple[float, int]:
         return self.budget_used, self.worst.case.digest() if self.worst and self.worst.case else -int(not self.worst)
 
     def merged(self, other: Row) -> Row:
-        sums = ("cases", "elements", "over_budget", "waived", "sampled", "error_sum", "square_sum")
+        sums = ("cases", "elements", "over_budget", "waived", "loose", "sampled", "error_sum", "square_sum")
         mine, theirs = self.max_ulp_by_input, other.max_ulp_by_input
         counts = Counter(self.histogram) + Counter(other.histogram)
         return replace(
             max(self, other, key=Row._rank),
             max_ulp=max(self.max_ulp, other.max_ulp),
+            worth=self.worth.merged(other.worth) if self.worth else other.worth,
             histogram={key: counts[key] for key in sorted(counts, key=int)},
             max_ulp_by_input={
                 key: max(mine.get(key, 0.0), theirs.get(key, 0.0)) for key in sorted(mine | theirs, key=int)
@@ -162,6 +217,7 @@ class Check:
     shards: int = 1
     cases: int = 0
     digest: int = 0
+    refused: int = 0  # of the cases, those that the target declined
 
 
 @dataclass(frozen=True)
@@ -247,7 +303,12 @@ class Run:
         blocking = [gap for gap in self.not_covered if gap.blocking]
         if blocking:
             return f"{blocking[0].op}: {blocking[0].what} could not be checked: {blocking[0].reason}"
-        if not (any(row.elements for row in self.rows) or self.audits or self.sweeps):
+        # A replay makes no check: it runs a few small cases, and claims no more than those.
+        asked = {(check.op, check.target, check.dtype, check.device) for check in self.checks}
+        for row in self.rows:
+            if (row.op, row.target, row.dtype, row.device) in asked and (reason := row.why_it_proves_little()):
+                return f"{row.op}: the check of `{row.output}` in {row.dtype} proves little: {reason}"
+        if not (any(row.checked for row in self.rows) or self.audits or self.sweeps):
             return "nothing was checked" + "".join(f": {gap.reason}" for gap in self.not_covered[-1:])
         return None
 

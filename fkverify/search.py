@@ -7,150 +7,174 @@ from dataclasses import replace
 
 import torch
 
-from fkverify import budgets, refusals, shrink
+from fkverify import shrink
+from fkverify.accommodation import Accommodation, StandIn
 from fkverify.cases import FAR, Case
 from fkverify.errors import CannotVerify
-from fkverify.execution import materialise
+from fkverify.findings import finding
 from fkverify.generate import Space
 from fkverify.judge import Judge, Outcome, Problem
 from fkverify.op import Choice
-from fkverify.runs import EMULATED, Finding, Gap, Run
+from fkverify.refusals import Cause, Failure
+from fkverify.runs import Finding, Gap, Run
+from fkverify.samples import SMALLEST_SAMPLE
+from fkverify.trials import DeviceLost, Trials
 
-_SPELLED_OUT = 8  # elements up to which a tensor's values are printed
+__all__ = ["DeviceLost", "Search", "finding"]
+
 _MOST_SHRUNK = 12  # for one kind of problem; later cases are reported as they are, if they differ from all of those
-_ABOUT_VALUES = ("budget", "nonfinite", "nondeterministic", "choice")
+# What must be left of a check after a target's refusals: one shape tests no indexing, and nor do a few elements.
+_FEWEST_SHAPES, _LEAST_SHARE = 4, 0.1
 
 
-class DeviceLost(Exception):
-    """The target has made the GPU unusable for this process."""
+def _shapes(cases: list[Case]) -> int:
+    return len({repr([recipe.shape for recipe in case.tensors.values()]) for case in cases})
 
 
-def _spell(values: object) -> str:
-    return f"[{', '.join(map(_spell, values))}]" if isinstance(values, list) else f"{values:.9g}"
-
-
-def finding(judge: Judge, case: Case, problem: Problem, needs: Choice | None = None) -> Finding:
-    """Says all that a reader needs. Each note costs one more run of the case."""
-    kind, notes, alive = problem.kind, [], not judge.device.lost()
-    tensors = materialise(judge.op, case)
-    spelled = {name: _spell(tensor.tolist()) for name, tensor in tensors.items() if 0 < tensor.numel() <= _SPELLED_OUT}
-    notes.append(f"{'case' if case.file else 'smallest case'}: {case.describe(dict(judge.op.options), spelled)}")
-    if case.may_refuse:
-        notes.append("these shapes do not match: the right answer is an error, or the broadcast result")
-    if alive and not case.plain and problem not in judge(case.made_plain(), tensors).problems:
-        kind = "layout" if kind in _ABOUT_VALUES else kind
-        notes.append("passes on contiguous tensors")
-    elif alive and kind in ("budget", "nonfinite", "rms", "bias") and judge.budget.name != "relaxed":
-        relaxed = replace(judge, budget=budgets.load("relaxed"))(case)
-        if all(each.output != problem.output for each in relaxed.problems):
-            notes.append("passes at --budget relaxed")
-    labels = [f"{name}: {value}" for name, value in (needs or {}).items()]
-    where = judge.target.name, case.dtype, judge.device.label
-    return Finding(kind, judge.op.name, problem.output, case, problem.message, *where, notes, labels)
+def _without_crash(problems: list[Problem]) -> list[Problem]:
+    return [problem for problem in problems if problem.kind != "crash"]
 
 
 class Search:
-    def __init__(self, judge: Judge, space: Space, run: Run) -> None:
+    """One dtype of a check."""
+
+    def __init__(self, judge: Judge, space: Space, run: Run, trials: Trials | None = None) -> None:
         self.judge, self.space, self.run = judge, space, run
-        self._outcomes: dict[int, list[Problem]] = {}
+        self._trials = trials or Trials(judge, run)
+        self._accommodation = Accommodation(space, self._trials)
         self._smallest: dict[Problem, list[Choice]] = defaultdict(list)
         self._told: dict[Problem, list[tuple[Choice, Finding]]] = defaultdict(list)
+        self._recorded: set[int] = set()
+        self._visited: list[Case] = []
+        self._ran: list[Case] = []  # those that the target did not decline, and the stand-ins of the others
+        self._declined_sizes: list[Failure] = []
+        self._avoided = 0
+        self.refused = 0
 
     def _gap(self, what: str, reason: str, blocking: bool = False) -> None:
         judge = self.judge
-        self.run.add_gap(
-            Gap(judge.op.name, judge.target.name, what, reason, self.space.dtype, judge.device.label, blocking)
-        )
+        where = {"dtype": self.space.dtype, "device": judge.device.label}
+        self.run.add_gap(Gap(judge.op.name, judge.target.name, what, reason, **where, blocking=blocking))
 
-    def _judge(self, case: Case) -> Outcome:
-        outcome = self.judge(case)
-        self._outcomes[case.digest()] = outcome.problems
-        if outcome.error and self.judge.device.lost():
-            self.run.findings += [finding(self.judge, case, problem) for problem in outcome.problems]
-            raise DeviceLost
-        return outcome
-
-    def _problems(self, choice: Choice) -> list[Problem]:
-        case = self.space.case(choice)
-        if case.digest() not in self._outcomes:
-            try:
-                self._judge(case)
-            except CannotVerify:
-                return []
-        return self._outcomes[case.digest()]
-
-    def refuses_dtype(self) -> bool:
-        """A target refuses a dtype if it declines the usual case, which it accepts in another dtype."""
-        error = self._judge(self.space.case(self.space.usual())).error
-        if error is None:
-            return False
-        if self.judge.device.label == EMULATED and refusals.is_about_the_device(error):
-            raise CannotVerify(
-                f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors; allocate on an input's "
-                f"device, not on 'cuda': {refusals.reason(error)}"
-            )
-        others = (replace(self.space, dtype=dtype) for dtype in self.space.op.dtypes if dtype != self.space.dtype)
-        if refusals.is_deliberate(error) and (
-            isinstance(error, NotImplementedError)
-            or any(not self._judge(each.case(each.usual())).error for each in others)
-        ):
-            self._gap(f"dtype {self.space.dtype}", refusals.reason(error))
-            return True
+    def _takes_some_case(self) -> bool:
+        """In any dtype. A target that takes none is broken, whatever it raises."""
+        spaces = (replace(self.space, dtype=dtype) for dtype in self.space.op.dtypes)
+        for space in sorted(spaces, key=lambda space: space.dtype != self.space.dtype):
+            usual = Accommodation(space, self._trials).usual
+            if usual and (outcome := self._trials.of_choice(space, usual)) and not outcome.failure:
+                return True
         return False
 
-    def _without_refused_layouts(self, choice: Choice, error: BaseException) -> Choice | None:
-        """The choice with plain layouts, if it is those that the target declined."""
-        layouts = {name: axis.values[0] for name, axis in self.space.axes.items() if axis.kind == "layout"}
-        odd = [name for name in layouts if choice[name] != layouts[name]]
-        if not odd or any(problem.kind == "crash" for problem in self._problems({**choice, **layouts})):
-            return None
-        if len(odd) == 1:  # each layout is also tried alone, so naming these is enough
-            self._gap(f"{odd[0]} {choice[odd[0]]}", refusals.reason(error))
-        return {**choice, **layouts}
+    def refuses_dtype(self) -> bool:
+        """A target refuses a dtype if it takes no case near the usual one, and takes one in another dtype."""
+        outcome = self._trials.of_choice(self.space, self.space.usual())
+        if outcome is None or (failure := outcome.failure) is None:
+            return False
+        if failure.declined and self._accommodation.usual:
+            return False
+        if failure.declined and self._takes_some_case():
+            self._gap(f"dtype {self.space.dtype}", failure.reason)
+            return True
+        if failure.mentions_a_gpu:
+            raise CannotVerify(
+                f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors; allocate on an input's "
+                f"device, not on 'cuda': {failure.reason}"
+            )
+        if failure.cause is Cause.UNSUPPORTED:
+            self._gap(f"dtype {self.space.dtype}", failure.reason)
+        return failure.cause is Cause.UNSUPPORTED
 
     def visit(self, choice: Choice) -> float:
-        """Checks one choice. Returns the largest share of a budget that it used."""
-        case, vast = self.space.case(choice), FAR in choice.values() or choice.get("huge")
-        try:
-            outcome = self._judge(case)
-        except (MemoryError, RuntimeError) as error:
-            if not vast or not (isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)):
-                raise
-            self._gap("offsets past 2**31", "there is not enough memory for the case")
+        """Checks one choice, or its stand-in if the target declines it. Returns the largest share of a budget used."""
+        self._visited.append(case := self.space.case(choice))
+        outcome = self._outcome(choice)
+        failure = outcome.failure if outcome and not case.may_refuse else None
+        if outcome and failure and failure.declined:
+            if stand_in := self._accommodation.instead_of(choice):
+                self._declined(choice, failure, stand_in)
+                self._take(choice, replace(outcome, problems=_without_crash(outcome.problems)))
+                choice, outcome = stand_in.choice, self._outcome(stand_in.choice)
+            elif failure.cause is Cause.UNSUPPORTED:
+                self.refused += 1
+                self._gap(failure.reason, "the target says that it is not implemented")
+                outcome = replace(outcome, problems=_without_crash(outcome.problems))
+        if outcome is None:
             return 0.0
-        finally:
-            if vast and not self.judge.device.lost():
-                torch.cuda.empty_cache()
-        if outcome.error and outcome.problems and refusals.is_deliberate(outcome.error):
-            if plain := self._without_refused_layouts(choice, outcome.error):
-                return self.visit(plain)
-            if isinstance(outcome.error, NotImplementedError):
-                self._gap(refusals.reason(outcome.error), "the target says that it is not implemented")
-                outcome.problems = [problem for problem in outcome.problems if problem.kind != "crash"]
-        self._record(outcome)
-        for problem in outcome.problems:
-            self._report(choice, problem)
+        self._take(choice, outcome)
         return max((row.budget_used for row in outcome.rows), default=0.0)
 
-    def visit_captured(self, case: Case) -> None:
-        """Real tensors are reported as they are."""
-        outcome = self._judge(case)
-        self._record(outcome)
-        self.run.findings += [finding(self.judge, case, problem) for problem in outcome.problems]
+    def _outcome(self, choice: Choice) -> Outcome | None:
+        is_vast = FAR in choice.values() or choice.get("huge")
+        try:
+            outcome = self._trials.of_choice(self.space, choice)
+        except (MemoryError, RuntimeError) as error:
+            if not is_vast or not (isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)):
+                raise
+            self._gap("offsets past 2**31", "there is not enough memory for the case")
+            return None
+        finally:
+            if is_vast and not self.judge.device.lost():
+                torch.cuda.empty_cache()
+        self._avoided += outcome is None
+        return outcome
 
-    def _record(self, outcome: Outcome) -> None:
+    def _declined(self, choice: Choice, failure: Failure, stand_in: StandIn) -> None:
+        self.refused += 1
+        kinds = [self.space.axes[name].kind for name in stand_in.declined]
+        if "size" in kinds:
+            self._declined_sizes.append(failure)
+        for name, kind in zip(stand_in.declined, kinds, strict=True):
+            # Each layout and option is also tried alone, so naming those is enough.
+            if kind != "size" and kinds.count(kind) == 1 and (kind == "option" or len(kinds) == 1):
+                self._gap(f"{name} {choice[name]}", failure.reason)
+
+    def _record(self, case: Case, outcome: Outcome) -> list[Problem]:
+        """Adds what a case measured to the run, once. Returns the problems that are still to be reported."""
+        if case.digest() in self._recorded or outcome.fatal:
+            return []
+        self._recorded.add(case.digest())
+        if not (outcome.failure and outcome.failure.declined):
+            self._ran.append(case)
         for row in outcome.rows:
             self.run.add_row(row)
         for output in outcome.without_backward:
             self._gap("backward", f"`{output}` has no grad_fn")
+        if outcome.failure and outcome.failure.cause is Cause.NO_GPU and not case.may_refuse:
+            self._gap("some cases", f"PyTorch needs a GPU for them: {outcome.failure.reason}", blocking=True)
+            return _without_crash(outcome.problems)
+        return outcome.problems
 
-    def _report(self, choice: Choice, problem: Problem) -> None:
+    def _take(self, choice: Choice, outcome: Outcome) -> None:
+        for problem in self._record(self.space.case(choice), outcome):
+            self._report(choice, outcome, problem)
+
+    def visit_captured(self, case: Case) -> None:
+        """Real tensors are reported as they are, and have no stand-in."""
+        outcome = self._trials.of_case(case)
+        problems, failure = self._record(case, outcome), outcome.failure
+        if failure and failure.declined and (failure.cause is Cause.UNSUPPORTED or self._takes_some_case()):
+            self.refused += 1
+            self._gap("a captured call", f"the target declines it: {failure.reason}", blocking=True)
+            problems = _without_crash(problems)
+        self.run.findings += [finding(self.judge, case, problem, outcome=outcome) for problem in problems]
+
+    def _problems(self, choice: Choice) -> list[Problem]:
+        try:
+            outcome = self._trials.of_choice(self.space, choice)
+            if outcome and outcome.failure and outcome.failure.declined and self._accommodation.instead_of(choice):
+                return _without_crash(outcome.problems)
+        except CannotVerify:
+            return []
+        return outcome.problems if outcome and not outcome.fatal else []
+
+    def _report(self, choice: Choice, outcome: Outcome, problem: Problem) -> None:
         known = self._smallest[problem]
         if any(shrink.contains(self.space, choice, smallest) for smallest in known):
             return
         if len(known) < _MOST_SHRUNK and not choice.get("huge"):
             choice = shrink.shrink(self.space, choice, lambda simpler: problem in self._problems(simpler))
-            problem = next(each for each in self._problems(choice) if each == problem)
+            outcome = self._trials.of_case(self.space.case(choice))
+            problem = next(same for same in outcome.problems if same == problem)
         repeated = any(shrink.contains(self.space, choice, smallest, any_size=True) for smallest in known)
         known.append(choice)
         if repeated:
@@ -158,7 +182,30 @@ class Search:
         for smallest, earlier in self._told[problem]:  # a more general finding replaces its special cases
             if shrink.contains(self.space, smallest, choice, any_size=True) and earlier in self.run.findings:
                 self.run.findings.remove(earlier)
-        self.run.findings.append(
-            finding(self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice))
-        )
-        self._told[problem].append((choice, self.run.findings[-1]))
+        found = finding(self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice), outcome)
+        self.run.findings.append(found)
+        self._told[problem].append((choice, found))
+
+    def conclude(self) -> None:
+        """Says what the target's refusals and deaths have left out."""
+        visited, ran = self._visited, self._ran
+        if milder := ", ".join(map(str, self.space.stand_ins.values())):
+            self._gap("the harshest values", f"the budget sets no bound there, so {self.space.dtype} took {milder}")
+        if self._avoided:
+            self._gap("cases like the one that it died on", f"{self._avoided} of {len(visited)} were not run")
+        if declined := self._declined_sizes:
+            moved = f"{len(declined)} of {len(visited)} {self.space.dtype} cases were moved to sizes that it takes"
+            self._gap("some sizes", f"{moved}: {declined[0].reason}")
+        if not self.refused or not visited:
+            return
+        largest_ran, largest = (max((case.elements for case in cases), default=0) for cases in (ran, visited))
+        if (
+            _shapes(ran) < min(_FEWEST_SHAPES, _shapes(visited) / 2)
+            or len(ran) < _LEAST_SHARE * len(visited)
+            or largest_ran < min(SMALLEST_SAMPLE, largest / 2)
+        ):
+            left = f"{len(ran)} cases of {_shapes(ran)} shapes are left, with at most {largest_ran} elements"
+            advice = "declare the op with `sizes` that it takes"
+            self._gap(
+                "most cases", f"it declined {self.refused} of {len(visited)}, and {left}; {advice}", blocking=True
+            )

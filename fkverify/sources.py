@@ -46,9 +46,9 @@ def load(source: str) -> Any:
     try:
         _search(os.getcwd())
         module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-    except CannotVerify:
+    except (CannotVerify, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         raise CannotVerify(f"cannot import {where}: {type(error).__name__}: {error}") from error
     try:
         return functools.reduce(getattr, name.split("."), module)

@@ -7,7 +7,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fkverify.runs import Audited, Finding, Gap, Row, Run, Swept
+from fkverify.runs import NO_KERNEL, Audited, Finding, Gap, Row, Run, Swept
 
 
 def printable(text: str) -> str:
@@ -23,6 +23,21 @@ def percent(share: float) -> str:
     if 1 < share < 1.01:  # never "100%" for a failure
         return f"{max(share, 1.001):.1%}"
     return f"{share:.0%}" if share < 100 else "unbounded" if share == math.inf else f"{share:.2g}x"
+
+
+def share(part: float) -> str:
+    """Never "0%" for a little."""
+    return "0%" if not part else "<0.1%" if part < 0.001 else f"{part:.1%}" if part < 0.1 else f"{part:.0%}"
+
+
+def caught(row: Row) -> str:
+    """The smallest uniform relative error that would have failed."""
+    if row.worth is None:
+        return "-"
+    error = row.worth.caught
+    if error in (0, math.inf):
+        return "none" if error else "any"
+    return f"{100 * error:.2g}%" if 1e-3 <= error < 1 else f"{error:.2g}"
 
 
 def count(how_many: int, noun: str) -> str:
@@ -47,10 +62,12 @@ def rows(measured: Sequence[Row]) -> str:
             str(row.cases),
             *map(number, (row.max_ulp, row.p999_ulp, row.rms, row.bias)),
             percent(row.budget_used),
+            share(row.waived_share),
+            caught(row),
         ]
         for row in measured
     )
-    return table(header, list(figures), left=5)
+    return table((*header, "waived", "catches"), list(figures), left=5)
 
 
 def sweep_cells(each: Swept) -> list[str]:
@@ -129,6 +146,18 @@ def gaps(not_covered: Sequence[Gap]) -> list[str]:
     return [printable(line) for line in dict.fromkeys(lines)]
 
 
+def _within_budget(measured: Sequence[Row]) -> str:
+    """What was checked, what was not, and what the weakest row would have caught."""
+    checked, elements = sum(row.checked for row in measured), sum(row.elements for row in measured)
+    claim = f"{checked:,} elements are within budget"
+    if checked < elements:
+        claim += f" ({share(1 - checked / elements)} of all were waived)"
+    weakest = max(measured, key=lambda row: row.worth.caught if row.worth else 0)
+    if weakest.worth and 0 < weakest.worth.caught < math.inf:
+        claim += f"; a uniform error of {caught(weakest)} in any output would have been caught"
+    return claim
+
+
 def verdict(run: Run) -> str:
     if run.findings:
         return f"FAILED: {count(len(grouped(run.findings)), 'finding')}"
@@ -137,11 +166,14 @@ def verdict(run: Run) -> str:
     kernels = {(each.op, each.target, each.kernel) for each in run.audits}
     bounded = sum(each.budget_used is not None for each in run.sweeps)
     claims = [
-        f"{sum(row.elements for row in run.rows):,} elements are within budget" if run.rows else "",
+        _within_budget(run.rows) if run.rows else "",
         f"no fp64 is added to {count(len(kernels), 'kernel')}" if kernels else "",
         f"{count(bounded, 'sweep')} within bounds" if bounded else "",
     ]
-    return f"VERIFIED: {'; '.join(filter(None, claims))}" if any(claims) else "MEASURED: no limit was given"
+    line = f"VERIFIED: {'; '.join(filter(None, claims))}" if any(claims) else "MEASURED: no limit was given"
+    if without := dict.fromkeys(gap.target or gap.op for gap in run.not_covered if gap.what == NO_KERNEL):
+        line += f"; but {', '.join(without)} ran no Triton kernel, so this says nothing of one"
+    return printable(line)
 
 
 def summary(run: Run, path: str | None = None) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from fkverify import (
@@ -14,54 +16,110 @@ from fkverify import (
     devices,
     environment,
     fallbacks,
+    interleaving,
+    journal,
     ops,
     precompile,
     profiles,
-    schema,
     targets,
 )
-from fkverify import dtypes as dtype_names
 from fkverify.cases import Case
 from fkverify.errors import CannotVerify, EmulationUnsupported
-from fkverify.generate import Space
+from fkverify.findings import finding
 from fkverify.judge import Judge
-from fkverify.op import Op
+from fkverify.op import Choice, Op
+from fkverify.plan import Part, Plan, wanted_dtypes
 from fkverify.recording import PathLike, Progress, recorded
-from fkverify.runs import EMULATED, Check, Gap, Run
-from fkverify.search import DeviceLost, Search, finding
+from fkverify.refusals import Cause
+from fkverify.runs import Gap, Run
+from fkverify.search import Search
+from fkverify.trials import CannotGoOn, Trials
+
+_SEEDS = 1 << 24
 
 
-def _wanted_dtypes(op: Op, wanted: object) -> list[str]:
-    if wanted is None:
-        return list(op.dtypes)
-    given = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
-    names = list(dict.fromkeys(map(dtype_names.parse, given)))
-    for name in names:
-        if name not in op.dtypes:
-            raise CannotVerify(schema.unknown(f"dtype of {op.name}", name, op.dtypes))
-    return names
+class _Checker:
+    """Takes a plan through its cases, into a run."""
 
+    def __init__(self, plan: Plan, run: Run, progress: Progress) -> None:
+        self.plan, self.judge, self.run, self.progress = plan, plan.judge, run, progress
+        self.trials = Trials(plan.judge, run)
 
-def _search(search: Search, choices: list[dict[str, Any]], progress: Progress) -> None:
-    space = search.space
-    total, done = len(choices) + space.profile.searched, 0
+    def gap(self, what: str, reason: str, **where: Any) -> None:
+        self.run.add_gap(Gap(self.judge.op.name, self.judge.target.name, what, reason, **where))
 
-    def visit(choice: dict[str, Any]) -> float:
-        nonlocal done
-        progress(f"{space.op.name} {space.dtype}", done := done + 1, total)
-        return search.visit(choice)
+    @contextlib.contextmanager
+    def emulating(self, dtype: str) -> Iterator[None]:
+        """What emulation lacks costs one dtype. Each starts with a fresh order of programs, so that it stands alone."""
+        try:
+            with self.judge.device.active():
+                yield
+        except EmulationUnsupported as error:
+            self.gap(f"dtype {dtype}", str(error), dtype=dtype, device=self.judge.device.label, blocking=True)
 
-    if not search.refuses_dtype():
-        for choice in choices:
+    def taken_dtypes(self) -> list[str]:
+        taken = []
+        for dtype in self.plan.dtypes:
+            with self.emulating(dtype):
+                if (
+                    self.plan.captured
+                    or not Search(self.judge, self.plan.space(dtype), self.run, self.trials).refuses_dtype()
+                ):
+                    taken.append(dtype)
+        return taken
+
+    def search(self, part: Part, search: Search) -> None:
+        space, done = part.space, 0
+        searched = 0 if part.captured else space.profile.searched
+
+        def step() -> None:
+            nonlocal done
+            done += 1
+            self.progress(f"{space.op.name} {space.dtype}", done, len(part.choices) + len(part.captured) + searched)
+
+        def visit(choice: Choice) -> float:
+            step()
+            return search.visit(choice)
+
+        for case in part.captured:
+            step()
+            search.visit_captured(case)
+        for choice in part.choices:
             visit(choice)
-        if space.profile.searched:
-            space.explore(space.profile.searched, visit)
+        if part.choices and self.plan.shard == 0:
+            self.run.findings += interleaving.findings(self.judge, space, self.trials)
+        if part.choices and searched:
+            space.explore(searched, lambda choice: visit(space.tempered(choice)))
+        search.conclude()
 
-
-def _search_captured(search: Search, cases: list[Case], progress: Progress) -> None:
-    for done, case in enumerate(cases, 1):
-        progress(f"{case.op} {case.dtype}", done, len(cases))
-        search.visit_captured(case)
+    def check_all(self) -> None:
+        op, target, device = self.judge.op, self.judge.target, self.judge.device
+        for option in op.options:
+            if option not in target.options:
+                self.gap(f"option {option}", "the target's signature does not name it")
+        if unable := op.why_not_runnable(target.source, has_gpu=not device.emulated):
+            return self.gap("accuracy", f"not run: {unable}", device=device.label)
+        for what, reason in op.untried.items():
+            self.gap(what, reason)
+        try:
+            taken = self.taken_dtypes()
+            parts = [self.plan.part(dtype, taken) for dtype in self.plan.dtypes]
+            if not device.emulated:
+                small = (part.space.case(one) for part in parts for one in part.choices if not one.get("large"))
+                precompile.for_this_gpu(op, target, small)
+            for part in parts:
+                self.run.checks.append(planned := self.plan.record(part))
+                refused = planned.cases
+                if planned.dtype in taken:
+                    search = Search(self.judge, part.space, self.run, self.trials)
+                    with self.emulating(planned.dtype):
+                        self.search(part, search)
+                    refused = search.refused
+                self.run.checks[-1] = replace(planned, refused=refused)
+        except CannotGoOn as stop:
+            if not self.run.checks:  # a replay needs one
+                self.run.checks.append(self.plan.record(Part(self.plan.space(self.plan.dtypes[0]))))
+            self.gap("the remaining cases", str(stop), device=device.label, blocking=True)
 
 
 def check(
@@ -84,79 +142,74 @@ def check(
     or several. With `shard=(i, n)` only every n-th case runs. `inputs` is a file of real tensors (see `capture`) to
     check on instead of generated cases. Bad usage raises `CannotVerify`.
     """
-    declared, where = ops.load(op), devices.load(device)
-    effort, names = profiles.load(profile or context.profile or profiles.DEFAULT), _wanted_dtypes(declared, dtypes)
-    if seed is None:
-        seed = secrets.randbelow(1 << 24) if effort.searched else 0
-    if seed < 0 or not 0 <= shard[0] < shard[1]:
-        raise CannotVerify(f"the seed must be 0 or more, and a shard (i, n) have 0 <= i < n; got {seed} and {shard}")
-    run = Run(environment={**environment.describe(where.label), "profile": effort.name, "seed": seed})
+    run = Run()
+    with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
+        where, effort = devices.load(device), profiles.load(profile or context.profile or profiles.DEFAULT)
+        if seed is None:
+            seed = journal.current().once("seed", lambda: secrets.randbelow(_SEEDS)) if effort.searched else 0
+        if seed < 0 or not 0 <= shard[0] < shard[1]:
+            raise CannotVerify(
+                f"the seed must be 0 or more, and a shard (i, n) have 0 <= i < n; got {seed} and {shard}"
+            )
+        run.environment = {**environment.describe(where.label), "profile": effort.name, "seed": seed}
 
-    with where.active(), captures.read_once():
-        kernel = targets.load(declared, target)
-        judge = Judge(declared, kernel, budgets.load(budget or ("ours" if kernel.ours else "strict")), where)
-        subject = declared.name, kernel.name
-        for option in declared.options:
-            if option not in kernel.options:
-                run.add_gap(Gap(*subject, f"option {option}", "the target's signature does not name it"))
-        unable = declared.why_not_runnable(kernel.source, where.label != EMULATED)
-        real = (
-            []
-            if inputs is None
-            else captures.cases(declared, inputs, None if dtypes is None else names, kernel.options)
+        # The op's file may import the kernels, and they may ask for a GPU.
+        stack.enter_context(where.active())
+        stack.enter_context(captures.read_once())
+        declared = ops.load(op)
+        names, kernel = wanted_dtypes(declared, dtypes), targets.load(declared, target)
+        limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
+        limits.require_selectors_known(declared.name, declared.results, ops.NAMES)
+        captured = []
+        if inputs is not None:
+            captured = captures.cases(declared, inputs, None if dtypes is None else names, kernel.options)
+            names = list(dict.fromkeys(case.dtype for case in captured))
+        elif dtypes is None:
+            names = list(declared.target_dtypes.get(kernel.source, names))
+        plan = Plan(
+            judge=Judge(declared, kernel, limits, where),
+            op_source=op if isinstance(op, str) else declared.source,
+            profile=effort,
+            seed=seed,
+            shard=shard[0],
+            shards=shard[1],
+            dtypes=names,
+            captured=captured,
         )
-        if real or dtypes is None:
-            names = list(dict.fromkeys(case.dtype for case in real)) or [
-                *declared.target_dtypes.get(kernel.source, names)
-            ]
-        with recorded(run, json) as checkpoint, fallbacks.noticed(run, *subject, kernel.function, where):
 
-            def step(what: str, done: int, total: int) -> None:
-                checkpoint()
-                progress(what, done, total)
+        def step(what: str, done: int, total: int) -> None:
+            checkpoint()
+            journal.current().keep(run)
+            progress(what, done, total)
 
-            spaces = (Space(declared, kernel.options, dtype, effort, seed, where.label != EMULATED) for dtype in names)
-            plans = {
-                each.dtype: (each, [] if real or unable else each.choices()[shard[0] :: shard[1]]) for each in spaces
-            }
-            if where.label != EMULATED:
-                small = (each.case(one) for each, chosen in plans.values() for one in chosen if not one.get("large"))
-                precompile.for_this_gpu(declared, kernel, small)
-            for dtype in names:
-                if unable:
-                    run.add_gap(Gap(*subject, "accuracy", f"not run: {unable}", device=where.label))
-                    continue
-                space, choices = plans[dtype]
-                captured = [case for case in real if case.dtype == dtype][shard[0] :: shard[1]]
-                digests = [case.digest() for case in (*map(space.case, choices), *captured)]
-                sources = op if isinstance(op, str) else declared.source, kernel.source, judge.budget.name
-                run.checks.append(
-                    Check(
-                        *subject,
-                        dtype,
-                        where.label,
-                        *sources,
-                        effort.name,
-                        seed,
-                        *shard,
-                        len(digests),
-                        sum(digests) % 2**48,
-                    )
-                )
-                try:
-                    with where.active():  # a fresh order of programs, so that each dtype's results stand alone
-                        search = Search(judge, space, run)
-                        if real:
-                            _search_captured(search, captured, step)
-                        else:
-                            _search(search, choices, step)
-                except EmulationUnsupported as error:
-                    run.add_gap(Gap(*subject, f"dtype {dtype}", str(error), dtype, where.label, blocking=True))
-                except DeviceLost:
-                    reason = "the crash left the GPU unusable for this process"
-                    run.add_gap(Gap(*subject, "the remaining cases", reason, dtype, where.label, blocking=True))
-                    break
+        with fallbacks.noticed(run, declared.name, kernel.name, kernel.function, where):
+            _Checker(plan, run, step).check_all()
     return run
+
+
+def _cases_to_replay(stored: Run, only: str | None) -> dict[tuple[str, str], dict[int, Case]]:
+    """By op and target, and then by digest."""
+    failed = [(found.id, found.op, found.target, found.case) for found in stored.findings if found.case]
+    worst = [(row.id, row.op, row.target, row.worst.case) for row in stored.rows if row.worst and row.worst.case]
+    chosen = (failed or worst) if only is None else [entry for entry in failed + worst if entry[0] == only]
+    if not chosen:
+        raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")
+    cases: dict[tuple[str, str], dict[int, Case]] = defaultdict(dict)
+    for _, op_name, target_name, case in chosen:
+        cases[op_name, target_name].setdefault(case.digest(), case)
+    return cases
+
+
+def _replay_case(judge: Judge, case: Case, run: Run) -> None:
+    outcome = judge(case)
+    if outcome.failure and outcome.failure.cause is Cause.NO_GPU:
+        reason = f"PyTorch needs a GPU for them: {outcome.failure.reason}"
+        run.add_gap(Gap(judge.op.name, judge.target.name, "some cases", reason, case.dtype, blocking=True))
+    else:
+        run.findings += [finding(judge, case, problem, outcome=outcome) for problem in outcome.problems]
+    for row in outcome.rows:
+        run.add_row(row)
+    journal.current().keep(run)
 
 
 def replay(
@@ -172,32 +225,20 @@ def replay(
 
     `only` is the id of one finding or row. This imports the code that the run names.
     """
-    stored, where = run if isinstance(run, Run) else Run.load(run), devices.load(device)
-    failed = [(each.id, each.op, each.target, each.case) for each in stored.findings if each.case]
-    worst = [(row.id, row.op, row.target, row.worst.case) for row in stored.rows if row.worst and row.worst.case]
-    chosen = (failed or worst) if only is None else [each for each in failed + worst if each[0] == only]
-    if not chosen:
-        raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")
-
-    cases: dict[tuple[str, str], dict[int, Case]] = defaultdict(dict)
-    for _, op_name, target_name, case in chosen:
-        cases[op_name, target_name].setdefault(case.digest(), case)
-
-    again = Run(environment=dict(environment.describe(where.label)))
-    with where.active(), captures.read_once(), recorded(again, json):
+    stored, again = run if isinstance(run, Run) else Run.load(run), Run()  # `json` may be that very file
+    cases = _cases_to_replay(stored, only)
+    with recorded(again, json), captures.read_once(), (where := devices.load(device)).active():
+        again.environment = dict(environment.describe(where.label))
         for (op_name, target_name), distinct in cases.items():
-            asked = next((each for each in stored.checks if (each.op, each.target) == (op_name, target_name)), None)
+            asked = next((one for one in stored.checks if (one.op, one.target) == (op_name, target_name)), None)
             if asked is None or not (target or asked.target_source):
                 raise CannotVerify(f"the run does not say where to import {target_name} from: give --target")
             op = ops.load(asked.op_source)
-            kernel = targets.load(op, target or asked.target_source)
-            judge = Judge(op, kernel, budgets.load(budget or asked.budget), where)
+            kernel, limits = targets.load(op, target or asked.target_source), budgets.load(budget or asked.budget)
+            limits.require_selectors_known(op.name, op.results, ops.NAMES)
             with fallbacks.noticed(again, op.name, kernel.name, kernel.function, where):
                 for case in distinct.values():
-                    outcome = judge(case)
-                    again.findings += [finding(judge, case, problem) for problem in outcome.problems]
-                    for row in outcome.rows:
-                        again.add_row(row)
+                    _replay_case(Judge(op, kernel, limits, where), case, again)
                     if where.lost():
                         return again
     return again

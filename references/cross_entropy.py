@@ -198,7 +198,7 @@ def evaluate(
                 value, scale = value.zero_(), scale.fill_(math.inf)
             # 0 * NaN: an ignored row that holds a NaN may have a NaN gradient, as it has in torch.
             spoiled = ~kept & ~part.lse.isfinite() & arithmetic.plain
-            yield Piece("d_logits", where, Exact(value, scale, part.z - part.top, spoiled))
+            yield Piece("d_logits", where, Exact(value, scale, part.z - part.top, spoiled | scale.isinf()))
 
     loss, scale, z_loss, z_scale, largest = torch.cat(columns).unbind(1)
     if reduction == "none":
@@ -211,7 +211,7 @@ def evaluate(
     if undefined:
         value, scale = value.zero_(), scale.fill_(math.inf)
     nan_allowed = torch.tensor(reduction == "mean" and not count and arithmetic.plain, device=logits.device)
-    yield Piece("loss", (), Exact(value, scale, nan_allowed=nan_allowed))
+    yield Piece("loss", (), Exact(value, scale, nan_allowed=nan_allowed | scale.isinf()))
 
 
 def twin(

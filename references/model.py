@@ -25,12 +25,15 @@ Index = tuple[slice, ...]
 
 
 class Exact(NamedTuple):
-    """An output's unrounded value and its scale. An infinite scale waives the bound on that element."""
+    """An output's unrounded value and its scale. An infinite scale waives the bound on that element.
+
+    A waiver admits a NaN or an infinity too, unless `nan_allowed` is given and is false for the element.
+    """
 
     value: Tensor
     scale: Tensor
     against: Tensor | None = None  # the input along which a report plots the error
-    nan_allowed: Tensor | None = None  # where the op's definition lets a target answer NaN
+    nan_allowed: Tensor | None = None  # where a target may answer NaN
 
 
 class Piece(NamedTuple):

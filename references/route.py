@@ -127,9 +127,15 @@ class _Scores:
 
 
 def _settled(value: Tensor, scale: Tensor, rows: _Scores, against: Tensor) -> Exact:
-    """A weight that comes from a NaN must be one. With infinite logits, limits and IEEE arithmetic disagree."""
+    """A weight that comes from a NaN must be one. With infinite logits, limits and IEEE arithmetic disagree.
+
+    Where all chosen scores underflow, the bound is waived. But a softmax over the chosen logits is an ordinary number
+    there, so only eager steps may answer 0 / 0.
+    """
     open_ended = value.isnan() & ~rows.x.isnan().any(1, keepdim=True)
-    return Exact(value.masked_fill(open_ended, 0.0), scale.masked_fill(rows.undefined | open_ended, math.inf), against)
+    undefined = rows.undefined | open_ended
+    nan_allowed = None if rows.arithmetic.step else undefined
+    return Exact(value.masked_fill(open_ended, 0.0), scale.masked_fill(undefined, math.inf), against, nan_allowed)
 
 
 def evaluate(

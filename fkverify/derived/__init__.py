@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,21 @@ from torch import Tensor
 
 from fkverify import dtypes as dtype_names
 from fkverify import regimes, schema
-from fkverify.cases import Case, Recipe
+from fkverify.cases import MOST_ELEMENTS, Case, Recipe
+from fkverify.derived import values as derived_values
 from fkverify.derived.bounds import Bounds, wide
+from fkverify.derived.coverage import Coverage
 from fkverify.errors import CannotVerify
 from fkverify.op import Axis, Call, Choice, Draft, Op
 from fkverify.references.model import Exact, Piece, Wrong
 from fkverify.regimes import Array
 
-_OUTER = Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 129, 257), usual=7)
-_INNER = Axis("size", (1, 2, 3, 7, 16, 31, 64, 65, 128, 129, 255, 431, 1024, 1025, 2049, 4096, 7168, 14336), usual=65)
-_VALUES = ("normal", "ties", "large", "offset", "tiny", "subnormal", "wide", "whole range")
+_OUTER = Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 129, 257), usual=7, any_size=True)
+_WIDTHS = (1, 2, 3, 7, 16, 31, 64, 65, 128, 129, 255, 431, 1024, 1025, 2049, 4096, 7168, 14336)
+_INNER = Axis("size", _WIDTHS, usual=65, any_size=True)
+# Products of four inputs of this size fit fp32. So a step that overflows is an `exp` or a division by what underflowed,
+# and those have stable forms.
+_ORDINARY_INPUT = 2.0**31
 _DIMENSION = re.compile(r"(\d+)|(?:(\d+)\*)?([A-Za-z_]\w*)")
 Range = tuple[float, float] | Callable[[np.random.RandomState, Sequence[int]], Any]
 
@@ -55,6 +62,7 @@ class _Definition:
     dtypes: Mapping[str, str]
     outputs: Sequence[str] = ()
     differentiable: Sequence[str] = ()
+    _result_shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # by the inputs' shapes and options
 
     def call(self, tensors: Sequence[Tensor], options: Mapping[str, Any]) -> list[Tensor]:
         try:
@@ -102,9 +110,12 @@ class _Definition:
         return recipes, self.call(zeros, options)
 
     def draft(self, choice: Choice, dtype: str, most: int) -> Draft:
-        recipes, results = self.example(choice, dtype, most)
-        shapes = {name: list(result.shape) for name, result in zip(self.outputs, results, strict=True)}
-        return Draft(recipes, shapes, {name: choice[name] for name in self.options})
+        recipes, options = self._recipes(choice, dtype, most), {name: choice[name] for name in self.options}
+        key = repr(([each.shape for each in recipes.values()], options))
+        if key not in self._result_shapes:
+            results = self.example(choice, "fp32", most)[1]
+            self._result_shapes[key] = {name: [*each.shape] for name, each in zip(self.outputs, results, strict=True)}
+        return Draft(recipes, self._result_shapes[key], options)
 
     def _fill_one(self, name: str, recipe: Recipe, rng: np.random.RandomState) -> Array:
         if name in self.integers:
@@ -114,17 +125,7 @@ class _Definition:
             return np.broadcast_to(
                 given(rng, recipe.shape) if callable(given) else rng.uniform(*given, recipe.shape), recipe.shape
             )
-        if (
-            recipe.values == "offset"
-        ):  # one large mean a row, which a one-pass variance or a softmax with no maximum loses
-            return rng.standard_normal(recipe.shape) + regimes.spread(
-                rng, [*recipe.shape[:-1], 1][: len(recipe.shape)], 16, 2048
-            )
-        return (
-            regimes.spread(rng, recipe.shape, 2.0**-10, 32)
-            if recipe.values == "wide"
-            else regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype)
-        )
+        return derived_values.draw(recipe, rng)
 
     def fill(self, case: Case, rng: np.random.RandomState) -> dict[str, Array]:
         return {name: self._fill_one(name, recipe, rng) for name, recipe in case.tensors.items()}
@@ -133,23 +134,42 @@ class _Definition:
         tensors = wide({name: call.arguments[name] for name in self.shapes})
         leaves = [tensors[name].requires_grad_() for name in self.differentiable if call.upstream]
         upstream, options = wide(call.upstream), {name: call.arguments[name] for name in self.options}
-        with torch.enable_grad(), Bounds(call.arithmetic) as bounds:
+        with torch.enable_grad(), _float64_by_default(), Bounds(call.arithmetic) as bounds:
             results = dict(zip(self.outputs, self.call(list(tensors.values()), options), strict=True))
             if sent := [name for name, result in results.items() if result.requires_grad]:
                 gradients = torch.autograd.grad(
                     [results[name] for name in sent], leaves, [upstream[name] for name in sent], materialize_grads=True
                 )
                 results |= {f"d_{name}": each for name, each in zip(self.differentiable, gradients, strict=True)}
-        first = next(iter(tensors.values())).detach()
+        first, inputs = next(iter(tensors.values())).detach(), [each.detach().double() for each in tensors.values()]
+        has_nan = any(each.isnan().any() for each in inputs)
+        is_ordinary = not any(((each.abs() > _ORDINARY_INPUT) & each.isfinite()).any() for each in inputs)
         for name, result in results.items():
-            if result.is_floating_point():
-                # A NaN from finite inputs is the plain formula's, such as 0 / 0, and a kernel may do better.
-                value, scale = result.detach(), bounds.of(result).masked_fill(result.isnan(), math.inf)
-                if not any(each.isnan().any() for each in tensors.values()):
-                    value = value.masked_fill(value.isnan(), 0.0)
-                yield Piece(name, (), Exact(value, scale, first.double() if first.shape == result.shape else None))
-            elif name in call.results and (wrong := (call.results[name] != result).nonzero()).numel():
-                yield Wrong(name, f"{len(wrong)} of {result.numel()} elements differ, first at {wrong[0].tolist()}")
+            value, scale = result.detach(), bounds.of(result)
+            against = first.double() if first.shape == result.shape else None
+            if not result.is_floating_point():
+                yield Piece(name, (), Exact(value, scale, against))
+                continue
+            value = value.double()
+            # A NaN from finite inputs is the plain formula's, such as 0 / 0, and a kernel may do better.
+            scale.masked_fill_(value.isnan(), math.inf)
+            nan_allowed = None
+            if is_ordinary and not call.arithmetic.step:
+                largest = min(_ORDINARY_INPUT, torch.finfo(call.arithmetic.storage).max / 2)
+                nan_allowed = scale.isinf() & ~(value.abs() < largest)
+            value = value if has_nan else value.masked_fill(value.isnan(), 0.0)
+            yield Piece(name, (), Exact(value, scale, against, nan_allowed))
+
+
+@contextlib.contextmanager
+def _float64_by_default() -> Iterator[None]:
+    """For what a reference makes itself, such as `torch.zeros(n)` and `torch.arange(n) / n`."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 def from_reference(
@@ -188,7 +208,7 @@ def from_reference(
         raise CannotVerify(f"a size cannot be called {clash.pop()!r}")
     axes = {size: _INNER if size in inner else _OUTER for size in names}
     axes |= {size: Axis("size", sorted(given), usual=given[0]) for size, given in sizes.items()}
-    axes |= {"values": Axis("values", _VALUES)}
+    axes |= {"values": derived_values.AXIS}
     # A target that does not name an option is taken to use the reference's default, so that one goes first.
     defaults = {
         each: parameters[each].default for each in options if parameters[each].default is not inspect.Parameter.empty
@@ -200,21 +220,26 @@ def from_reference(
     fixed = {each: dtype_names.parse(dtype) for each, dtype in (dtypes or {}).items()}
     definition = _Definition(name, function, dimensions, axes, tuple(options), values, integers, fixed)
     usual = {each: axis.base for each, axis in axes.items()}
-    examples = {dtype: definition.example(usual, dtype, 1 << 16)[1] for dtype in dtype_names.FLOATS}
-    count = len(examples["fp32"])
+
+    @functools.cache
+    def example(dtype: str) -> list[Tensor]:
+        """Only in the dtypes that are asked for: a mask of -1e30 is an error in fp16."""
+        return definition.example(usual, dtype, 1 << 16)[1]
+
+    count = len(example("fp32"))
     definition.outputs = outputs = tuple(outputs or (["out"] if count == 1 else [f"out{at}" for at in range(count)]))
     if len(set(outputs) - set(dimensions)) != count:
         raise CannotVerify(
             f"the reference of {name} returns {count} tensors, and needs that many new names in `outputs`"
         )
-    kinds = {
-        (output, dtype): dtype_names.short_name(results[at].dtype)
-        for dtype, results in examples.items()
-        for at, output in enumerate(outputs)
-    }
     discrete = tuple(
-        output for output, result in zip(outputs, examples["fp32"], strict=True) if not result.is_floating_point()
+        output for output, result in zip(outputs, example("fp32"), strict=True) if not result.is_floating_point()
     )
+
+    def output_dtypes(output: str, dtype: str) -> tuple[str, ...]:
+        own = dtype_names.short_name(example(dtype)[outputs.index(output)].dtype)
+        return ("int64", "int32", own) if output in discrete else (own,)
+
     definition.differentiable = (
         [each for each in dimensions if each not in integers] if differentiable is None else differentiable
     )
@@ -231,6 +256,12 @@ def from_reference(
             for size in names
         }
 
+    def alone(pins: Choice) -> dict[str, list[Any]]:
+        return {axis: [value] for axis, value in pins.items()}
+
+    coverage = Coverage(axes, lambda choice: definition.example(choice, "fp32", MOST_ELEMENTS))
+    past_options = [alone({**pins, "large": True}) for pins in coverage.past_options()]
+    many_rows = list(coverage.many_rows())
     return Op(
         name=name,
         inputs=tuple(dimensions),
@@ -242,14 +273,14 @@ def from_reference(
         draft=definition.draft,
         fill=definition.fill,
         reference=definition.reference,
-        output_dtypes=lambda output, dtype: (
-            ("int64", "int32", kinds[output, dtype]) if output in discrete else (kinds[output, dtype],)
-        ),
+        output_dtypes=output_dtypes,
         crossings=[
-            {"values": _VALUES[1:], **{size: [value] for size, value in nearest(last=1025, second=3, rest=2).items()}}
+            {"values": derived_values.REGIMES[1:], **alone(nearest(last=1025, second=3, rest=2))},
+            *past_options,
         ],
         samples=[nearest(last=255 if len(names) > 1 else 4096, second=64, rest=3)],
-        large=[nearest(last=4096, second=64, rest=2)],
+        large=[nearest(last=4096, second=64, rest=2), *many_rows],
         targets={"torch": function},
         home=home,
+        untried=coverage.untried,
     )

@@ -9,7 +9,7 @@ import torch
 
 from fkverify import regimes
 from fkverify.cases import Case, Recipe
-from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
 from fkverify.references import cross_entropy as reference
 from fkverify.references.model import Piece
 from fkverify.regimes import Array
@@ -110,8 +110,8 @@ OP = Op(
     },
     tensor_options=("weight",),
     axes={
-        "rows": Axis("size", (1, 0, 2, 3, 7, 33, 129, 256, 2053), usual=7),
-        "classes": Axis("size", sorted(_EDGES + _VOCABULARIES), usual=257),
+        "rows": Axis("size", (1, 0, 2, 3, 7, 33, 129, 256, 2053), usual=7, any_size=True),
+        "classes": Axis("size", sorted(_EDGES + _VOCABULARIES), usual=257, any_size=True),
         "values": Axis("values", _VALUES),
         "targets": Axis("values", ("random", "first", "last")),
         "weight": Axis("option", (None, "positive", "with zeros")),
@@ -139,6 +139,7 @@ OP = Op(
     large=[
         {"rows": 256, "classes": 32000, "d_loss": "loss scale"},
         {"rows": 8, "classes": 128256, "reduction": "none"},
+        {"rows": MANY_ROWS, "classes": 8, "reduction": "none"},
     ],
     targets={
         "triton": "fkverify.targets.ours:cross_entropy_triton",

@@ -9,7 +9,7 @@ import torch
 
 from fkverify import regimes
 from fkverify.cases import Case, Recipe
-from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
 from fkverify.references import route as reference
 from fkverify.references.model import Piece, Wrong
 from fkverify.regimes import Array
@@ -88,7 +88,7 @@ OP = Op(
     options={"top_k": 1, "scoring": "softmax", "renormalize": True, "bias": None},
     tensor_options=("bias",),
     axes={
-        "tokens": Axis("size", (1, 0, 2, 7, 33, 129), usual=7),
+        "tokens": Axis("size", (1, 0, 2, 7, 33, 129), usual=7, any_size=True),
         "experts": Axis("size", (1, 2, 3, 8, 33, 60, 64, 65, 128, 160, 256, 257, 384, 1025), usual=33),
         "values": Axis("values", _VALUES),
         "top_k": Axis("option", (1, 2, 3, 6, 8, 33), usual=3),
@@ -107,7 +107,7 @@ OP = Op(
         {"bias": ("small",), "bias layout": ("stepped", "expanded")},
     ],
     samples=[{**_SAMPLE, "renormalize": False}, {**_SAMPLE, "scoring": "sigmoid", "bias": "small"}],
-    large=[{"tokens": 512, "experts": 256, "top_k": 8}],
+    large=[{"tokens": 512, "experts": 256, "top_k": 8}, {"tokens": MANY_ROWS, "experts": 8}],
     targets={
         "triton": "fkverify.kernels.router:route",
         "torch": "fkverify.targets.pytorch:route",

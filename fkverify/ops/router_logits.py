@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fkverify.cases import Recipe
-from fkverify.op import Axis, Choice, Draft, Op
+from fkverify.op import MANY_ROWS, Axis, Choice, Draft, Op
 from fkverify.ops import _matrices
 from fkverify.references import router_logits as reference
 
@@ -26,7 +26,7 @@ OP = Op(
     differentiable=("hidden", "weight"),
     options={},
     axes={
-        "tokens": Axis("size", (1, 0, 2, 3, 4, 5, 8, 9, 16, 17, 64, 65, 129, 257), usual=17),
+        "tokens": Axis("size", (1, 0, 2, 3, 4, 5, 8, 9, 16, 17, 64, 65, 129, 257), usual=17, any_size=True),
         "experts": Axis("size", (1, 0, 2, 3, 8, 10, 33, 60, 64, 128, 160, 257), usual=10),
         "hidden size": Axis("size", (1, 0, 2, 7, 8, 31, 64, 72, 255, 520, 1025, 2880, 4096, 6144, 7168), usual=72),
         "values": Axis("values", _matrices.VALUES),
@@ -52,7 +52,11 @@ OP = Op(
         {"tokens": 64, "experts": 64, "hidden size": 256},
         {"tokens": 32, "experts": 32, "hidden size": 6144},
     ],
-    large=[{"tokens": 17, "experts": 128, "hidden size": 6144}, {"tokens": 4, "experts": 128, "hidden size": 6144}],
+    large=[
+        {"tokens": 17, "experts": 128, "hidden size": 6144},
+        {"tokens": 4, "experts": 128, "hidden size": 6144},
+        {"tokens": MANY_ROWS, "experts": 8, "hidden size": 8},
+    ],
     gpu_only=[{"tokens": tokens, "experts": 128, "hidden size": 6144} for tokens in (1000, 2100)]
     + [{"tokens": 16500, "experts": 130, "hidden size": 648, "values": values} for values in ("normal", "positive")],
     targets={

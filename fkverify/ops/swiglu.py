@@ -9,7 +9,7 @@ import torch
 
 from fkverify import regimes
 from fkverify.cases import Case, Recipe
-from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
 from fkverify.references import swiglu as reference
 from fkverify.references.model import Piece
 
@@ -58,8 +58,8 @@ OP = Op(
     differentiable=("gate", "up"),
     options={"gate_multiplier": 1.0, "down_multiplier": 1.0},
     axes={
-        "rows": Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 257), usual=7),
-        "columns": Axis("size", (1, 0, *sorted(_EDGES[1:] + _MODEL_WIDTHS)), usual=129),
+        "rows": Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 257), usual=7, any_size=True),
+        "columns": Axis("size", (1, 0, *sorted(_EDGES[1:] + _MODEL_WIDTHS)), usual=129, any_size=True),
         "rank": Axis("layout", (2, 1, 3, 4)),
         "values": Axis("values", _VALUES),
         "gate_multiplier": Axis("option", (1.0, 0.7, -1.3, 2.0, 37.1, 0.0)),
@@ -79,7 +79,7 @@ OP = Op(
         {"rows": 64, "columns": 512},
         {"rows": 64, "columns": 512, "gate_multiplier": 0.7, "down_multiplier": -1.7},
     ],
-    large=[{"rows": 64, "columns": 14336}],
+    large=[{"rows": 64, "columns": 14336}, {"rows": MANY_ROWS, "columns": 16}],
     targets={
         "triton": "fkverify.targets.ours:swiglu_triton",
         "cute": "fkverify.targets.ours:swiglu_cute",

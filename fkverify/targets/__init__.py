@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from fkverify import schema, sources
 from fkverify.errors import CannotVerify
 
 if TYPE_CHECKING:
+    from fkverify.cases import Case
     from fkverify.op import Op
 
 
@@ -21,6 +22,11 @@ class Target:
     function: Callable[..., Any]
     options: tuple[str, ...]  # those of the op that its signature names
     ours: bool = False
+
+    def bind(self, op: Op, case: Case, tensors: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments of a case's call."""
+        options = {name: tensors.get(name, case.options.get(name, op.options[name])) for name in self.options}
+        return tuple(tensors[name] for name in op.inputs), options
 
 
 def _named_options(op: Op, name: str, function: Callable[..., Any]) -> tuple[str, ...]:

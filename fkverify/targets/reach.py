@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from triton.runtime import KernelInterface
 
+from fkverify.hooks import activity
 from fkverify.hooks.names import used_by
 from fkverify.hooks.tensors import is_a_targets
 
@@ -30,19 +31,28 @@ def _parts(value: Any) -> list[Any]:
     return [value._init_fn] if isinstance(value, torch.library.CustomOpDef) else []
 
 
-def named_kernels(function: Any) -> list[str]:
-    """Those of the forward pass. One that is chosen or imported as the code runs is missed."""
-    found, seen, waiting = set(), dict[int, Any](), [function]
+def _reached(function: Any) -> list[Any]:
+    """What the code of the forward pass names. Whatever is chosen or imported as the code runs is missed."""
+    seen, waiting = dict[int, Any](), [function]
     while waiting:
         if id(value := waiting.pop()) not in seen:
             seen[id(value)] = value
-            if isinstance(value, KernelInterface):
-                while hasattr(value, "fn"):  # autotuners and heuristics wrap the kernel, and it its Python function
-                    value = value.fn
-                found.add(value.__name__)
-            else:
-                waiting += _parts(value)
-    return sorted(found)
+            waiting += _parts(value)
+    return list(seen.values())
+
+
+def named_kernels(function: Any) -> list[str]:
+    names = set()
+    for value in _reached(function):
+        if isinstance(value, KernelInterface):
+            while hasattr(value, "fn"):  # autotuners and heuristics wrap the kernel, and it its Python function
+                value = value.fn
+            names.add(value.__name__)
+    return sorted(names)
+
+
+def is_compiled(function: Any) -> bool:
+    return any(activity.is_compiled(value) for value in _reached(function) if callable(value))
 
 
 def why_unseen(function: Any) -> str | None:

@@ -1,0 +1,85 @@
+"""Notes which Triton kernels a target launches, on a GPU or in emulation."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+_INDUCTORS_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
+_NO_LIMIT = 1 << 20
+
+
+@dataclass
+class Activity:
+    launched: bool = False
+    # By autotuned kernel: for each of its configurations, whether it has given a result.
+    configurations: dict[str, list[bool]] = field(default_factory=dict)
+
+    def add(self, other: Activity) -> None:
+        self.launched |= other.launched
+        for kernel, ran in other.configurations.items():
+            before = self.configurations.get(kernel, [])
+            self.configurations[kernel] = [now or any(before[at : at + 1]) for at, now in enumerate(ran)]
+
+
+_observers: list[Activity] = []
+
+
+def report(activity: Activity) -> None:
+    """To every enclosing `observed` block."""
+    for observer in _observers:
+        observer.add(activity)
+
+
+def _launching(run: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        result = run(kernel, *args, **kwargs)
+        report(Activity(launched=not kwargs.get("warmup")))
+        return result
+
+    return noting
+
+
+def _tuning(run: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = run(tuner, *args, **kwargs)
+        ran = [config == tuner.best_config for config in tuner.configs]
+        report(Activity(configurations={tuner.base_fn.__name__: ran}))
+        return result
+
+    return noting
+
+
+@contextlib.contextmanager
+def observed() -> Iterator[Activity]:
+    """Enter it after emulation, which replaces the same methods."""
+    launchers = [JITFunction]
+    if _INDUCTORS_LAUNCHER in sys.modules:
+        launchers.append(sys.modules[_INDUCTORS_LAUNCHER].CachingAutotuner)
+    with contextlib.ExitStack() as stack:
+        for launcher in launchers:
+            stack.enter_context(mock.patch.object(launcher, "run", _launching(launcher.run)))
+        stack.enter_context(mock.patch.object(Autotuner, "run", _tuning(Autotuner.run)))
+        _observers.append(activity := Activity())
+        stack.callback(_observers.pop)
+        yield activity
+
+
+def is_compiled(value: object) -> bool:
+    """Whether it is what `torch.compile` made of a function or a module."""
+    names = getattr(value, "__dict__", {})
+    return "_torchdynamo_orig_callable" in names or "_orig_mod" in names.get("_modules", {})
+
+
+def recompiling_freely() -> contextlib.AbstractContextManager[Any]:
+    """Past its limit of recompilations Dynamo runs a function eagerly, and the wrong code would be checked."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return sys.modules["torch._dynamo"].config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT)

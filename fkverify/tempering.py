@@ -1,0 +1,53 @@
+"""Finds the value regimes that a budget cannot judge for an op, and the harshest form of each that it can.
+
+Attention on inputs of 1e30 has no bound at all, so no such case could fail. Only the reference runs here, on the CPU.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from fkverify import regimes
+from fkverify.budgets import Limit
+from fkverify.execution import materialise
+from fkverify.generate import Space
+from fkverify.inequality import Tolerance
+from fkverify.judge import Judge, reference_call
+from fkverify.op import Choice
+from fkverify.references.model import Piece
+
+_TOO_HARSH = 0.25  # the share of an output that is waived, from which a regime gets a stand-in
+_MILD_ENOUGH = 0.01  # at the usual size: longer rows have more chances to overflow
+
+
+def _waived_share(judge: Judge, space: Space, pins: Choice) -> float:
+    """Of the output that has most."""
+    op, case, dtype = space.op, space.case(space.usual(pins)), space.dtype
+    arithmetic = judge.budget.arithmetic(op.name, judge.target.name, op.outputs[0], dtype, dtype, judge.device.label)
+    limit = Limit(max_ulp=0.5, cond=1, rms=0, bias=0, arithmetic=arithmetic)
+    call = reference_call(op, case, materialise(op, case), arithmetic, bool(case.requires_grad), {})
+    waived, elements = Counter[str](), Counter[str]()
+    with torch.no_grad():
+        for piece in op.reference(call):
+            if isinstance(piece, Piece) and piece.exact.value.numel():
+                tolerance = Tolerance(piece.exact, regimes.torch_dtype(dtype), limit)
+                waived[piece.output] += int((tolerance.waived | tolerance.loose).sum())
+                elements[piece.output] += tolerance.exact.numel()
+    return max((waived[output] / count for output, count in elements.items()), default=0.0)
+
+
+def stand_ins(judge: Judge, space: Space) -> dict[tuple[str, Any], Any]:
+    """For `Space.stand_ins`. A regime that no milder form helps stays as it is, and its elements count as waived."""
+    found = {}
+    for name, axis in space.axes.items():
+        for harsh, milder in axis.milder.items():
+            if _waived_share(judge, space, {name: harsh}) < _TOO_HARSH:
+                continue
+            for mild in milder:
+                if _waived_share(judge, space, {name: mild}) <= _MILD_ENOUGH:
+                    found[name, harsh] = mild
+                    break
+    return found
