@@ -9,37 +9,59 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fkverify import context, schema
+from fkverify import context, examined, text
+from fkverify.errors import CannotSave, CannotVerify
+from fkverify.run_file import RunFile
 from fkverify.runs import Run
 
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]  # what is being checked, cases done, cases in all
-_CHECKPOINT_SECONDS = 10
+_CHECKPOINT_SECONDS = 10  # a write takes milliseconds, and a kill loses no more work than this
 
 
-def _is_stream(path: Path) -> bool:
-    return path.exists() and not path.is_file()
+def _checkpoints(run: Run, file: RunFile | None) -> Callable[[], None]:
+    saved_at, saved_findings = -math.inf, set[str]()
+
+    def checkpoint() -> None:
+        nonlocal saved_at, saved_findings
+        if file is None or file.is_stream:
+            return
+        findings = {finding.id for finding in run.findings}
+        if findings != saved_findings or time.monotonic() > saved_at + _CHECKPOINT_SECONDS:
+            with contextlib.suppress(CannotVerify):  # the work goes on, and the last write reports what is wrong
+                file.write(run)
+            saved_at, saved_findings = time.monotonic(), findings
+
+    return checkpoint
+
+
+def _save(run: Run, file: RunFile) -> None:
+    try:
+        file.write(run)
+    except CannotVerify as error:
+        if run.complete or run.findings:  # otherwise what stopped the run is the better thing to tell
+            raise CannotSave(f"{error}\n\n{text.summary(run)}", run) from None
+    finally:
+        file.close()
 
 
 @contextlib.contextmanager
 def recorded(run: Run, json: PathLike | None) -> Iterator[Callable[[], None]]:
     """Whatever stops a run, what it has found is kept. Against a kill, call what this gives between steps."""
-    saved = -math.inf
-
-    def checkpoint() -> None:
-        nonlocal saved
-        if json is not None and time.monotonic() > saved + _CHECKPOINT_SECONDS and not _is_stream(Path(json)):
-            run.save(json)
-            saved = time.monotonic()
-
     if json is not None:
-        schema.require_writable(Path(json))
+        examined.forget(Path(json).resolve())
+    file = None if json is None else RunFile(json)
     run.complete = False
-    checkpoint()  # and the file is never an earlier run's
     try:
-        yield checkpoint
+        yield _checkpoints(run, file)
         run.complete = True
     finally:
-        context.publish(run)
-        if json is not None:
-            run.save(json)
+        try:
+            if file is not None:
+                _save(run, file)
+        finally:
+            # Bad usage is no run: a test may provoke it on purpose.
+            if run.complete or any((run.checks, run.rows, run.findings, run.audits, run.sweeps)):
+                context.publish(run)
+    if context.observers:
+        examined.watch(run, file.path if file else None)

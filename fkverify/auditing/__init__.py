@@ -66,10 +66,11 @@ def audit(
 
     The profile "quick" tries only all options off and all on.
     """
-    wanted, where = _architectures(arch), devices.load()
-    quick = profiles.load(profile or context.profile or profiles.DEFAULT).deals
-    run, auditor = Run(environment=dict(environment.describe(where.label))), None
+    run, auditor = Run(), None
     with recorded(run, json):
+        wanted, where = _architectures(arch), devices.load()
+        quick = profiles.load(profile or context.profile or profiles.DEFAULT).deals
+        run.environment = dict(environment.describe(where.label))
         for done, each in enumerate(wanted):
             # The target is loaded in here, as it may ask for the GPU when imported.
             with capture.as_if_on(each, where.torch.type == "cuda"):

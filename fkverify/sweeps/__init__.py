@@ -140,6 +140,31 @@ def _sweepable() -> Iterator[Op]:
     return (op for op in map(ops.load, ops.NAMES) if op.pairwise)
 
 
+def _sweep_function(
+    run: Run, name: str, primitive: Primitive, max_ulp: float | None, where: Device, progress: Progress
+) -> None:
+    with fallbacks.noticed(run, name, "", primitive.function, where):
+        extremes = _unary(name, primitive, where, progress)
+        flat = budgets.Limit(max_ulp=max_ulp, cond=0, rms=0, bias=0, arithmetic="fp32") if max_ulp else None
+        _record(run, (name, "", "fp32", where.label), primitive.bound, flat, extremes, TWINS[primitive.reference])
+
+
+def _sweep_op(
+    run: Run, op: Op, kernel: targets.Target, budget: PathLike | None, where: Device, progress: Progress
+) -> None:
+    assert op.pairwise is not None
+    if unable := op.why_not_runnable(kernel.source, where.label != EMULATED):
+        raise CannotVerify(unable)
+    limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
+    limits.require_selectors_known(op.name, [*op.outputs, *(f"d_{name}" for name in op.differentiable)], ops.NAMES)
+    with fallbacks.noticed(run, op.name, kernel.name, kernel.function, where):
+        for dtype in ("bf16", "fp16"):
+            limit = limits.limit(op.name, kernel.name, op.outputs[0], dtype, dtype, where.label)
+            extremes = _pairs(op, kernel, dtype, limit, where, progress)
+            bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
+            _record(run, (op.name, kernel.name, dtype, where.label), bound, limit, extremes, op.pairwise)
+
+
 def sweep(
     name: str,
     target: str | Callable[..., Any] | None = None,
@@ -153,32 +178,25 @@ def sweep(
 ) -> Run:
     """`name` is a primitive, an op with two elementwise inputs (then `target` and `budget` apply), or
     `path/file.py:function` for a function of one fp32 tensor (then `reference` and `max_ulp` do)."""
-    where, pairwise = devices.load(device), {op.name: op for op in _sweepable()}
-    if name not in (*PRIMITIVES, *pairwise) and ":" not in name:
-        raise CannotVerify(f"{schema.unknown('sweep', name, [*PRIMITIVES, *pairwise])}, or path/file.py:function")
-    if (":" not in name and (reference or max_ulp is not None)) or (name not in pairwise and (target or budget)):
-        raise CannotVerify("a target and --budget go with an op; --reference and --max-ulp, with a function of yours")
-    run = Run(environment=dict(environment.describe(where.label)))
-    with where.active(), torch.no_grad(), recorded(run, json):
-        if name not in pairwise:
-            primitive = PRIMITIVES.get(name) or _own_function(name, reference, max_ulp)
-            with fallbacks.noticed(run, name, "", primitive.function, where):
-                extremes = _unary(name, primitive, where, progress)
-                flat = budgets.Limit(max_ulp, 0, 0, 0, "fp32") if max_ulp else None
-                _record(
-                    run, (name, "", "fp32", where.label), primitive.bound, flat, extremes, TWINS[primitive.reference]
-                )
-            return run
-        op = pairwise[name]
-        kernel = targets.load(op, target)
-        if unable := op.why_not_runnable(kernel.source, where.label != EMULATED):
-            raise CannotVerify(unable)
-        limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
-        with fallbacks.noticed(run, name, kernel.name, kernel.function, where):
-            for dtype in ("bf16", "fp16"):
-                limit = limits.limit(name, kernel.name, op.outputs[0], dtype, dtype, where.label)
-                extremes = _pairs(op, kernel, dtype, limit, where, progress)
-                assert op.pairwise is not None
-                bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
-                _record(run, (name, kernel.name, dtype, where.label), bound, limit, extremes, op.pairwise)
+    run = Run()
+    with recorded(run, json) as checkpoint:
+
+        def step(what: str, done: int, total: int) -> None:
+            checkpoint()
+            progress(what, done, total)
+
+        where, pairwise = devices.load(device), {op.name: op for op in _sweepable()}
+        if name not in (*PRIMITIVES, *pairwise) and ":" not in name:
+            raise CannotVerify(f"{schema.unknown('sweep', name, [*PRIMITIVES, *pairwise])}, or path/file.py:function")
+        if (":" not in name and (reference or max_ulp is not None)) or (name not in pairwise and (target or budget)):
+            raise CannotVerify(
+                "a target and --budget go with an op; --reference and --max-ulp, with a function of yours"
+            )
+        run.environment = dict(environment.describe(where.label))
+        with where.active(), torch.no_grad():
+            if name in pairwise:
+                _sweep_op(run, pairwise[name], targets.load(pairwise[name], target), budget, where, step)
+            else:
+                primitive = PRIMITIVES.get(name) or _own_function(name, reference, max_ulp)
+                _sweep_function(run, name, primitive, max_ulp, where, step)
     return run
