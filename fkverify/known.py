@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from fkverify import budgets, schema
-from fkverify.runs import KINDS, Finding
+from fkverify import budgets, context, schema, spelling
+from fkverify.runs import KINDS, Finding, Run
 
 FORMAT = 1
+# The `output` of these names a kernel or an argument, which a run without the finding need not mention.
+_NOT_ABOUT_AN_OUTPUT = {"fp64", "tf32", "input-modified"}
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Known:
         for kind in self.selectors["kind"]:
             if kind not in KINDS:
                 raise ValueError(schema.unknown("kind", kind, KINDS))
+        self.origin = "a known finding"  # `load` sets these two
+        self.other_ops: list[str] = []
 
     def covers(self, finding: Finding) -> bool:
         key = {name: getattr(finding, name) for name in ("kind", "op", "target", "output", "dtype")}
@@ -50,9 +55,42 @@ class Known:
 class _File:
     known: list[Known] = field(default_factory=list)
     format: int = FORMAT
+    other_ops: list[str] = field(default_factory=list)  # names that are no misspellings
 
 
 def load(path: Path) -> list[Known]:
     data = schema.read_toml(path)
     budgets.require_known_format(data, path, FORMAT)
-    return schema.decode(_File, data, str(path)).known
+    file = schema.decode(_File, data, str(path))
+    for number, entry in enumerate(file.known, 1):
+        entry.origin, entry.other_ops = f"{path}: known {number}", file.other_ops
+    return file.known
+
+
+def covering(entries: Sequence[Known], finding: Finding) -> Known | None:
+    return next((entry for entry in entries if entry.covers(finding)), None)
+
+
+def _outputs_by_op(run: Run) -> Iterable[tuple[str, set[str]]]:
+    """A case names the outputs and gradients that have no row."""
+    yield from ((each.op, set()) for each in (*run.checks, *run.audits, *run.not_covered))  # type: ignore[attr-defined]
+    yield from ((sweep.name, set()) for sweep in run.sweeps)
+    seen = [(row.op, row.output, row.worst.case if row.worst else None) for row in run.rows]
+    seen += [(finding.op, finding.output, finding.case) for finding in run.findings if finding.case]
+    for op, output, case in seen:
+        yield op, {output, *case.upstream, *(f"d_{name}" for name in case.tensors)} if case else {output}
+
+
+def require_selectors_known(entries: Sequence[Known], runs: Sequence[Run], built_in_ops: Iterable[str]) -> None:
+    """An entry for an op that these runs lack is stale, and no error, unless its name is a near miss."""
+    checked: dict[str, set[str]] = {}
+    for run in runs:
+        for op, outputs in _outputs_by_op(run):
+            if op:
+                checked.setdefault(op, set()).update(outputs)
+    existing = [*built_in_ops, *context.declared_ops, *(finding.op for run in runs for finding in run.findings)]
+    for entry in entries:
+        selectors = dict(entry.selectors)
+        if _NOT_ABOUT_AN_OUTPUT.intersection(selectors["kind"]):
+            selectors.pop("output", None)
+        spelling.require_known(entry.origin, selectors, checked, [*filter(None, existing), *entry.other_ops])

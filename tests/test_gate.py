@@ -37,7 +37,7 @@ def passing(failing):
 def gate(tmp_path, command):
     def run(now, baseline=None, *options, known=None):
         now.save(tmp_path / "now.json")
-        if baseline:
+        if baseline is not None:
             baseline.save(tmp_path / "before.json")
             options += ("--baseline", tmp_path / "before.json")
         if known:
@@ -199,3 +199,124 @@ def test_merging_adds_up_rows_and_tells_the_rest_once(failing):
     assert sum(row.elements for row in whole.rows) == 2 * sum(row.elements for row in failing.rows)
     assert (whole.findings, whole.audits, whole.sweeps) == (failing.findings, failing.audits, failing.sweeps)
     assert whole.not_covered == [first] and whole.findings and whole.audits and whole.sweeps
+
+
+KNOWN_CRASH = '[[known]]\nkind = "crash"\nreason = "old code"\n'
+
+
+def crashing(run, cases):
+    crash = Finding("crash", "swiglu", "out", None, "boom", "triton", "bf16", "emulated")
+    return replace(run, findings=[crash], rows=[replace(row, cases=cases) for row in run.rows if cases])
+
+
+def test_a_failing_baseline_is_still_compared(gate, passing):
+    before = crashing(with_row(passing, budget_used=0.2), 50)
+    code, out = gate(passing, before)
+    assert code == 1 and "the share of the budget used from 0.2" in out
+
+
+def test_a_waived_share_that_grows_fails(gate, passing):
+    more = with_row(passing, waived=2 * passing.rows[0].waived)
+    code, out = gate(more, passing)
+    assert code == 1 and "coverage: the share of waived elements grew from 0.081% to 0.162%" in out
+    assert gate(passing, more)[0] == 0
+    assert gate(more, crashing(passing, 50))[0] == 0  # a mended crash brings more cases
+
+
+def test_fewer_cases_fail_under_a_known_crash(gate, passing):
+    code, out = gate(crashing(passing, 40), crashing(passing, 50), known=KNOWN_CRASH)
+    assert code == 1 and "coverage: 40 cases ran, and 50 in the baseline" in out
+    code, out = gate(crashing(passing, 50), crashing(passing, 50), known=KNOWN_CRASH)
+    assert code == 0 and "out: 50 of 57 cases" in out
+
+
+@pytest.mark.parametrize("cases", [0, 3])
+def test_a_known_crash_that_leaves_next_to_nothing_exits_2(gate, passing, cases):
+    code, out = gate(crashing(passing, cases), known=KNOWN_CRASH)
+    assert code == 2 and f"too little was measured of swiglu triton bf16 emulated: {cases} of 57 cases" in out
+
+
+@pytest.mark.parametrize(("target", "expected"), [("triton", 0), ("refuses_all", 2)])
+def test_a_refused_dtype_is_said_and_a_target_that_takes_none_exits_2(gate, passing, target, expected):
+    passing.checks.append(replace(passing.checks[0], target=target, dtype="fp16"))
+    passing.add_gap(Gap("swiglu", target, "dtype fp16", "no", "fp16", "emulated"))
+    code, out = gate(passing)
+    assert code == expected and f"swiglu {target} fp16 emulated: 0 of 57 cases" in out
+
+
+def test_accepted_findings_do_not_verify_a_run(gate, failing):
+    failing.add_gap(Gap("swiglu", "torch", "dtype fp16", "emulation lacks it", blocking=True))
+    code, out = gate(failing, known=KNOWN)
+    assert code == 2 and "could not be checked" in out
+
+
+def test_a_target_that_gains_an_option_does_not_pass_uncompared(gate, passing):
+    unnamed = Gap("swiglu", "triton", "option gate_multiplier", "the target's signature does not name it")
+    before = replace(
+        passing, checks=[replace(passing.checks[0], digest=5)], not_covered=[*passing.not_covered, unnamed]
+    )
+    code, out = gate(passing, before)
+    assert code == 2 and "gained or lost option gate_multiplier" in out and "make a new baseline" in out
+    code, out = gate(before, passing)
+    assert code == 1 and "no longer covered" in out and "of 0 rows" in out and "**Not compared**" in out
+
+
+def test_rows_whose_cases_are_not_known_are_not_compared(gate, passing):
+    code, out = gate(replace(passing, checks=[]), passing)
+    assert code == 2 and "does not say which cases" in out
+
+
+def test_a_useless_baseline_hides_no_finding(gate, failing, passing):
+    code, out = gate(failing, replace(passing, checks=[replace(passing.checks[0], seed=5)]))
+    assert code == 1 and "ULP, budget" in out and "No error could be compared" in out and "other cases" in out
+
+
+def test_the_comment_says_what_was_compared_and_what_was_not(gate, passing):
+    code, out = gate(passing, replace(passing, rows=passing.rows[1:], sweeps=[]))
+    assert code == 0 and "of 2 rows, the worst error of 0 sweeps, and the presence of 1 audit." in out
+    assert "d_gate bf16 emulated: the baseline does not measure it" in out and "does not sweep it" in out
+    assert "Not compared" not in gate(passing, passing)[1]
+
+
+def test_a_tighter_budget_does_not_hide_growth(gate, passing):
+    code, out = gate(with_row(passing, max_ulp=0.9, budget=replace(passing.rows[0].budget, cond=0.99)), passing)
+    assert code == 1 and "max ULP from 0.511 to 0.9" in out and "because the budget changed" in out
+
+
+def test_a_smaller_sweep_fails(gate, passing):
+    code, out = gate(replace(passing, sweeps=[replace(passing.sweeps[0], inputs=1024)]), passing)
+    assert code == 1 and "1,024 inputs were swept" in out
+
+
+@pytest.mark.parametrize("what", ["autotune configurations of _swiglu", "sizes past 4096"])
+def test_what_the_first_release_never_listed_is_no_regression_against_it(gate, passing, what):
+    now = replace(passing, not_covered=[*passing.not_covered, Gap("swiglu", "triton", what, "not run")])
+    code, out = gate(now, passing)
+    assert code == 0 and "which fkverify 0.1.0 did not list" in out
+    assert gate(now, replace(passing, environment={"fkverify": "0.2.0"}))[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("selectors", "words"),
+    [
+        ('op = "swigul"', "known 1: unknown op 'swigul'; did you mean 'swiglu'"),
+        ('op = "swiglu"\noutput = "loss"', "unknown output 'loss'"),
+        ('output = "d_gat"', "did you mean 'd_gate'"),
+    ],
+)
+def test_a_known_entry_that_names_no_op_or_output(gate, passing, selectors, words):
+    code, out = gate(passing, known=KNOWN + selectors)
+    assert code == 2 and words in out
+
+
+@pytest.mark.parametrize(
+    "known",
+    [
+        KNOWN + 'op = "my_other_op"\noutput = "loss"',
+        'other_ops = ["swigelu"]\n' + KNOWN + 'op = "swigelu"',
+        '[[known]]\nkind = "input-modified"\nop = "swiglu"\noutput = "gate"\nreason = "mended since"',
+    ],
+)
+def test_a_known_entry_for_another_run_is_only_stale(gate, passing, known):
+    code, out = gate(passing, known=known)
+    assert code == 0 and "Stale entries" in out
