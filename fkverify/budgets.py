@@ -87,6 +87,10 @@ def selector(name: str, given: str | list[str]) -> list[str]:
     return [dtypes.short_name(dtype) for dtype in wanted]
 
 
+def key_of(op: str, target: str, output: str, dtype: str, output_dtype: str, gpu: str) -> dict[str, str]:
+    return {"op": op, "target": target, "output": output, "dtype": dtype, "output_dtype": output_dtype, "gpu": gpu}
+
+
 def selects(selectors: dict[str, list[str]], key: dict[str, str]) -> bool:
     """A GPU is matched by any part of its name, and a target also by its function's name alone."""
 
@@ -142,11 +146,11 @@ class Budget:
 
     def arithmetic(self, op: str, target: str, output: str, dtype: str, output_dtype: str, gpu: str) -> str:
         """For an output that needs no other limit, such as an integer."""
-        key = dict(zip(_SELECTORS, (op, target, output, dtype, output_dtype, gpu), strict=True))
+        key = key_of(op, target, output, dtype, output_dtype, gpu)
         return str(self._values(key).get("arithmetic", "fp32"))
 
     def limit(self, op: str, target: str, output: str, dtype: str, output_dtype: str, gpu: str) -> Limit:
-        key = dict(zip(_SELECTORS, (op, target, output, dtype, output_dtype, gpu), strict=True))
+        key = key_of(op, target, output, dtype, output_dtype, gpu)
         unapplied = {"rms": 0.0, "bias": 0.0} if output_dtype in _FP8 else {}  # fp8 is judged element by element
         values = {"arithmetic": "fp32", **unapplied, **self._values(key)}
         if missing := [each.name for each in fields(Limit) if each.name not in values]:

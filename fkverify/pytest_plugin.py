@@ -1,92 +1,82 @@
-"""The pytest plugin: the `accuracy` marker, `--fk-profile`, `--fk-json`, and a closing table.
+"""The pytest plugin: the `accuracy` marker, `--fk-profile`, `--fk-json`, `--fk-known`, and a closing table.
 
 It loads in every pytest run of whoever installs fkverify, so it imports nothing heavy until a check has been made.
-Results travel on test reports, which is how they reach the controller under xdist.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+import os
+from typing import TYPE_CHECKING
 
 import pytest
 
 from fkverify import context
+from fkverify.errors import CannotVerify
+from fkverify.pytest_session import Recorder
+from fkverify.pytest_watcher import Watcher
 from fkverify.pytest_workers import Workers
 
 if TYPE_CHECKING:
-    from fkverify.runs import Run
+    from argparse import Namespace
+
+    from fkverify.known import Known
+    from fkverify.run_file import RunFile
+
+_PROFILES = ("quick", "ci", "deep")
+_RUN_FILE: pytest.StashKey[RunFile] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("fkverify")
     group.addoption("--fk-json", metavar="FILE", help="write what the `accuracy` tests measured to this run file")
-    group.addoption("--fk-profile", choices=("quick", "ci", "deep"), help="the profile of checks that name none")
+    group.addoption("--fk-profile", metavar="|".join(_PROFILES), help="the profile of checks that name none")
+    group.addoption("--fk-known", metavar="FILE", help="a TOML file of findings that fail no test")
+
+
+def _claim_run_file(config: pytest.Config, options: Namespace) -> None:
+    """From here on, whatever ends the process, the file is not an earlier run's."""
+    if not options.fk_json or options.collectonly or options.help or options.version or _RUN_FILE in config.stash:
+        return
+    from fkverify.run_file import RunFile
+
+    try:
+        config.stash[_RUN_FILE] = RunFile(config.invocation_params.dir / options.fk_json)
+    except CannotVerify as error:
+        raise pytest.UsageError(f"--fk-json: {error}") from None
+    config.add_cleanup(config.stash[_RUN_FILE].close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """This is before an unknown option or a broken conftest.py ends the run."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        _claim_run_file(early_config, early_config.known_args_namespace)
+
+
+def _known_findings(config: pytest.Config) -> list[Known]:
+    if not config.option.fk_known:
+        return []
+    from fkverify import known
+
+    try:
+        return known.load(config.invocation_params.dir / config.option.fk_known)
+    except CannotVerify as error:
+        raise pytest.UsageError(f"--fk-known: {error}") from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "accuracy: a numerical-accuracy check; its results go into --fk-json")
-    previous, context.profile = context.profile, config.getoption("--fk-profile")
+    is_worker = hasattr(config, "workerinput")
+    if not is_worker:
+        _claim_run_file(config, config.option)
+    if config.option.fk_profile not in (None, *_PROFILES):  # argparse would stop before the file is claimed
+        raise pytest.UsageError(f"--fk-profile must be one of {', '.join(_PROFILES)}, not {config.option.fk_profile!r}")
+    previous, context.profile = context.profile, config.option.fk_profile
     config.add_cleanup(lambda: setattr(context, "profile", previous))
     if config.pluginmanager.hasplugin("xdist"):
         config.pluginmanager.register(Workers(config), "fkverify-workers")
-    config.pluginmanager.register(Recorder(config), "fkverify-recorder")
-
-
-class Recorder:
-    def __init__(self, config: pytest.Config) -> None:
-        self.is_worker = hasattr(config, "workerinput")
-        self.path = config.getoption("--fk-json")
-        self.file = self.path and config.invocation_params.dir / self.path
-        self.made: list[Run] = []  # by the test that is running in this process
-        self.run: Run | None = None
-        self.received: dict[str, list[str]] = {}  # by test
-        if self.file and not self.is_worker and not config.getoption("collectonly"):
-            from fkverify import errors, runs
-
-            try:  # if the process is killed, the file must not be an earlier run's
-                runs.Run(complete=False).save(self.file)
-            except errors.CannotVerify as error:
-                raise pytest.UsageError(f"--fk-json: {error}") from None
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        if item.get_closest_marker("accuracy") is None:
-            return (yield)
-        context.observers.append(self.made.append)
-        try:
-            return (yield)
-        finally:
-            context.observers.pop()
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        report = yield
-        if item.get_closest_marker("accuracy") is not None:
-            from fkverify import pytest_results
-
-            report.fkverify = [json.dumps(run) for run in pytest_results.of_report(report, self.made)]
-            self.made.clear()
-        return report
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "fkverify"):
-            self.received.setdefault(report.nodeid, []).extend(report.fkverify)
-
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self.is_worker or session.config.getoption("collectonly") or not (self.file or self.received or self.made):
-            return
-        from fkverify import pytest_results
-
-        stopped = exitstatus not in (0, 1, 5) or bool(session.shouldfail or session.shouldstop)
-        self.run = pytest_results.of_session(self.received, self.made, stopped)
-        if self.file:
-            self.run.save(self.file)
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.run is not None:
-            from fkverify import pytest_results
-
-            terminalreporter.section("fkverify")
-            terminalreporter.write_line(pytest_results.closing_text(self.run, self.path))
+    watcher = Watcher(_known_findings(config))
+    config.pluginmanager.register(watcher, "fkverify-watcher")
+    if not is_worker and not config.option.collectonly:
+        recorder = Recorder(config, file=config.stash.get(_RUN_FILE, None), watcher=watcher)
+        config.pluginmanager.register(recorder, "fkverify-recorder")
