@@ -12,7 +12,7 @@ import json
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,15 +40,24 @@ class _Header:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+def _as_option(value: Any) -> Any:
+    """A safetensors file holds nothing but tensors, and models keep scalars in buffers."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() else value
+
+
 class Recorder:
     """What `capture` gives. Call it with the op's own arguments, or `wrap` a function that takes them."""
 
     def __init__(self, op: Op, given: dict[str, Any], calls: int) -> None:
         self.op, self._most, self.tensors = op, calls, dict[str, list[Tensor]](defaultdict(list))
         self._names = (*op.inputs, *op.tensor_options)
+        given = self._with_plain_options(given)
         self._require_known(given)
         self.options = {name: value for name, value in given.items() if name not in self._names}
         self._fixed = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+
+    def _with_plain_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {name: value if name in self._names else _as_option(value) for name, value in given.items()}
 
     def _require_known(self, given: dict[str, Any]) -> None:
         for name, value in given.items():
@@ -67,7 +76,7 @@ class Recorder:
             self.tensors[name].append(value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip([*self.op.inputs, *self.op.options], args, strict=False)) | kwargs
+        given = self._with_plain_options(dict(zip([*self.op.inputs, *self.op.options], args, strict=False)) | kwargs)
         self._require_known(given)
         for name, value in given.items():
             if name in self._names:
@@ -106,7 +115,7 @@ def capture(op: str | Op, file: str | os.PathLike[str], /, *, calls: int = 8, **
     Each keyword is one of the op's arguments: a module (or several) whose output it is, a tensor that all calls share,
     or an option's value. What was recorded is saved even if the block raises.
     """
-    recorder, path = Recorder(ops.load(op), arguments, calls), Path(file)
+    recorder, path = Recorder(ops.load(op), arguments, calls), Path(file).absolute()
     schema.require_writable(path)
     with contextlib.ExitStack() as stack:
         for name, source in arguments.items():
@@ -147,6 +156,9 @@ def _read(path: Path) -> tuple[dict[str, Tensor], _Header]:
         ) from None
     if not isinstance(stored, dict) or not all(isinstance(name, str) for name in stored):
         raise CannotVerify(f"{path} must hold a dict of tensors by name, and holds a {type(stored).__name__}")
+    for name, value in stored.items():
+        if not isinstance(value, Tensor | bool | int | float | str | None):
+            raise CannotVerify(f"{path}: {name} must be a tensor, a number, text or None, not {type(value).__name__}")
     require_known_format(header, path, FORMAT)
     decoded = schema.decode(_Header, header, str(path))
     decoded.options |= {
@@ -189,8 +201,11 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
 
 def _case(
     op: Op, path: Path, keys: dict[str, str], stored: dict[str, Tensor], options: dict[str, Any], dtype: str
-) -> Case:
-    """Tensors take the ranks of the op's usual case, and `dtype` wherever that case has it."""
+) -> tuple[Case, bool]:
+    """Tensors take the ranks of the op's usual case, and `dtype` wherever that case has it.
+
+    Also gives whether the case can show an error: any kernel turns a tensor of NaN into NaN.
+    """
     space = Space(op, tuple(op.options), dtype, profiles.load("quick"), 0)
     usual, recipes = space.case(space.usual(space.option_combinations()[-1])).tensors, {}
     for name, key in keys.items():
@@ -224,9 +239,43 @@ def _case(
     except Exception as error:
         shapes = ", ".join(f"{keys[name]} {recipe.shape}" for name, recipe in recipes.items())
         raise CannotVerify(f"{path}: {op.name} cannot take {shapes}: {error}") from None
-    for name, result in zip(op.outputs, results if isinstance(results, tuple | list) else [results], strict=True):
+    results = results if isinstance(results, tuple | list) else [results]
+    for name, result in zip(op.outputs, results, strict=True):
         case.upstream[name] = Recipe.of(list(result.shape), dtype, "normal" if result.dim() else "ones")
-    return case
+    # A result of NaN alone is not enough: one bad row makes a mean NaN, and the other rows still have gradients.
+    is_void = not all(map(_has_a_number, tensors.values())) and not any(map(_has_a_number, _floats(results)))
+    return case, not is_void
+
+
+def _has_a_number(tensor: Tensor) -> bool:
+    return bool(tensor.float().isfinite().any())
+
+
+def _floats(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+def _calls(op: Op, path: Path, stored: dict[str, Tensor]) -> dict[str, dict[str, str]]:
+    """For each call, the entry that holds each of its arguments. An entry with no call in its name serves them all."""
+    arguments = [*op.inputs, *op.options]
+    for key in stored:
+        if (name := key.rpartition(".")[2]) not in arguments:
+            raise CannotVerify(f"{path}: {schema.unknown(f'argument of {op.name}', name, arguments)}")
+    names = sorted({key.rpartition(".")[0] for key in stored} - {""}, key=lambda each: (len(each), each))
+    return {
+        call: {name: key for name in arguments for key in (name, f"{call}.{name}") if key in stored}
+        for call in names or [""]
+    }
+
+
+def _scalar_option(op: Op, path: Path, key: str, tensor: Tensor) -> Any:
+    value = _as_option(tensor)
+    if isinstance(value, Tensor):
+        raise CannotVerify(f"{path}: the option {key} must be one number, and has shape {list(tensor.shape)}")
+    default = op.options[key.rpartition(".")[2]]
+    if isinstance(default, float) and tensor.is_floating_point() and value == tensor.new_tensor(default).item():
+        return default  # which the tensor could hold no better, and the target need not name
+    return value
 
 
 def cases(op: Op, file: str | os.PathLike[str], wanted: list[str] | None, named: tuple[str, ...]) -> list[Case]:
@@ -238,11 +287,14 @@ def cases(op: Op, file: str | os.PathLike[str], wanted: list[str] | None, named:
     for name in header.options:
         if name not in op.options:
             raise CannotVerify(f"{path}: {schema.unknown(f'option of {op.name}', name, op.options)}")
-    options = {name: value for name, value in header.options.items() if value != op.options[name] or name in named}
     found = []
-    for call in sorted({key.rpartition(".")[0] for key in stored} - {""}, key=lambda each: (len(each), each)) or [""]:
-        names = (*op.inputs, *op.tensor_options)
-        keys = {name: key for name in names for key in (name, f"{call}.{name}") if key in stored}
+    for call, entries in _calls(op, path, stored).items():
+        keys = {name: entries[name] for name in (*op.inputs, *op.tensor_options) if name in entries}
+        scalars = {
+            name: _scalar_option(op, path, key, stored[key]) for name, key in entries.items() if name not in keys
+        }
+        given = header.options | scalars
+        options = {name: value for name, value in given.items() if value != op.options[name] or name in named}
         if missing := [f"{call}.{name}".lstrip(".") for name in op.inputs if name not in keys]:
             present = ", ".join(list(stored)[:12]) or "none"
             raise CannotVerify(f"{path} has no tensor {missing[0]!r}, which {op.name} needs; it has {present}")
@@ -256,4 +308,9 @@ def cases(op: Op, file: str | os.PathLike[str], wanted: list[str] | None, named:
         if wanted is None and own not in op.dtypes:
             raise CannotVerify(f"{path} is in {own}: choose one of {', '.join(op.dtypes)} with --dtype")
         found += [_case(op, path, keys, stored, options, dtype) for dtype in wanted or [own]]
-    return found
+    for dtype in dict.fromkeys(case.dtype for case, _ in found):
+        if not any(can_fail for case, can_fail in found if case.dtype == dtype):
+            raise CannotVerify(
+                f"{path} verifies nothing in {dtype}: each call has a tensor that is empty, or all NaN or infinite"
+            )
+    return [case for case, _ in found]

@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 
 import fkverify
-from fkverify import CannotVerify, Run
+from fkverify import CannotVerify, Run, captures, ops
 from fkverify.targets import pytorch
 
 
@@ -58,12 +58,32 @@ def test_a_pt_file_with_an_option(tmp_path):
     assert fkverify.check("route", inputs=tmp_path / "route.pt").rows[0].elements == 12
 
 
+def test_an_option_that_is_saved_as_a_tensor_is_read(tmp_path):
+    op, path = ops.load("swiglu"), tmp_path / "inputs.safetensors"
+    tensors = {"gate": torch.ones(2, 3), "up": torch.ones(2, 3), "gate_multiplier": torch.tensor(0.5)}
+    safetensors.torch.save_file(tensors | {f"{n}.down_multiplier": torch.tensor(n + 2.0) for n in range(2)}, path)
+    expected = [{"gate_multiplier": 0.5, "down_multiplier": value} for value in (2.0, 3.0)]
+    assert [case.options for case in captures.cases(op, path, None, tuple(op.options))] == expected
+    with pytest.raises(CannotVerify, match="sets gate_multiplier, which the target's signature does not name"):
+        captures.cases(op, path, None, ())
+    with fkverify.capture("swiglu", path, down_multiplier=torch.tensor(2.0)) as record:
+        record(**tensors)
+    assert captures.cases(op, path, None, tuple(op.options))[0].options == expected[0]
+
+
+def test_a_capture_with_some_numbers_is_checked(tmp_path):
+    one_bad_row = torch.tensor([[1.0, 2.0], [torch.nan, 0.0]])
+    calls = {"0.logits": one_bad_row, "1.logits": one_bad_row * torch.nan, "target": torch.tensor([0, 1])}
+    torch.save(calls, tmp_path / "inputs.pt")
+    assert len(captures.cases(ops.load("cross_entropy"), tmp_path / "inputs.pt", None, ())) == 2
+
+
 class Code:
     def __reduce__(self):
         return print, ("it ran",)
 
 
-LOGITS = torch.ones(2, 3)
+LOGITS, TARGET = torch.ones(2, 3), torch.tensor([0, 1])
 
 
 @pytest.mark.parametrize(
@@ -74,6 +94,13 @@ LOGITS = torch.ones(2, 3)
         ({"logits": LOGITS, "target": torch.ones(2)}, "needs integers"),
         ({"logits": LOGITS.double(), "target": torch.tensor([0, 1])}, "is in fp64"),
         ({"logits": LOGITS, "target": torch.tensor([0, 1]), "softcpa": 1.0}, "did you mean 'softcap'"),
+        ({"logits": LOGITS, "target": TARGET, "weights": torch.ones(3)}, "did you mean 'weight'"),
+        ({"0.logits": LOGITS, "0.target": TARGET, "0.wieght": torch.ones(3)}, "did you mean 'weight'"),
+        ({"logits": LOGITS, "target": TARGET, "weight": [1.0, 2.0, 3.0]}, "weight must be a tensor, a number"),
+        ({"logits": LOGITS, "target": TARGET, "softcap": torch.ones(3)}, "softcap must be one number"),
+        ({"logits": LOGITS * torch.nan, "target": TARGET}, "verifies nothing in fp32"),
+        ({"logits": LOGITS * torch.inf, "target": TARGET}, "verifies nothing in fp32"),
+        ({"logits": LOGITS[:0], "target": TARGET[:0]}, "verifies nothing in fp32"),
         ({"logits": Code()}, "more than tensors"),
         (LOGITS, "must hold a dict"),
     ],
