@@ -2,7 +2,7 @@ name: fkverify gate
 description: Runs a project's accuracy tests, and fails on a finding, on an exceeded budget, or on error that grew.
 inputs:
   tests:
-    description: Paths and options for pytest, separated by spaces. The project and fkverify must be installed.
+    description: Paths and options for pytest, separated by spaces or lines. The project and fkverify must be installed.
     default: ""
   profile:
     description: quick, ci or deep.
@@ -29,6 +29,13 @@ runs:
         FK_BASELINE: ${{ inputs.baseline }}
         FK_KNOWN: ${{ inputs.known }}
         FK_OUTPUT: ${{ inputs.output }}
+      run: bash "$GITHUB_ACTION_PATH/.github/gate.sh"
+    # A step of its own, because a test can read the environment of the shell that started it.
+    - if: ${{ !cancelled() && inputs.token != '' && github.event.pull_request.number }}
+      shell: bash
+      env:
+        FK_JOB: ${{ github.workflow }} ${{ github.job }} ${{ toJSON(matrix) }} ${{ inputs.output }}
+        FK_OUTPUT: ${{ inputs.output }}
         FK_PULL_REQUEST: ${{ github.event.pull_request.number }}
         GH_TOKEN: ${{ inputs.token }}
-      run: bash "$GITHUB_ACTION_PATH/.github/gate.sh"
+      run: bash "$GITHUB_ACTION_PATH/.github/comment.sh"

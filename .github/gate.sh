@@ -1,16 +1,17 @@
 #!/usr/bin/env bash
-# The body of action.yml. Its exit status is the gate's.
+# The first step of action.yml. Its exit status is the gate's.
 set -uo pipefail
-token=${GH_TOKEN:-}
-unset GH_TOKEN # the tests under review have no use for it
+unset GH_TOKEN # a job may have set one, and the tests under review have no use for it
 out=${FK_OUTPUT:-fkverify-results}
 mkdir -p "$out"
-rm -f "$out/run.json" "$out/report.html"
+rm -f "$out/run.json" "$out/report.html" "$out/comment.md"
 
-# A failed test is the gate's to judge: it may be a known finding. What the tests print is not for the runner to obey.
+# The run file is what counts: pytest's status is 0 if a test ends the process with 0.
+# What the tests print is not for the runner to obey.
 pause=$(python -c 'import secrets; print(secrets.token_hex())')
 echo "::stop-commands::$pause"
-read -ra tests <<< "${FK_TESTS:-}"
+IFS=$' \t\r\n' read -d '' -ra tests <<< "${FK_TESTS:-}"
+[[ -z ${FK_KNOWN:-} ]] || tests=(--fk-known="$FK_KNOWN" "${tests[@]}")
 python -m pytest -m accuracy --fk-profile="${FK_PROFILE:-ci}" --fk-json="$out/run.json" "${tests[@]}"
 python -m fkverify report "$out/run.json" -o "$out/report.html"
 
@@ -24,9 +25,4 @@ if ((status > 1)); then
 fi
 tee -a "${GITHUB_STEP_SUMMARY:-/dev/null}" < "$out/comment.md"
 echo "::$pause::"
-
-if [[ -n $token && -n ${FK_PULL_REQUEST:-} ]]; then
-  GH_TOKEN=$token gh pr comment "$FK_PULL_REQUEST" --body-file "$out/comment.md" --edit-last --create-if-none ||
-    echo "::warning::fkverify could not comment on the pull request; see the job summary"
-fi
 exit "$status"
