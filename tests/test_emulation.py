@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fkverify
 from fkverify import emulation, sources
-from fkverify.emulation import formats, functions, operations, probe
+from fkverify.emulation import formats, functions, operations, probe, ttir
 from fkverify.errors import EmulationUnsupported, OutOfBounds
 
 
@@ -213,3 +213,36 @@ def test_triton_is_left_as_it_was():
     with pytest.raises(KeyError), fkverify.emulate(), fkverify.emulate():
         raise KeyError
     assert triton.runtime.jit.JITFunction.run is run
+
+
+@triton.jit
+def _narrows(x, out):
+    i = tl.arange(0, 2)
+    hertz = tl.load(x + i)
+    tl.store(out + i, hertz.to(tl.float8e5).to(tl.float32))
+    tl.store(out + 2 + i, hertz.to(tl.float16, fp_downcast_rounding="rtz").to(tl.float32))
+
+
+def test_a_variables_name_changes_no_rounding(device):
+    out = torch.empty(4, device=device)
+    _narrows[(1,)](torch.tensor([1.2, 1.9999], device=device), out)
+    assert out.tolist() == [1.25, 2.0, 1228 / 1024, 2047 / 1024]
+
+
+AUTHORS_WORDS = r"""
+#loc1 = loc("/gr\C3\BCn/#loc1/k.py":3:1)
+tt.func public @k(%x: f32 loc("%y: f64"(#loc1))) {
+  %0 = tt.elementwise_inline_asm "// packed_element = 2 : f64 %y" {packed_element = 1 : i32} %x : f32 -> f32 loc(#loc1)
+  tt.call @"f(%y) ()"(%x) : (f32) -> () loc(#loc1)
+  cf.cond_br %c, ^bb1(%x : f32), ^bb2(%f64 : f32) loc(#loc1)
+} loc(#loc1)
+"""
+
+
+def test_no_name_or_string_is_taken_for_the_irs_own_words():
+    module = ttir.parse(AUTHORS_WORDS)
+    asm, call, branch = module.operations()
+    assert (asm.attributes, asm.operands) == ({"packed_element": "1"}, ["%x"])
+    assert (call.callee, branch.successors) == ('"f(%y) ()"', [("^bb1", ["%x"]), ("^bb2", ["%f64"])])
+    assert {kind.element for kind in [*module.parameter_types, *asm.types, *branch.types]} == {"f32"}
+    assert len(module.parameter_types) == 1 and module.source_lines(asm) == [("/gr\u00fcn/#loc1/k.py", 3)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -120,8 +119,7 @@ class Machine:
             if op.name in _RETURNS:
                 return args
             if op.name in ("cf.br", "cf.cond_br"):
-                successors = re.findall(r"(\^\w+)(?:\(([^:]*):)?", op.text)
-                arms = [partial(self._jump, region, label, passed) for label, passed in successors]
+                arms = [partial(self._jump, region, label, passed) for label, passed in op.successors]
                 return arms[0](frame) if op.name == "cf.br" else _diverge(frame, args[0], *arms)
             results = self._execute(op, frame, args)
             if isinstance(results, list):
@@ -144,12 +142,12 @@ class Machine:
                 raise
             raise type(error)(f"{error} (kernel {self.module.kernel}, {self.module.where(op)})") from None
 
-    def _jump(self, region: Region, label: str, operands: str, frame: Frame) -> Values:
-        values = [frame[name] for name in operands.replace(",", " ").split()]
+    def _jump(self, region: Region, label: str, operands: list[str], frame: Frame) -> Values:
+        values = [frame[name] for name in operands]
         return self._run(region, frame.bind(region[label].parameters, values), region[label])
 
     def _call(self, op: Operation, frame: Frame, args: Values) -> Values:
-        body = self.module.functions[op.text[2 : op.text.index("(%" if args else "()")]]
+        body = self.module.functions[op.callee]
         return self._run(body, Frame(frame.size, frame).bind(entry(body).parameters, args))
 
     def _if(self, op: Operation, frame: Frame, args: Values) -> Values:

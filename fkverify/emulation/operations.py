@@ -170,7 +170,8 @@ def build(op: Operation) -> Callable[..., Any]:
             low, high = (np.maximum, np.minimum) if op.attribute("propagateNan") == "all" else (np.fmax, np.fmin)
             return lambda x, least, most: high(low(x, least), most)
         case "tt.fp_to_fp":
-            return lambda x: round_to(x, result.element, toward_zero="rtz" in op.text)
+            toward_zero = op.attribute("rounding", "rtne") == "rtz"
+            return lambda x: round_to(x, result.element, toward_zero=toward_zero)
         case "arith.fptosi":
             return lambda x: to_integer(x, stored(result.element))
         case "arith.fptoui":

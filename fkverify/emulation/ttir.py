@@ -1,4 +1,8 @@
-"""Parses the text of a Triton IR module, as far as running it needs."""
+"""Parses the text of a Triton IR module, as far as running it needs.
+
+The text is full of the author's words: values are named after variables, and strings hold messages, paths and PTX. So
+each line is taken apart once, here, with those words masked, and nothing else searches it.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,10 @@ from fkverify.errors import EmulationUnsupported
 _VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
 _STRING = re.compile(r'"[^"]*"')
 _TYPE = re.compile(r"tensor<((?:\d+x)*)(!tt\.ptr<\w+>|\w+)>|(!tt\.ptr<\w+>|\bb?f\d\w*|\bi\d+\b)")
+_BINDING = re.compile(r"(%[\w.$-]+) = ")
+_SYMBOL = re.compile(r'@("[^"]*"|[\w.$-]+)')
+_ATTRIBUTE = re.compile(r'(?<![\w.])([\w.]+) = (?:("[^"]*")|array<\w+: ([^>]*)>|([\w-]+))')
+_SUCCESSOR = re.compile(r"(\^\w+)(?:\(([^:]*):)?")
 _OPERATION = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
 
 
@@ -31,32 +39,23 @@ class Operation:
     name: str
     results: list[str]
     operands: list[str]
-    text: str  # all that follows the name
+    text: str  # all that follows the name, for messages only
     types: list[Type]  # those written after the colon, in order
     location: str = ""
     regions: list[Region] = field(default_factory=list)
     bound: list[str] = field(default_factory=list)  # the values that a loop's header defines
     dead: list[str] = field(default_factory=list)  # values of this block that nothing later reads
+    attributes: dict[str, str] = field(default_factory=dict)
+    keyword: str = ""  # the first word after the name: a predicate, an axis or a constant
+    string: str = ""  # the first quoted text: a message or PTX
+    callee: str = ""
+    successors: list[tuple[str, list[str]]] = field(default_factory=list)  # a branch's labels, each with its values
 
     def attribute(self, name: str, default: str | None = None) -> str:
-        match = re.search(rf'\b{name} = (?:"([^"]*)"|array<\w+: ([^>]*)>|([\w-]+))', self.text)
-        if match:
-            return next(group for group in match.groups() if group is not None)
-        if default is None:
+        value = self.attributes.get(name, default)
+        if value is None:
             raise EmulationUnsupported(f"emulation cannot read `{name}` in `{self.name}{self.text}`")
-        return default
-
-    @property
-    def keyword(self) -> str:
-        """The first word after the name: a predicate, an axis or a constant."""
-        return self.text.split()[0].rstrip(",")
-
-    @property
-    def string(self) -> str:
-        """The first quoted text, unescaped."""
-        quoted = _STRING.findall(self.text)[0][1:-1].encode()
-        unescape = lambda m: b"\\" if m[1] == b"\\" else bytes.fromhex(m[1].decode())  # noqa: E731
-        return re.sub(rb"\\(\\|[0-9A-F]{2})", unescape, quoted).decode()
+        return value
 
 
 @dataclass
@@ -96,10 +95,14 @@ class Module:
 
     def source_lines(self, operation: Operation) -> list[tuple[str, int]]:
         """Where an operation was written: the innermost call first."""
-        text = operation.location
-        while "#loc" in text:
-            text = re.sub(r"#loc\d*", lambda m: self.locations.get(m[0], ""), text)
-        return [(path, int(line)) for path, line in re.findall(r'"([^"]+)":(\d+):\d+', text)]
+        return list(self._lines(operation.location))
+
+    def _lines(self, location: str) -> Iterator[tuple[str, int]]:
+        for quoted, line, alias in re.findall(r'("[^"]*")(?::(\d+):\d+)?|(#loc\d*)', location):
+            if alias:
+                yield from self._lines(self.locations.get(alias, ""))
+            elif line:
+                yield _unquoted(quoted), int(line)
 
     def where(self, operation: Operation) -> str:
         lines = [f"{path}:{line}" for path, line in self.source_lines(operation)]
@@ -114,9 +117,33 @@ def _types(text: str) -> list[Type]:
     ]
 
 
+def _unquoted(string: str) -> str:
+    def unescape(escape: re.Match[bytes]) -> bytes:
+        return b"\\" if escape[1] == b"\\" else bytes.fromhex(escape[1].decode())
+
+    return re.sub(rb"\\(\\|[0-9A-F]{2})", unescape, string[1:-1].encode()).decode(errors="replace")
+
+
+def _without_strings(text: str) -> str:
+    """Of the same length, so that a place in it is the same place in `text`."""
+    return _STRING.sub(lambda string: '"' + " " * (len(string[0]) - 2) + '"', text)
+
+
+def _without_names(text: str) -> str:
+    """Only the IR's own words are left, each in its place."""
+    return re.sub(r"(?<=[%@])[\w.$#-]+", lambda name: "?" * len(name[0]), _without_strings(text))
+
+
+def _attributes(text: str) -> dict[str, str]:
+    return {
+        match[1]: _unquoted(text[match.start(2) : match.end(2)]) if match[2] else match[3] or match[4] or ""
+        for match in _ATTRIBUTE.finditer(_without_names(text))
+    }
+
+
 def _split_location(line: str) -> tuple[str, str]:
     """Cuts the trailing `loc(...)` off a line."""
-    masked = _STRING.sub(lambda m: "_" * len(m[0]), line)
+    masked = _without_strings(line)
     start = masked.rfind(" loc(")
     return (line, "") if start < 0 or line.endswith("{") else (line[:start], line[start + 4 :])
 
@@ -130,11 +157,21 @@ def _operation(line: str) -> Operation:
     for result in defined.split(", ") if defined else []:
         stem, _, count = result.partition(":")
         results += [f"{stem}#{index}" for index in range(int(count))] if count else [stem]
-    plain = re.sub(r"\{[^{}]*\}", "", _STRING.sub("", text))
-    bound = re.findall(r"(%[\w.$-]+) = ", plain)
-    operands = _VALUE.findall(re.sub(r"%[\w.$-]+ = ", "", plain))
+    code = _without_strings(text)
+    syntax = re.sub(r"\{[^{}]*\}", "", _without_names(text))
+    string, symbol = _STRING.search(text), _SYMBOL.search(code)
     return Operation(
-        name, results, operands, text, _types(plain.partition(" : " if " : " in plain else "->")[2]), bound=bound
+        name=name,
+        results=results,
+        operands=_VALUE.findall(_BINDING.sub("", code)),
+        text=text,
+        types=_types(syntax.partition(" : " if " : " in syntax else "->")[2]),
+        bound=_BINDING.findall(code),
+        attributes=_attributes(text),
+        keyword=next(iter(syntax.split()), "").rstrip(","),
+        string=_unquoted(string[0]) if string else "",
+        callee=text[symbol.start(1) : symbol.end(1)] if symbol else "",
+        successors=[(label, _VALUE.findall(passed)) for label, passed in _SUCCESSOR.findall(code)],
     )
 
 
@@ -178,7 +215,7 @@ def _parse_regions(lines: Iterator[str], owner: Operation) -> None:
         if line.startswith("^"):
             if not block.operations and "" in region:
                 del region[""]
-            block = Block(re.findall(r"(%[\w.$-]+):", full_line))
+            block = Block(re.findall(r"(%[\w.$-]+):", _without_strings(full_line)))
             region[re.split(r"[(:]", line)[0]] = block
         elif line.startswith("}"):
             if line.endswith("{"):
@@ -199,7 +236,7 @@ def parse(text: str, contract: bool = False) -> Module:
     lines = (line.strip() for line in text.splitlines())
     for line in lines:
         if header := re.match(r'tt\.func (\w+) @("[^"]*"|[^(]+)\((.*)', line):
-            parameters = re.findall(r"(%[\w.$-]+): (\S+)", header[3])
+            parameters = re.findall(r"(%[\w.$-]+): (\S+)", _without_strings(header[3]))
             function = Operation("tt.func", [], [], "", [])
             _parse_regions(lines, function)
             body = module.functions[header[2]] = function.regions[0]
