@@ -11,8 +11,9 @@ import triton.language as tl
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 import fkverify
+from fkverify.auditing import examine
 from fkverify.hooks import architecture
-from fkverify.hooks.launches import FRONT_END
+from fkverify.hooks.launches import FRONT_END, Launch, intercept
 from fkverify.properties.test_compile import assert_proved
 
 
@@ -314,3 +315,63 @@ def test_the_audits_threads_never_parse_python_at_once(x, monkeypatch):
     monkeypatch.setattr(ast, "parse", parse)
     audited(lambda x: scale(x).sin(), x)
     assert locked and all(locked)
+
+
+@triton.jit
+def _products(x, out, MODE: tl.constexpr, ALLOW: tl.constexpr = None, SIZE: tl.constexpr = 16):
+    i = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    a = tl.load(x + i)
+    if MODE == "allow":
+        a = tl.dot(a, a, allow_tf32=ALLOW)
+    elif MODE == "positional":
+        a = tl.dot(a, a, None, "tf32")
+    elif MODE == "sum":
+        dots = tl.sum(a[:, :, None] * a[None, :, :], 1)
+        a = dots
+    elif MODE == "cos":
+        a = tl.cos(a)
+    else:
+        a = tl.dot(a, a, out_dtype=MODE)
+    tl.store(out + i, a)
+
+
+def examined(*constants, dtype=torch.float32, arch="sm_80"):
+    target, tensors = architecture.load(arch).target, (torch.ones(1).to(dtype), torch.ones(1))
+    with intercept(lambda launch: None, target):
+        return examine.launched(Launch(_products, (1,), (*tensors, *constants), {}).specialise(target), [])
+
+
+@pytest.mark.parametrize(
+    ("constants", "unasked"), [(("allow", True), False), (("positional",), False), ((tl.float32,), True)]
+)
+def test_tf32_may_be_asked_for_in_either_way(constants, unasked):
+    result = examined(*constants)
+    assert "TF32" in {use.kind for use in result.plain.lossy}
+    assert [fault.kind for fault in result.faults] == ["tf32"] * unasked
+
+
+def test_a_variable_named_dots_asks_for_no_tf32():
+    result = examined("sum")
+    if not result.plain.lossy:
+        pytest.skip("this Triton does not turn the sum into a matrix product")
+    assert [fault.kind for fault in result.faults] == ["tf32"]
+
+
+def test_the_math_librarys_fp64_is_not_the_kernels_own():
+    result = examined("cos")
+    assert result.plain.f64_arithmetic and [note for note in result.notes if "math library" in note]
+    assert not [note for note in result.notes if "of its own" in note]
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "accumulator", "kinds"),
+    [
+        ("sm_100", torch.float16, tl.float16, {"16-bit accumulator"}),
+        ("sm_100", torch.float16, tl.float32, set()),
+        ("sm_90", torch.float8_e4m3fn, tl.float32, {"short fp8 accumulator"}),
+    ],
+)
+def test_a_short_accumulator_is_lossy(arch, dtype, accumulator, kinds):
+    lossy = examined(accumulator, None, 64, dtype=dtype, arch=arch).plain.lossy
+    assert {use.kind for use in lossy} == kinds
+    assert all(use.instruction.startswith(("tcgen05.mma", "wgmma")) and "test_audit.py" in use.where for use in lossy)

@@ -17,6 +17,15 @@ def computes_in_fp64(module: Module) -> bool:
     return any(_is_wide(op) and op.name not in _ONLY_MOVES for op in module.operations())
 
 
+def first_written_fp64(module: Module) -> Frames | None:
+    """Where the source first has fp64, be it in a scalar or in inline PTX."""
+    for op in module.operations():
+        in_ptx = op.name == "tt.elementwise_inline_asm" and ".f64" in op.string
+        if in_ptx or (_is_wide(op) and op.name not in _ONLY_MOVES):
+            return module.source_lines(op)
+    return None
+
+
 def _uniform(module: Module) -> set[int]:
     """The operations whose result follows from the launch's arguments alone, whatever the program or the element."""
     body = module.functions[module.kernel]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import linecache
 from dataclasses import dataclass, field
 
-import triton
 from triton.compiler.errors import CompilationError
 
 from fkverify.auditing import dataflow
 from fkverify.auditing.assembly import Assembly, short_path, users_line
 from fkverify.auditing.offsets import narrow_offsets
 from fkverify.emulation import ttir
-from fkverify.hooks.launches import FRONT_END, Specialised
+from fkverify.hooks.dots import chosen_precisions_made_exact
+from fkverify.hooks.launches import Specialised
 
 
 @dataclass(frozen=True)
@@ -74,21 +74,24 @@ def _culprits(kernel: Specialised, floats: list[str], error: Exception) -> list[
 
 
 def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[Fault]:
-    """An author who asks for TF32 gets it whatever the default is. So change the default, and see what is left."""
-    products = dataflow.tf32_products(module)
-    if not products:
+    """Takes away the TF32 that the author asked for. What is left is a default, or a sum that Triton made a product."""
+    if not dataflow.tf32_products(module):
         return []
-    with FRONT_END, triton.knobs.language.scope():
-        triton.knobs.language.fp32_default = "ieee"
-        left = dataflow.tf32_products(ttir.parse(kernel.fresh_ttir()))
-    # Triton also rewrites some sums of products as matrix products, and those have no `dot` in their source.
-    asked = [frames for frames in left if any("dot" in linecache.getline(*frame) for frame in frames)]
+    with chosen_precisions_made_exact():
+        unasked = dataflow.tf32_products(ttir.parse(kernel.fresh_ttir()))
     fix = 'give tl.dot input_precision="ieee", or "tf32" if that is meant'
-    lines = dict.fromkeys(_located(frames) for frames in products if frames not in asked)
+    lines = dict.fromkeys(map(_located, unasked))
     return [
         Fault("tf32", "", where, "multiplies fp32 operands in TF32, which keeps 10 of their 23 bits", fix)
         for where in lines
     ]
+
+
+def _whose_fp64(module: ttir.Module) -> str:
+    frames = dataflow.first_wide_data(module) or dataflow.first_written_fp64(module)
+    if frames is None:
+        return "its f64 instructions are the math library's, as in the range reduction of sin and cos; its values are not fp64"
+    return f"it has fp64 of its own, in eager mode too, from {users_line(frames)}"
 
 
 def launched(kernel: Specialised, floats: list[str]) -> Examined:
@@ -100,8 +103,7 @@ def launched(kernel: Specialised, floats: list[str]) -> Examined:
     if lines := dict.fromkeys(map(users_line, narrow_offsets(module))):
         result.notes.append(f"it multiplies offsets in 32 bits, which wrap past 2**31 elements, at {', '.join(lines)}")
     if result.plain.f64_arithmetic:
-        where = users_line(dataflow.first_wide_data(module) or [])
-        result.notes.append(f"it has fp64 of its own, in eager mode too, from {where}")
+        result.notes.append(_whose_fp64(module))
     if not floats:
         return result
 
