@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import pytest
+import torch
 
 import fkverify
 from fkverify.sweeps import primitives
@@ -51,3 +54,36 @@ def test_mpmath_must_confirm_the_worst_input(monkeypatch):
 def test_bad_usage(command, arguments, words):
     code, _, error = command("sweep", *arguments)
     assert code == 2 and words in error
+
+
+@pytest.mark.parametrize(
+    ("reference", "body", "wrong_at"),
+    [
+        ("exp", "exp(x.nan_to_num(0, inf, -inf))", "nan"),
+        ("exp", "exp(x).masked_fill(x == inf, 3e38)", "inf"),
+        ("exp", "exp(x).masked_fill(x == -inf, torch.nan)", "-inf"),
+        ("silu", "silu(x)", None),
+        ("silu", "silu(x).masked_fill(x == -inf, 0)", None),
+        ("silu", "silu(x).masked_fill(x == -inf, -inf)", "-inf"),
+    ],
+)
+def test_nan_and_the_infinities_are_swept(tmp_path, reference, body, wrong_at):
+    helpers = "inf = torch.inf\ndef silu(x): return (x.double() * x.double().sigmoid()).float()\n"
+    (tmp_path / "edge.py").write_text(f"{FUNCTIONS}{helpers}def edge(x): return {body}")
+    run = fkverify.sweep("edge.py:edge", reference=reference, max_ulp=1, device="cpu")
+    assert [f"at [{wrong_at}]" in finding.message for finding in run.findings] == [True] * bool(wrong_at)
+
+
+def test_a_bound_that_is_not_finite_at_an_input_hides_no_error(monkeypatch):
+    relative = primitives.PRIMITIVES["ours.exp"]
+    swallows_nan = replace(relative, function=lambda x: x.double().exp().float().nan_to_num(1.0, torch.inf))
+    monkeypatch.setitem(primitives.PRIMITIVES, "ours.exp", swallows_nan)
+    assert "at [nan]" in fkverify.sweep("ours.exp", device="cpu").findings[0].message
+
+
+def test_the_sweep_of_pairs_waives_no_missing_infinity():
+    def zero_for_an_infinite_up(gate, up):
+        return (torch.nn.functional.silu(gate.double()) * up).to(gate.dtype).masked_fill(up.isinf(), 0)
+
+    run = fkverify.sweep("swiglu", zero_for_an_infinite_up, device="cpu")
+    assert len(run.findings) == 2 and all("inf]: got 0.0" in finding.message for finding in run.findings)

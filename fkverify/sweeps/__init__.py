@@ -21,10 +21,12 @@ from fkverify.recording import PathLike, Progress, recorded
 from fkverify.references.model import Arithmetic, Piece, U
 from fkverify.runs import EMULATED, Finding, Gap, Run, Swept
 from fkverify.sweeps.extremes import Extreme, Extremes, absolute_error
-from fkverify.sweeps.primitives import PRIMITIVES, TWINS, Primitive, in_float64
+from fkverify.sweeps.primitives import PRIMITIVES, TWINS, ZERO_OR_NAN_AT_MINUS_INFINITY, Primitive, in_float64
 
 _CHUNK = 1 << 25
 _SAMPLED_INPUTS, _SAMPLED_SECONDS = 1 << 20, 32  # without a GPU: of a function, and of an op's second input
+_SPECIAL = (math.inf, -math.inf, math.nan, -0.0)  # a sample at even steps would miss these
+_SPECIAL_COPIES = 256  # which fill a block of 1024, so that a function need not take a ragged size
 
 
 def _patterns(start: int, count: int, step: int, dtype: torch.dtype, device: Device) -> Tensor:
@@ -44,21 +46,30 @@ def _called(name: str, function: Callable[..., Any], *inputs: Tensor) -> Tensor:
     return got.detach()
 
 
+def _fp32_inputs(device: Device) -> tuple[int, Iterator[Tensor]]:
+    """How many chunks there are, and each of them."""
+    if device.label == EMULATED:
+        return 2, iter(
+            [
+                _patterns(0, _SAMPLED_INPUTS, 4099, torch.float32, device),
+                torch.tensor(_SPECIAL * _SPECIAL_COPIES, dtype=torch.float32),
+            ]
+        )
+    starts = range(0, 2**32, _CHUNK)
+    return len(starts), (_patterns(start, _CHUNK, 1, torch.float32, device) for start in starts)
+
+
 def _unary(name: str, primitive: Primitive, device: Device, progress: Progress) -> Extremes:
     extremes, reference, tiny = Extremes(), in_float64(primitive.reference), torch.finfo(torch.float32).tiny
-    plan = (
-        [(0, _SAMPLED_INPUTS, 4099)]
-        if device.label == EMULATED
-        else [(at, _CHUNK, 1) for at in range(0, 2**32, _CHUNK)]
-    )
-    for done, chunk in enumerate(plan):
-        progress(f"sweep of {name}", done, len(plan))
-        x = _patterns(*chunk, torch.float32, device)
+    total, chunks = _fp32_inputs(device)
+    for done, x in enumerate(chunks):
+        progress(f"sweep of {name}", done, total)
         wide = x.double()
         got, exact = _called(name, primitive.function, x.clone()), reference(wide)
         (error, ulp), size = absolute_error(got, exact), exact.abs()
         allowed = primitive.allowed(wide, size, ulp) if primitive.allowed else None
-        error.masked_fill_(~x.isfinite(), 0.0)
+        if primitive.reference in ZERO_OR_NAN_AT_MINUS_INFINITY:
+            error.masked_fill_((x == -math.inf) & (got == 0), 0.0)
         if primitive.flushes:
             error.masked_fill_((got == 0) & (size < tiny * (1 + 2.0**-16)), 0.0)
         extremes.add([x], got, exact, error, ulp, allowed)
@@ -69,9 +80,13 @@ def _pairs(
     op: Op, target: targets.Target, dtype: str, limit: budgets.Limit, device: Device, progress: Progress
 ) -> Extremes:
     extremes, kind = Extremes(), regimes.torch_dtype(dtype)
-    emulated = device.label == EMULATED
     first = _patterns(0, 1 << 16, 1, kind, device)
-    blocks = _patterns(0, _SAMPLED_SECONDS, 2053, kind, device)[None] if emulated else first.view(-1, _CHUNK >> 16)
+    if device.label == EMULATED:
+        blocks = torch.cat([_patterns(0, _SAMPLED_SECONDS, 2053, kind, device), torch.tensor(_SPECIAL, dtype=kind)])[
+            None
+        ]
+    else:
+        blocks = first.view(-1, _CHUNK >> 16)
     for done, second in enumerate(blocks):
         progress(f"sweep of {op.name} {dtype}", done, len(blocks))
         # Rows of 4096: a kernel that takes a row a program may refuse a wider one.
@@ -82,7 +97,8 @@ def _pairs(
             assert isinstance(piece, Piece)
             where, (exact, scale, *_) = piece.where, piece.exact
             error, ulp = absolute_error(got[where], exact)
-            error.masked_fill_(scale.isinf(), 0.0)
+            # As in a check, a waiver does not let a number stand for a NaN or an infinity.
+            error.masked_fill_(scale.isinf() & (exact.isfinite() | ~got[where].isfinite()), 0.0)
             allowed = (ulp * limit.max_ulp).add_(scale.nan_to_num(0.0, 0.0), alpha=limit.cond * U)
             extremes.add([each[where] for each in inputs], got[where], exact, error, ulp, allowed)
     return extremes

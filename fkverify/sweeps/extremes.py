@@ -27,10 +27,13 @@ class Extremes:
     def add(
         self, inputs: Sequence[Tensor], got: Tensor, exact: Tensor, error: Tensor, ulp: Tensor, allowed: Tensor | None
     ) -> None:
-        """`error` is absolute, and 0 where nothing is promised."""
+        """`error` is absolute, and 0 where nothing is promised.
+
+        A wrong NaN or infinity has an infinite error, which is past any bound, even one that is not finite there.
+        """
         size, tiny = exact.abs(), torch.finfo(got.dtype).tiny
         measures = [(self.ulp, error / ulp), (self.relative, torch.where(size >= tiny, error / size, 0.0))]
-        measures += [] if allowed is None else [(self.share, error / allowed)]
+        measures += [] if allowed is None else [(self.share, (error / allowed).masked_fill_(error.isinf(), torch.inf))]
         found = []
         for _, values in measures:
             largest, at = values.nan_to_num_(0.0, torch.inf).flatten().max(0, keepdim=True)

@@ -32,6 +32,8 @@ _NOT_IN_TORCH: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": lambda x: x * torch.special.erfc(-x * 0.5**0.5) / 2,  # 1 + erf cancels
     "softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
 }
+# Their limit there is 0, and their formula gives -inf * 0, as in PyTorch. Either will do.
+ZERO_OR_NAN_AT_MINUS_INFINITY = ("silu", "gelu")
 
 
 def in_float64(name: str) -> Callable[[Tensor], Tensor]:
@@ -49,7 +51,7 @@ def unary(inputs: tl.tensor, outputs: tl.tensor, NAME: tl.constexpr, PTX: tl.con
     elif NAME == "tl.sigmoid":
         y = tl.sigmoid(x)
     elif NAME == "ours.exp":
-        near = tl.clamp(x, -200.0, 200.0)
+        near = tl.clamp(x, -200.0, 200.0, propagate_nan=tl.PropagateNan.ALL)
         n = _math.even_exponent(near)
         y = _math.times_even_power(_math.exp_over_power(near, n), n)
     elif NAME == "ours.sigmoid":
