@@ -90,7 +90,7 @@ def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[Fault]:
 def _whose_fp64(module: ttir.Module) -> str:
     frames = dataflow.first_wide_data(module) or dataflow.first_written_fp64(module)
     if frames is None:
-        return "its f64 instructions are the math library's, as in the range reduction of sin and cos; its values are not fp64"
+        return "its f64 instructions are the math library's, as in the range reduction of sin and cos"
     return f"it has fp64 of its own, in eager mode too, from {users_line(frames)}"
 
 
