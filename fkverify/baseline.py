@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 from fkverify import text
 from fkverify.budgets import ARITHMETICS, Limit
 from fkverify.errors import CannotVerify
-from fkverify.runs import Check, Finding, Row, Run, Swept
+from fkverify.runs import DIGEST_RANGE, Check, Finding, Row, Run, Swept
 
 # A figure has grown if it is past (1 + margin) times the baseline's and has also risen by this:
 _NOISE = {"budget_used": 0.05, "rms": 0.01, "bias": 0.02, "max_ulp": 0.05}
@@ -40,7 +40,7 @@ def cases_of(run: Run) -> dict[Subject, set[tuple[str, int, int]]]:
     for (key, profile, seed, count), digests in shards.items():
         if (present := len({shard for shard, _ in digests})) < count:
             raise CannotVerify(f"the run is incomplete: it has {present} of the {count} shards of {' '.join(key)}")
-        cases[key].add((profile, seed, sum(digest for _, digest in digests) % 2**48))
+        cases[key].add((profile, seed, sum(digest for _, digest in digests) % DIGEST_RANGE))
     return dict(cases)
 
 
@@ -99,8 +99,8 @@ def _comparable_figures(before: Row, now: Row) -> list[str]:
     return ["budget_used" if same_bound else "max_ulp", *sampled]
 
 
-def _waived_share(row: Row) -> float:
-    return row.waived / row.elements if row.elements else 0.0
+def _is_from_first_release(run: Run) -> bool:
+    return "0.1.0" in str(run.environment.get("fkverify")).split(", ")
 
 
 @dataclass
@@ -131,9 +131,9 @@ class Comparison:
     def _row_coverage(self, before: Row, now: Row) -> None:
         if now.cases < before.cases:
             self.findings.append(about(now, "coverage", f"{now.cases} cases ran, and {before.cases} in the baseline"))
-        old, new = _waived_share(before), _waived_share(now)
+        old, new = before.waived_share, now.waived_share
         if new > old + (_WAIVED_BY_MORE_CASES if now.cases > before.cases else 0):
-            message = f"the share of waived elements grew from {old:.3%} to {new:.3%} ({before.waived} to {now.waived})"
+            message = f"the share of waived elements grew from {100 * old:.3g}% to {100 * new:.3g}%"
             self.findings.append(about(now, "coverage", message))
 
     def _row_errors(self, before: Row, now: Row) -> None:
@@ -159,6 +159,9 @@ class Comparison:
             if why := reasons.get(subject(now), "a run does not say which cases it had"):
                 self._leave_out(now.key, why, blocking=True)
             else:
+                if now.loose and _is_from_first_release(baseline):
+                    self._leave_out(now.key, "its loosely bounded elements, which fkverify 0.1.0 did not count")
+                    now = replace(now, loose=0)
                 self._row_coverage(before, now)
                 self._row_errors(before, now)
         for key in rows:
@@ -169,11 +172,10 @@ class Comparison:
         subjects = {(row.op, row.target) for row in baseline.rows}
         subjects |= {(audit.op, audit.target) for audit in baseline.audits}
         subjects |= {(sweep.name, sweep.target) for sweep in baseline.sweeps}
-        from_first_release = "0.1.0" in str(baseline.environment.get("fkverify")).split(", ")
         for gap in run.not_covered:
             if (gap.op, gap.target) not in subjects or (gap.op, gap.target, gap.what, gap.dtype) in known:
                 continue
-            if from_first_release and gap.what.startswith(_UNLISTED_BY_FIRST_RELEASE):
+            if _is_from_first_release(baseline) and gap.what.startswith(_UNLISTED_BY_FIRST_RELEASE):
                 self._leave_out((gap.op, gap.target, gap.dtype), f"{gap.what}, which fkverify 0.1.0 did not list")
             else:
                 message = f"{gap.what} is no longer covered: {gap.reason}"

@@ -218,9 +218,17 @@ def test_a_failing_baseline_is_still_compared(gate, passing):
 def test_a_waived_share_that_grows_fails(gate, passing):
     more = with_row(passing, waived=2 * passing.rows[0].waived)
     code, out = gate(more, passing)
-    assert code == 1 and "coverage: the share of waived elements grew from 0.081% to 0.162%" in out
+    assert code == 1 and "coverage: the share of waived elements grew from 0.0812% to 0.162%" in out
     assert gate(passing, more)[0] == 0
     assert gate(more, crashing(passing, 50))[0] == 0  # a mended crash brings more cases
+
+
+def test_loosely_bounded_elements_count_as_waived_unless_the_baseline_did_not_count_them(gate, passing):
+    now = with_row(passing, loose=1000)
+    code, out = gate(now, replace(passing, environment={"fkverify": "0.2.0"}))
+    assert code == 1 and "the share of waived elements grew" in out
+    code, out = gate(now, passing)
+    assert code == 0 and "which fkverify 0.1.0 did not count" in out
 
 
 def test_fewer_cases_fail_under_a_known_crash(gate, passing):
