@@ -18,7 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 import fkverify
 from fkverify import gate as gating
 from fkverify import known as known_findings
-from fkverify import ops, studies, supervisor, text
+from fkverify import ops, recording, studies, supervisor, text
 from fkverify.errors import CannotSave, CannotVerify
 from fkverify.runs import Run
 
@@ -132,7 +132,14 @@ def replay(
 ) -> None:
     """Run a run's failing cases again, or its worst ones if none failed. This imports the code that the file names."""
     _supervised(
-        "replay", Run.load(run), only=only, target=target, budget=budget, device=device, json=json, timeout=timeout
+        "replay",
+        recording.load_to_replay(run, only, json),
+        only=only,
+        target=target,
+        budget=budget,
+        device=device,
+        json=json,
+        timeout=timeout,
     )
 
 

@@ -50,7 +50,8 @@ class Space:
         upstream = [f"d_{output}" for output in op.outputs if output not in op.discrete] if op.differentiable else []
         tensors = [*op.inputs, *(name for name in op.tensor_options if name in self.options), *upstream]
         axes |= {f"{name} layout": Axis("layout", LAYOUTS) for name in tensors}
-        axes |= {name: Axis("values", regimes.UPSTREAM, usual="normal") for name in upstream}
+        milder = regimes.MILDER_UPSTREAM if any(axis.milder for axis in op.axes.values()) else {}
+        axes |= {name: Axis("values", regimes.UPSTREAM, usual="normal", milder=milder) for name in upstream}
         alone = op.differentiable if len(op.differentiable) > 1 else ()
         axes["gradients"] = Axis("feature", ("all", "none", *alone) if op.differentiable else ("all",))
         return axes

@@ -19,7 +19,7 @@ from fkverify.samples import SampleLimits
 # A relative error past this, at so many times its budget, is no matter of rounding.
 _GROSS, _GROSS_SHARE = 2.0**-4, 8
 _PLOTTED = 1 << 16  # elements of a chunk that go into the plot of error against input
-_SPOILED = 1 << 9  # elements of a result that are spoiled. More could only show a smaller error caught.
+_SPOILED = 1 << 9  # elements of a chunk that are spoiled. More could only show a smaller error caught.
 
 
 def _bin(values: Tensor, bins: Bins) -> Tensor:
@@ -102,9 +102,12 @@ class Tally:
     def _note_worth(self, tolerance: Tolerance) -> None:
         lowest, highest = spoiling.passing_constants(tolerance)
         self._constants = max(self._constants[0], lowest), min(self._constants[1], highest)
-        step = slice(None, None, 1 if self._sample else (self._got.numel() // _SPOILED) | 1)
-        exact, scale, bounded = (each.flatten()[step] for each in (tolerance.exact, tolerance.scale, tolerance.bounded))
-        self._kept.append(torch.stack([exact, scale])[:, bounded].cpu())
+        # An error shows first where the bound is tightest. A sample is kept whole, for its RMS error and bias.
+        tightness = (tolerance.exact.abs() / tolerance.allowed).masked_fill_(~tolerance.bounded, -1).flatten()
+        count = len(tightness) if self._sample else min(len(tightness), _SPOILED)
+        tightest, at = tightness.topk(count, sorted=False)
+        exact, scale = (values.flatten()[at[tightest >= 0]] for values in (tolerance.exact, tolerance.scale))
+        self._kept.append(torch.stack([exact, scale]).cpu())
 
     @cached_property
     def _kept_tolerance(self) -> Tolerance:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fkverify import sources
+from fkverify import context, sources
 from fkverify.cases import Case, Recipe
 from fkverify.dtypes import FLOATS
 from fkverify.references.model import Arithmetic, Piece, Wrong
@@ -90,6 +90,9 @@ class Op:
     pairwise: Callable[[Any, Any], Any] | None = None
     home: str = ""  # the module that made it, if it is not one of ours
     untried: Mapping[str, str] = field(default_factory=dict)  # what its cases leave out, and why
+
+    def __post_init__(self) -> None:
+        context.declared_ops.add(self.name)
 
     @staticmethod
     def from_reference(

@@ -65,3 +65,15 @@ def recorded(run: Run, json: PathLike | None) -> Iterator[Callable[[], None]]:
                 context.publish(run)
     if context.observers:
         examined.watch(run, file.path if file else None)
+
+
+def load_to_replay(run: PathLike | Run, only: str | None, json: PathLike | None) -> Run:
+    """This comes before `recorded`, since `json` may be the very file. If it is another, a failure still voids it."""
+    try:
+        stored = run if isinstance(run, Run) else Run.load(run)
+        stored.cases_to_replay(only)
+    except CannotVerify:
+        if json is not None and (isinstance(run, Run) or Path(json).resolve() != Path(run).resolve()):
+            RunFile(json).close()
+        raise
+    return stored

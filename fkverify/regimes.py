@@ -44,10 +44,12 @@ COMMON: dict[str, Regime] = {
     "whole range": lambda rng, shape, info: spread(rng, shape, info.tiny * info.eps, info.max),
     "not finite": lambda rng, shape, info: sprinkle(rng, rng.standard_normal(shape), [np.nan, np.inf, -np.inf], 0.1),
     "loss scale": lambda rng, shape, info: rng.uniform(0.5, 1, shape) * 2.0**15,
+    "loss scale to 256": lambda rng, shape, info: rng.uniform(0.5, 1, shape) * 256,
     "small": lambda rng, shape, info: rng.standard_normal(shape) * 2.0**-12,
     "with zeros": lambda rng, shape, info: sprinkle(rng, rng.standard_normal(shape), [0.0], 0.5),
 }
 UPSTREAM = ("ones", "normal", "loss scale", "small", "with zeros")
+MILDER_UPSTREAM = {"loss scale": ("loss scale to 256",)}
 
 
 def draw(regime: str, rng: np.random.RandomState, shape: Shape, dtype: str) -> Array:

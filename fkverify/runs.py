@@ -328,6 +328,18 @@ class Run:
         if not self.ok:
             raise AssertionError("\n\n".join([text.verdict(self), *text.findings(self.findings)]))
 
+    def cases_to_replay(self, only: str | None = None) -> dict[tuple[str, str], dict[int, Case]]:
+        """Those of the findings, or else each row's worst: by op and target, and then by digest."""
+        failed = [(found.id, found.op, found.target, found.case) for found in self.findings if found.case]
+        worst = [(row.id, row.op, row.target, row.worst.case) for row in self.rows if row.worst and row.worst.case]
+        chosen = (failed or worst) if only is None else [entry for entry in failed + worst if entry[0] == only]
+        if not chosen:
+            raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")
+        cases: dict[tuple[str, str], dict[int, Case]] = {}
+        for _, op, target, case in chosen:
+            cases.setdefault((op, target), {}).setdefault(case.digest(), case)
+        return cases
+
     def add_row(self, row: Row) -> None:
         for index, known in enumerate(self.rows):
             if known.key == row.key:

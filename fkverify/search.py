@@ -45,6 +45,7 @@ class Search:
         self._smallest: dict[Problem, list[Choice]] = defaultdict(list)
         self._told: dict[Problem, list[tuple[Choice, Finding]]] = defaultdict(list)
         self._recorded: set[int] = set()
+        self._stood_in: set[int] = set()  # many declined cases have one stand-in, which may be planned as well
         self._visited: list[Case] = []
         self._ran: list[Case] = []  # those that the target did not decline, and the stand-ins of the others
         self._declined_sizes: list[Failure] = []
@@ -94,6 +95,7 @@ class Search:
                 self._declined(choice, failure, stand_in)
                 self._take(choice, replace(outcome, problems=_without_crash(outcome.problems)))
                 choice, outcome = stand_in.choice, self._outcome(stand_in.choice)
+                self._stood_in.add(self.space.case(choice).digest())
             elif failure.cause is Cause.UNSUPPORTED:
                 self.refused += 1
                 self._gap(failure.reason, "the target says that it is not implemented")
@@ -128,14 +130,18 @@ class Search:
             if kind != "size" and kinds.count(kind) == 1 and (kind == "option" or len(kinds) == 1):
                 self._gap(f"{name} {choice[name]}", failure.reason)
 
-    def _record(self, case: Case, outcome: Outcome) -> list[Problem]:
-        """Adds what a case measured to the run, once. Returns the problems that are still to be reported."""
-        if case.digest() in self._recorded or outcome.fatal:
+    def _record(self, case: Case, outcome: Outcome, is_harsh: bool = False) -> list[Problem]:
+        """Adds what a case measured to the run. Returns the problems that are still to be reported.
+
+        A harsh case, whose values the budget cannot judge, is listed as not covered and has no part in a pass.
+        """
+        digest = case.digest()
+        if outcome.fatal or (digest in self._stood_in and digest in self._recorded):
             return []
-        self._recorded.add(case.digest())
+        self._recorded.add(digest)
         if not (outcome.failure and outcome.failure.declined):
             self._ran.append(case)
-        for row in outcome.rows:
+        for row in outcome.rows if outcome.problems or not is_harsh else ():
             self.run.add_row(row)
         for output in outcome.without_backward:
             self._gap("backward", f"`{output}` has no grad_fn")
@@ -145,7 +151,7 @@ class Search:
         return outcome.problems
 
     def _take(self, choice: Choice, outcome: Outcome) -> None:
-        for problem in self._record(self.space.case(choice), outcome):
+        for problem in self._record(self.space.case(choice), outcome, self.space.tempered(choice) != choice):
             self._report(choice, outcome, problem)
 
     def visit_captured(self, case: Case) -> None:
@@ -190,7 +196,8 @@ class Search:
         """Says what the target's refusals and deaths have left out."""
         visited, ran = self._visited, self._ran
         if milder := ", ".join(map(str, self.space.stand_ins.values())):
-            self._gap("the harshest values", f"the budget sets no bound there, so {self.space.dtype} took {milder}")
+            tried = "the budget bounds little there, so each had one case, which is not counted"
+            self._gap("the harshest values", f"{tried}; the other {self.space.dtype} cases took {milder}")
         if self._avoided:
             self._gap("cases like the one that it died on", f"{self._avoided} of {len(visited)} were not run")
         if declined := self._declined_sizes:

@@ -141,7 +141,7 @@ class _Supervisor:
             end = self._one_worker()
             if isinstance(end, Death):
                 if self._calling is None:
-                    raise CannotVerify(f"the target was being loaded, swept or audited, and {end.message}")
+                    raise CannotVerify(f"the target was being loaded or audited, and {end.message}")
                 self._entries[self._calling] = end
             elif end.error is not None:
                 raise end.error

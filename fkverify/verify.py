@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -29,7 +28,7 @@ from fkverify.findings import finding
 from fkverify.judge import Judge
 from fkverify.op import Choice, Op
 from fkverify.plan import Part, Plan, wanted_dtypes
-from fkverify.recording import PathLike, Progress, recorded
+from fkverify.recording import PathLike, Progress, load_to_replay, recorded
 from fkverify.refusals import Cause
 from fkverify.runs import Gap, Run
 from fkverify.search import Search
@@ -187,19 +186,6 @@ def check(
     return run
 
 
-def _cases_to_replay(stored: Run, only: str | None) -> dict[tuple[str, str], dict[int, Case]]:
-    """By op and target, and then by digest."""
-    failed = [(found.id, found.op, found.target, found.case) for found in stored.findings if found.case]
-    worst = [(row.id, row.op, row.target, row.worst.case) for row in stored.rows if row.worst and row.worst.case]
-    chosen = (failed or worst) if only is None else [entry for entry in failed + worst if entry[0] == only]
-    if not chosen:
-        raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")
-    cases: dict[tuple[str, str], dict[int, Case]] = defaultdict(dict)
-    for _, op_name, target_name, case in chosen:
-        cases[op_name, target_name].setdefault(case.digest(), case)
-    return cases
-
-
 def _replay_case(judge: Judge, case: Case, run: Run) -> None:
     outcome = judge(case)
     if outcome.failure and outcome.failure.cause is Cause.NO_GPU:
@@ -225,11 +211,10 @@ def replay(
 
     `only` is the id of one finding or row. This imports the code that the run names.
     """
-    stored, again = run if isinstance(run, Run) else Run.load(run), Run()  # `json` may be that very file
-    cases = _cases_to_replay(stored, only)
+    stored, again = load_to_replay(run, only, json), Run()
     with recorded(again, json), captures.read_once(), (where := devices.load(device)).active():
         again.environment = dict(environment.describe(where.label))
-        for (op_name, target_name), distinct in cases.items():
+        for (op_name, target_name), distinct in stored.cases_to_replay(only).items():
             asked = next((one for one in stored.checks if (one.op, one.target) == (op_name, target_name)), None)
             if asked is None or not (target or asked.target_source):
                 raise CannotVerify(f"the run does not say where to import {target_name} from: give --target")

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fkverify import cli, devices
+from fkverify import budgets, cli, devices, ops, profiles, targets
+from fkverify.generate import Space
+from fkverify.judge import Judge
 
 
 def _has_hopper_and_cute():
@@ -32,6 +34,19 @@ def device():
 def emulated():
     with devices.load("cpu").active():
         yield
+
+
+@pytest.fixture
+def judged(device):
+    """Judges one case, which is the op's usual one but for `pins`."""
+
+    def judge(op, target, pins=None, dtype="bf16", budget="strict"):
+        op = ops.load(op)
+        kernel = targets.load(op, target)
+        space = Space(op, kernel.options, dtype, profiles.load("ci"), seed=0)
+        return Judge(op, kernel, budgets.load(budget), devices.load())(space.case(space.usual(pins)))
+
+    return judge
 
 
 @pytest.fixture

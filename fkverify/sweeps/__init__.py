@@ -13,8 +13,9 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fkverify import budgets, devices, environment, fallbacks, ops, regimes, schema, sources, targets, text
+from fkverify import budgets, devices, environment, fallbacks, journal, ops, regimes, schema, sources, targets, text
 from fkverify.devices import Device
+from fkverify.emulation import launcher
 from fkverify.errors import CannotVerify
 from fkverify.op import Call, Op
 from fkverify.recording import PathLike, Progress, recorded
@@ -35,11 +36,14 @@ def _patterns(start: int, count: int, step: int, dtype: torch.dtype, device: Dev
 
 
 def _called(name: str, function: Callable[..., Any], *inputs: Tensor) -> Tensor:
+    if death := journal.current().recall(name):
+        raise CannotVerify(f"{name} cannot be swept: {death.message}")
     try:
-        got = function(*inputs)
-    except CannotVerify:
+        with journal.current().calling_target(name), launcher.unswallowed():
+            got = function(*inputs)
+    except (CannotVerify, KeyboardInterrupt):
         raise
-    except Exception as error:
+    except BaseException as error:  # `sys.exit` and `pytest.skip` too
         raise CannotVerify(f"{name} raised {type(error).__name__}: {error}") from error
     if not isinstance(got, Tensor) or (got.shape, got.dtype) != (inputs[0].shape, inputs[0].dtype):
         raise CannotVerify(f"{name} must return a tensor of its input's shape and dtype")
