@@ -6,6 +6,7 @@ Attention on inputs of 1e30 has no bound at all, so no such case could fail. Onl
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,15 +40,23 @@ def _waived_share(judge: Judge, space: Space, pins: Choice) -> float:
     return max((waived[output] / count for output, count in elements.items()), default=0.0)
 
 
+def _stand_in(judge: Judge, space: Space, name: str, milder: Sequence[Any]) -> Any:
+    """The harshest that is mild enough, or else the best. None if none is much use."""
+    shares = {}
+    for mild in milder:
+        shares[mild] = _waived_share(judge, space, {name: mild})
+        if shares[mild] <= _MILD_ENOUGH:
+            break
+    best = min(shares, key=shares.__getitem__)
+    return best if shares[best] < _TOO_HARSH else None
+
+
 def stand_ins(judge: Judge, space: Space) -> dict[tuple[str, Any], Any]:
     """For `Space.stand_ins`. A regime that no milder form helps stays as it is, and its elements count as waived."""
-    found = {}
-    for name, axis in space.axes.items():
-        for harsh, milder in axis.milder.items():
-            if _waived_share(judge, space, {name: harsh}) < _TOO_HARSH:
-                continue
-            for mild in milder:
-                if _waived_share(judge, space, {name: mild}) <= _MILD_ENOUGH:
-                    found[name, harsh] = mild
-                    break
-    return found
+    found = {
+        (name, harsh): _stand_in(judge, space, name, milder)
+        for name, axis in space.axes.items()
+        for harsh, milder in axis.milder.items()
+        if _waived_share(judge, space, {name: harsh}) >= _TOO_HARSH
+    }
+    return {regime: mild for regime, mild in found.items() if mild is not None}
