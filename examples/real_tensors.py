@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fkverify
-from fkverify import text
-from fkverify.runs import merge
+from fkverify.records import text
+from fkverify.records.runs import merge
 
 TEXT = """The capital of France is Paris. Water boils at 100 degrees Celsius at sea level, and freezes at 0. The days of
 the week are Monday, Tuesday, Wednesday, Thursday, Friday, Saturday and Sunday.

@@ -6,22 +6,23 @@ Names are imported on first use: the pytest plugin loads this package in every r
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from fkverify import _moved
+from fkverify._version import __version__ as __version__
 
 _HOMES = {
     "CannotVerify": "errors",
-    "Op": "op",
-    "Run": "runs",
+    "Op": "declaring.op",
+    "Run": "records.runs",
     "Unsupported": "errors",
     "assert_no_fp64": "auditing",
-    "assert_ulp": "metrics",
+    "assert_ulp": "numerics.metrics",
     "audit": "auditing",
-    "capture": "captures",
-    "check": "verify",
+    "capture": "generating.captures",
+    "check": "checking.verify",
     "emulate": "emulation",
-    "replay": "verify",
+    "replay": "checking.verify",
     "sweep": "sweeps",
-    "ulp_error": "metrics",
+    "ulp_error": "numerics.metrics",
 }
 __all__ = [
     "CannotVerify",
@@ -41,17 +42,19 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fkverify.auditing import assert_no_fp64, audit
-    from fkverify.captures import capture
+    from fkverify.checking.verify import check, replay
+    from fkverify.declaring.op import Op
     from fkverify.emulation import emulate
     from fkverify.errors import CannotVerify, Unsupported
-    from fkverify.metrics import assert_ulp, ulp_error
-    from fkverify.op import Op
-    from fkverify.runs import Run
+    from fkverify.generating.captures import capture
+    from fkverify.numerics.metrics import assert_ulp, ulp_error
+    from fkverify.records.runs import Run
     from fkverify.sweeps import sweep
-    from fkverify.verify import check, replay
 
 
 def __getattr__(name: str) -> Any:
+    if f"fkverify.{name}" in _moved.MODULES or name == "errors":
+        return importlib.import_module(f"fkverify.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fkverify' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fkverify.{_HOMES[name]}"), name)
@@ -59,3 +62,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+_moved.install()

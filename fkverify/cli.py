@@ -16,11 +16,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import fkverify
-from fkverify import gate as gating
-from fkverify import known as known_findings
-from fkverify import ops, recording, studies, supervisor, text
+from fkverify import ops, studies
 from fkverify.errors import CannotSave, CannotVerify
-from fkverify.runs import Run
+from fkverify.records import text
+from fkverify.records.runs import Run
+from fkverify.reporting import gate as gating
+from fkverify.reporting import known as known_findings
+from fkverify.storing import recording
+from fkverify.supervising import supervisor
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -193,9 +196,9 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Ends in .html or .md.")],
 ) -> None:
     """Write runs as one self-contained HTML page, or as Markdown. Exit 0 means that it was written."""
-    from fkverify import reporting
+    from fkverify.reporting import render
 
-    print(text.printable(f"{output}: {text.verdict(reporting.write(files, output))}"))
+    print(text.printable(f"{output}: {text.verdict(render.write(files, output))}"))
 
 
 @app.command()
@@ -210,11 +213,12 @@ def gate(
     ] = gating.DEFAULT_MARGIN,
 ) -> None:
     """Decide whether a change may merge. Prints Markdown for a pull-request comment or a job summary."""
-    from fkverify import reporting
+    from fkverify.reporting import render
 
     accepted = known_findings.load(known) if known else []
-    decision = gating.decide(gating.load(files), gating.load(baseline) if baseline else None, accepted, margin)
-    print(reporting.comment(decision, str(files[0]) if len(files) == 1 else None), end="")
+    before = gating.load(baseline) if baseline else None
+    decision = gating.decide(gating.load(files), before, accepted, margin, built_in_ops=ops.NAMES)
+    print(render.comment(decision, str(files[0]) if len(files) == 1 else None), end="")
     raise typer.Exit(decision.exit_code)
 
 

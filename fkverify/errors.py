@@ -1,5 +1,7 @@
 """The errors that fkverify raises on purpose, and how it quotes others."""
 
+import difflib
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -33,6 +35,13 @@ class DeviceAssertion(RuntimeError):
 
 class LaunchRefused(RuntimeError):
     """An emulated launch is one that a GPU would not start, such as a grid past CUDA's limits."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> str:
+    """The message for a name that is not among the known ones."""
+    known = sorted(known)
+    close = difflib.get_close_matches(name, known, 1)
+    return f"unknown {what} {name!r}; {f'did you mean {close[0]!r}? ' if close else ''}known: {', '.join(known)}"
 
 
 def one_line(error: BaseException) -> str:

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from fkverify import context
 from fkverify.errors import CannotVerify
-from fkverify.pytest_session import Recorder
-from fkverify.pytest_watcher import Watcher
-from fkverify.pytest_workers import Workers
+from fkverify.plugin.session import Recorder
+from fkverify.plugin.watcher import Watcher
+from fkverify.plugin.workers import Workers
+from fkverify.storing import context
 
 if TYPE_CHECKING:
     from argparse import Namespace
 
-    from fkverify.known import Known
-    from fkverify.run_file import RunFile
+    from fkverify.reporting.known import Known
+    from fkverify.storing.run_file import RunFile
 
 _PROFILES = ("quick", "ci", "deep")
 _RUN_FILE: pytest.StashKey[RunFile] = pytest.StashKey()
@@ -37,7 +37,7 @@ def _claim_run_file(config: pytest.Config, options: Namespace) -> None:
     """From here on, whatever ends the process, the file is not an earlier run's."""
     if not options.fk_json or options.collectonly or options.help or options.version or _RUN_FILE in config.stash:
         return
-    from fkverify.run_file import RunFile
+    from fkverify.storing.run_file import RunFile
 
     try:
         config.stash[_RUN_FILE] = RunFile(config.invocation_params.dir / options.fk_json)
@@ -56,7 +56,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def _known_findings(config: pytest.Config) -> list[Known]:
     if not config.option.fk_known:
         return []
-    from fkverify import known
+    from fkverify.reporting import known
 
     try:
         return known.load(config.invocation_params.dir / config.option.fk_known)

@@ -6,9 +6,12 @@ import torch
 from fkverify import ops
 
 _OPS = [ops.load(name) for name in ops.NAMES]
-KERNELS = [(op.name, target) for op in _OPS for target in op.ours]
+KERNELS = [(op.name, target) for op in _OPS for target in op.catalogue.ours]
 KERNELS_BY_DTYPE = [
-    (op.name, target, dtype) for op in _OPS for target in op.ours for dtype in op.target_dtypes.get(target, op.dtypes)
+    (op.name, target, dtype)
+    for op in _OPS
+    for target in op.catalogue.ours
+    for dtype in op.catalogue.target_dtypes.get(target, op.meaning.dtypes)
 ]
 
 

@@ -7,13 +7,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fkverify
-from fkverify import devices, dry_run, ops, profiles, targets
-from fkverify.auditing.offsets import narrow_offsets
-from fkverify.emulation import ttir
-from fkverify.execution import materialise
-from fkverify.generate import Space
+from fkverify import ops, targets
+from fkverify.generating.space import Space
+from fkverify.generating.tensors import materialise
 from fkverify.hooks.architecture import ARCHITECTURES
+from fkverify.ir import ttir
+from fkverify.ir.offsets import narrow_offsets
 from fkverify.properties.subjects import KERNELS, require_runnable
+from fkverify.records import profiles
+from fkverify.running import devices, dry_run
 
 pytestmark = pytest.mark.accuracy
 each_kernel = pytest.mark.parametrize(("op", "target"), KERNELS)
@@ -40,13 +42,18 @@ def calls(op, target, device):
         floats = {name: values[step % len(values)] for name, values in options.items() if isinstance(values[0], float)}
         case = space.case(space.usual({**space.option_combinations()[-1], **sizes, **floats}))
         values = {name: tensor.to(device) for name, tensor in materialise(op, case).items()}
-        inputs = [values[name].requires_grad_(name in case.requires_grad) for name in op.inputs]
-        yield target.function, inputs, {name: values.get(name, case.options.get(name)) for name in target.options}
+        for name in case.requires_grad:
+            values[name].requires_grad_()
+        yield target.function, *target.bind(op, case, values)
 
 
 def other_architectures(op, target):
     op = ops.load(op)
-    return [name for name in (op.cute_architectures if target in op.cute else ARCHITECTURES) if name != "sm_90"]
+    return [
+        name
+        for name in (op.catalogue.cute_architectures if target in op.catalogue.cute else ARCHITECTURES)
+        if name != "sm_90"
+    ]
 
 
 def forward_and_backward(function, inputs, options):
@@ -105,14 +112,19 @@ def test_opcheck(op, target, device):
         torch.library.opcheck(custom_op, tree_map_only(torch.Tensor, torch.Tensor.detach, args) if index else args)
 
 
-@pytest.mark.parametrize(("op", "target"), [each for each in KERNELS if each[1] not in ops.load(each[0]).cute])
+@pytest.mark.parametrize(
+    ("op", "target"), [each for each in KERNELS if each[1] not in ops.load(each[0]).catalogue.cute]
+)
 def test_offsets_are_64_bit(op, target):
     op = ops.load(op)
     target = targets.load(op, target)
     space = Space(op, target.options, "bf16", profiles.load("quick"), 0)
-    odd = [{f"{name} layout": "transposed" for name in op.inputs}, {f"{op.inputs[0]} layout": "sliced"}]
+    odd = [
+        {f"{name} layout": "transposed" for name in op.meaning.positional},
+        {f"{op.meaning.positional[0]} layout": "sliced"},
+    ]
     with fkverify.emulate():
-        sizes = [{}, {name: 3 for name, axis in op.axes.items() if axis.kind == "size"}, *op.large]
+        sizes = [{}, {name: 3 for name, axis in op.cases.axes.items() if axis.kind == "size"}, *op.cases.large]
         cases = [space.case(space.usual({**size, **layout})) for size in sizes for layout in ({}, *odd)]
         kernels = {each.key(): each for case in cases for each in dry_run.launched(op, target, case)}
         assert kernels and not [line for each in kernels.values() for line in narrow_offsets(ttir.parse(each.ttir()))]

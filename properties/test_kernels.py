@@ -13,7 +13,7 @@ SHARDS = 2  # so that no test is long; more would compile the same kernels side 
 
 def shards(op, target):
     """CuTe DSL keeps no compiled kernel for another worker."""
-    return 1 if target in ops.load(op).cute else SHARDS
+    return 1 if target in ops.load(op).catalogue.cute else SHARDS
 
 
 # A kernel's shards are far apart, so that the later one finds it compiled.

@@ -15,7 +15,7 @@ def test_primitive(name):
     fkverify.sweep(name).assert_ok()
 
 
-@pytest.mark.parametrize(("op", "target"), [(op, target) for op, target in KERNELS if ops.load(op).pairwise])
+@pytest.mark.parametrize(("op", "target"), [(op, target) for op, target in KERNELS if ops.load(op).meaning.pairwise])
 def test_every_16_bit_pair(op, target):
     require_runnable(op, target)
     fkverify.sweep(op, target).assert_ok()

@@ -206,7 +206,8 @@ def evaluate(
         return
     value = loss.sum() / divisor + z_loss.sum() / z_divisor
     scale = scale.sum() / divisor + z_scale.sum() / z_divisor + (sum_error + divisor_error) * value
-    scale += value * (lse_square_scale > 0) + arithmetic.floor * (rows if arithmetic.name == "fp32" else 2)
+    underflows = 2 if arithmetic.stores_steps else rows  # the stored sum and mean, or each row's flushed share
+    scale += value * (lse_square_scale > 0) + arithmetic.floor * underflows
     scale = scale.masked_fill(~((largest if arithmetic.plain else loss + z_loss).sum() < arithmetic.ceiling), math.inf)
     if undefined:
         value, scale = value.zero_(), scale.fill_(math.inf)

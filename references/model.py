@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -51,40 +51,49 @@ class Wrong(NamedTuple):
     message: str
 
 
+class _Kind(NamedTuple):
+    plain: bool = True  # each step is rounded to fp32, may be approximated, and may leave fp32's range
+    stores_steps: bool = False  # each step may also be rounded to the storage dtype
+    splits_weight: bool = False  # an fp32 weight may be held as two bf16 terms for the tensor cores
+
+
+# From the tightest to the loosest. `compensated` carries an exponent's rounding error, and never leaves the range.
+KINDS = {
+    "compensated": _Kind(plain=False),
+    "fp32": _Kind(),
+    "split": _Kind(splits_weight=True),
+    "eager": _Kind(stores_steps=True),
+}
+_TENSOR_CORE_DTYPES = (torch.bfloat16, torch.float16)
+
+
 @dataclass(frozen=True)
 class Arithmetic:
-    """`compensated`: fp32 that carries an exponent's rounding error and never leaves the range on the way.
-
-    `fp32`: plain fp32 in a stable form, with hardware approximations.
-    `split`: as `fp32`, and an fp32 weight may be held as two bf16 terms for the tensor cores.
-    `eager`: as `fp32`, and each step may be rounded to the storage dtype.
-    """
+    """One of `KINDS`, for tensors that are stored in one dtype. The other fields follow from those two."""
 
     name: str = "fp32"
     storage: torch.dtype = torch.float32
+    plain: bool = field(init=False)
+    stores_steps: bool = field(init=False)
+    splits_weight: bool = field(init=False)
+    tensor_cores: bool = field(init=False)  # whether products of the storage dtype may be summed on one
+    step: float = field(init=False)  # one rounding between steps, in u
+    smallest_normal: float = field(init=False)  # of a step
+    ceiling: float = field(init=False)  # a step past this may overflow
+    floor: float = field(init=False)  # what a step loses by underflow, in u
 
-    @property
-    def plain(self) -> bool:
-        return self.name != "compensated"
-
-    @property
-    def step(self) -> float:
-        """One rounding between steps, in u."""
-        return torch.finfo(self.storage).eps / 2 / U if self.name == "eager" else 0.0
-
-    @property
-    def _narrowest(self) -> torch.finfo:
-        return torch.finfo(self.storage if self.name == "eager" else torch.float32)
-
-    @property
-    def ceiling(self) -> float:
-        """A step past this may overflow."""
-        return self._narrowest.max * (1 - 4 * self._narrowest.eps)
-
-    @property
-    def floor(self) -> float:
-        """What a step loses by underflow, in u: fp32 may flush, and a stored step rounds to a subnormal."""
-        return max(2.0**-126, self._narrowest.tiny * self._narrowest.eps / 2) / U if self.plain else 0.0
+    def __post_init__(self) -> None:
+        kind = KINDS[self.name]
+        step_format = torch.finfo(self.storage if kind.stores_steps else torch.float32)
+        flushed, rounded_to_subnormal = 2.0**-126, step_format.tiny * step_format.eps / 2
+        vars(self).update(
+            kind._asdict(),
+            tensor_cores=self.storage in _TENSOR_CORE_DTYPES,
+            step=step_format.eps / 2 / U if kind.stores_steps else 0.0,
+            smallest_normal=step_format.tiny,
+            ceiling=step_format.max * (1 - 4 * step_format.eps),  # a few roundings may yet carry it over
+            floor=max(flushed, rounded_to_subnormal) / U if kind.plain else 0.0,
+        )
 
     def product_range(self, *factors: Tensor | float) -> Tensor | float:
         """The scale that underflow or overflow adds to a product, whatever the order of its factors."""
@@ -93,7 +102,7 @@ class Arithmetic:
         sizes = [torch.as_tensor(factor, dtype=torch.float64).abs() for factor in factors]
         large, small = math.prod(size.clamp_min(1) for size in sizes), math.prod(size.clamp_max(1) for size in sizes)
         assert isinstance(large, Tensor) and isinstance(small, Tensor)
-        lost = torch.where(small < self._narrowest.tiny, self.floor * large, 0.0)
+        lost = torch.where(small < self.smallest_normal, self.floor * large, 0.0)
         return torch.where(large > self.ceiling, math.inf, lost)
 
     def summation(self, terms: int) -> float:

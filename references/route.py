@@ -134,7 +134,7 @@ def _settled(value: Tensor, scale: Tensor, rows: _Scores, against: Tensor) -> Ex
     """
     open_ended = value.isnan() & ~rows.x.isnan().any(1, keepdim=True)
     undefined = rows.undefined | open_ended
-    nan_allowed = None if rows.arithmetic.step else undefined
+    nan_allowed = None if rows.arithmetic.stores_steps else undefined
     return Exact(value.masked_fill(open_ended, 0.0), scale.masked_fill(undefined, math.inf), against, nan_allowed)
 
 

@@ -14,8 +14,8 @@ from fkverify.references.model import FP32, Arithmetic, Exact, Piece
 def _product(name: str, a: Tensor, b: Tensor, arithmetic: Arithmetic) -> Iterator[Piece]:
     for where in products.row_chunks(len(a), *b.shape, device=a.device):
         sums = products.sums(a[where], b)
-        scale = sums.scale(arithmetic, tensor_core=arithmetic.step > 1)
-        if arithmetic.name == "split":
+        scale = sums.scale(arithmetic, tensor_core=arithmetic.stores_steps and arithmetic.tensor_cores)
+        if arithmetic.splits_weight:
             scale += sums.split_weight_scale()
         if arithmetic.step:  # both factors and the result may be stored
             scale += arithmetic.step * (2 * sums.rounded_terms() + sums.value.abs())

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from fkverify import budgets, cli, devices, ops, profiles, targets
-from fkverify.generate import Space
-from fkverify.judge import Judge
+from fkverify import cli, ops, targets
+from fkverify.checking.judge import Judge
+from fkverify.generating.space import Space
+from fkverify.records import budgets, profiles
+from fkverify.running import devices
 
 
 def _has_hopper_and_cute():
@@ -40,11 +42,11 @@ def emulated():
 def judged(device):
     """Judges one case, which is the op's usual one but for `pins`."""
 
-    def judge(op, target, pins=None, dtype="bf16", budget="strict"):
+    def judge(op, target, pins=None, dtype="bf16", budget="strict", extent=None, seed=0):
         op = ops.load(op)
         kernel = targets.load(op, target)
-        space = Space(op, kernel.options, dtype, profiles.load("ci"), seed=0)
-        return Judge(op, kernel, budgets.load(budget), devices.load())(space.case(space.usual(pins)))
+        space = Space(op, kernel.options, dtype, profiles.load("ci"), seed)
+        return Judge(op, kernel, budgets.load(budget), devices.load())(space.case(space.usual(pins, extent)))
 
     return judge
 

@@ -6,20 +6,27 @@ typed both ways, since a kernel also ships to users of other torch versions.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from fkverify import context, devices, environment, ops, profiles, regimes, sources, targets
-from fkverify.auditing import capture
+from fkverify import ops, targets
+from fkverify.auditing import observe
 from fkverify.auditing.auditor import Auditor
-from fkverify.dry_run import Invocation
-from fkverify.generate import Space
+from fkverify.declaring.choice import Extent, Pins
+from fkverify.declaring.op import Op
+from fkverify.files import sources
+from fkverify.generating.space import Space
 from fkverify.hooks import architecture
-from fkverify.op import Op
-from fkverify.recording import PathLike, Progress, recorded
-from fkverify.runs import Run
+from fkverify.records import profiles
+from fkverify.records.cases import Case
+from fkverify.records.dtypes import torch_dtype
+from fkverify.records.runs import Run
+from fkverify.running import devices
+from fkverify.running.dry_run import Invocation
+from fkverify.storing import context, environment
+from fkverify.storing.recording import PathLike, Progress, recorded
 from fkverify.targets import Target
 
 
@@ -28,28 +35,39 @@ def _architectures(names: str | Iterable[str] | None) -> list[architecture.Archi
     return list(dict.fromkeys(map(architecture.load, wanted)))
 
 
-def _invocations(op: Op, target: Target, device: torch.device, quick: bool) -> list[Invocation]:
-    """Every combination of options in one dtype at a model's size; the two extremes in each dtype, and when small."""
-    spaces = {dtype: Space(op, target.options, dtype, profiles.load("ci"), 0) for dtype in op.dtypes}
-    main = spaces.get("bf16") or spaces[op.dtypes[0]]
-    combinations, large = main.option_combinations(), {**(op.large[0] if op.large else {}), "large": True}
-    extremes = [combinations[-1]] if quick else [combinations[0], combinations[-1]]
-    plan = [(main, {**large, **combinations[-1]}, (False, True)), (main, large, (False,) * (len(combinations) > 1))]
-    plan += [(main, {**large, **pins}, ()) for pins in combinations[1:-1] if not quick]
-    plan += [(space, {**large, **pins}, ()) for space in spaces.values() for pins in extremes]
-    plan += [(main, pins, ()) for pins in (*op.large[1:], *extremes)]
+def _cases(op: Op, target: Target, quick: bool) -> Iterator[tuple[Case, tuple[bool, ...]]]:
+    """Each with the values of torch.compile's `dynamic` to try on it.
 
+    Every combination of options is tried in one dtype at a model's size, and the two extremes in each dtype and small.
+    """
+    spaces = {dtype: Space(op, target.options, dtype, profiles.load("ci"), seed=0) for dtype in op.meaning.dtypes}
+    main = spaces.get("bf16") or spaces[op.meaning.dtypes[0]]
+    combinations = main.option_combinations()
+    all_off, all_on = combinations[0], combinations[-1]
+    extremes = [all_on] if quick else [all_off, all_on]
+    model_size, *other_sizes = op.cases.large or [{}]
+
+    def large(space: Space, options: Pins) -> Case:
+        return space.case(space.usual({**model_size, **options}, Extent.LARGE))
+
+    yield large(main, all_on), (False, True)
+    yield large(main, {}), (False,) if len(combinations) > 1 else ()
+    yield from ((large(main, options), ()) for options in combinations[1:-1] if not quick)
+    yield from ((large(space, options), ()) for space in spaces.values() for options in extremes)
+    yield from ((main.case(main.usual(pins)), ()) for pins in (*other_sizes, *extremes))
+
+
+def _invocations(op: Op, target: Target, device: torch.device, quick: bool) -> list[Invocation]:
     made: dict[tuple[Any, ...], torch.Tensor] = {}
     invocations = []
-    for space, pins, modes in plan:
-        case, tensors = space.case(space.usual(pins)), {}
+    for case, modes in _cases(op, target, quick):
+        tensors = {}
         for name, recipe in case.tensors.items():
-            key, dtype = (name, recipe.dtype, *recipe.shape), regimes.torch_dtype(recipe.dtype)
+            key, dtype = (name, recipe.dtype, *recipe.shape), torch_dtype(recipe.dtype)
             if key not in made:  # no kernel runs, so any valid values will do
                 made[key] = torch.full(recipe.shape, int(dtype.is_floating_point), dtype=dtype, device=device)
             tensors[name] = made[key].requires_grad_(name in case.requires_grad)
-        options = {name: tensors.get(name, case.options.get(name, op.options[name])) for name in target.options}
-        invocations.append(Invocation(tuple(tensors[name] for name in op.inputs), options, modes))
+        invocations.append(Invocation(*target.bind(op, case, tensors), compile_modes=modes))
     return invocations
 
 
@@ -73,15 +91,15 @@ def audit(
         run.environment = dict(environment.describe(where.label))
         for done, each in enumerate(wanted):
             # The target is loaded in here, as it may ask for the GPU when imported.
-            with capture.as_if_on(each, where.torch.type == "cuda"):
+            with observe.as_if_on(each, where.torch.type == "cuda"):
                 declared = ops.load(op)
                 kernel = targets.load(declared, target)
                 progress(f"audit of {declared.name}", done, len(wanted))
                 auditor = auditor or Auditor(run, declared.name, kernel.name)
-                if kernel.source not in declared.cute:
+                if kernel.source not in declared.catalogue.cute:
                     auditor.add(kernel.function, _invocations(declared, kernel, where.torch, quick), each)
-            if kernel.source in declared.cute:
-                auditor.add_cute(declared.cute[kernel.source], each)
+            if kernel.source in declared.catalogue.cute:
+                auditor.add_cute(declared.catalogue.cute[kernel.source], each)
         assert auditor is not None
         auditor.finish()
     return run
@@ -100,7 +118,7 @@ def assert_no_fp64(
     auditor = Auditor(run, "", sources.name_of(function)[0])
     with recorded(run, None):
         for each in wanted:
-            with capture.as_if_on(each, invocation.on_gpu):
+            with observe.as_if_on(each, invocation.on_gpu):
                 auditor.add(function, [invocation], each)
         auditor.finish()
         run.findings = [finding for finding in run.findings if finding.kind == "fp64"]

@@ -10,18 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from fkverify import ops, sources
-from fkverify.auditing import capture, examine
-from fkverify.auditing.assembly import Assembly
+from fkverify import ops
+from fkverify.auditing import examine, observe
 from fkverify.auditing.examine import Examined, Fault
 from fkverify.auditing.inductor_view import InductorView
-from fkverify.dry_run import Invocation
 from fkverify.errors import CannotVerify, one_line
+from fkverify.files import sources
 from fkverify.hooks.architecture import Architecture
 from fkverify.hooks.inductor import Generated
 from fkverify.hooks.launches import Specialised
-from fkverify.runs import Audited, Finding, Gap, Lossy, Run
-from fkverify.targets import reach
+from fkverify.ir.assembly import Assembly
+from fkverify.records.results import Audited, Finding, Gap, Lossy
+from fkverify.records.runs import Run
+from fkverify.running import reach
+from fkverify.running.dry_run import Invocation
 
 _VIEWS = {"launch": "launched with fp64 floats", "inductor": "under this torch.compile", "ptx": "in its PTX"}
 
@@ -106,9 +108,9 @@ class Auditor:
         self.record(architecture, "ptx", results)
 
     def add(self, function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> None:
-        """Both views of one architecture. The caller has entered `capture.as_if_on(architecture)`."""
+        """Both views of one architecture. The caller has entered `observe.as_if_on(architecture)`."""
         try:
-            seen = capture.eager(function, invocations, architecture)
+            seen = observe.eager(function, invocations, architecture)
         except CannotVerify:
             raise
         except Exception as error:
@@ -118,7 +120,11 @@ class Auditor:
         for op in (ops.load(each) for each in ops.NAMES if any(name.startswith(f"fkverify.{each}") for name in ours)):
             # An op of ours that launched no Triton kernel may have run one in CuTe DSL.
             may_have = any(each.on_gpu for each in invocations) and importlib.util.find_spec("cutlass")
-            for source in dict.fromkeys(op.cute.values()) if may_have and self.subject[1] not in op.ours else ():
+            for source in (
+                dict.fromkeys(op.catalogue.cute.values())
+                if may_have and self.subject[1] not in op.catalogue.ours
+                else ()
+            ):
                 self.add_cute(source, architecture)
         for name in sorted(seen.opaque - ours):
             self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)

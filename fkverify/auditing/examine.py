@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 from triton.compiler.errors import CompilationError
 
-from fkverify.auditing import dataflow
-from fkverify.auditing.assembly import Assembly, short_path, users_line
-from fkverify.auditing.offsets import narrow_offsets
-from fkverify.emulation import ttir
 from fkverify.hooks.dots import chosen_precisions_made_exact
 from fkverify.hooks.launches import Specialised
+from fkverify.ir import dataflow, ttir
+from fkverify.ir.assembly import Assembly, short_path, users_line
+from fkverify.ir.offsets import narrow_offsets
 
 
 @dataclass(frozen=True)

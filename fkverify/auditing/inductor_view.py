@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fkverify.auditing import capture
-from fkverify.auditing.capture import Eager
-from fkverify.dry_run import Invocation
+from fkverify.auditing import observe
+from fkverify.auditing.observe import Eager
 from fkverify.errors import one_line
 from fkverify.hooks.inductor import Generated
+from fkverify.running.dry_run import Invocation
 
 
 @dataclass
@@ -55,7 +55,7 @@ class InductorView:
 
         def attempt(dynamic: bool | None) -> bool:
             try:
-                compiled.append(capture.compiled(function, invocation, dynamic))
+                compiled.append(observe.compiled(function, invocation, dynamic))
             except Exception as error:
                 failures[dynamic] = f"it raised {one_line(error)}"
             return dynamic not in failures

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import torch
 
-from fkverify import environment, schema, text
 from fkverify.benchmarks import suites, timing
 from fkverify.benchmarks.workload import Workload
-from fkverify.errors import CannotVerify
+from fkverify.errors import CannotVerify, unknown
+from fkverify.files import disk
+from fkverify.records import text
+from fkverify.storing import environment
 
 FORMAT = 1
 SUITES = tuple(module.name for module in pkgutil.iter_modules(suites.__path__))
@@ -73,13 +75,13 @@ def run(
     plots: Path | None = None,
 ) -> list[Result]:
     if op is not None and op not in SUITES:
-        raise CannotVerify(schema.unknown("benchmark", op, SUITES))
+        raise CannotVerify(unknown("benchmark", op, SUITES))
     if not torch.cuda.is_available():
         raise CannotVerify("bench needs a GPU, and torch sees none: emulation says nothing about speed")
     if json is not None:
-        schema.require_writable(json)
+        disk.require_writable(json)
     if plots is not None:
-        schema.require_writable(plots / "speed-against-error.svg")
+        disk.require_writable(plots / "speed-against-error.svg")
     torch.manual_seed(0)
     where, ceilings, results = environment.describe(torch.cuda.get_device_name()), timing.ceilings(), []
     terabytes, teraflops = ceilings["bytes_per_second"] / 1e12, ceilings["flops"] / 1e12
@@ -89,7 +91,7 @@ def run(
             results.append(measure(workload, ceilings))
             show(str(results[-1]))
             if json is not None:  # after each, so that an interrupted run keeps what it measured
-                schema.write_json(
+                disk.write_json(
                     json, {"format": FORMAT, "environment": where, "ceilings": ceilings, "results": results}
                 )
             del workload

@@ -13,7 +13,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from fkverify import schema
+from fkverify.files import disk
 
 if TYPE_CHECKING:
     from fkverify.benchmarks import Result
@@ -42,7 +42,7 @@ def _panels(titles: Sequence[str], path: Path) -> Iterator[Any]:
         figure.savefig(
             file, format=path.suffix[1:], metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None
         )
-    schema.write_bytes(path, file.getvalue())
+    disk.write_bytes(path, file.getvalue())
 
 
 def _styles(names: Sequence[str]) -> dict[str, dict[str, Any]]:

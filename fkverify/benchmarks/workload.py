@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify import metrics, ops, sources
+from fkverify import ops
 from fkverify.benchmarks.timing import Timed
-from fkverify.op import Call
+from fkverify.declaring.meaning import Call
+from fkverify.files import sources
+from fkverify.numerics import metrics
 from fkverify.references.model import Arithmetic, Piece
 
 _CHECKED_PIECES = 3  # the reference's first chunks: millions of elements, in a fraction of a second
@@ -61,14 +63,14 @@ def of_op(
     def contender(label: str, function: str | Callable[..., Tensor]) -> Timed:
         call = sources.load(function) if isinstance(function, str) else function
         own = {key: tensor.clone() if label in destructive else tensor.detach() for key, tensor in tensors.items()}
-        leaves = [own[key].requires_grad_() for key in op.differentiable if upstream is not None]
+        leaves = [own[key].requires_grad_() for key in op.meaning.gradients if upstream is not None]
 
         def run() -> dict[str, Tensor]:
             out = call(*own.values(), **options)
             gradients = torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if upstream is not None else ()
             return {
-                op.outputs[0]: out,
-                **{f"d_{key}": each for key, each in zip(op.differentiable, gradients, strict=False)},
+                op.meaning.output_names[0]: out,
+                **{f"d_{key}": each for key, each in zip(op.meaning.gradients, gradients, strict=False)},
             }
 
         def restore() -> None:
@@ -77,13 +79,13 @@ def of_op(
 
         return Timed(run, restore)
 
-    sent = {} if upstream is None else {op.outputs[0]: upstream}
+    sent = {} if upstream is None else {op.meaning.output_names[0]: upstream}
     return {
         "op": name,
         "contenders": {
             label: lambda label=label, each=each: contender(label, each) for label, each in functions.items()
         },
-        "exact": lambda: op.reference(Call({**tensors, **options}, sent, Arithmetic("compensated"), {})),
+        "exact": lambda: op.meaning.reference(Call({**tensors, **options}, sent, Arithmetic("compensated"), {})),
     }
 
 

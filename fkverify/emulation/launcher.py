@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fkverify.emulation import ttir
 from fkverify.emulation.formats import held, round_to
 from fkverify.emulation.machine import Machine
 from fkverify.emulation.memory import Memory
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, LaunchRefused, OutOfBounds, one_line
 from fkverify.hooks.launches import Launch
+from fkverify.ir import ttir
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _machines: dict[tuple[Any, ...], Machine] = {}

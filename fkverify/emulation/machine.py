@@ -13,8 +13,8 @@ from fkverify.emulation import operations
 from fkverify.emulation.formats import Array
 from fkverify.emulation.memory import Memory
 from fkverify.emulation.operations import expand
-from fkverify.emulation.ttir import Block, Module, Operation, Region, entry
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, OutOfBounds
+from fkverify.ir.ttir import Block, Module, Operation, Region, entry
 
 _ELEMENTS_PER_BATCH = 1 << 16  # a few dozen live tensors of this size still fit a CPU's cache
 _MOST_WHILE_ITERATIONS = 1 << 18

@@ -17,8 +17,8 @@ import numpy as np
 from fkverify.emulation import functions, inline_asm, tensor_core
 from fkverify.emulation.formats import Array, bitcast, fma, held, round_to, stored, to_integer, unsigned
 from fkverify.emulation.functions import Function
-from fkverify.emulation.ttir import Operation, Type
 from fkverify.errors import EmulationUnsupported
+from fkverify.ir.ttir import Operation, Type
 
 
 def expand(x: Array, kind: Type) -> Array:

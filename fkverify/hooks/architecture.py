@@ -16,9 +16,8 @@ from unittest import mock
 import torch
 from triton.backends.compiler import GPUTarget
 
-from fkverify.errors import CannotVerify
+from fkverify.errors import CannotVerify, unknown
 from fkverify.hooks.tensors import POSED_DEVICE
-from fkverify.schema import unknown
 
 _LEFT_ALONE = {"torch", "triton", "fkverify", "sympy", "numpy", "hypothesis", "_pytest", *sys.stdlib_module_names}
 

@@ -6,22 +6,22 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
-from fkverify import schema, sources
-from fkverify.errors import CannotVerify
+from fkverify.errors import CannotVerify, unknown
+from fkverify.files import sources
 
 if TYPE_CHECKING:
-    from fkverify.op import Op
+    from fkverify.declaring.op import Op
 
 NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
 
 
 def load(op: str | Op) -> Op:
     """By name, or from `path/file.py:NAME` or `package.module:NAME`."""
-    from fkverify.op import Op
+    from fkverify.declaring.op import Op
 
     if isinstance(op, str) and ":" not in op:
         if op not in NAMES:
-            raise CannotVerify(schema.unknown("op", op, NAMES))
+            raise CannotVerify(unknown("op", op, NAMES))
         return importlib.import_module(f"{__name__}.{op}").OP
     found = sources.load(op) if isinstance(op, str) else op
     if not isinstance(found, Op):

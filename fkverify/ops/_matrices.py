@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from fkverify import regimes
-from fkverify.cases import Recipe
-from fkverify.regimes import Array
+from fkverify.declaring import regimes
+from fkverify.declaring.regimes import Array
+from fkverify.records.cases import Recipe
 
 VALUES = (
     *("normal", "positive", "cancelling", "outliers", "ties", "wide", "large", "tiny"),

@@ -7,12 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from fkverify import regimes
-from fkverify.cases import Case, Recipe
-from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
+from fkverify.declaring import regimes
+from fkverify.declaring.cases import MANY_ROWS, Axis, Cases, Draft
+from fkverify.declaring.catalogue import Catalogue
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.meaning import Argument, Call, Meaning, Result, Role
+from fkverify.declaring.op import Op
+from fkverify.declaring.regimes import Array
+from fkverify.records.cases import Case, Recipe
+from fkverify.records.dtypes import torch_dtype
 from fkverify.references import cross_entropy as reference
 from fkverify.references.model import Piece
-from fkverify.regimes import Array
 
 _EDGES = (1, 2, 3, 7, 8, 17, 61, 128, 129, 257, 1000, 1024, 2048, 2049, 4099, 8192, 16385, 32770)
 _VOCABULARIES = (32000, 50257, 128256, 151936, 262144)
@@ -39,7 +44,7 @@ def _draft(choice: Choice, dtype: str, most: int) -> Draft:
 
 
 def _logits(regime: str, rng: np.random.RandomState, target: Array, classes: int, dtype: str) -> Array:
-    rows, info = len(target), torch.finfo(regimes.torch_dtype(dtype))
+    rows, info = len(target), torch.finfo(torch_dtype(dtype))
     logits, column = 3 * rng.standard_normal((rows, classes)), np.arange(classes)
     is_target = column == target[:, None]
     if regime in _MARGINS:  # over the others together, so that the loss is about exp(-margin) at any vocabulary
@@ -96,62 +101,70 @@ _SAMPLE = {"rows": 1024, "classes": 61, "reduction": "none"}
 _ALL_OPTIONS = {"weight": "positive", "label_smoothing": 0.1, "softcap": 30.0, "lse_square_scale": 1e-4}
 
 OP = Op(
-    name="cross_entropy",
-    inputs=("logits", "target"),
-    outputs=("loss",),
-    differentiable=("logits",),
-    options={
-        "weight": None,
-        "ignore_index": -100,
-        "reduction": "mean",
-        "label_smoothing": 0.0,
-        "softcap": None,
-        "lse_square_scale": 0.0,
-    },
-    tensor_options=("weight",),
-    axes={
-        "rows": Axis("size", (1, 0, 2, 3, 7, 33, 129, 256, 2053), usual=7, any_size=True),
-        "classes": Axis("size", sorted(_EDGES + _VOCABULARIES), usual=257, any_size=True),
-        "values": Axis("values", _VALUES),
-        "targets": Axis("values", ("random", "first", "last")),
-        "weight": Axis("option", (None, "positive", "with zeros")),
-        "ignore_index": Axis("option", ((-100, ""), (-100, "some"), (0, "some"), (-1, "some"), (-100, "all"))),
-        "reduction": Axis("option", ("mean", "none", "sum")),
-        "label_smoothing": Axis("option", (0.0, 0.1, 0.9, 1.0)),
-        "softcap": Axis("option", (None, 30.0, 1.0, 50.3)),
-        "lse_square_scale": Axis("option", (0.0, 1e-4, 0.3)),
-    },
-    draft=_draft,
-    fill=_fill,
-    reference=_reference,
-    output_dtypes=lambda output, dtype: ("fp32", dtype),
-    crossings=[
-        {"values": _VALUES[1:], "reduction": ("none",), "classes": (3,)},
-        {"values": ("masked start", "masked end", "rising", "far offset", "zeros"), "classes": (32770,), "rows": (2,)},
-        {"values": ("confident",), "rows": (256,), "classes": (2,)},
-        {"softcap": (1.0,), "values": ("zeros", "masked"), "classes": (3,)},
-        {"label_smoothing": (1.0,), "values": ("zeros", "tiny"), "d_loss": ("loss scale",), "reduction": ("sum",)},
-        {"reduction": ("none",), "d_loss": ("with zeros", "loss scale")},
-        {"reduction": ("none",), "d_loss layout": ("stepped", "expanded")},
-        {"weight": ("positive",), "weight layout": ("stepped", "expanded", "misaligned")},
-    ],
-    samples=[_SAMPLE, {**_SAMPLE, **_ALL_OPTIONS}],
-    large=[
-        {"rows": 256, "classes": 32000, "d_loss": "loss scale"},
-        {"rows": 8, "classes": 128256, "reduction": "none"},
-        {"rows": MANY_ROWS, "classes": 8, "reduction": "none"},
-    ],
-    targets={
-        "triton": "fkverify.targets.ours:cross_entropy_triton",
-        "cute": "fkverify.targets.ours:cross_entropy_cute",
-        "fused": "fkverify.targets.ours:cross_entropy_fused",
-        "fused-cute": "fkverify.targets.ours:cross_entropy_fused_cute",
-        "torch": "fkverify.targets.pytorch:cross_entropy",
-        "torch-compile": "fkverify.targets.pytorch:cross_entropy_compiled",
-        "liger": "fkverify.targets.liger:cross_entropy",
-        "quack": "fkverify.targets.quack:cross_entropy",
-    },
-    ours=("triton", "fused", "cute", "fused-cute"),
-    cute=dict.fromkeys(("cute", "fused-cute"), "fkverify.targets.ours_cute:cross_entropy"),
-    cute_architectures=("sm_90",),
+    meaning=Meaning(
+        name="cross_entropy",
+        arguments=(
+            Argument("logits", differentiable=True),
+            Argument("target", Role.INDEX, format="int64"),
+            Argument("weight", Role.PARAMETER, optional=True),
+            Argument("ignore_index", Role.OPTION, default=-100),
+            Argument("reduction", Role.OPTION, default="mean"),
+            Argument("label_smoothing", Role.OPTION, default=0.0),
+            Argument("softcap", Role.OPTION, default=None),
+            Argument("lse_square_scale", Role.OPTION, default=0.0),
+        ),
+        outputs=(Result("loss", formats=("fp32", None)),),
+        reference=_reference,
+    ),
+    cases=Cases(
+        axes={
+            "rows": Axis("size", (1, 0, 2, 3, 7, 33, 129, 256, 2053), usual=7, any_size=True),
+            "classes": Axis("size", sorted(_EDGES + _VOCABULARIES), usual=257, any_size=True),
+            "values": Axis("values", _VALUES),
+            "targets": Axis("values", ("random", "first", "last")),
+            "weight": Axis("option", (None, "positive", "with zeros")),
+            "ignore_index": Axis("option", ((-100, ""), (-100, "some"), (0, "some"), (-1, "some"), (-100, "all"))),
+            "reduction": Axis("option", ("mean", "none", "sum")),
+            "label_smoothing": Axis("option", (0.0, 0.1, 0.9, 1.0)),
+            "softcap": Axis("option", (None, 30.0, 1.0, 50.3)),
+            "lse_square_scale": Axis("option", (0.0, 1e-4, 0.3)),
+        },
+        draft=_draft,
+        fill=_fill,
+        crossings=[
+            {"values": _VALUES[1:], "reduction": ("none",), "classes": (3,)},
+            {
+                "values": ("masked start", "masked end", "rising", "far offset", "zeros"),
+                "classes": (32770,),
+                "rows": (2,),
+            },
+            {"values": ("confident",), "rows": (256,), "classes": (2,)},
+            {"softcap": (1.0,), "values": ("zeros", "masked"), "classes": (3,)},
+            {"label_smoothing": (1.0,), "values": ("zeros", "tiny"), "d_loss": ("loss scale",), "reduction": ("sum",)},
+            {"reduction": ("none",), "d_loss": ("with zeros", "loss scale")},
+            {"reduction": ("none",), "d_loss layout": ("stepped", "expanded")},
+            {"weight": ("positive",), "weight layout": ("stepped", "expanded", "misaligned")},
+        ],
+        samples=[_SAMPLE, {**_SAMPLE, **_ALL_OPTIONS}],
+        large=[
+            {"rows": 256, "classes": 32000, "d_loss": "loss scale"},
+            {"rows": 8, "classes": 128256, "reduction": "none"},
+            {"rows": MANY_ROWS, "classes": 8, "reduction": "none"},
+        ],
+    ),
+    catalogue=Catalogue(
+        targets={
+            "triton": "fkverify.targets.ours:cross_entropy_triton",
+            "cute": "fkverify.targets.ours:cross_entropy_cute",
+            "fused": "fkverify.targets.ours:cross_entropy_fused",
+            "fused-cute": "fkverify.targets.ours:cross_entropy_fused_cute",
+            "torch": "fkverify.targets.pytorch:cross_entropy",
+            "torch-compile": "fkverify.targets.pytorch:cross_entropy_compiled",
+            "liger": "fkverify.targets.liger:cross_entropy",
+            "quack": "fkverify.targets.quack:cross_entropy",
+        },
+        ours=("triton", "fused", "cute", "fused-cute"),
+        cute=dict.fromkeys(("cute", "fused-cute"), "fkverify.targets.ours_cute:cross_entropy"),
+        cute_architectures=("sm_90",),
+    ),
 )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from fkverify.cases import Recipe
-from fkverify.op import Axis, Choice, Draft, Op
+from fkverify.declaring.cases import Axis, Draft
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.op import Op
 from fkverify.ops import _matrices
+from fkverify.records.cases import Recipe
 from fkverify.references import moe as reference
 
 

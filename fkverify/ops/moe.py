@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from fkverify import regimes
-from fkverify.cases import HUGE, Case, Recipe
-from fkverify.op import Axis, Choice, Draft, Op
+from fkverify.declaring import regimes
+from fkverify.declaring.cases import Axis, Draft
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.op import Op
+from fkverify.declaring.regimes import Array
 from fkverify.ops import _matrices
+from fkverify.records.cases import HUGE, Case, Recipe
 from fkverify.references import moe as reference
-from fkverify.regimes import Array
 
 
 def _draft(choice: Choice, dtype: str, most: int) -> Draft:

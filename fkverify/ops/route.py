@@ -7,12 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from fkverify import regimes
-from fkverify.cases import Case, Recipe
-from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
+from fkverify.declaring import regimes
+from fkverify.declaring.cases import MANY_ROWS, Axis, Cases, Draft
+from fkverify.declaring.catalogue import Catalogue
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.meaning import Argument, Call, Meaning, Result, Role
+from fkverify.declaring.op import Op
+from fkverify.declaring.regimes import Array
+from fkverify.records.cases import Case, Recipe
+from fkverify.records.dtypes import torch_dtype
 from fkverify.references import route as reference
 from fkverify.references.model import Piece, Wrong
-from fkverify.regimes import Array
 
 _VALUES = (
     *("normal", "ties", "near ties", "zeros", "large", "very negative", "offset", "tiny", "masked"),
@@ -36,7 +41,7 @@ def _logits(recipe: Recipe, rng: np.random.RandomState) -> Array:
         case "normal":
             return logits
         case "near ties":
-            return logits[:, :1] * (1 + rng.randint(-3, 4, shape) * torch.finfo(regimes.torch_dtype(recipe.dtype)).eps)
+            return logits[:, :1] * (1 + rng.randint(-3, 4, shape) * torch.finfo(torch_dtype(recipe.dtype)).eps)
         case "zeros":
             return 0 * logits
         case "very negative":
@@ -80,38 +85,48 @@ def _reference(call: Call) -> Iterator[Piece | Wrong]:
 _SAMPLE = {"tokens": 512, "experts": 16, "top_k": 8}
 
 OP = Op(
-    name="route",
-    inputs=("logits",),
-    outputs=("weights", "indices"),
-    discrete=("indices",),
-    differentiable=("logits",),
-    options={"top_k": 1, "scoring": "softmax", "renormalize": True, "bias": None},
-    tensor_options=("bias",),
-    axes={
-        "tokens": Axis("size", (1, 0, 2, 7, 33, 129), usual=7, any_size=True),
-        "experts": Axis("size", (1, 2, 3, 8, 33, 60, 64, 65, 128, 160, 256, 257, 384, 1025), usual=33),
-        "values": Axis("values", _VALUES),
-        "top_k": Axis("option", (1, 2, 3, 6, 8, 33), usual=3),
-        "scoring": Axis("option", ("softmax", "sigmoid")),
-        "renormalize": Axis("option", (True, False)),
-        "bias": Axis("option", (None, "small", "large", "two values")),
-    },
-    draft=_draft,
-    fill=_fill,
-    reference=_reference,
-    output_dtypes=lambda output, dtype: ("fp32",) if output == "weights" else ("int64", "int32"),
-    crossings=[
-        {"values": _VALUES[1:], "scoring": ("sigmoid",)},
-        {"values": ("ties", "large", "a NaN row"), "bias": ("two values",)},
-        {"values": ("large", "offset"), "renormalize": (False,), "scoring": ("softmax", "sigmoid")},
-        {"bias": ("small",), "bias layout": ("stepped", "expanded")},
-    ],
-    samples=[{**_SAMPLE, "renormalize": False}, {**_SAMPLE, "scoring": "sigmoid", "bias": "small"}],
-    large=[{"tokens": 512, "experts": 256, "top_k": 8}, {"tokens": MANY_ROWS, "experts": 8}],
-    targets={
-        "triton": "fkverify.kernels.router:route",
-        "torch": "fkverify.targets.pytorch:route",
-        "torch-compile": "fkverify.targets.pytorch:route_compiled",
-    },
-    ours=("triton",),
+    meaning=Meaning(
+        name="route",
+        arguments=(
+            Argument("logits", differentiable=True),
+            Argument("top_k", Role.OPTION, default=1),
+            Argument("scoring", Role.OPTION, default="softmax"),
+            Argument("renormalize", Role.OPTION, default=True),
+            Argument("bias", Role.PARAMETER, format="fp32", optional=True),
+        ),
+        outputs=(
+            Result("weights", formats=("fp32",)),
+            Result("indices", Role.INDEX, formats=("int64", "int32")),
+        ),
+        reference=_reference,
+    ),
+    cases=Cases(
+        axes={
+            "tokens": Axis("size", (1, 0, 2, 7, 33, 129), usual=7, any_size=True),
+            "experts": Axis("size", (1, 2, 3, 8, 33, 60, 64, 65, 128, 160, 256, 257, 384, 1025), usual=33),
+            "values": Axis("values", _VALUES),
+            "top_k": Axis("option", (1, 2, 3, 6, 8, 33), usual=3),
+            "scoring": Axis("option", ("softmax", "sigmoid")),
+            "renormalize": Axis("option", (True, False)),
+            "bias": Axis("option", (None, "small", "large", "two values")),
+        },
+        draft=_draft,
+        fill=_fill,
+        crossings=[
+            {"values": _VALUES[1:], "scoring": ("sigmoid",)},
+            {"values": ("ties", "large", "a NaN row"), "bias": ("two values",)},
+            {"values": ("large", "offset"), "renormalize": (False,), "scoring": ("softmax", "sigmoid")},
+            {"bias": ("small",), "bias layout": ("stepped", "expanded")},
+        ],
+        samples=[{**_SAMPLE, "renormalize": False}, {**_SAMPLE, "scoring": "sigmoid", "bias": "small"}],
+        large=[{"tokens": 512, "experts": 256, "top_k": 8}, {"tokens": MANY_ROWS, "experts": 8}],
+    ),
+    catalogue=Catalogue(
+        targets={
+            "triton": "fkverify.kernels.router:route",
+            "torch": "fkverify.targets.pytorch:route",
+            "torch-compile": "fkverify.targets.pytorch:route_compiled",
+        },
+        ours=("triton",),
+    ),
 )

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from fkverify.cases import Recipe
-from fkverify.op import MANY_ROWS, Axis, Choice, Draft, Op
+from fkverify.declaring.cases import MANY_ROWS, Axis, Cases, Draft
+from fkverify.declaring.catalogue import Catalogue
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.meaning import Argument, Meaning, Result, Role
+from fkverify.declaring.op import Op
 from fkverify.ops import _matrices
+from fkverify.records.cases import Recipe
 from fkverify.references import router_logits as reference
 
 
@@ -20,58 +24,66 @@ def _draft(choice: Choice, dtype: str, most: int) -> Draft:
 
 
 OP = Op(
-    name="router_logits",
-    inputs=("hidden", "weight"),
-    outputs=("logits",),
-    differentiable=("hidden", "weight"),
-    options={},
-    axes={
-        "tokens": Axis("size", (1, 0, 2, 3, 4, 5, 8, 9, 16, 17, 64, 65, 129, 257), usual=17, any_size=True),
-        "experts": Axis("size", (1, 0, 2, 3, 8, 10, 33, 60, 64, 128, 160, 257), usual=10),
-        "hidden size": Axis("size", (1, 0, 2, 7, 8, 31, 64, 72, 255, 520, 1025, 2880, 4096, 6144, 7168), usual=72),
-        "values": Axis("values", _matrices.VALUES),
-    },
-    draft=_draft,
-    fill=lambda case, rng: {
-        "hidden": _matrices.inputs(case.tensors["hidden"], rng),
-        "weight": _matrices.weights(case.tensors["weight"], rng),
-    },
-    reference=lambda call: reference.evaluate(
-        **call.arguments, d_logits=call.upstream.get("logits"), arithmetic=call.arithmetic
+    meaning=Meaning(
+        name="router_logits",
+        arguments=(
+            Argument("hidden", differentiable=True),
+            Argument("weight", Role.PARAMETER, format="fp32", differentiable=True),
+        ),
+        outputs=(Result("logits", formats=("fp32",)),),
+        reference=lambda call: reference.evaluate(
+            **call.arguments, d_logits=call.upstream.get("logits"), arithmetic=call.arithmetic
+        ),
     ),
-    output_dtypes=lambda output, dtype: ("fp32",),
-    crossings=[
-        {"values": _matrices.VALUES[1:], "tokens": (3,)},
-        {"values": ("normal", "positive"), "tokens": (1, 16, 17), "hidden size": (6144, 7168)},
-        {"tokens": (3,), "hidden size": (7, 1025)},
-        {"tokens": (3,), "hidden layout": ("transposed", "sliced")},
-        {"tokens": (3,), "weight layout": ("transposed", "sliced")},
-    ],
-    samples=[
-        {"tokens": 16, "experts": 128, "hidden size": 256},
-        {"tokens": 64, "experts": 64, "hidden size": 256},
-        {"tokens": 32, "experts": 32, "hidden size": 6144},
-    ],
-    large=[
-        {"tokens": 17, "experts": 128, "hidden size": 6144},
-        {"tokens": 4, "experts": 128, "hidden size": 6144},
-        {"tokens": MANY_ROWS, "experts": 8, "hidden size": 8},
-    ],
-    gpu_only=[{"tokens": tokens, "experts": 128, "hidden size": 6144} for tokens in (1000, 2100)]
-    + [{"tokens": 16500, "experts": 130, "hidden size": 648, "values": values} for values in ("normal", "positive")],
-    targets={
-        **{
-            name: f"fkverify.targets.ours:router_{name.replace('-', '_')}"
-            for name in ("triton", "triton-2", "cute", "cute-2")
+    cases=Cases(
+        axes={
+            "tokens": Axis("size", (1, 0, 2, 3, 4, 5, 8, 9, 16, 17, 64, 65, 129, 257), usual=17, any_size=True),
+            "experts": Axis("size", (1, 0, 2, 3, 8, 10, 33, 60, 64, 128, 160, 257), usual=10),
+            "hidden size": Axis("size", (1, 0, 2, 7, 8, 31, 64, 72, 255, 520, 1025, 2880, 4096, 6144, 7168), usual=72),
+            "values": Axis("values", _matrices.VALUES),
         },
-        "torch": "fkverify.targets.pytorch:router_logits",
-        "torch-compile": "fkverify.targets.pytorch:router_logits_compiled",
-    },
-    ours=("triton", "triton-2", "cute", "cute-2"),
-    cute={
-        "cute": "fkverify.targets.ours_cute:router_three_terms",
-        "cute-2": "fkverify.targets.ours_cute:router_two_terms",
-    },
-    cute_architectures=("sm_90",),
-    target_dtypes={"triton-2": ("bf16", "fp16"), "cute": ("bf16",), "cute-2": ("bf16",)},
+        draft=_draft,
+        fill=lambda case, rng: {
+            "hidden": _matrices.inputs(case.tensors["hidden"], rng),
+            "weight": _matrices.weights(case.tensors["weight"], rng),
+        },
+        crossings=[
+            {"values": _matrices.VALUES[1:], "tokens": (3,)},
+            {"values": ("normal", "positive"), "tokens": (1, 16, 17), "hidden size": (6144, 7168)},
+            {"tokens": (3,), "hidden size": (7, 1025)},
+            {"tokens": (3,), "hidden layout": ("transposed", "sliced")},
+            {"tokens": (3,), "weight layout": ("transposed", "sliced")},
+        ],
+        samples=[
+            {"tokens": 16, "experts": 128, "hidden size": 256},
+            {"tokens": 64, "experts": 64, "hidden size": 256},
+            {"tokens": 32, "experts": 32, "hidden size": 6144},
+        ],
+        large=[
+            {"tokens": 17, "experts": 128, "hidden size": 6144},
+            {"tokens": 4, "experts": 128, "hidden size": 6144},
+            {"tokens": MANY_ROWS, "experts": 8, "hidden size": 8},
+        ],
+        gpu_only=[{"tokens": tokens, "experts": 128, "hidden size": 6144} for tokens in (1000, 2100)]
+        + [
+            {"tokens": 16500, "experts": 130, "hidden size": 648, "values": values} for values in ("normal", "positive")
+        ],
+    ),
+    catalogue=Catalogue(
+        targets={
+            **{
+                name: f"fkverify.targets.ours:router_{name.replace('-', '_')}"
+                for name in ("triton", "triton-2", "cute", "cute-2")
+            },
+            "torch": "fkverify.targets.pytorch:router_logits",
+            "torch-compile": "fkverify.targets.pytorch:router_logits_compiled",
+        },
+        ours=("triton", "triton-2", "cute", "cute-2"),
+        cute={
+            "cute": "fkverify.targets.ours_cute:router_three_terms",
+            "cute-2": "fkverify.targets.ours_cute:router_two_terms",
+        },
+        cute_architectures=("sm_90",),
+        target_dtypes={"triton-2": ("bf16", "fp16"), "cute": ("bf16",), "cute-2": ("bf16",)},
+    ),
 )

@@ -7,9 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from fkverify import regimes
-from fkverify.cases import Case, Recipe
-from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
+from fkverify.declaring import regimes
+from fkverify.declaring.cases import MANY_ROWS, Axis, Cases, Draft
+from fkverify.declaring.catalogue import Catalogue
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.meaning import Argument, Call, Meaning, Result, Role
+from fkverify.declaring.op import Op
+from fkverify.records.cases import Case, Recipe
+from fkverify.records.dtypes import torch_dtype
 from fkverify.references import swiglu as reference
 from fkverify.references.model import Piece
 
@@ -36,7 +41,7 @@ def _draft(choice: Choice, dtype: str, most: int) -> Draft:
 
 def _fill(case: Case, rng: np.random.RandomState) -> dict[str, regimes.Array]:
     gate, up = case.tensors["gate"], case.tensors["up"]
-    multiplier, info = case.options.get("gate_multiplier") or 1.0, torch.finfo(regimes.torch_dtype(case.dtype))
+    multiplier, info = case.options.get("gate_multiplier") or 1.0, torch.finfo(torch_dtype(case.dtype))
     if gate.values == "root":
         x = _ROOT + regimes.spread(rng, gate.shape, 2.0**-24, 0.25)
         return {"gate": x / multiplier, "up": rng.standard_normal(up.shape)}
@@ -52,42 +57,51 @@ def _reference(call: Call) -> Iterator[Piece]:
 
 
 OP = Op(
-    name="swiglu",
-    inputs=("gate", "up"),
-    outputs=("out",),
-    differentiable=("gate", "up"),
-    options={"gate_multiplier": 1.0, "down_multiplier": 1.0},
-    axes={
-        "rows": Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 257), usual=7, any_size=True),
-        "columns": Axis("size", (1, 0, *sorted(_EDGES[1:] + _MODEL_WIDTHS)), usual=129, any_size=True),
-        "rank": Axis("layout", (2, 1, 3, 4)),
-        "values": Axis("values", _VALUES),
-        "gate_multiplier": Axis("option", (1.0, 0.7, -1.3, 2.0, 37.1, 0.0)),
-        "down_multiplier": Axis("option", (1.0, 0.01, -1.7, 0.5, 300.3, 0.0)),
-        "up": Axis("feature", ("its own", "is gate", "one row")),
-    },
-    draft=_draft,
-    fill=_fill,
-    reference=_reference,
-    crossings=[
-        {"values": _VALUES[2:], "gate_multiplier": (-1.3,), "down_multiplier": (0.01,)},
-        {"values": ("large",), "down_multiplier": (0.01,)},
-        {"values": ("tail", "whole range"), "d_out": ("loss scale",), "rows": (33,)},
-        {"up": ("one row",), "rows": (2,), "columns": (2,)},
-    ],
-    samples=[
-        {"rows": 64, "columns": 512},
-        {"rows": 64, "columns": 512, "gate_multiplier": 0.7, "down_multiplier": -1.7},
-    ],
-    large=[{"rows": 64, "columns": 14336}, {"rows": MANY_ROWS, "columns": 16}],
-    targets={
-        "triton": "fkverify.targets.ours:swiglu_triton",
-        "cute": "fkverify.targets.ours:swiglu_cute",
-        "torch": "fkverify.targets.pytorch:swiglu",
-        "torch-compile": "fkverify.targets.pytorch:swiglu_compiled",
-        "liger": "fkverify.targets.liger:swiglu",
-    },
-    pairwise=lambda gate, up: reference.twin(gate, up)["out"],
-    ours=("triton", "cute"),
-    cute={"cute": "fkverify.targets.ours_cute:swiglu"},
+    meaning=Meaning(
+        name="swiglu",
+        arguments=(
+            Argument("gate", differentiable=True),
+            Argument("up", differentiable=True),
+            Argument("gate_multiplier", Role.OPTION, default=1.0),
+            Argument("down_multiplier", Role.OPTION, default=1.0),
+        ),
+        outputs=(Result("out"),),
+        reference=_reference,
+        pairwise=lambda gate, up: reference.twin(gate, up)["out"],
+    ),
+    cases=Cases(
+        axes={
+            "rows": Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 257), usual=7, any_size=True),
+            "columns": Axis("size", (1, 0, *sorted(_EDGES[1:] + _MODEL_WIDTHS)), usual=129, any_size=True),
+            "rank": Axis("layout", (2, 1, 3, 4)),
+            "values": Axis("values", _VALUES),
+            "gate_multiplier": Axis("option", (1.0, 0.7, -1.3, 2.0, 37.1, 0.0)),
+            "down_multiplier": Axis("option", (1.0, 0.01, -1.7, 0.5, 300.3, 0.0)),
+            "up": Axis("feature", ("its own", "is gate", "one row")),
+        },
+        draft=_draft,
+        fill=_fill,
+        crossings=[
+            {"values": _VALUES[2:], "gate_multiplier": (-1.3,), "down_multiplier": (0.01,)},
+            {"values": ("large",), "down_multiplier": (0.01,)},
+            {"values": ("tail", "whole range"), "d_out": ("loss scale",), "rows": (33,)},
+            {"up": ("one row",), "rows": (2,), "columns": (2,)},
+        ],
+        samples=[
+            {"rows": 64, "columns": 512},
+            {"rows": 64, "columns": 512, "gate_multiplier": 0.7, "down_multiplier": -1.7},
+        ],
+        large=[{"rows": 64, "columns": 14336}, {"rows": MANY_ROWS, "columns": 16}],
+    ),
+    catalogue=Catalogue(
+        targets={
+            "triton": "fkverify.targets.ours:swiglu_triton",
+            "cute": "fkverify.targets.ours:swiglu_cute",
+            "torch": "fkverify.targets.pytorch:swiglu",
+            "torch-compile": "fkverify.targets.pytorch:swiglu_compiled",
+            "liger": "fkverify.targets.liger:swiglu",
+        },
+        ours=("triton", "cute"),
+        cute={"cute": "fkverify.targets.ours_cute:swiglu"},
+    ),
 )

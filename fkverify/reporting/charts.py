@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from fkverify.histogram import ERRORS, INPUTS
-from fkverify.runs import Row
+from fkverify.records.histogram import ERRORS, INPUTS
+from fkverify.records.results import Row
 
 WIDTH, HEIGHT = 280, 70
 _BLOCKS = " ▁▂▃▄▅▆▇█"

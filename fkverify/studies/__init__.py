@@ -10,8 +10,8 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 
-from fkverify import ops, schema
-from fkverify.errors import CannotVerify
+from fkverify import ops
+from fkverify.errors import CannotVerify, unknown
 
 NAMES = tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.name[0] != "_")
 Show = Callable[[str], None]
@@ -19,14 +19,14 @@ Show = Callable[[str], None]
 
 def chosen_ops(op: str | None) -> tuple[str, ...]:
     if op is not None and op not in ops.NAMES:
-        raise CannotVerify(schema.unknown("op", op, ops.NAMES))
+        raise CannotVerify(unknown("op", op, ops.NAMES))
     return (op,) if op else ops.NAMES
 
 
 def run(name: str, subject: str | None = None, show: Show = print) -> bool:
     """Whether what the study claims holds. `subject` is an op, for those that cover several, or a run file."""
     if name not in NAMES:
-        raise CannotVerify(schema.unknown("study", name, NAMES))
+        raise CannotVerify(unknown("study", name, NAMES))
     study = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").study
     if len(inspect.signature(study).parameters) > 1:
         return bool(study(subject, show))

@@ -5,14 +5,17 @@ from __future__ import annotations
 import importlib.util
 from collections import Counter
 
-from fkverify import budgets, devices, ops, profiles, targets, text
-from fkverify.arena import POISONS, bits
-from fkverify.cases import FAR
+from fkverify import ops, targets
+from fkverify.checking.judge import Judge
+from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
-from fkverify.execution import execute, materialise
-from fkverify.generate import Space
-from fkverify.judge import Judge
-from fkverify.op import Op
+from fkverify.generating.space import Space
+from fkverify.generating.tensors import materialise
+from fkverify.records import budgets, profiles, text
+from fkverify.records.cases import FAR
+from fkverify.running import devices
+from fkverify.running.arena import POISONS, bits
+from fkverify.running.execution import execute
 from fkverify.studies import Show, chosen_ops
 
 
@@ -54,7 +57,7 @@ def study(op: str | None, show: Show) -> bool:
     for declared in map(ops.load, chosen_ops(op)):
         has_peer = declared.name in ("swiglu", "cross_entropy") and importlib.util.find_spec("liger_kernel")
         for name in ("triton", "liger") if has_peer else ("triton",):
-            counts = sum((compare(declared, name, dtype, show) for dtype in declared.dtypes), Counter[str]())
+            counts = sum((compare(declared, name, dtype, show) for dtype in declared.meaning.dtypes), Counter[str]())
             lines.append(line(declared.name, name, counts))
             total += counts
     header = "op", "target", "cases", "failing", "same verdict", "same 16-bit outputs", "same fp32 outputs"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from fkverify import devices, metrics, text
 from fkverify.kernels.cross_entropy import cross_entropy_and_grad
+from fkverify.numerics import metrics
+from fkverify.records import text
 from fkverify.references import cross_entropy as reference
+from fkverify.running import devices
 from fkverify.studies import Show
 from fkverify.studies._kernels import plain_cross_entropy
 

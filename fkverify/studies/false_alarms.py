@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import fkverify
-from fkverify import runs, text
+from fkverify.checking.verify import check
+from fkverify.records import runs, text
 from fkverify.studies import Show, _correct, chosen_ops
 
 SEEDS = 20
@@ -13,9 +13,7 @@ def study(op: str | None, show: Show) -> bool:
     lines, alarms = [], 0
     for name in chosen_ops(op):
         for label, version in _correct.versions(name).items():
-            run = runs.merge(
-                fkverify.check(name, version, profile="quick", device="cpu", seed=seed) for seed in range(SEEDS)
-            )
+            run = runs.merge(check(name, version, profile="quick", device="cpu", seed=seed) for seed in range(SEEDS))
             for finding in text.findings(run.findings):
                 show(f"{label}: {finding}")
             alarms += len(run.findings) + bool(run.why_unverified())

@@ -14,11 +14,16 @@ from pathlib import Path
 
 import torch
 
-import fkverify
-from fkverify import budgets, devices, gate, ops, profiles, reporting, runs, targets, text
-from fkverify.execution import materialise
-from fkverify.generate import Space
-from fkverify.judge import Judge
+from fkverify import ops, targets
+from fkverify.checking.judge import Judge
+from fkverify.checking.verify import check
+from fkverify.declaring.choice import Extent
+from fkverify.generating import captures
+from fkverify.generating.space import Space
+from fkverify.generating.tensors import materialise
+from fkverify.records import budgets, profiles, runs, text
+from fkverify.reporting import gate, render
+from fkverify.running import devices
 from fkverify.studies import Show, chosen_ops
 
 # Ten times the work costs 10 times as much if that is linear, and 100 times if quadratic. 10**1.2 leaves room for data
@@ -54,24 +59,28 @@ def _case(name: str, axis: str, measure_only: bool, size: int, folder: Path) -> 
     op = ops.load(name)
     judge = Judge(op, targets.load(op, None), budgets.load("ours"), devices.load("cpu"))
     space = Space(op, judge.target.options, "bf16", profiles.load("ci"), 0)
-    case = space.case(space.usual({**op.large[0], axis: size, "large": True}))
+    case = space.case(space.usual({**op.cases.large[0], axis: size}, Extent.LARGE))
     if not measure_only:
         return partial(judge, case)
     values = materialise(op, case)
-    results = {op.outputs[0]: targets.load(op, "torch").function(*(values[each] for each in op.inputs))}
+    results = {
+        op.meaning.output_names[0]: targets.load(op, "torch").function(
+            *(values[each] for each in op.meaning.positional)
+        )
+    }
     return partial(judge.tally, case, values, results)
 
 
 def _captured(calls: int, folder: Path) -> Work:
-    with fkverify.capture("swiglu", folder / "calls.safetensors", calls=calls) as record:
+    with captures.capture("swiglu", folder / "calls.safetensors", calls=calls) as record:
         for _ in range(calls):
             record(*torch.randn(2, 8, 1024, dtype=torch.bfloat16))
-    return partial(fkverify.check, "swiglu", inputs=folder / "calls.safetensors", device="cpu")
+    return partial(check, "swiglu", inputs=folder / "calls.safetensors", device="cpu")
 
 
 @cache
 def _failing_run() -> runs.Run:
-    return fkverify.check("swiglu", "torch", profile="quick", device="cpu")
+    return check("swiglu", "torch", profile="quick", device="cpu")
 
 
 def _run_files(count: int, folder: Path) -> list[Path]:
@@ -86,16 +95,16 @@ def _run_files(count: int, folder: Path) -> list[Path]:
 
 def _gated(count: int, folder: Path) -> Work:
     paths = _run_files(count, folder)
-    return lambda: reporting.comment(gate.decide(gate.load(paths), gate.load(paths)), None)
+    return lambda: render.comment(gate.decide(gate.load(paths), gate.load(paths)), None)
 
 
 def _reported(count: int, folder: Path) -> Work:
-    return partial(reporting.write, _run_files(count, folder), folder / "report.html")
+    return partial(render.write, _run_files(count, folder), folder / "report.html")
 
 
 def jobs(op: str | None) -> Iterator[Job]:
     for name in chosen_ops(op):
-        sizes = ops.load(name).large[0]
+        sizes = ops.load(name).cases.large[0]
         for axis in (each for each in ("rows", "tokens", "columns", "classes", "hidden size") if each in sizes):
             yield Job(f"an emulated case of {name}", axis, sizes[axis], partial(_case, name, axis, False))
     if op is None:

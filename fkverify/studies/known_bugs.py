@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fkverify import text
 from fkverify.errors import CannotVerify
-from fkverify.runs import Finding, Run
+from fkverify.records import text
+from fkverify.records.results import Finding
+from fkverify.records.runs import Run
 from fkverify.studies import Show, chosen_ops
 
 _CE, _CURRENT = "cross_entropy", "0.8.7"

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from fkverify import text
 from fkverify.benchmarks.suites import moe as suite
 from fkverify.errors import CannotVerify
 from fkverify.kernels.moe import _gemm, _routing, _tiles
+from fkverify.records import text
 from fkverify.studies import Show
 
 _TOKENS = 4096

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fkverify import devices, text
 from fkverify.benchmarks import plots, timing
 from fkverify.benchmarks.suites import router_logits as suite
+from fkverify.records import text
+from fkverify.running import devices
 from fkverify.studies import Show
 from fkverify.studies._kernels import plain_product
 

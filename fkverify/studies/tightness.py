@@ -8,11 +8,16 @@ from dataclasses import replace
 from functools import cache
 from statistics import mean, pstdev
 
-from fkverify import budgets, devices, ops, profiles, targets, text
+from fkverify import ops, targets
+from fkverify.checking.judge import Judge
+from fkverify.declaring.choice import Extent
 from fkverify.errors import CannotVerify
-from fkverify.generate import Space
-from fkverify.judge import SMALLEST_SAMPLE, Judge
-from fkverify.runs import Row, Run
+from fkverify.generating.space import Space
+from fkverify.numerics.samples import SMALLEST_SAMPLE
+from fkverify.records import budgets, profiles, text
+from fkverify.records.results import Row
+from fkverify.records.runs import Run
+from fkverify.running import devices
 from fkverify.studies import Show
 
 MOST = 2.0
@@ -25,16 +30,16 @@ def _samples(op_name: str, target_name: str, dtype: str) -> list[list[Row]]:
     op, where, found = ops.load(op_name), devices.load(), defaultdict(list)
     with where.active():
         judge = Judge(op, targets.load(op, target_name), budgets.load("ours"), where)
-        for seed, (number, pins) in itertools.product(range(_SEEDS), enumerate(op.samples)):
+        for seed, (number, pins) in itertools.product(range(_SEEDS), enumerate(op.cases.samples)):
             space = Space(op, judge.target.options, dtype, profiles.load("ci"), seed)
-            for row in judge(space.case(space.usual({**pins, "sample": True}))).rows:
+            for row in judge(space.case(space.usual(pins, Extent.SAMPLE))).rows:
                 if row.sampled >= SMALLEST_SAMPLE:
                     found[number, row.output].append(row)
     return list(found.values())
 
 
 def _worst_bias(row: Row) -> float:
-    if row.target in ops.load(row.op).cute:
+    if row.target in ops.load(row.op).catalogue.cute:
         return abs(row.bias or 0)
     samples = (each for each in _samples(row.op, row.target, row.dtype) if each[0].output == row.output)
     biases = [[each.bias or 0 for each in sample] for sample in samples]
@@ -54,7 +59,7 @@ def study(file: str | None, show: Show) -> bool:
         raise CannotVerify("name a run file: fkverify study tightness RUN.json")
     groups, ours = defaultdict(list), budgets.load("ours")
     for row in Run.load(file).rows:
-        if row.op in ops.NAMES and row.target in ops.load(row.op).ours:
+        if row.op in ops.NAMES and row.target in ops.load(row.op).catalogue.ours:
             limit = ours.limit(row.op, row.target, row.output, row.dtype, row.output_dtype, row.device)
             if replace(limit, rms=row.budget.rms, bias=row.budget.bias) != row.budget:
                 raise CannotVerify(f"{file} was measured against other limits for {row.op}: make a new run")

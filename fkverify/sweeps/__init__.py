@@ -13,14 +13,21 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fkverify import budgets, devices, environment, fallbacks, journal, ops, regimes, schema, sources, targets, text
-from fkverify.devices import Device
+from fkverify import ops, targets
+from fkverify.declaring.meaning import Call
+from fkverify.declaring.op import Op
 from fkverify.emulation import launcher
-from fkverify.errors import CannotVerify
-from fkverify.op import Call, Op
-from fkverify.recording import PathLike, Progress, recorded
+from fkverify.errors import CannotVerify, unknown
+from fkverify.files import sources
+from fkverify.records import budgets, text
+from fkverify.records.dtypes import torch_dtype
+from fkverify.records.results import EMULATED, Finding, Gap, Swept
+from fkverify.records.runs import Run
 from fkverify.references.model import Arithmetic, Piece, U
-from fkverify.runs import EMULATED, Finding, Gap, Run, Swept
+from fkverify.running import devices, fallbacks
+from fkverify.running.devices import Device
+from fkverify.storing import environment, journal
+from fkverify.storing.recording import PathLike, Progress, recorded
 from fkverify.sweeps.extremes import Extreme, Extremes, absolute_error
 from fkverify.sweeps.primitives import PRIMITIVES, TWINS, ZERO_OR_NAN_AT_MINUS_INFINITY, Primitive, in_float64
 
@@ -83,7 +90,7 @@ def _unary(name: str, primitive: Primitive, device: Device, progress: Progress) 
 def _pairs(
     op: Op, target: targets.Target, dtype: str, limit: budgets.Limit, device: Device, progress: Progress
 ) -> Extremes:
-    extremes, kind = Extremes(), regimes.torch_dtype(dtype)
+    extremes, kind = Extremes(), torch_dtype(dtype)
     first = _patterns(0, 1 << 16, 1, kind, device)
     if device.label == EMULATED:
         blocks = torch.cat([_patterns(0, _SAMPLED_SECONDS, 2053, kind, device), torch.tensor(_SPECIAL, dtype=kind)])[
@@ -96,8 +103,8 @@ def _pairs(
         # Rows of 4096: a kernel that takes a row a program may refuse a wider one.
         inputs = [each.reshape(-1, 4096) for each in torch.broadcast_tensors(first[None], second[:, None])]
         got = _called(target.name, target.function, *(each.clone() for each in inputs))
-        arguments = {**op.options, **dict(zip(op.inputs, inputs, strict=True))}
-        for piece in op.reference(Call(arguments, {}, Arithmetic(limit.arithmetic, kind), {})):
+        arguments = {**op.meaning.defaults, **dict(zip(op.meaning.positional, inputs, strict=True))}
+        for piece in op.meaning.reference(Call(arguments, {}, Arithmetic(limit.arithmetic, kind), {})):
             assert isinstance(piece, Piece)
             where, (exact, scale, *_) = piece.where, piece.exact
             error, ulp = absolute_error(got[where], exact)
@@ -148,7 +155,7 @@ def _record(
 def _own_function(name: str, reference: str | None, max_ulp: float | None) -> Primitive:
     function, reference = sources.load(name), reference or name.rpartition(":")[2]
     if reference not in TWINS:
-        raise CannotVerify(f"say what it computes with --reference: {schema.unknown('reference', reference, TWINS)}")
+        raise CannotVerify(f"say what it computes with --reference: {unknown('reference', reference, TWINS)}")
     if max_ulp is None:
         return Primitive(function, reference)
     if not 0 < max_ulp < math.inf:
@@ -157,7 +164,7 @@ def _own_function(name: str, reference: str | None, max_ulp: float | None) -> Pr
 
 
 def _sweepable() -> Iterator[Op]:
-    return (op for op in map(ops.load, ops.NAMES) if op.pairwise)
+    return (op for op in map(ops.load, ops.NAMES) if op.meaning.pairwise)
 
 
 def _sweep_function(
@@ -172,17 +179,17 @@ def _sweep_function(
 def _sweep_op(
     run: Run, op: Op, kernel: targets.Target, budget: PathLike | None, where: Device, progress: Progress
 ) -> None:
-    assert op.pairwise is not None
+    assert op.meaning.pairwise is not None
     if unable := op.why_not_runnable(kernel.source, where.label != EMULATED):
         raise CannotVerify(unable)
     limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
-    limits.require_selectors_known(op.name, [*op.outputs, *(f"d_{name}" for name in op.differentiable)], ops.NAMES)
+    limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
     with fallbacks.noticed(run, op.name, kernel.name, kernel.function, where):
         for dtype in ("bf16", "fp16"):
-            limit = limits.limit(op.name, kernel.name, op.outputs[0], dtype, dtype, where.label)
+            limit = limits.limit(op.name, kernel.name, op.meaning.output_names[0], dtype, dtype, where.label)
             extremes = _pairs(op, kernel, dtype, limit, where, progress)
             bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
-            _record(run, (op.name, kernel.name, dtype, where.label), bound, limit, extremes, op.pairwise)
+            _record(run, (op.name, kernel.name, dtype, where.label), bound, limit, extremes, op.meaning.pairwise)
 
 
 def sweep(
@@ -207,7 +214,7 @@ def sweep(
 
         where, pairwise = devices.load(device), {op.name: op for op in _sweepable()}
         if name not in (*PRIMITIVES, *pairwise) and ":" not in name:
-            raise CannotVerify(f"{schema.unknown('sweep', name, [*PRIMITIVES, *pairwise])}, or path/file.py:function")
+            raise CannotVerify(f"{unknown('sweep', name, [*PRIMITIVES, *pairwise])}, or path/file.py:function")
         if (":" not in name and (reference or max_ulp is not None)) or (name not in pairwise and (target or budget)):
             raise CannotVerify(
                 "a target and --budget go with an op; --reference and --max-ulp, with a function of yours"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fkverify import metrics
+from fkverify.numerics import metrics
 
 
 @dataclass

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fkverify.benchmarks.timing import Timed
 from fkverify.benchmarks.workload import Workload, freshly_compiled, of_op
+from fkverify.declaring.regimes import torch_dtype
 from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
-from fkverify.regimes import torch_dtype
 from fkverify.targets import pytorch
 
 VOCABULARIES = (32000, 50257, 65536, 128256, 151936, 262144)

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fkverify import sources
 from fkverify.benchmarks.timing import Timed
 from fkverify.benchmarks.workload import Workload
+from fkverify.files import sources
 from fkverify.kernels.swiglu import swiglu
 from fkverify.references.model import Exact, Piece
 from fkverify.targets import pytorch

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fkverify.benchmarks.workload import Workload, freshly_compiled, of_op
+from fkverify.declaring.regimes import torch_dtype
 from fkverify.kernels.swiglu import swiglu
-from fkverify.regimes import torch_dtype
 from fkverify.targets import ours, pytorch
 
 WIDTHS = (2048, 8192, 11008, 12288, 14336, 18944, 28672)

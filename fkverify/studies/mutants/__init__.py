@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fkverify import devices, schema, text
+from fkverify.files import codec, disk
+from fkverify.records import text
+from fkverify.running import devices
 from fkverify.studies import Show, chosen_ops
 from fkverify.studies.mutants import usual
 from fkverify.studies.mutants.operators import Mutant, mutants
@@ -31,7 +33,7 @@ class _File:
 def equivalents() -> dict[str, str]:
     """Why each of the mutants that no test can catch is as right as the kernel."""
     path = Path(__file__).with_name("equivalent.toml")
-    entries = schema.decode(_File, schema.read_toml(path), path.name).equivalent
+    entries = codec.decode(_File, disk.read_toml(path), path.name).equivalent
     return {name: entry.reason for entry in entries for name in entry.mutants}
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from fkverify.hooks.sources import rewritten
+from fkverify.hooks.rewriting import rewritten
 from fkverify.kernels import _math
 from fkverify.sweeps import primitives
 

@@ -12,16 +12,19 @@ from functools import cached_property
 import torch
 from triton.compiler.errors import CompilationError
 
-from fkverify import budgets, devices, dry_run, ops, profiles, targets
-from fkverify.arena import POISONS, bits
+from fkverify import ops, targets
 from fkverify.auditing import examine
-from fkverify.auditing.offsets import narrow_offsets
-from fkverify.cases import Case
-from fkverify.emulation import ttir
-from fkverify.execution import execute, materialise
-from fkverify.generate import Space
+from fkverify.checking.judge import Judge
+from fkverify.generating.space import Space
+from fkverify.generating.tensors import materialise
 from fkverify.hooks.launches import Specialised
-from fkverify.judge import Judge
+from fkverify.ir import ttir
+from fkverify.ir.offsets import narrow_offsets
+from fkverify.records import budgets, profiles
+from fkverify.records.cases import Case
+from fkverify.running import devices, dry_run
+from fkverify.running.arena import POISONS, bits
+from fkverify.running.execution import execute
 from fkverify.studies.mutants.operators import Mutant
 from fkverify.sweeps import sweep
 from fkverify.sweeps.primitives import PRIMITIVES
@@ -75,9 +78,9 @@ class Trials:
 
     def _cases(self) -> Iterator[tuple[Judge, Case]]:
         for op in map(ops.load, self.names):
-            for name in (name for name in op.ours if name not in op.cute):
+            for name in (name for name in op.catalogue.ours if name not in op.catalogue.cute):
                 judge = Judge(op, targets.load(op, name), budgets.load("ours"), devices.load("cpu"))
-                for dtype in op.target_dtypes.get(name, op.dtypes):
+                for dtype in op.catalogue.target_dtypes.get(name, op.meaning.dtypes):
                     space = Space(op, judge.target.options, dtype, profiles.load(self.profile), 0)
                     yield from ((judge, space.case(choice)) for choice in space.choices())
 
@@ -127,7 +130,8 @@ class Trials:
                     return "sweep"
         # Cases that have caught others go first, then those of each op's default target.
         tests = sorted(
-            self._tests, key=lambda test: (-test.kills, test.judge.target.name != test.judge.op.ours[0], test.order)
+            self._tests,
+            key=lambda test: (-test.kills, test.judge.target.name != test.judge.op.catalogue.ours[0], test.order),
         )
         reached, changed, ran = self._reached(mutant), dict[int, bool](), 0
         tried = Counter[str]()

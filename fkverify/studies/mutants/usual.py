@@ -9,13 +9,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fkverify import devices, ops, profiles, targets
-from fkverify.arena import POISONS
-from fkverify.cases import Case
-from fkverify.execution import execute, materialise
-from fkverify.generate import Space
-from fkverify.op import Call, Op
+from fkverify import ops, targets
+from fkverify.declaring.choice import Extent
+from fkverify.declaring.meaning import Call
+from fkverify.declaring.op import Op
+from fkverify.generating.space import Space
+from fkverify.generating.tensors import materialise
+from fkverify.records import profiles
+from fkverify.records.cases import Case
 from fkverify.references.model import FP32, Piece
+from fkverify.running import devices
+from fkverify.running.arena import POISONS
+from fkverify.running.execution import execute
 
 _SHAPES = {
     "swiglu": {"rows": 42, "columns": 431},
@@ -68,19 +73,22 @@ def _problems(name: str) -> list[tuple[Case, dict[str, Tensor], dict[str, Tensor
     """(case, exact, eager)."""
     op, problems = ops.load(name), []
     for dtype in ("fp32", "bf16"):
-        space = Space(op, tuple(op.options), dtype, profiles.load("ci"), 0)
-        all_on = {**space.option_combinations()[-1], **({"reduction": "mean"} if "reduction" in op.options else {})}
+        space = Space(op, tuple(op.meaning.defaults), dtype, profiles.load("ci"), 0)
+        all_on = {
+            **space.option_combinations()[-1],
+            **({"reduction": "mean"} if "reduction" in op.meaning.defaults else {}),
+        }
         for pins in ({}, all_on) if all_on else ({},):
-            case = space.case(space.usual({**_SHAPES[name], **pins, "large": True}))
+            case = space.case(space.usual({**_SHAPES[name], **pins}, Extent.LARGE))
             values, eager = materialise(op, case), _results(op, "torch", case)
-            arguments = {**op.options, **case.options, **{key: values[key] for key in case.tensors}}
-            upstream = {key: values[f"d_{key}"] for key in case.upstream if op.differentiable}
+            arguments = op.bind(case, values)
+            upstream = {key: values[op.meaning.name_of_gradient(key)] for key in case.upstream if op.meaning.gradients}
             exact = {
                 key: torch.zeros_like(each, dtype=torch.float64)
                 for key, each in eager.items()
                 if each.is_floating_point()
             }
-            for piece in op.reference(Call(arguments, upstream, FP32, eager)):
+            for piece in op.meaning.reference(Call(arguments, upstream, FP32, eager)):
                 assert isinstance(piece, Piece)
                 exact[piece.output][piece.where] = piece.exact.value
             problems.append((case, exact, eager))
@@ -91,7 +99,7 @@ def failures(name: str) -> Iterator[tuple[str, ...]]:
     """(rule, op, target, case, output) for each comparison that our kernels, as they now are, fail. A crash fails all,
     though on a GPU a stray load seldom is one."""
     op = ops.load(name)
-    for target in (each for each in op.ours if each not in (*op.cute, *op.target_dtypes)):
+    for target in (each for each in op.catalogue.ours if each not in (*op.catalogue.cute, *op.catalogue.target_dtypes)):
         for case, exact, eager in _problems(name):
             got = _results(op, target, case)
             for key in exact:

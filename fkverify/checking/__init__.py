@@ -1,0 +1,1 @@
+"""The verdict on accuracy and safety: `check` and `replay`."""

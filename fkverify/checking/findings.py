@@ -1,0 +1,65 @@
+"""Turns a case's problem into a finding, with the notes that help a reader."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fkverify.checking.judge import Judge, Outcome, Problem
+from fkverify.declaring.choice import Pins
+from fkverify.generating.tensors import materialise
+from fkverify.records import budgets
+from fkverify.records.cases import Case
+from fkverify.records.results import Finding
+
+_SPELLED_OUT = 8  # elements up to which a tensor's values are printed
+_ABOUT_VALUES = ("budget", "nonfinite", "nondeterministic", "choice")
+_ABOUT_ROUNDING = ("budget", "rms", "bias")
+
+
+def _spell(values: object) -> str:
+    return f"[{', '.join(map(_spell, values))}]" if isinstance(values, list) else f"{values:.9g}"
+
+
+def _relaxed_would_pass(judge: Judge, case: Case, problem: Problem, others: Sequence[Problem]) -> bool:
+    """A looser budget is no cure for a wrong NaN or infinity, nor where it only waives the elements."""
+    if problem.kind not in _ABOUT_ROUNDING or judge.budget.name == "relaxed":
+        return False
+    if any(other.kind == "nonfinite" and other.output == problem.output for other in others):
+        return False
+    relaxed = replace(judge, budget=budgets.load("relaxed"))(case)
+    checked = any(row.output == problem.output and row.checked for row in relaxed.rows)
+    return checked and all(other.output != problem.output for other in relaxed.problems)
+
+
+def finding(
+    judge: Judge, case: Case, problem: Problem, needs: Pins | None = None, outcome: Outcome | None = None
+) -> Finding:
+    """`outcome` is the one that has the problem. A note may cost one more run of the case."""
+    kind, outcome = problem.kind, outcome or Outcome(fatal=judge.device.lost())
+    tensors, defaults = materialise(judge.op, case), dict(judge.op.meaning.defaults)
+    spelled = {name: _spell(tensor.tolist()) for name, tensor in tensors.items() if 0 < tensor.numel() <= _SPELLED_OUT}
+    is_shrunk = not (case.file or case.between or outcome.fatal)
+    notes = [f"{'smallest case' if is_shrunk else 'case'}: {case.describe(defaults, spelled)}"]
+    if case.between:
+        notes.append(f"it passes alone, and fails beside this other call: {case.between.describe(defaults)}")
+    if case.may_refuse:
+        notes.append("these shapes do not match: the right answer is an error, or the broadcast result")
+    if not outcome.fatal:
+        if not case.plain and problem not in judge(case.made_plain(), tensors).problems:
+            kind = "layout" if kind in _ABOUT_VALUES else kind
+            notes.append("passes on contiguous tensors")
+        elif _relaxed_would_pass(judge, case, problem, outcome.problems):
+            notes.append("passes at --budget relaxed")
+    return Finding(
+        kind=kind,
+        op=judge.op.name,
+        output=problem.output,
+        case=case,
+        message=problem.message,
+        target=judge.target.name,
+        dtype=case.dtype,
+        device=judge.device.label,
+        notes=notes,
+        needs=[f"{name}: {value}" for name, value in (needs or {}).items()],
+    )

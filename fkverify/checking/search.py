@@ -1,0 +1,217 @@
+"""Runs a space's cases, and turns their problems into distinct, shrunk findings."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+
+from fkverify.checking.accommodation import Accommodation, StandIn
+from fkverify.checking.findings import finding
+from fkverify.checking.judge import Judge, Outcome, Problem
+from fkverify.checking.trials import Trials
+from fkverify.declaring.choice import Choice, Extent
+from fkverify.errors import CannotVerify
+from fkverify.generating import shrink
+from fkverify.generating.space import Space
+from fkverify.numerics.samples import SMALLEST_SAMPLE
+from fkverify.records.cases import FAR, Case
+from fkverify.records.results import Finding, Gap
+from fkverify.records.runs import Run
+from fkverify.running.refusals import Cause, Failure
+
+_MOST_SHRUNK = 12  # for one kind of problem; later cases are reported as they are, if they differ from all of those
+# What must be left of a check after a target's refusals: one shape tests no indexing, and nor do a few elements.
+_FEWEST_SHAPES, _LEAST_SHARE = 4, 0.1
+
+
+def _shapes(cases: list[Case]) -> int:
+    return len({repr([recipe.shape for recipe in case.tensors.values()]) for case in cases})
+
+
+def _without_crash(problems: list[Problem]) -> list[Problem]:
+    return [problem for problem in problems if problem.kind != "crash"]
+
+
+class Search:
+    """One dtype of a check."""
+
+    def __init__(self, judge: Judge, space: Space, run: Run, trials: Trials | None = None) -> None:
+        self.judge, self.space, self.run = judge, space, run
+        self._trials = trials or Trials(judge, run)
+        self._accommodation = Accommodation(space, self._trials)
+        self._smallest: dict[Problem, list[Choice]] = defaultdict(list)
+        self._told: dict[Problem, list[tuple[Choice, Finding]]] = defaultdict(list)
+        self._recorded: set[int] = set()
+        self._stood_in: set[int] = set()  # many declined cases have one stand-in, which may be planned as well
+        self._visited: list[Case] = []
+        self._ran: list[Case] = []  # those that the target did not decline, and the stand-ins of the others
+        self._declined_sizes: list[Failure] = []
+        self._avoided = 0
+        self.refused = 0
+
+    def _gap(self, what: str, reason: str, blocking: bool = False) -> None:
+        judge = self.judge
+        where = {"dtype": self.space.dtype, "device": judge.device.label}
+        self.run.add_gap(Gap(judge.op.name, judge.target.name, what, reason, **where, blocking=blocking))
+
+    def _takes_some_case(self) -> bool:
+        """In any dtype. A target that takes none is broken, whatever it raises."""
+        spaces = (replace(self.space, dtype=dtype) for dtype in self.space.op.meaning.dtypes)
+        for space in sorted(spaces, key=lambda space: space.dtype != self.space.dtype):
+            usual = Accommodation(space, self._trials).usual
+            if usual and (outcome := self._trials.of_choice(space, usual)) and not outcome.failure:
+                return True
+        return False
+
+    def refuses_dtype(self) -> bool:
+        """A target refuses a dtype if it takes no case near the usual one, and takes one in another dtype."""
+        outcome = self._trials.of_choice(self.space, self.space.usual())
+        if outcome is None or (failure := outcome.failure) is None:
+            return False
+        if failure.declined and self._accommodation.usual:
+            return False
+        if failure.declined and self._takes_some_case():
+            self._gap(f"dtype {self.space.dtype}", failure.reason)
+            return True
+        if failure.mentions_a_gpu:
+            raise CannotVerify(
+                f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors; allocate on an input's "
+                f"device, not on 'cuda': {failure.reason}"
+            )
+        if failure.cause is Cause.UNSUPPORTED:
+            self._gap(f"dtype {self.space.dtype}", failure.reason)
+        return failure.cause is Cause.UNSUPPORTED
+
+    def visit(self, choice: Choice) -> float:
+        """Checks one choice, or its stand-in if the target declines it. Returns the largest share of a budget used."""
+        self._visited.append(case := self.space.case(choice))
+        outcome = self._outcome(choice)
+        failure = outcome.failure if outcome and not case.may_refuse else None
+        if outcome and failure and failure.declined:
+            if stand_in := self._accommodation.instead_of(choice):
+                self._declined(choice, failure, stand_in)
+                self._take(choice, replace(outcome, problems=_without_crash(outcome.problems)))
+                choice, outcome = stand_in.choice, self._outcome(stand_in.choice)
+                self._stood_in.add(self.space.case(choice).digest())
+            elif failure.cause is Cause.UNSUPPORTED:
+                self.refused += 1
+                self._gap(failure.reason, "the target says that it is not implemented")
+                outcome = replace(outcome, problems=_without_crash(outcome.problems))
+        if outcome is None:
+            return 0.0
+        self._take(choice, outcome)
+        return max((row.budget_used for row in outcome.rows), default=0.0)
+
+    def _outcome(self, choice: Choice) -> Outcome | None:
+        is_vast = FAR in choice.by_axis.values() or choice.extent is Extent.HUGE
+        try:
+            outcome = self._trials.of_choice(self.space, choice)
+        except (MemoryError, RuntimeError) as error:
+            if not is_vast or not (isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)):
+                raise
+            self._gap("offsets past 2**31", "there is not enough memory for the case")
+            return None
+        finally:
+            if is_vast and not self.judge.device.lost():
+                torch.cuda.empty_cache()
+        self._avoided += outcome is None
+        return outcome
+
+    def _declined(self, choice: Choice, failure: Failure, stand_in: StandIn) -> None:
+        self.refused += 1
+        kinds = [self.space.axes[name].kind for name in stand_in.declined]
+        if "size" in kinds:
+            self._declined_sizes.append(failure)
+        for name, kind in zip(stand_in.declined, kinds, strict=True):
+            # Each layout and option is also tried alone, so naming those is enough.
+            if kind != "size" and kinds.count(kind) == 1 and (kind == "option" or len(kinds) == 1):
+                self._gap(f"{name} {choice[name]}", failure.reason)
+
+    def _record(self, case: Case, outcome: Outcome, is_harsh: bool = False) -> list[Problem]:
+        """Adds what a case measured to the run. Returns the problems that are still to be reported.
+
+        A harsh case, whose values the budget cannot judge, is listed as not covered and has no part in a pass.
+        """
+        digest = case.digest()
+        if outcome.fatal or (digest in self._stood_in and digest in self._recorded):
+            return []
+        self._recorded.add(digest)
+        if not (outcome.failure and outcome.failure.declined):
+            self._ran.append(case)
+        for row in outcome.rows if outcome.problems or not is_harsh else ():
+            self.run.add_row(row)
+        for output in outcome.without_backward:
+            self._gap("backward", f"`{output}` has no grad_fn")
+        if outcome.failure and outcome.failure.cause is Cause.NO_GPU and not case.may_refuse:
+            self._gap("some cases", f"PyTorch needs a GPU for them: {outcome.failure.reason}", blocking=True)
+            return _without_crash(outcome.problems)
+        return outcome.problems
+
+    def _take(self, choice: Choice, outcome: Outcome) -> None:
+        for problem in self._record(self.space.case(choice), outcome, self.space.tempered(choice) != choice):
+            self._report(choice, outcome, problem)
+
+    def visit_captured(self, case: Case) -> None:
+        """Real tensors are reported as they are, and have no stand-in."""
+        outcome = self._trials.of_case(case)
+        problems, failure = self._record(case, outcome), outcome.failure
+        if failure and failure.declined and (failure.cause is Cause.UNSUPPORTED or self._takes_some_case()):
+            self.refused += 1
+            self._gap("a captured call", f"the target declines it: {failure.reason}", blocking=True)
+            problems = _without_crash(problems)
+        self.run.findings += [finding(self.judge, case, problem, outcome=outcome) for problem in problems]
+
+    def _problems(self, choice: Choice) -> list[Problem]:
+        try:
+            outcome = self._trials.of_choice(self.space, choice)
+            if outcome and outcome.failure and outcome.failure.declined and self._accommodation.instead_of(choice):
+                return _without_crash(outcome.problems)
+        except CannotVerify:
+            return []
+        return outcome.problems if outcome and not outcome.fatal else []
+
+    def _report(self, choice: Choice, outcome: Outcome, problem: Problem) -> None:
+        known = self._smallest[problem]
+        if any(shrink.contains(self.space, choice, smallest) for smallest in known):
+            return
+        if len(known) < _MOST_SHRUNK and choice.extent is not Extent.HUGE:
+            choice = shrink.shrink(self.space, choice, lambda simpler: problem in self._problems(simpler))
+            outcome = self._trials.of_case(self.space.case(choice))
+            problem = next(same for same in outcome.problems if same == problem)
+        repeated = any(shrink.contains(self.space, choice, smallest, any_size=True) for smallest in known)
+        known.append(choice)
+        if repeated:
+            return
+        for smallest, earlier in self._told[problem]:  # a more general finding replaces its special cases
+            if shrink.contains(self.space, smallest, choice, any_size=True) and earlier in self.run.findings:
+                self.run.findings.remove(earlier)
+        found = finding(self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice), outcome)
+        self.run.findings.append(found)
+        self._told[problem].append((choice, found))
+
+    def conclude(self) -> None:
+        """Says what the target's refusals and deaths have left out."""
+        visited, ran = self._visited, self._ran
+        if milder := ", ".join(map(str, self.space.stand_ins.values())):
+            tried = "the budget bounds little there, so each had one case, which is not counted"
+            self._gap("the harshest values", f"{tried}; the other {self.space.dtype} cases took {milder}")
+        if self._avoided:
+            self._gap("cases like the one that it died on", f"{self._avoided} of {len(visited)} were not run")
+        if declined := self._declined_sizes:
+            moved = f"{len(declined)} of {len(visited)} {self.space.dtype} cases were moved to sizes that it takes"
+            self._gap("some sizes", f"{moved}: {declined[0].reason}")
+        if not self.refused or not visited:
+            return
+        largest_ran, largest = (max((case.elements for case in cases), default=0) for cases in (ran, visited))
+        if (
+            _shapes(ran) < min(_FEWEST_SHAPES, _shapes(visited) / 2)
+            or len(ran) < _LEAST_SHARE * len(visited)
+            or largest_ran < min(SMALLEST_SAMPLE, largest / 2)
+        ):
+            left = f"{len(ran)} cases of {_shapes(ran)} shapes are left, with at most {largest_ran} elements"
+            advice = "declare the op with `sizes` that it takes"
+            self._gap(
+                "most cases", f"it declined {self.refused} of {len(visited)}, and {left}; {advice}", blocking=True
+            )

@@ -1,0 +1,83 @@
+"""Runs each case of a check at most once, and keeps away from those that are like one that killed its process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fkverify.checking.findings import finding
+from fkverify.checking.judge import Judge, Outcome, Problem
+from fkverify.declaring.choice import Choice, Pins
+from fkverify.generating.space import Space
+from fkverify.records.cases import Case
+from fkverify.records.runs import Run
+
+_MOST_DEATHS = 8  # each costs a new worker, and a hang its timeout
+
+
+class CannotGoOn(Exception):
+    """The remaining cases cannot be run. It says why."""
+
+
+class DeviceLost(CannotGoOn):
+    """The target has made the GPU unusable for this process."""
+
+
+@dataclass
+class _Lethal:
+    """How a case that killed its process differs from the usual one."""
+
+    dtype: str
+    differences: Pins
+
+    def is_like(self, space: Space, choice: Choice) -> bool:
+        def goes_as_far(name: str, value: object) -> bool:
+            axis = space.axes[name]
+            if axis.kind != "size":
+                return choice[name] == value
+            return choice[name] >= value if value > axis.base else choice[name] <= value
+
+        if not self.differences:  # nothing but its dtype is left to blame
+            return space.dtype == self.dtype
+        return all(goes_as_far(name, value) for name, value in self.differences.items())
+
+
+class Trials:
+    """For all the dtypes of one check."""
+
+    def __init__(self, judge: Judge, run: Run) -> None:
+        self._judge, self._run = judge, run
+        self._outcomes: dict[int, Outcome] = {}
+        self._lethal: list[_Lethal] = []
+        self._deaths: list[Problem] = []
+
+    def of_case(self, case: Case) -> Outcome:
+        """A death is reported here and not shrunk, once for each way of dying."""
+        digest = case.digest()
+        if digest not in self._outcomes:
+            outcome = self._outcomes[digest] = self._judge(case).plain()
+            if outcome.fatal:
+                self._died(case, outcome)
+        return self._outcomes[digest]
+
+    def _died(self, case: Case, outcome: Outcome) -> None:
+        problem = outcome.problems[0]
+        if problem not in self._deaths:
+            self._run.findings.append(finding(self._judge, case, problem, outcome=outcome))
+        self._deaths.append(problem)
+        if self._judge.device.lost():
+            raise DeviceLost("the crash left the GPU unusable for this process")
+        if len(self._deaths) >= _MOST_DEATHS:
+            raise CannotGoOn(f"the target has died or hung {_MOST_DEATHS} times")
+
+    def of_choice(self, space: Space, choice: Choice) -> Outcome | None:
+        """None if it is not run, for being like one that was fatal."""
+        case = space.case(choice)
+        if case.digest() in self._outcomes:
+            return self._outcomes[case.digest()]
+        if any(lethal.is_like(space, choice) for lethal in self._lethal):
+            return None
+        outcome = self.of_case(case)
+        if outcome.fatal:
+            differences = {name: choice[name] for name, axis in space.axes.items() if choice[name] != axis.base}
+            self._lethal.append(_Lethal(space.dtype, differences))
+        return outcome

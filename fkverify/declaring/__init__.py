@@ -1,0 +1,1 @@
+"""How an op is described to the verifier, which knows no op of its own."""

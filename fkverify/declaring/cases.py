@@ -1,0 +1,60 @@
+"""How an op is tested: the axes along which its cases differ, and how a choice of them becomes tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from fkverify.declaring.choice import Choice, Pins
+from fkverify.records.cases import Case, Recipe
+
+# A prime past the grids that kernels cap themselves at: 4096, or 32 programs on each of an H100's 132 processors.
+MANY_ROWS = 4513
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One way in which cases differ. `values` starts with the simplest, which is what a failure shrinks toward.
+
+    An `option` axis has the name of its option, and is left at its first value for a target that does not name it.
+    """
+
+    kind: Literal["size", "values", "option", "layout", "feature"]
+    values: Sequence[Any]
+    usual: Any = ...  # its value while other axes are explored, if that is not the first
+    any_size: bool = False  # whether sizes that are not listed are valid too, for a target that declines these
+    # For values that may be past what a budget can judge: stand-ins, from the harshest down.
+    milder: Mapping[Any, Sequence[Any]] = field(default_factory=dict)
+
+    @property
+    def base(self) -> Any:
+        return self.values[0] if self.usual is ... else self.usual
+
+
+class Draft(NamedTuple):
+    """What an op makes of a choice. The verifier adds layouts, upstream gradients and a seed, and has a case."""
+
+    tensors: dict[str, Recipe]
+    outputs: dict[str, list[int]]  # their shapes
+    options: dict[str, Any]
+    aliases: dict[str, str] | None = None  # an input that is the same memory as another
+    may_refuse: bool = False  # the shapes do not match, so an error is a right answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases:
+    """Every value of every axis is tried by itself. The lists below add to that; axes that they leave out are usual."""
+
+    axes: Mapping[str, Axis]
+    draft: Callable[[Choice, str, int], Draft]  # of a choice, a dtype and the most elements a tensor should have
+    fill: Callable[[Case, np.random.RandomState], dict[str, np.ndarray[Any, Any]]]  # the values of a case's tensors
+    crossings: Sequence[Mapping[str, Sequence[Any]]] = ()  # axes whose every combination is a case
+    samples: Sequence[Pins] = ()  # the cases on which RMS error and bias are limited
+    essential: Sequence[Pins] = ()  # large cases that every profile runs, since an option has no effect without them
+    large: Sequence[Pins] = ()  # cases of a real model's size, which `quick` leaves out
+    gpu_only: Sequence[Pins] = ()  # more of those, which emulation would take minutes over
+    huge: Sequence[Pins] = ()  # cases with a contiguous tensor past 2**31 elements
+    untried: Mapping[str, str] = field(default_factory=dict)  # what all of these leave out, and why

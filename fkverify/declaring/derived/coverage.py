@@ -1,0 +1,62 @@
+"""A derived op's cases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from fkverify.declaring.cases import Cases, Draft
+from fkverify.declaring.choice import Choice, Pins
+from fkverify.declaring.derived import values
+from fkverify.declaring.derived.definition import Definition
+from fkverify.declaring.derived.long_cases import LongCases
+from fkverify.declaring.regimes import Array
+from fkverify.records.cases import Case, Recipe
+
+
+def _draft(definition: Definition, outputs: Sequence[str], choice: Choice, dtype: str, most: int) -> Draft:
+    forms = definition.forms(choice, most=most)
+    return Draft(
+        tensors=definition.recipes(choice, dtype, most),
+        outputs={name: form.shape for name, form in zip(outputs, forms, strict=True)},
+        options=definition.chosen_options(choice),
+    )
+
+
+def _fill(definition: Definition, case: Case, rng: np.random.RandomState) -> dict[str, Array]:
+    def draw(name: str, recipe: Recipe) -> Array:
+        if name in definition.integers:
+            return rng.randint(0, max(1, int(recipe.values.removeprefix("below "))), recipe.shape)
+        if (given := definition.ranges.get(name)) is None:
+            return values.draw(recipe, rng)
+        drawn = given(rng, recipe.shape) if callable(given) else rng.uniform(*given, recipe.shape)
+        return np.broadcast_to(drawn, recipe.shape)
+
+    return {name: draw(name, recipe) for name, recipe in case.tensors.items()}
+
+
+def _nearest(definition: Definition, *, last: int, second: int, rest: int) -> Pins:
+    """The sizes nearest to these, for the innermost size, the one before it and all others."""
+    wanted = dict(zip(reversed(definition.sizes), (last, second), strict=False))
+    return {
+        name: min(axis.values, key=lambda size: abs(size - wanted.get(name, rest)))
+        for name, axis in definition.sizes.items()
+    }
+
+
+def cases_of(definition: Definition, outputs: Sequence[str] | None) -> Cases:
+    long_rows = {name: [size] for name, size in _nearest(definition, last=1025, second=3, rest=2).items()}
+    sample_width = 255 if len(definition.sizes) > 1 else 4096  # so that there are thousands of elements either way
+    long_cases = LongCases(definition)
+    return Cases(
+        axes=definition.axes,
+        draft=partial(_draft, definition, definition.output_names(outputs)),
+        fill=partial(_fill, definition),
+        crossings=[{definition.values_axis: values.REGIMES[1:], **long_rows}],
+        samples=[_nearest(definition, last=sample_width, second=64, rest=3)],
+        essential=list(long_cases.past_options()),
+        large=[_nearest(definition, last=4096, second=64, rest=2), *long_cases.many_rows()],
+        untried=long_cases.untried,
+    )

@@ -1,0 +1,123 @@
+"""An op: what it means, how it is tested, and which targets it knows by name."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fkverify.declaring import derived, flat
+from fkverify.declaring.cases import Cases
+from fkverify.declaring.catalogue import Catalogue
+from fkverify.declaring.meaning import Meaning
+from fkverify.files import sources, spelling
+from fkverify.records.cases import Case
+
+
+@dataclass(frozen=True, init=False)
+class Op:
+    meaning: Meaning
+    cases: Cases
+    catalogue: Catalogue
+    home: str  # the module that made it, if it is not one of ours
+
+    def __init__(
+        self,
+        *flat_values: Any,
+        meaning: Meaning | None = None,
+        cases: Cases | None = None,
+        catalogue: Catalogue | None = None,
+        home: str = "",
+        **flat_fields: Any,
+    ) -> None:
+        """Give it `meaning` and `cases`. The other arguments are the form that `flat` describes."""
+        given = dict(zip(flat.FIELDS, flat_values, strict=False)) | flat_fields
+        home = given.pop("home", home)
+        base = (meaning, cases, catalogue or Catalogue()) if meaning and cases else None
+        meaning, cases, catalogue = flat.parts(given, base)
+        vars(self).update(meaning=meaning, cases=cases, catalogue=catalogue, home=home)
+        spelling.declared_ops.add(meaning.name)
+
+    if not TYPE_CHECKING:  # a type checker would take this to mean that every attribute exists
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in flat.FIELDS:
+                raise AttributeError(f"an Op has no attribute {name!r}")
+            return flat.flatten(self.meaning, self.cases, self.catalogue)[name]
+
+    @property
+    def name(self) -> str:
+        return self.meaning.name
+
+    @property
+    def source(self) -> str:
+        """What `ops.load` can find it by in another process, if anything."""
+        return sources.global_name(self, self.home) or self.name
+
+    def bind(self, case: Case, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument of a case's call, by name. Targets and the reference are all called from this."""
+        candidates = {name: axis.values for name, axis in self.cases.axes.items()}
+        options = {name: case.option(name, candidates.get(name, ())) for name in case.options}
+        return {**self.meaning.defaults, **options, **{name: tensors[name] for name in case.tensors}}
+
+    def why_not_runnable(self, target: str, has_gpu: bool) -> str | None:
+        return self.catalogue.why_not_runnable(target, has_gpu)
+
+    @staticmethod
+    def from_reference(
+        name: str,
+        reference: Callable[..., Any],
+        shapes: Mapping[str, str],
+        options: Mapping[str, Sequence[Any]] | None = None,
+        *,
+        sizes: Mapping[str, Sequence[int]] | None = None,
+        values: Mapping[str, Any] | None = None,
+        integers: Mapping[str, str | int] | None = None,
+        dtypes: Mapping[str, object] | None = None,
+        outputs: Sequence[str] | None = None,
+        differentiable: Sequence[str] | None = None,
+    ) -> Op:
+        """An op from a `reference` in plain PyTorch, which takes the tensors of `shapes` and then `options`.
+
+        A shape names its sizes: "rows cols", "rows 2*cols", "rows 3". `options` and `sizes` list the values to try.
+        `values` gives a tensor a range (low, high), or a function of a NumPy `RandomState` and the shape. A tensor in
+        `integers` holds indices below a size or a number. `dtypes` fixes a tensor's dtype. `outputs` names the results.
+        Every float tensor is `differentiable` by default. The reference's own steps give each element's scale.
+        """
+        home = sys._getframe(1).f_globals.get("__name__", "")
+        return from_reference(
+            name, reference, shapes, options, sizes, values, integers, dtypes, outputs, differentiable, home
+        )
+
+
+def from_reference(
+    name: str,
+    function: Callable[..., Any],
+    shapes: Mapping[str, str],
+    options: Mapping[str, Sequence[Any]] | None,
+    sizes: Mapping[str, Sequence[int]] | None,
+    values: Mapping[str, Any] | None,
+    integers: Mapping[str, str | int] | None,
+    dtypes: Mapping[str, object] | None,
+    outputs: Sequence[str] | None,
+    differentiable: Sequence[str] | None,
+    home: str,
+) -> Op:
+    """`Op.from_reference`, for a module `home` that is not the caller's."""
+    definition = derived.define(
+        name,
+        function,
+        shapes,
+        options=options or {},
+        sizes=sizes or {},
+        ranges=values or {},
+        integers=integers or {},
+        dtypes=dtypes or {},
+    )
+    return Op(
+        meaning=derived.meaning_of(definition, outputs, differentiable),
+        cases=derived.cases_of(definition, outputs),
+        catalogue=Catalogue(targets={"torch": function}),
+        home=home,
+    )

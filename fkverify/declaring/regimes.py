@@ -1,0 +1,50 @@
+"""Values that hurt, for any op. They use NumPy's frozen `RandomState` stream, so a seed means the same everywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fkverify.errors import CannotVerify, unknown
+from fkverify.records.dtypes import torch_dtype
+
+Array = np.ndarray[Any, Any]
+Shape = Sequence[int]
+Regime = Callable[[np.random.RandomState, Shape, torch.finfo], Array]
+
+
+def spread(rng: np.random.RandomState, shape: Shape, low: float, high: float) -> Array:
+    """Either sign, and every binade from `low` to `high` equally often."""
+    exponents = rng.randint(np.frexp(low)[1], np.frexp(high)[1] + 1, shape)
+    return np.clip(np.ldexp(rng.uniform(0.5, 1, shape), exponents), 0, high) * rng.choice([-1, 1], shape)
+
+
+def sprinkle(rng: np.random.RandomState, values: Array, specials: Sequence[float], share: float) -> Array:
+    return np.where(rng.uniform(size=np.shape(values)) < share, rng.choice(specials, np.shape(values)), values)
+
+
+COMMON: dict[str, Regime] = {
+    "ones": lambda rng, shape, info: np.ones(shape),
+    "normal": lambda rng, shape, info: rng.standard_normal(shape),
+    "ties": lambda rng, shape, info: rng.choice([0.0, -0.0, 1.0, -1.0, 2.0, 0.5], shape),
+    "large": lambda rng, shape, info: 200 * rng.standard_normal(shape),
+    "tiny": lambda rng, shape, info: spread(rng, shape, info.tiny, 2.0**-10),
+    "subnormal": lambda rng, shape, info: spread(rng, shape, info.tiny * info.eps, info.tiny * 2),
+    "whole range": lambda rng, shape, info: spread(rng, shape, info.tiny * info.eps, info.max),
+    "not finite": lambda rng, shape, info: sprinkle(rng, rng.standard_normal(shape), [np.nan, np.inf, -np.inf], 0.1),
+    "loss scale": lambda rng, shape, info: rng.uniform(0.5, 1, shape) * 2.0**15,
+    "loss scale to 256": lambda rng, shape, info: rng.uniform(0.5, 1, shape) * 256,
+    "small": lambda rng, shape, info: rng.standard_normal(shape) * 2.0**-12,
+    "with zeros": lambda rng, shape, info: sprinkle(rng, rng.standard_normal(shape), [0.0], 0.5),
+}
+UPSTREAM = ("ones", "normal", "loss scale", "small", "with zeros")
+MILDER_UPSTREAM = {"loss scale": ("loss scale to 256",)}
+
+
+def draw(regime: str, rng: np.random.RandomState, shape: Shape, dtype: str) -> Array:
+    if regime not in COMMON:
+        raise CannotVerify(unknown("value regime", regime, COMMON))
+    return COMMON[regime](rng, shape, torch.finfo(torch_dtype(dtype)))

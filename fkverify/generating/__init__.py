@@ -1,0 +1,1 @@
+"""From an op to its cases and their tensors, generated or captured."""

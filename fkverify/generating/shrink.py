@@ -1,0 +1,72 @@
+"""Shrinks a failing choice, one axis at a time.
+
+Each attempt may compile a kernel, so this takes a few dozen where a general shrinker would take hundreds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fkverify.declaring.cases import Axis
+from fkverify.declaring.choice import Choice, Extent, Pins
+from fkverify.generating.space import Space
+
+_TRIED_FIRST = 3  # of the smallest sizes: most faults show on one of them, and the others are bisected
+
+
+def _typical(axis: Axis) -> object:
+    """What stands for "anything but the simplest": a failure that it shows needs no special value."""
+    is_number = axis.kind == "option" and len(axis.values) > 1 and isinstance(axis.values[1], float)
+    return axis.values[1] if is_number else axis.base
+
+
+def shrink(space: Space, choice: Choice, fails: Callable[[Choice], bool]) -> Choice:
+    if choice.extent is Extent.SAMPLE and fails(capped := replace(choice, extent=Extent.CAPPED)):
+        choice = capped
+    sizes_too = choice.extent is not Extent.SAMPLE  # RMS error and bias need the whole sample
+
+    def attempt(name: str, value: object) -> bool:
+        nonlocal choice
+        if choice[name] != value and fails(choice | {name: value}):
+            choice = choice | {name: value}
+        return bool(choice[name] == value)
+
+    def simplify() -> None:
+        for name, axis in space.axes.items():
+            if axis.kind != "size" and not attempt(name, axis.values[0]):
+                attempt(name, _typical(axis))
+
+    simplify()
+    for name, axis in space.axes.items():
+        if axis.kind == "size" and sizes_too:
+            smaller = [value for value in axis.values if 0 < value < choice[name]]
+            if any(attempt(name, value) for value in smaller[:_TRIED_FIRST]):
+                continue
+            smaller = smaller[_TRIED_FIRST:]
+            while smaller:
+                middle = len(smaller) // 2
+                smaller = smaller[:middle] if attempt(name, smaller[middle]) else smaller[middle + 1 :]
+    simplify()
+    return choice
+
+
+def needs(space: Space, choice: Choice) -> Pins:
+    """What a shrunk choice could not do without, sizes apart."""
+    return {
+        name: choice[name]
+        for name, axis in space.axes.items()
+        if axis.kind != "size" and choice[name] != axis.values[0]
+    }
+
+
+def contains(space: Space, choice: Choice, smallest: Choice, any_size: bool = False) -> bool:
+    """Whether a choice has all that made `smallest` fail, so that its own failure is likely the same one."""
+    for name, axis in space.axes.items():
+        mine, needed = choice[name], smallest[name]
+        if axis.kind == "size":
+            if (mine < needed and not any_size) or (needed == 0) != (mine == 0):
+                return False
+        elif needed not in (axis.values[0], mine) and (needed != _typical(axis) or mine == axis.values[0]):
+            return False
+    return True

@@ -1,0 +1,39 @@
+"""Makes a case's tensors from its recipes, to the same bits on every machine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fkverify.declaring import regimes
+from fkverify.declaring.op import Op
+from fkverify.generating import captures
+from fkverify.records.cases import Case, Recipe
+from fkverify.records.dtypes import torch_dtype
+
+
+def _rounded(values: Any, recipe: Recipe) -> Tensor:
+    """With the repeats that a stride of 0 implies."""
+    dtype, tensor = torch_dtype(recipe.dtype), torch.from_numpy(np.array(values))
+    if dtype.is_floating_point:
+        limit = torch.finfo(dtype).max
+        tensor = torch.where(tensor.isfinite(), tensor.clamp(-limit, limit), tensor).float()
+    first = tuple(slice(None) if stride else slice(1) for stride in recipe.strides)
+    return tensor.to(dtype)[first].expand(recipe.filled_shape).contiguous()
+
+
+def materialise(op: Op, case: Case) -> dict[str, Tensor]:
+    """The case's tensors and its upstream gradients, by name. They are made on the CPU, for every device."""
+    rng = np.random.RandomState(case.seed % 2**32)
+    if case.file is not None:
+        values = captures.values(case)
+    else:
+        values = {name: _rounded(array, case.tensors[name]) for name, array in op.cases.fill(case, rng).items()}
+    values |= {name: values[other] for name, other in case.aliases.items()}
+    for name, recipe in case.upstream.items():
+        upstream = regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype)
+        values[op.meaning.name_of_gradient(name)] = _rounded(upstream, recipe)
+    return values

@@ -1,0 +1,1 @@
+"""Reads Triton's IR, PTX and AMD assembly. It executes nothing."""

@@ -1,0 +1,30 @@
+"""How much work a check does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fkverify.errors import CannotVerify, unknown
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    elements: int  # rows are dropped from a case until its tensors have no more than this
+    drawn: int  # cases that Hypothesis draws for each dtype
+    searched: int = 0  # further cases, in which it climbs toward the largest error
+    deals: bool = False  # whether sizes, layouts and options are dealt out among the dtypes
+
+
+PROFILES = {
+    "quick": Profile("quick", elements=1 << 16, drawn=3, deals=True),
+    "ci": Profile("ci", elements=1 << 18, drawn=120),
+    "deep": Profile("deep", elements=1 << 20, drawn=120, searched=1000),
+}
+DEFAULT = "ci"
+
+
+def load(name: str) -> Profile:
+    if name not in PROFILES:
+        raise CannotVerify(unknown("profile", name, PROFILES))
+    return PROFILES[name]

@@ -1,0 +1,187 @@
+"""Runs as plain text, for a terminal or an assertion."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fkverify.records.results import NO_KERNEL, Audited, Finding, Gap, Results, Row, Swept
+
+
+def printable(text: str) -> str:
+    """One line with no control character, so that a user's text cannot move the cursor or pose as a line of ours."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}" if 1e3 <= abs(value) < 1e5 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    if 1 < share < 1.01:  # never "100%" for a failure
+        return f"{max(share, 1.001):.1%}"
+    return f"{share:.0%}" if share < 100 else "unbounded" if share == math.inf else f"{share:.2g}x"
+
+
+def share(part: float) -> str:
+    """Never "0%" for a little."""
+    return "0%" if not part else "<0.1%" if part < 0.001 else f"{part:.1%}" if part < 0.1 else f"{part:.0%}"
+
+
+def caught(row: Row) -> str:
+    """The smallest uniform relative error that would have failed."""
+    if row.worth is None:
+        return "-"
+    error = row.worth.caught
+    if error in (0, math.inf):
+        return "none" if error else "any"
+    return f"{100 * error:.2g}%" if 1e-3 <= error < 1 else f"{error:.2g}"
+
+
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many} {noun}{'' if how_many == 1 else 's'}"
+
+
+def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int) -> str:
+    """The first `left` columns are text; the others are numbers."""
+    cells = [[printable(cell) for cell in line] for line in [header, *lines]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = (
+        [cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)] for line in cells
+    )
+    return "\n".join("  ".join(line).rstrip() for line in aligned)
+
+
+def rows(measured: Sequence[Row]) -> str:
+    header = "op", "target", "output", "dtype", "device", "cases", "max ULP", "99.9%", "RMS", "bias", "budget used"
+    figures = (
+        [
+            *row.key,
+            str(row.cases),
+            *map(number, (row.max_ulp, row.p999_ulp, row.rms, row.bias)),
+            percent(row.budget_used),
+            share(row.waived_share),
+            caught(row),
+        ]
+        for row in measured
+    )
+    return table((*header, "waived", "catches"), list(figures), left=5)
+
+
+def sweep_cells(each: Swept) -> list[str]:
+    at = ", ".join(f"{value:.9g}" for value in each.at)
+    figures = f"{each.inputs:,}", f"{each.max_ulp:.4g}", at, number(each.max_relative), f"{each.flushed:,}"
+    used = "-" if each.budget_used is None else percent(each.budget_used)
+    return [f"{each.name} {each.target}".strip(), each.dtype, each.device, each.bound or "none", *figures, used]
+
+
+SWEEP_HEADER = "sweep", "dtype", "device", "bound", "inputs", "max ULP", "at", "max relative", "flushed", "bound used"
+
+
+def sweeps(swept: Sequence[Swept]) -> str:
+    return table(SWEEP_HEADER, [sweep_cells(each) for each in swept], left=4)
+
+
+def before_and_after(before: int | None, after: int | None) -> str:
+    return "-" if before is None else str(before) if after is None else f"{before} -> {after}"
+
+
+def audits(audited: Sequence[Audited]) -> str:
+    header = "kernel", "view", "arch", "variants", "f64", "registers", "spilled bytes"
+    figures = [
+        [
+            *(each.kernel, each.view, each.arch, str(each.variants)),
+            before_and_after(each.f64, each.f64_if_widened),
+            before_and_after(each.registers, each.registers_if_widened),
+            before_and_after(each.spill_bytes, None),
+        ]
+        for each in audited
+    ]
+    lossy: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
+    for each in audited:
+        for use in each.lossy:
+            lossy[each.kernel, use.where, use.kind][use.instruction] = None
+    lines = [[*key, " ".join(instructions)] for key, instructions in lossy.items()]
+    notes = dict.fromkeys(printable(f"note  {each.kernel}: {note}") for each in audited for note in each.notes)
+    sections = [
+        table(header, figures, left=3),
+        table(("kernel", "line", "lossy", "instructions"), lines, left=4) if lines else "",
+        "\n".join(notes),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def replay_command(path: str, only: str | None = None) -> str:
+    file = f"./{path}" if path.startswith("-") else path
+    return shlex.join(["fkverify", "replay", file, *(["--only", only] if only else [])])
+
+
+def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
+    """Findings that differ only in dtype, or that several shards made, are told once."""
+    groups = defaultdict(list)
+    for each in found:
+        detail = tuple(each.needs) if each.case else each.message
+        key = each.op, each.target, each.kind, each.output, each.device, detail, tuple(each.notes[1:])
+        groups[key].append(each)
+    return list(groups.values())
+
+
+def findings(found: Sequence[Finding], path: str | None = None) -> list[str]:
+    blocks = []
+    for first, *others in grouped(found):
+        title = [first.op, first.target, first.output, first.dtype, first.device]
+        lines = [f"{first.kind}: {first.message}", *first.notes]
+        if also := dict.fromkeys(each.dtype for each in others if each.dtype != first.dtype):
+            lines.append(f"also in {', '.join(also)}")
+        if path and first.case:
+            lines.append(f"replay: {replay_command(path, first.id)}")
+        blocks.append("\n      ".join(map(printable, ["  ".join(["FAIL", *filter(None, title)]), *lines])))
+    return blocks
+
+
+def gaps(not_covered: Sequence[Gap]) -> list[str]:
+    lines = (f"not covered  {gap.op}  {gap.target}  {gap.what}: {gap.reason}" for gap in not_covered)
+    return [printable(line) for line in dict.fromkeys(lines)]
+
+
+def _within_budget(measured: Sequence[Row]) -> str:
+    """What was checked, what was not, and what the weakest row would have caught."""
+    checked, elements = sum(row.checked for row in measured), sum(row.elements for row in measured)
+    claim = f"{checked:,} elements are within budget"
+    if checked < elements:
+        claim += f" ({share(1 - checked / elements)} of all were waived)"
+    weakest = max(measured, key=lambda row: row.worth.caught if row.worth else 0)
+    if weakest.worth and 0 < weakest.worth.caught < math.inf:
+        claim += f"; a uniform error of {caught(weakest)} in any output would have been caught"
+    return claim
+
+
+def verdict(run: Results) -> str:
+    if run.findings:
+        return f"FAILED: {count(len(grouped(run.findings)), 'finding')}"
+    if reason := run.why_unverified():
+        return printable(f"NOT VERIFIED: {reason}")
+    kernels = {(each.op, each.target, each.kernel) for each in run.audits}
+    bounded = sum(each.budget_used is not None for each in run.sweeps)
+    claims = [
+        _within_budget(run.rows) if run.rows else "",
+        f"no fp64 is added to {count(len(kernels), 'kernel')}" if kernels else "",
+        f"{count(bounded, 'sweep')} within bounds" if bounded else "",
+    ]
+    line = f"VERIFIED: {'; '.join(filter(None, claims))}" if any(claims) else "MEASURED: no limit was given"
+    if without := dict.fromkeys(gap.target or gap.op for gap in run.not_covered if gap.what == NO_KERNEL):
+        line += f"; but {', '.join(without)} ran no Triton kernel, so this says nothing of one"
+    return printable(line)
+
+
+def summary(run: Results, path: str | None = None) -> str:
+    tables = rows(run.rows) if run.rows else "", audits(run.audits) if run.audits else ""
+    sections = [
+        *findings(run.findings, path),
+        *tables,
+        sweeps(run.sweeps) if run.sweeps else "",
+        "\n".join(gaps(run.not_covered)),
+    ]
+    return "\n\n".join([*filter(None, sections), verdict(run)])

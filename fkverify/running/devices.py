@@ -1,0 +1,68 @@
+"""Where a check runs: on a GPU, or in emulation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fkverify.emulation import emulate
+from fkverify.errors import CannotVerify
+from fkverify.records.results import EMULATED
+
+TorchDevice = torch.device
+
+
+@dataclass(frozen=True)
+class Device:
+    torch: TorchDevice
+    label: str
+
+    @property
+    def emulated(self) -> bool:
+        return self.label == EMULATED
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """With one CPU thread: cases are small, and beside other workers torch's threads mostly wait for each other."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with emulate() if self.emulated else torch.cuda.device(self.torch):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+            if not self.emulated and not self.lost():
+                torch.cuda.empty_cache()  # other workers may share this GPU
+
+    def synchronize(self) -> None:
+        if not self.emulated:
+            torch.cuda.synchronize(self.torch)
+
+    def lost(self) -> bool:
+        """After an illegal access or a failed assertion, every later CUDA call in the process fails."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+
+def any_lost() -> bool:
+    return torch.cuda.is_initialized() and load().lost()
+
+
+def load(name: object = None) -> Device:
+    """`cuda`, `cuda:N`, or `cpu` (also called `emulated`). By default the current GPU, if there is one."""
+    text = str(name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+    if text in ("cpu", EMULATED):
+        return Device(torch.device("cpu"), EMULATED)
+    kind, colon, number = text.partition(":")
+    if kind != "cuda" or (colon and not number.isdecimal()):
+        raise CannotVerify(f"unknown device {text!r}; known: cuda, cuda:N, cpu")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise CannotVerify(f"there is no {text}: torch sees {torch.cuda.device_count()} GPUs; cpu emulates one")
+    index = int(number) if number else torch.cuda.current_device()
+    return Device(torch.device("cuda", index), torch.cuda.get_device_name(index))

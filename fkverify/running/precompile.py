@@ -1,0 +1,75 @@
+"""Compiles the Triton kernels of a check on several cores, before its cases ask for them one by one.
+
+With a cold cache that is most of a `quick` check's time on a GPU. The kernels are found by calling the target on CPU
+tensors with its launches held back, so this is for our own targets alone: another's may keep state between calls.
+Whatever fails here is compiled again, and reported, when its case runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+
+import triton
+
+from fkverify.declaring.op import Op
+from fkverify.hooks.launches import Specialised
+from fkverify.records.cases import Case
+from fkverify.running import dry_run
+from fkverify.targets import Target
+
+_MOST_PROCESSES = 12
+_PATIENCE = 30  # seconds; a fork can inherit a lock that another thread held
+
+
+def processes() -> int:
+    """xdist fills the cores by itself, and a daemon may have no children."""
+    alone = "PYTEST_XDIST_WORKER" in os.environ or multiprocessing.current_process().daemon
+    return 1 if alone else min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
+
+
+def distinct_kernels(op: Op, target: Target, cases: Iterable[Case], gpu: object) -> list[Specialised]:
+    kernels: dict[object, Specialised] = {}
+    for case in cases:
+        with contextlib.suppress(Exception):
+            kernels |= {(each.key(), repr(each.hints)): each for each in dry_run.launched(op, target, case, gpu)}
+    return list(kernels.values())
+
+
+def _prepare(kernels: Sequence[Specialised]) -> None:
+    for kernel in kernels:
+        with contextlib.suppress(Exception):
+            kernel.prepare_launch()
+
+
+def _help(kernels: Sequence[Specialised]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent ends it, with no traceback
+    _prepare(kernels)
+
+
+def fill_cache(kernels: Sequence[Specialised], count: int) -> None:
+    """In forks: much of a compilation holds the GIL, and a fresh process would spend its time importing torch."""
+    fork, count = multiprocessing.get_context("fork").Process, min(count, len(kernels))
+    helpers = [fork(target=_help, args=(kernels[at::count],), daemon=True) for at in range(1, count)]
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), contextlib.suppress(OSError):
+            for helper in helpers:
+                helper.start()
+        _prepare(kernels[:: count or 1])
+        deadline = time.monotonic() + _PATIENCE
+        for helper in filter(fork.is_alive, helpers):
+            helper.join(max(0, deadline - time.monotonic()))
+    finally:
+        for helper in filter(fork.is_alive, helpers):
+            helper.kill()
+            helper.join()
+
+
+def for_this_gpu(op: Op, target: Target, cases: Iterable[Case]) -> None:
+    if target.ours and target.source not in op.catalogue.cute and processes() > 1:
+        fill_cache(distinct_kernels(op, target, cases, triton.runtime.driver.active.get_current_target()), processes())

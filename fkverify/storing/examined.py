@@ -1,0 +1,48 @@
+"""Notices whether a test looks at a run that it made: at the object, or at the file that it asked for."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fkverify.records import runs
+from fkverify.records.runs import Run
+
+_unread: dict[Path, Run] = {}
+
+
+def _notice(event: str, details: tuple[Any, ...]) -> None:
+    """A file counts as read once it is opened, or is named to another program."""
+    if not _unread or event not in ("open", "subprocess.Popen", "os.system"):
+        return
+    for path, run in list(_unread.items()):
+        if event == "open":
+            named = (
+                isinstance(details[0], str | bytes | os.PathLike) and Path(os.fsdecode(details[0])).resolve() == path
+            )
+        else:
+            named = path.name in str(details[1] if event == "subprocess.Popen" else details[0])
+        if named:
+            bool(run)  # which is to examine it
+            forget(path)
+
+
+@cache
+def _listen() -> None:
+    """Python cannot remove an audit hook, so there is one at most, and only once it is needed."""
+    sys.addaudithook(_notice)
+
+
+def watch(run: Run, file: Path | None) -> None:
+    if file is not None and not run.ok:
+        _listen()
+        _unread[file] = run
+    runs.watch(run)
+
+
+def forget(file: Path) -> None:
+    """Before the file gets another run: from then on, reading it says nothing about this one."""
+    _unread.pop(file, None)

@@ -1,0 +1,1 @@
+"""Runs a command's work in another process, so that a target that dies or hangs costs one finding."""
