@@ -14,6 +14,7 @@ from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.generating.space import Space
 
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)  # what kernels want their sizes to be multiples of
+_MODEL_WIDTHS = (768, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 7168, 8192)  # and what some are written for alone
 _LIMITS = ("layout", "size", "option")  # the kinds of axis on which a refusal is a limit. One for values is a crash.
 _MOST_GROWTH = 4  # of a stand-in's tensors, over those of the declined case or the profile's limit
 
@@ -22,6 +23,7 @@ def _nearby(axis: Axis, size: int) -> list[int]:
     """The other sizes of an axis, nearest first."""
     sizes = set(axis.values)
     if axis.any_size:
+        sizes |= set(_MODEL_WIDTHS)
         sizes |= {-(-size // tile) * tile for tile in (*_TILES, 1 << (size - 1).bit_length())}
     return sorted(sizes - {0, size}, key=lambda other: (abs(math.log(other / max(size, 1))), -other))
 
@@ -46,12 +48,19 @@ class Accommodation:
             return False
         return not (outcome and outcome.failure and outcome.failure.declined)
 
+    def _may_be_a_self_test(self, choice: Choice) -> bool:
+        """Then no other size or option may take its place: it would be one at which the kernel is right."""
+        outcome = self._trials.of_choice(self._space, choice)
+        return bool(outcome and outcome.failure and outcome.failure.may_be_a_self_test)
+
     def _axes(self, kind: str) -> dict[str, Axis]:
         return {name: axis for name, axis in self._space.axes.items() if axis.kind == kind}
 
     def _candidates(self) -> Iterator[Pins]:
         """For the usual case: one other size, or all sizes in whole tiles, or one other option."""
         yield {}
+        if self._may_be_a_self_test(self._space.usual()):
+            return
         sizes = {name: _nearby(axis, axis.base) for name, axis in self._axes("size").items()}
         for name, others in sizes.items():
             yield from ({name: size} for size in others)
@@ -87,6 +96,8 @@ class Accommodation:
             return {name: self._nearest_taken(usual, name, choice[name]) for name in self._axes(kind)}
 
         yield (plain := choice | made_usual("layout"))
+        if self._may_be_a_self_test(plain):
+            return
         yield choice | (resized := nearest_taken("size"))
         yield plain | resized
         yield plain | resized | (options := nearest_taken("option"))

@@ -45,6 +45,8 @@ def finding(
         notes.append(f"it passes alone, and fails beside this other call: {case.between.describe(defaults)}")
     if case.may_refuse:
         notes.append("these shapes do not match: the right answer is an error, or the broadcast result")
+    if kind == "crash" and outcome.failure and outcome.failure.declined:
+        notes.append("if it means to decline this, raise fkverify.Unsupported, or list the op's `sizes`")
     if not outcome.fatal:
         if not case.plain and problem not in judge(case.made_plain(), tensors).problems:
             kind = "layout" if kind in _ABOUT_VALUES else kind

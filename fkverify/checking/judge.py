@@ -207,7 +207,8 @@ class Judge:
             fatal = second.error is not None and self.device.lost()
         outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, fatal=fatal)
         if second.error:
-            outcome.error, outcome.failure = second.error, refusals.classify(second.error, self.device.emulated)
+            outcome.error = second.error
+            outcome.failure = refusals.classify(second.error, self.device.emulated, second.raised_after_a_launch)
         if fatal:
             outcome.failure = Failure(Cause.CRASH, outcome.problems[0].message)
             return outcome

@@ -81,7 +81,8 @@ class Search:
                 f"device, not on 'cuda': {failure.reason}"
             )
         if failure.cause is Cause.UNSUPPORTED:
-            self._gap(f"dtype {self.space.dtype}", failure.reason)
+            advice = "; for the forward pass alone, declare the op with differentiable=[]" if outcome.rows else ""
+            self._gap(f"dtype {self.space.dtype}", failure.reason + advice)
         return failure.cause is Cause.UNSUPPORTED
 
     def visit(self, choice: Choice) -> float:

@@ -18,12 +18,12 @@ _NO_LIMIT = 1 << 20
 
 @dataclass
 class Activity:
-    launched: bool = False
+    launches: int = 0
     # By autotuned kernel: for each of its configurations, whether it has given a result.
     configurations: dict[str, list[bool]] = field(default_factory=dict)
 
     def add(self, other: Activity) -> None:
-        self.launched |= other.launched
+        self.launches += other.launches
         for kernel, ran in other.configurations.items():
             before = self.configurations.get(kernel, [])
             self.configurations[kernel] = [now or any(before[at : at + 1]) for at, now in enumerate(ran)]
@@ -38,10 +38,15 @@ def report(activity: Activity) -> None:
         observer.add(activity)
 
 
+def launches() -> int:
+    """A count that grows with each launch in the innermost `observed` block."""
+    return sum(observer.launches for observer in _observers[-1:])
+
+
 def _launching(run: Callable[..., Any]) -> Callable[..., Any]:
     def noting(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         result = run(kernel, *args, **kwargs)
-        report(Activity(launched=not kwargs.get("warmup")))
+        report(Activity(launches=0 if kwargs.get("warmup") else 1))
         return result
 
     return noting

@@ -58,6 +58,7 @@ _FP32 = torch.finfo(torch.float32)
 _JUMPS, _JUMP_MARGIN = frozenset({"floor", "ceil", "round", "trunc", "_to_copy"}), 2.0
 # What may be done to an integer that a tie has left open. Any other use, as an index above all, takes it for exact.
 _INTEGER_MOVES = frozenset({"_to_copy", "clone", "copy", "cat", "stack", "masked_fill", "flip", "constant_pad_nd"})
+_MAY_BE_EXACT = frozenset({"add", "sub", "rsub", "mul", "div"})
 _LARGEST_SIZE = 1e290  # of a value, in a bound: `finfo(float64).min` is a common mask, and its bound must be finite
 
 
@@ -176,7 +177,24 @@ class Bounds(TorchDispatchMode):
         own = roundings * value.abs().clamp_max(_LARGEST_SIZE)
         if name in _ABSOLUTE:
             own += _ABSOLUTE[name](args[0], value)
-        return self._rounded(value, bound + own.masked_fill_(value.isinf(), 0.0), overflows)
+        rounded = self._rounded(value, bound + own.masked_fill_(value.isinf(), 0.0), overflows)
+        if name not in _MAY_BE_EXACT:
+            return rounded
+        return torch.where(self._is_exact(name, args, value), self._marked(bound, overflows), rounded)
+
+    def _is_exact(self, name: str, args: Any, value: Tensor) -> Tensor:
+        """Where a step rounds nothing: on small integers, or by a power of two. Otherwise the `+ 128` of a quantiser
+        would put every element within the error of a tie."""
+        size, arithmetic = value.abs(), self.arithmetic
+        if name in ("mul", "div") and isinstance(args[1], int | float) and abs(math.frexp(args[1])[0]) == 0.5:
+            return (size >= arithmetic.smallest_normal) & (size <= arithmetic.ceiling / _HEADROOM)
+        if name == "div" or value.frac().ne(0).all():  # which is usual, and saves the rest
+            return torch.zeros_like(value, dtype=torch.bool)
+        largest = 2 / torch.finfo(arithmetic.storage if arithmetic.stores_steps else torch.float32).eps
+        exact = size <= largest
+        for number in (value, *(argument for argument in args if isinstance(argument, Tensor | float))):
+            exact &= torch.as_tensor(number, dtype=torch.float64, device=value.device).frac() == 0
+        return exact
 
     def _sum(self, total: Callable[[Tensor], Tensor], terms: Tensor, count: int) -> Tensor:
         """As `products` has it, for any order. The terms' errors add as independent ones do, or all one way."""

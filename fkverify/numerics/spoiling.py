@@ -15,10 +15,11 @@ _ERRORS = [*(float(f"{digits}e{power}") for power in range(-8, 0) for digits in 
 def smallest_caught(tolerance: Tolerance, sample: SampleLimits | None) -> float:
     """The smallest relative error that fails if every element has it, whether too large or too small.
 
-    The copy is rounded to the result's dtype, as a kernel's would be. Infinite if even 100% would pass.
+    The copy is rounded to the result's dtype, as a kernel's would be. Infinite if even 100% would pass. Integers
+    are spoiled by 1, and give 0 if that fails.
     """
     if not tolerance.dtype.is_floating_point:
-        return 0.0
+        return 0.0 if bool((tolerance.allowed < 1).any()) else math.inf
 
     def fails(factor: float) -> bool:
         error = tolerance.error((tolerance.exact * factor).to(tolerance.dtype))

@@ -104,7 +104,8 @@ class Tally:
         lowest, highest = spoiling.passing_constants(tolerance)
         self._constants = max(self._constants[0], lowest), min(self._constants[1], highest)
         # An error shows first where the bound is tightest. A sample is kept whole, for its RMS error and bias.
-        tightness = (tolerance.exact.abs() / tolerance.allowed).masked_fill_(~tolerance.bounded, -1).flatten()
+        size = tolerance.exact.abs() if self._got.is_floating_point() else 1
+        tightness = (size / tolerance.allowed).masked_fill_(~tolerance.bounded, -1).flatten()
         count = len(tightness) if self._sample else min(len(tightness), _SPOILED)
         tightest, at = tightness.topk(count, sorted=False)
         exact, scale = (values.flatten()[at[tightest >= 0]] for values in (tolerance.exact, tolerance.scale))

@@ -46,7 +46,7 @@ class Worst:
 class Worth:
     """What a pass is worth: which spoiled copies of the exact result the budget would have let through."""
 
-    caught: float  # the smallest uniform relative error that fails; 0 for integers, where any error does
+    caught: float  # the smallest uniform relative error that fails; 0 for integers, if an error of 1 does
     lowest_constant: float  # a result that is one number from here...
     highest_constant: float  # ...to here passes. Usually this is the lower of the two, and none does.
 

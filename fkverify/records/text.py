@@ -36,7 +36,7 @@ def caught(row: Row) -> str:
         return "-"
     error = row.worth.caught
     if error in (0, math.inf):
-        return "none" if error else "any"
+        return "none" if error else "off by 1"
     return f"{100 * error:.2g}%" if 1e-3 <= error < 1 else f"{error:.2g}"
 
 

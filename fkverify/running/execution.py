@@ -12,6 +12,7 @@ from torch import Tensor
 from fkverify.declaring.op import Op
 from fkverify.emulation import launcher
 from fkverify.errors import CannotVerify
+from fkverify.hooks import activity
 from fkverify.records.cases import Case, Recipe
 from fkverify.running.arena import Arena, bits, guarded_allocations
 from fkverify.running.devices import Device
@@ -24,6 +25,7 @@ class Execution:
     without_backward: list[str] = field(default_factory=list)  # outputs that have no grad_fn
     error: BaseException | None = None
     stage: str = "forward"
+    raised_after_a_launch: bool = False  # of the same stage
     modified: dict[str, str] = field(default_factory=dict)  # input: the stage that wrote to it
     spilled: list[str] = field(default_factory=list)  # tensors around which something was written
 
@@ -107,7 +109,7 @@ def execute(
     """`between` is another case with its values. Each of its passes follows this case's, as in a pipeline."""
     call = _Call(op, target, case, values, device, poison)
     calls = [call, _Call(op, target, *between, device, poison)] if between else [call]
-    run = Execution(without_backward=call.without_backward)
+    run, launches = Execution(without_backward=call.without_backward), activity.launches()
     try:
         with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated, launcher.unswallowed():
             with launcher.unswallowed():
@@ -115,13 +117,13 @@ def execute(
                     each.forward()
             run.results = _snapshot(call.outputs)
             run.modified = dict.fromkeys(call.inputs.modified(), "forward")
-            run.stage = "backward" if case.requires_grad else "forward"
+            run.stage, launches = "backward" if case.requires_grad else "forward", activity.launches()
             for each in calls:
                 each.backward()
     except (CannotVerify, KeyboardInterrupt):
         raise
     except BaseException as error:  # `sys.exit` and `pytest.skip` too
-        run.error = error
+        run.error, run.raised_after_a_launch = error, activity.launches() > launches
         return run
 
     run.results |= _snapshot(call.gradients)

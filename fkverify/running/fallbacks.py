@@ -32,7 +32,7 @@ def noticed(run: Run, op: str, target: str, function: Callable[..., Any], device
         if not all(ran):
             why = "emulation takes the first that fits" if device.emulated else "the autotuner chose others"
             gap(f"autotune configurations of {kernel}", f"{ran.count(False)} of {len(ran)} were not checked: {why}")
-    if seen.launched or _measured(run) == measured:
+    if seen.launches or _measured(run) == measured:
         return
     if device.emulated and (unseen := reach.why_unseen(function)):
         gap(NO_KERNEL, unseen, blocking=True)

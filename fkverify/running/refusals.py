@@ -42,6 +42,8 @@ class Failure:
     cause: Cause
     reason: str
     mentions_a_gpu: bool = False
+    # It came after a launch, so it may be the target's test of its own result, failing where the kernel is wrong.
+    may_be_a_self_test: bool = False
 
     @property
     def declined(self) -> bool:
@@ -76,14 +78,20 @@ def _is_raised_on_purpose(error: BaseException) -> bool:
     return is_statement and (not _MACHINERY.match(module) or bool(_CHECKS_ARGUMENTS.match(module)))
 
 
+def _is_static_assertion(error: BaseException) -> bool:
+    return any(isinstance(link, CompileTimeAssertionFailure) for link in _chain(error))
+
+
 def is_deliberate(error: BaseException) -> bool:
     """A `raise`, an `assert` or a `tl.static_assert` of the target's, which does not merely pass on a fault."""
     chain = _chain(error)
     if any(isinstance(link, _KERNEL_FAULTS) for link in chain):
         return False
-    if isinstance(error, Unsupported) or any(isinstance(link, CompileTimeAssertionFailure) for link in chain):
+    if isinstance(error, Unsupported) or _is_static_assertion(error):
         return True
-    return isinstance(error, _REFUSING) and _is_raised_on_purpose(error)
+    # A table that lacks this size, or a library that is missing, is a fair reason to decline.
+    reasons = [link for link in chain[1:] if not isinstance(link, LookupError | ImportError)]
+    return all(isinstance(link, _REFUSING) and _is_raised_on_purpose(link) for link in (error, *reasons))
 
 
 def reason(error: BaseException) -> str:
@@ -96,11 +104,16 @@ def is_about_the_device(error: BaseException) -> bool:
     return not isinstance(error, _KERNEL_FAULTS) and bool(_NO_GPU.search(f"{error} {_last_line(error)}"))
 
 
-def classify(error: BaseException, emulated: bool) -> Failure:
+def classify(error: BaseException, emulated: bool, after_a_launch: bool = False) -> Failure:
     if is_deliberate(error):
         cause = Cause.UNSUPPORTED if isinstance(error, NotImplementedError) else Cause.REFUSAL
     elif emulated and not isinstance(error, _KERNEL_FAULTS) and _CPU_BACK_END.search(repr(error)):
         cause = Cause.NO_GPU
     else:
         cause = Cause.CRASH
-    return Failure(cause, reason(error), mentions_a_gpu=emulated and is_about_the_device(error))
+    return Failure(
+        cause,
+        reason(error),
+        mentions_a_gpu=emulated and is_about_the_device(error),
+        may_be_a_self_test=after_a_launch and cause is Cause.REFUSAL and not _is_static_assertion(error),
+    )

@@ -34,14 +34,15 @@ def test_a_capped_grid_is_found(judged):
         return torch.cat([x[:528] * x[:528] * 2, torch.zeros_like(x[528:])])
 
     assert (
-        judged(SCALE, capped, SCALE.cases.large[-1], extent=Extent.LARGE).problems
-        and not judged(SCALE, capped).problems
+        judged(SCALE, capped, SCALE.cases.large[1], extent=Extent.LARGE).problems and not judged(SCALE, capped).problems
     )
 
 
 def test_a_size_that_costs_its_square_is_kept_affordable_and_that_is_said():
     op = Op.from_reference("gram", lambda x: (x @ x.T).sum(-1), ROWS)
-    assert op.cases.large[-1]["rows"] == 1031
+    assert (
+        max(pins["rows"] for pins in op.cases.large) == 1031 and max(pins["cols"] for pins in op.cases.large) == 50257
+    )
     assert "sizes past rows = 1031" in {gap.what for gap in fkverify.check(op, "torch", **FIRST_CASE).not_covered}
 
 

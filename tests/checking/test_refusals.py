@@ -55,6 +55,7 @@ def only(takes):
     [
         lambda rows, cols: cols % 8 == 0,
         lambda rows, cols: cols <= 128,
+        lambda rows, cols: cols in (768, 1536),
         lambda rows, cols: rows % 128 == 0,  # none of the listed sizes
         lambda rows, cols: rows % 16 == 0 and cols % 64 == 0,
     ],
@@ -102,6 +103,26 @@ def test_refusing_values_is_a_crash():
     assert kinds(check(target)) == {"crash"}
 
 
+@triton.jit
+def _whole_row(WIDTH: tl.constexpr):
+    tl.arange(0, WIDTH)
+
+
+def wrapped(x):
+    try:
+        _whole_row[(1,)](x.shape[1])
+    except Exception as error:
+        raise RuntimeError("the launch failed") from error
+    return x * 2
+
+
+def checks_itself(x):
+    out = double(x)
+    out[:, 1024:] = 0
+    assert torch.equal(out, x * 2)
+    return out
+
+
 def passed_on(x):
     try:
         return double(x, depth=1 if x.shape[1] < 1024 else 70000)
@@ -116,8 +137,17 @@ def passed_on(x):
         lambda x: double(x, asserted=2**30 if x.dtype == torch.float32 else 0),
         lambda x: double(x, depth=1 if x.shape[1] < 1024 else 70000),
         passed_on,
+        wrapped,
+        checks_itself,
     ],
-    ids=["assertion on a layout", "assertion on a dtype", "grid", "grid, passed on"],
+    ids=[
+        "assertion on a layout",
+        "assertion on a dtype",
+        "grid",
+        "grid, passed on",
+        "a compile error, wrapped",
+        "a test of its own result",
+    ],
 )
 def test_a_fault_of_the_launch_is_no_refusal(target):
     run = check(target)

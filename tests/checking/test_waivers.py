@@ -140,6 +140,10 @@ def toward_zero(x, dtype):
     return (nearest.view(torch.uint8) - (nearest.float().abs() > x.abs()).byte()).view(dtype)
 
 
+def packed(codes):
+    return ((codes[:, :-1] + 8) * 16 + (codes[:, 1:] + 8)).byte()
+
+
 FP8 = torch.float8_e4m3fn
 QUANTISERS = {  # the cast, and a wrong one
     "fp8": (448, lambda x: x.to(FP8), lambda x: toward_zero(x, FP8)),
@@ -148,6 +152,8 @@ QUANTISERS = {  # the cast, and a wrong one
     "int8": (127, lambda x: x.round().to(torch.int8), lambda x: x.to(torch.int8)),
     "int8, truncated": (127, lambda x: x.to(torch.int8), lambda x: x.round().to(torch.int8)),
     "int8, clamped": (127, lambda x: x.round().int().clamp(-99, 99).char(), lambda x: x.int().clamp(-99, 99).char()),
+    "uint8, with a zero point": (127, lambda x: (x.round() + 128).byte(), lambda x: (x + 128).byte()),
+    "int4, packed": (7, lambda x: packed(x.round()), lambda x: packed(x.trunc())),
     "int8 and back": (127, lambda x: x.round().char().float() * 2, lambda x: x.char().float() * 2),
 }
 
@@ -167,6 +173,18 @@ def test_a_cast_is_the_ops_meaning_and_a_tie_may_go_either_way(judged, name):
     assert not honest.problems and honest.rows[0].max_ulp >= 1  # some ties did go the other way
     assert honest.rows[0].why_it_proves_little() is None
     assert kinds(judged(op, kernel(wrong_cast), pins)) & {"budget", "choice"}
+
+
+def test_an_exact_tie_goes_to_even(judged):
+    op = Op.from_reference("quantise", lambda x: (x * 2).round().char(), ROWS, differentiable=[])
+    assert kinds(judged(op, lambda x: (x.float() * 2 + 0.5).floor().char())) == {"choice"}
+
+
+def test_integers_that_could_all_be_off_by_one_prove_little(judged):
+    op = Op.from_reference(
+        "fragile", lambda x: ((x * 9).round() / 3 * 3).int(), ROWS, values={"x": (1, 9)}, differentiable=[]
+    )
+    assert "would pass" in judged(op, "torch", dtype="fp32").rows[0].why_it_proves_little()
 
 
 def test_integers_among_floats_have_no_error(judged):

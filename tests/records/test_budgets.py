@@ -1,8 +1,8 @@
 import pytest
 
 from fkverify import CannotVerify
+from fkverify.files import spelling
 from fkverify.records import budgets
-from fkverify.storing import context
 
 KEY = {"op": "swiglu", "target": "mine.py:fast", "output": "out", "dtype": "bf16", "output_dtype": "bf16"}
 FILE = """\
@@ -118,5 +118,5 @@ def test_a_misspelt_selector_is_an_error(tmp_path, selectors, words):
     ],
 )
 def test_a_file_may_be_shared_with_other_ops(tmp_path, monkeypatch, selectors, head):
-    monkeypatch.setattr(context, "declared_ops", {"swiglux"})
+    monkeypatch.setattr(spelling, "declared_ops", {"swiglux"})
     assert require_selectors(tmp_path, selectors, head).entries

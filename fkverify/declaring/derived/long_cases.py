@@ -5,7 +5,7 @@ A size may cost in proportion to its square, or a Python step each. So the refer
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,9 @@ from fkverify.records.cases import MOST_ELEMENTS
 _MOST_OPS = 10_000
 _MOST_ELEMENTS_FOR_ROWS, _MOST_ELEMENTS_FOR_OPTION = 1 << 21, 5 << 20  # the second admits a window of 2048 squared
 _ROWS = (521, 1031, 2053, MANY_ROWS)  # each about twice the one before, so that no trial is far past the limit
+_VOCABULARIES = (16411, 50257)
+_FEW_ELEMENTS = 1 << 18
+_LARGEST_OPTION = 1 << 17  # a larger integer is a seed or a sentinel, and no length
 _NARROW = 7
 _BEYOND = 67  # past the option by more than a usual tile, and odd
 
@@ -68,27 +71,45 @@ class LongCases:
         choices = ({**self._narrow(smallest), **pins} for smallest in (False, True))
         return next((choice for choice in choices if self._fits(choice, elements)), None)
 
+    def _longest(self, name: str, sizes: Sequence[int]) -> Pins:
+        """Empty if not even the first is affordable."""
+        longest: Pins = {}
+        for size in sizes:
+            if (pins := self._affordable({name: size}, _MOST_ELEMENTS_FOR_ROWS)) is None:
+                break
+            longest = pins
+        return longest
+
     def many_rows(self) -> Iterator[Pins]:
-        """For each size that is free, and that the other cases leave short."""
+        """For each size that is free: thousands of rows, or a row as long as a vocabulary."""
         for name, axis in self._sizes.items():
-            if not axis.any_size or max(axis.values) >= MANY_ROWS:
+            if not axis.any_size:
                 continue
-            longest = None
-            for rows in _ROWS:
-                if (choice := self._affordable({name: rows}, _MOST_ELEMENTS_FOR_ROWS)) is None:
-                    reached = longest[name] if longest else max(axis.values)
-                    self.untried[f"sizes past {name} = {reached}"] = "the reference rejects them, or costs too much"
-                    break
-                longest = choice
-            yield from [longest] if longest else []
+            listed = max(axis.values)
+            sizes = _ROWS if listed < MANY_ROWS else (*_ROWS, *_VOCABULARIES)
+            longest = self._longest(name, sizes)
+            reached = max(listed, longest.get(name, 0))
+            if reached < MANY_ROWS:
+                self.untried[f"sizes past {name} = {reached}"] = "the reference rejects them, or costs too much"
+            if reached > listed:
+                yield longest
 
     def _past(self, option: str, value: int) -> Iterator[Pins]:
         """Any size may be the one that the option bounds. A size that was listed keeps to its list."""
         for name, axis in self._sizes.items():
+            # An error of one in a window shows in few elements, so many windows are better where they are cheap.
+            cheap = [(times * value + _BEYOND, _FEW_ELEMENTS) for times in (8, 2) if times * value <= MANY_ROWS]
             listed = sorted(size for size in axis.values if size > value)[:1]
-            for size in (value + _BEYOND, 2 * value) if axis.any_size else listed:
-                if choice := self._affordable({option: value, name: size}, _MOST_ELEMENTS_FOR_OPTION):
-                    yield choice
+            needed = [
+                (size, _MOST_ELEMENTS_FOR_OPTION)
+                for size in ((value + _BEYOND, 2 * value) if axis.any_size else listed)
+            ]
+            # A size that costs its square is found out at a small one, before it asks for gigabytes.
+            if value > MANY_ROWS and self._longest(name, _ROWS).get(name) != MANY_ROWS:
+                continue
+            for size, elements in [*cheap, *needed] if axis.any_size else needed:
+                if pins := self._affordable({option: value, name: size}, elements):
+                    yield pins
                     break
 
     def past_options(self) -> Iterator[Pins]:
@@ -96,7 +117,7 @@ class LongCases:
         shortest = min((axis.base for axis in self._sizes.values()), default=0)
         for option, axis in self._definition.options.items():
             for value in axis.values:
-                if type(value) is not int or value < max(shortest, 2):
+                if type(value) is not int or not max(shortest, 2) <= value <= _LARGEST_OPTION:
                     continue
                 yield from (choices := list(self._past(option, value)))
                 if not choices:
