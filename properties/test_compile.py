@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from torch._inductor import config as inductor_config
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fkverify
 from fkverify import ops, targets
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
+from fkverify.hooks import unlisted
 from fkverify.hooks.architecture import ARCHITECTURES
+from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves, tree_map_only
 from fkverify.ir import ttir
 from fkverify.ir.offsets import narrow_offsets
 from fkverify.properties.subjects import KERNELS, require_runnable
@@ -26,7 +25,7 @@ def device():
     torch.compiler.reset()
     where = devices.load()
     # Inductor would start a pool of compilers in each xdist worker, and our ops leave it nothing to compile.
-    with where.active(), inductor_config.patch(compile_threads=1):
+    with where.active(), unlisted.one_compiler_thread():
         yield where.torch
 
 

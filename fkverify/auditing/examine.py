@@ -5,8 +5,7 @@ from __future__ import annotations
 import linecache
 from dataclasses import dataclass, field
 
-from triton.compiler.errors import CompilationError
-
+from fkverify.hooks.compiler import CompilationError
 from fkverify.hooks.dots import chosen_precisions_made_exact
 from fkverify.hooks.launches import Specialised
 from fkverify.ir import dataflow, ttir

@@ -11,11 +11,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fkverify.hooks import inductor, tensors
 from fkverify.hooks.architecture import Architecture, posing_as
+from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves, tree_map_only
 from fkverify.hooks.launches import Launch, Specialised, intercept
 from fkverify.kernels import _host
 from fkverify.running.arena import zeroed_allocations

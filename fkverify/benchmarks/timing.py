@@ -90,7 +90,7 @@ def _interleaved(contenders: Sequence[Timed], warm_cache: bool) -> list[Timing]:
         for timed, launch, (host_us, _, _), samples in turns:
             timed.restore()
             flush.max()  # a read, which leaves the cache no dirty lines for the kernel to write back
-            torch.cuda._sleep(int(min(2 * host_us + 50, 3000) * _CYCLES_PER_US))  # so that the host gets ahead
+            unlisted.spin(int(min(2 * host_us + 50, 3000) * _CYCLES_PER_US))  # so that the host gets ahead
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             launch()

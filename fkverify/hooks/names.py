@@ -31,6 +31,10 @@ def used_by(function: FunctionType, looks_into: Callable[[dict[str, Any]], bool]
             values += map(vars(value).get, names)
 
 
+def function_of_custom_op(op: Any) -> Any:
+    return op._init_fn
+
+
 def triton_functions(values: Any) -> Iterator[FunctionType]:
     """The Python functions behind those of the values that are Triton functions, or constants that hold one."""
     for value in values:

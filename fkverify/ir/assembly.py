@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import triton
 
+from fkverify.hooks.compiler import cuobjdump
 from fkverify.records.results import Lossy
 
 _INSTRUCTION = re.compile(r"(?:^|[{;])\s*(?:@!?%?\w+\s+)?([a-z][a-z0-9]*\.[\w.:]+|v_\w+)(?=\s)([^;]*)")
@@ -97,7 +98,7 @@ def _lossy(instructions: list[_Instruction]) -> list[Lossy]:
 def _resources(cubin: bytes) -> tuple[int | None, int | None]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        command = [cuobjdump(), "-res-usage", file.name]
         found = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout)
     return (int(found[1]), int(found[2])) if found else (None, None)
 

@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fkverify.errors import CannotVerify
 from fkverify.hooks.decompositions import decomposition
+from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves, tree_map, tree_map_only, writes_in_place
 from fkverify.records import dtypes
 from fkverify.references import products
 from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, TANH, Arithmetic, U
@@ -270,7 +269,7 @@ class Bounds(TorchDispatchMode):
         return torch.fmax(_change(moved(1), result.double()), _change(moved(-1), result.double())) / U
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        written = args[0] if op._schema.is_mutable else None
+        written = args[0] if writes_in_place(op) else None
         args, kwargs = tree_map(_in_float64, (args, kwargs or {}))
         name = op.overloadpacket.__name__.removesuffix("_")
         makes_new = name.endswith("_like") or name.startswith("new_")

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fkverify.declaring.op import Op
+from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 from fkverify.hooks.launches import HOPPER, Specialised, intercept
 from fkverify.records.cases import FAR, HUGE, Case
 from fkverify.records.dtypes import torch_dtype

@@ -15,9 +15,8 @@ import time
 import warnings
 from collections.abc import Iterable, Sequence
 
-import triton
-
 from fkverify.declaring.op import Op
+from fkverify.hooks.compiler import current_target
 from fkverify.hooks.launches import Specialised
 from fkverify.records.cases import Case
 from fkverify.running import dry_run
@@ -72,4 +71,4 @@ def fill_cache(kernels: Sequence[Specialised], count: int) -> None:
 
 def for_this_gpu(op: Op, target: Target, cases: Iterable[Case]) -> None:
     if target.ours and target.source not in op.catalogue.cute and processes() > 1:
-        fill_cache(distinct_kernels(op, target, cases, triton.runtime.driver.active.get_current_target()), processes())
+        fill_cache(distinct_kernels(op, target, cases, current_target()), processes())

@@ -7,10 +7,10 @@ from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from triton.runtime import KernelInterface
 
 from fkverify.hooks import activity
-from fkverify.hooks.names import used_by
+from fkverify.hooks.compiler import KernelInterface
+from fkverify.hooks.names import function_of_custom_op, used_by
 from fkverify.hooks.tensors import is_a_targets
 
 
@@ -28,7 +28,7 @@ def _parts(value: Any) -> list[Any]:
         return [type(each).forward for each in value.modules()]
     if isinstance(value, type) and issubclass(value, torch.autograd.Function):
         return [value.forward]
-    return [value._init_fn] if isinstance(value, torch.library.CustomOpDef) else []
+    return [function_of_custom_op(value)] if isinstance(value, torch.library.CustomOpDef) else []
 
 
 def _reached(function: Any) -> list[Any]:

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from types import TracebackType
 
-from triton.compiler.errors import CompileTimeAssertionFailure
-
 from fkverify.errors import DeviceAssertion, LaunchRefused, OutOfBounds, Unsupported
+from fkverify.hooks.compiler import CompileTimeAssertionFailure
 
 _REFUSING = (ValueError, TypeError, AssertionError, RuntimeError)
 _KERNEL_FAULTS = (OutOfBounds, DeviceAssertion, LaunchRefused)

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 
 from fkverify.benchmarks.suites import moe as suite
 from fkverify.errors import CannotVerify
+from fkverify.hooks import unlisted
 from fkverify.kernels.moe import _gemm, _routing, _tiles
 from fkverify.records import text
 from fkverify.studies import Show
 
 _TOKENS = 4096
-_MARKER = "spin_kernel"  # of torch.cuda._sleep, which parts the stages in the profile
+_MARKER = "spin_kernel"  # of `unlisted.spin`, which parts the stages in the profile
 
 
 def _stages() -> None:
@@ -31,10 +32,10 @@ def _stages() -> None:
         token, ends = routing.order // top_k, index.flatten().bincount(minlength=experts).cumsum(0).int()
         torch.cuda.profiler.start()
         _gemm.launch(x, weight.chunk(2, 1), x.new_empty(len(token), inner), routing, plan)
-        torch.cuda._sleep(1)
-        gate, up = torch._grouped_mm(x[token], weight.mT, ends).chunk(2, -1)
+        unlisted.spin(1)
+        gate, up = unlisted.grouped_mm(x[token], weight.mT, ends).chunk(2, -1)
         F.silu(gate) * up
-        torch.cuda._sleep(1)
+        unlisted.spin(1)
         torch.cuda.profiler.stop()
 
 

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fkverify.hooks import activity, unlisted
+
 
 def swiglu(gate: Tensor, up: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
     out = F.silu(gate if gate_multiplier == 1 else gate * gate_multiplier) * up
@@ -73,8 +75,8 @@ def moe_grouped(
     """With `torch._grouped_mm`, and no wait for the GPU."""
     experts, order = top_k_index.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(down_proj), device=x.device), right=True, out_int32=True)
-    gate, up = torch._grouped_mm(x[order // top_k_index.shape[1]], gate_up_proj.mT, ends).chunk(2, -1)
-    outputs = torch._grouped_mm(F.silu(gate) * up, down_proj.mT, ends)
+    gate, up = unlisted.grouped_mm(x[order // top_k_index.shape[1]], gate_up_proj.mT, ends).chunk(2, -1)
+    outputs = unlisted.grouped_mm(F.silu(gate) * up, down_proj.mT, ends)
     outputs = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*top_k_index.shape, -1)
     return (outputs * top_k_weights[..., None]).sum(1).to(x.dtype)
 
@@ -85,7 +87,7 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Tensor:
-        with torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
+        with activity.recompiling_freely():
             return optimised(*args, **kwargs)
 
     return call

@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fkverify.declaring.cases import MANY_ROWS, Axis
 from fkverify.declaring.choice import Pins
 from fkverify.declaring.derived.definition import Definition
 from fkverify.errors import CannotVerify
+from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves
 from fkverify.records.cases import MOST_ELEMENTS
 
 # Deriving bounds keeps some 30 float64 tensors like the largest, and takes about a millisecond for each op.

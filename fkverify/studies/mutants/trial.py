@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
-from triton.compiler.errors import CompilationError
 
 from fkverify import ops, targets
 from fkverify.auditing import examine
 from fkverify.checking.judge import Judge
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
+from fkverify.hooks.compiler import CompilationError
 from fkverify.hooks.launches import Specialised
 from fkverify.ir import ttir
 from fkverify.ir.offsets import narrow_offsets
