@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fkverify.hooks import unlisted
+
 _CACHE_FLUSH_BYTES = 256 << 20
 _SECONDS_EACH = 0.05
 _CYCLES_PER_US = 2000
