@@ -116,8 +116,8 @@ class Auditor:
         except Exception as error:
             self.gap(architecture.name, f"the call raised {one_line(error)}", blocking=True)
             return
-        ours = {name for name in seen.opaque if name.startswith("fkverify.")}
-        for op in (ops.load(each) for each in ops.NAMES if any(name.startswith(f"fkverify.{each}") for name in ours)):
+        ours = set(filter(ops.is_ours, seen.opaque))
+        for op in ops.behind(ours):
             # An op of ours that launched no Triton kernel may have run one in CuTe DSL.
             may_have = any(each.on_gpu for each in invocations) and importlib.util.find_spec("cutlass")
             for source in (

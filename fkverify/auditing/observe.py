@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,12 +14,9 @@ from fkverify.hooks import inductor, tensors
 from fkverify.hooks.architecture import Architecture, posing_as
 from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves, tree_map_only
 from fkverify.hooks.launches import Launch, Specialised, intercept
-from fkverify.kernels import _host
 from fkverify.running.arena import zeroed_allocations
 from fkverify.running.dry_run import Invocation
-
-# Our CuTe DSL kernels are audited from their PTX, and must not run here either.
-_NO_CUTE = SimpleNamespace(**dict.fromkeys(("launch", "gemm", "forward", "backward", "fused"), lambda *args: None))
+from fkverify.targets import ours_audited
 
 
 @dataclass
@@ -31,24 +26,25 @@ class Eager:
     kernels: dict[tuple[Any, ...], Specialised] = field(default_factory=dict)
     launches: int = 0
     ops: set[Any] = field(default_factory=set)  # torch's, each with the dtypes of its tensors
-    opaque: set[str] = field(default_factory=set)  # custom ops that launched no Triton kernel
+    opaque: set[str] = field(default_factory=set)  # the names of custom ops that launched no Triton kernel
 
     @property
     def has_fp64(self) -> bool:
         return any(torch.float64 in dtypes for _, *dtypes in self.ops)
 
 
-class _Watch(TorchDispatchMode):
+class _OpRecorder(TorchDispatchMode):
     def __init__(self, seen: Eager) -> None:
         super().__init__()
         self.seen = seen
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        before = self.seen.launches
+        launches_before = self.seen.launches
         result = op(*args, **(kwargs or {}))
-        dtypes = [each.dtype for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+        dtypes = [leaf.dtype for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
         self.seen.ops.add((op, *dtypes))
-        if op.namespace not in ("aten", "prims", "profiler") and self.seen.launches == before and dtypes:
+        is_custom = op.namespace not in ("aten", "prims", "profiler")
+        if is_custom and dtypes and self.seen.launches == launches_before:
             self.seen.opaque.add(str(op))
         return result
 
@@ -61,13 +57,12 @@ def as_if_on(architecture: Architecture, on_gpu: bool = False) -> Iterator[None]
     """
     inductor.prepare()
     with (
-        posing_as(architecture),
+        posing_as(architecture, ours_audited.PACKAGES),
         intercept(lambda launch: None, architecture.target, everything=True),
         contextlib.nullcontext() if on_gpu else tensors.on_a_gpu(),
+        ours_audited.held_back(),
     ):
-        real = _host.cute_module
-        with mock.patch.object(_host, "cute_module", lambda op: real(op) if isinstance(real(op), str) else _NO_CUTE):
-            yield
+        yield
 
 
 def eager(function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> Eager:
@@ -80,7 +75,7 @@ def eager(function: Callable[..., Any], invocations: list[Invocation], architect
 
     with intercept(record, architecture.target, everything=True), torch.compiler.set_stance("force_eager"):
         for invocation in invocations:
-            with zeroed_allocations(), _Watch(seen):
+            with zeroed_allocations(), _OpRecorder(seen):
                 invocation(function)
     return seen
 

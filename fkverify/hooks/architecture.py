@@ -1,4 +1,4 @@
-"""Makes `torch.cuda` describe a GPU that is not there, to every caller but torch itself."""
+"""Makes `torch.cuda` describe a GPU that is not there, to a target's code alone."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import gc
 import importlib.machinery
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -16,62 +15,49 @@ from unittest import mock
 import torch
 from triton.backends.compiler import GPUTarget
 
-from fkverify.errors import CannotVerify, unknown
 from fkverify.hooks.tensors import POSED_DEVICE
+from fkverify.records import architectures
 
-_LEFT_ALONE = {"torch", "triton", "fkverify", "sympy", "numpy", "hypothesis", "_pytest", *sys.stdlib_module_names}
+_TOLD_THE_TRUTH = ("torch", "triton", "fkverify")
+# These keep no posed answer, so their caches and modules are left alone.
+_NOT_TARGETS = {*_TOLD_THE_TRUTH, "sympy", "numpy", "hypothesis", "_pytest", *sys.stdlib_module_names}
+_TOTAL_MEMORY = 80 << 30  # bytes: an H100's, for every architecture
+_HIP_VERSION = "6.4.0"  # a release of ROCm that supports gfx942
 
 
-@dataclass(frozen=True)
-class Architecture:
-    name: str
-    gpu: str
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared_kib: int
-
-    @property
-    def is_amd(self) -> bool:
-        return self.name.startswith("gfx")
+class Architecture(architectures.Architecture):
+    """An entry of `records.architectures`, as Triton and `torch.cuda` would describe it."""
 
     @property
     def target(self) -> GPUTarget:
-        return GPUTarget("hip", self.name, 64) if self.is_amd else GPUTarget("cuda", int(self.name[3:]), 32)
+        if self.is_amd:
+            return GPUTarget("hip", self.name, self.warp_size)
+        return GPUTarget("cuda", int(self.name.removeprefix("sm_")), self.warp_size)
 
     def properties(self) -> SimpleNamespace:
+        major, minor = self.capability
         return SimpleNamespace(
             name=self.gpu,
-            major=self.capability[0],
-            minor=self.capability[1],
+            major=major,
+            minor=minor,
             gcnArchName=self.name if self.is_amd else self.gpu,
             multi_processor_count=self.multiprocessors,
             shared_memory_per_block_optin=self.shared_kib << 10,
-            warp_size=self.target.warp_size,
-            total_memory=80 << 30,
+            warp_size=self.warp_size,
+            total_memory=_TOTAL_MEMORY,
         )
 
 
-ARCHITECTURES = {
-    each.name: each
-    for each in (
-        Architecture("sm_80", "NVIDIA A100", (8, 0), 108, 163),
-        Architecture("sm_90", "NVIDIA H100", (9, 0), 132, 227),
-        Architecture("sm_100", "NVIDIA B200", (10, 0), 148, 227),
-        Architecture("sm_103", "NVIDIA B300", (10, 3), 148, 227),
-        Architecture("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 99),
-        Architecture("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64),
-    )
-}
+ARCHITECTURES = {name: Architecture(**vars(record)) for name, record in architectures.ARCHITECTURES.items()}
+DEFAULT = ARCHITECTURES[architectures.DEFAULT]
 
 
 def load(name: str) -> Architecture:
-    spelled = name.strip().lower().replace("sm_", "sm").replace("sm", "sm_").removesuffix("a")
-    if spelled not in ARCHITECTURES:
-        raise CannotVerify(unknown("architecture", name, ARCHITECTURES))
-    return ARCHITECTURES[spelled]
+    return ARCHITECTURES[architectures.load(name).name]
 
 
 def _answers(architecture: Architecture) -> dict[str, Any]:
+    """By the name of the function in `torch.cuda`."""
     return {
         "current_device": 0,
         "get_device_capability": architecture.capability,
@@ -80,109 +66,130 @@ def _answers(architecture: Architecture) -> dict[str, Any]:
     }
 
 
-def _or_else(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
-    def ask(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return real(*args, **kwargs)
-        except (AssertionError, RuntimeError, ValueError):
-            if _is_torch(sys._getframe(1)):
-                raise
-            return answer
-
-    return ask
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
-def _is_torch(frame: FrameType) -> bool:
-    """These get the truth. Our kernels are a target like any other."""
-    module = frame.f_globals.get("__name__", "")
-    return module.partition(".")[0] in ("torch", "triton", "fkverify") and not module.startswith("fkverify.kernels")
+def _is_told_the_truth(caller: FrameType, target_packages: tuple[str, ...]) -> bool:
+    module = caller.f_globals.get("__name__", "")
+    return _package(module) in _TOLD_THE_TRUTH and not module.startswith(target_packages)
 
 
 @contextlib.contextmanager
-def where_missing(architecture: Architecture) -> Iterator[None]:
-    """Answers the questions that would raise for a CPU tensor, and lets `torch.cuda.device` take one."""
+def where_missing(architecture: Architecture, target_packages: tuple[str, ...] = ()) -> Iterator[None]:
+    """Answers the questions that would raise for a CPU tensor, and lets `torch.cuda.device` take one.
+
+    torch, Triton and the verifier get the error as usual, but for the `target_packages` inside them.
+    """
     real_init = torch.cuda.device.__init__
 
     def init(self: Any, device: Any) -> None:
         on_cpu = device is POSED_DEVICE or str(device) == "cpu" or not torch.cuda.is_available()
-        real_init(self, -1 if on_cpu else device)
+        real_init(self, -1 if on_cpu else device)  # with -1, it switches to no device
 
+    def with_fallback(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return real(*args, **kwargs)
+            except (AssertionError, RuntimeError, ValueError):
+                if _is_told_the_truth(sys._getframe(1), target_packages):
+                    raise
+                return answer
+
+        return ask
+
+    answers = {**_answers(architecture), "synchronize": None, "set_device": None}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch.cuda.device, "__init__", init))
-        for name, answer in {**_answers(architecture), "synchronize": None, "set_device": None}.items():
-            stack.enter_context(mock.patch.object(torch.cuda, name, _or_else(getattr(torch.cuda, name), answer)))
+        for name, answer in answers.items():
+            stack.enter_context(mock.patch.object(torch.cuda, name, with_fallback(getattr(torch.cuda, name), answer)))
         yield
 
 
 def _forget_cached_answers() -> None:
-    for each in gc.get_objects():
-        is_cache = type(each) is functools._lru_cache_wrapper
-        module = str(getattr(each, "__module__", "")) if is_cache else ""
-        if module == "fkverify.kernels._host" or (is_cache and module.partition(".")[0] not in _LEFT_ALONE):
-            each.cache_clear()
+    """Clears every `functools` cache that may be a target's."""
+    for candidate in gc.get_objects():
+        if type(candidate) is functools._lru_cache_wrapper:
+            module = str(getattr(candidate, "__module__", ""))
+            if _package(module) not in _NOT_TARGETS:
+                candidate.cache_clear()
 
 
-def _unimport(new: set[str], importers: set[str]) -> None:
-    """A package with native code stays: loading that twice can abort the process."""
+def _unimport(new_modules: set[str], askers: set[str]) -> None:
+    """Of the new modules, forgets those that asked while being imported, and the rest of their packages.
 
-    def packages(names: Iterable[str]) -> set[str]:
-        return {name.partition(".")[0] for name in names}
-
-    suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
-    native = packages(name for name in new if str(vars(sys.modules[name] or sys).get("__file__")).endswith(suffixes))
-    askers = packages(importers & new) - _LEFT_ALONE
-    for name in new:
-        if (name in importers or packages([name]) <= askers) and not packages([name]) <= native:
-            del sys.modules[name]
-
-
-@contextlib.contextmanager
-def posing_as(architecture: Architecture) -> Iterator[None]:
-    """Answers every question, even on a machine with another GPU.
-
-    What others keep of the answers does not outlast the block: their `functools` caches are cleared, and a package
-    that asked while it was being imported is imported afresh next time.
+    A package with native code stays: loading that twice can abort the process.
     """
-    importers: set[str] = set()
 
-    def posing(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
-        def ask(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():  # looking at frames would break the graph
-                return answer
-            frame: FrameType | None = sys._getframe(1)
-            if frame is None or _is_torch(frame):
-                return real(*args, **kwargs)
-            while frame:
-                if frame.f_code.co_name == "<module>":
-                    importers.add(frame.f_globals.get("__name__", ""))
-                frame = frame.f_back
-            return answer
+    def packages(modules: Iterable[str]) -> set[str]:
+        return set(map(_package, modules))
 
-        return ask
+    def is_native(module: str) -> bool:
+        file = vars(sys.modules[module] or sys).get("__file__")  # not `getattr`, which would wake a lazy module
+        return str(file).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
 
-    before = set(sys.modules)
-    answers = {**_answers(architecture), "is_available": True, "device_count": 1}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(where_missing(architecture))
-        for name, answer in answers.items():
-            real = getattr(torch.cuda, name)
-            stack.enter_context(mock.patch.object(torch.cuda, name, posing(real, answer)))
-        stack.enter_context(mock.patch.object(torch, "version", _Version(torch.version, architecture)))
-        stack.callback(_forget_cached_answers)
-        _forget_cached_answers()
-        try:
-            yield
-        finally:
-            _unimport(set(sys.modules) - before, importers)
+    native_packages = packages(filter(is_native, new_modules))
+    asking_packages = packages(askers & new_modules) - _NOT_TARGETS
+    for module in new_modules:
+        if (module in askers or _package(module) in asking_packages) and _package(module) not in native_packages:
+            del sys.modules[module]
+
+
+def _being_imported(frame: FrameType | None) -> Iterator[str]:
+    """The modules whose top-level code is on the stack."""
+    while frame:
+        if frame.f_code.co_name == "<module>":
+            yield frame.f_globals.get("__name__", "")
+        frame = frame.f_back
 
 
 class _Version:
     """`torch.version`, whose `hip` is how libraries tell AMD from NVIDIA."""
 
-    def __init__(self, real: Any, architecture: Architecture) -> None:
-        self._real, self._hip = real, "6.4.0" if architecture.is_amd else None
+    def __init__(self, real: Any, architecture: Architecture, target_packages: tuple[str, ...]) -> None:
+        self._real = real
+        self._hip = _HIP_VERSION if architecture.is_amd else None
+        self._target_packages = target_packages
 
     def __getattr__(self, name: str) -> Any:
-        if name == "hip" and (torch.compiler.is_dynamo_compiling() or not _is_torch(sys._getframe(1))):
+        if name == "hip" and (
+            torch.compiler.is_dynamo_compiling() or not _is_told_the_truth(sys._getframe(1), self._target_packages)
+        ):
             return self._hip
         return getattr(self._real, name)
+
+
+@contextlib.contextmanager
+def posing_as(architecture: Architecture, target_packages: tuple[str, ...] = ()) -> Iterator[None]:
+    """Answers every question, even on a machine with another GPU. `target_packages` are as in `where_missing`.
+
+    What other libraries keep of the answers does not outlast the block: their `functools` caches are cleared, and a
+    package that asked while it was being imported is imported afresh next time.
+    """
+    askers: set[str] = set()
+
+    def posing(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # looking at frames would break the graph
+                return answer
+            caller = sys._getframe(1)
+            if _is_told_the_truth(caller, target_packages):
+                return real(*args, **kwargs)
+            askers.update(_being_imported(caller))
+            return answer
+
+        return ask
+
+    modules_before = set(sys.modules)
+    answers = {**_answers(architecture), "is_available": True, "device_count": 1}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(where_missing(architecture, target_packages))
+        for name, answer in answers.items():
+            stack.enter_context(mock.patch.object(torch.cuda, name, posing(getattr(torch.cuda, name), answer)))
+        stack.enter_context(mock.patch.object(torch, "version", _Version(torch.version, architecture, target_packages)))
+        stack.callback(_forget_cached_answers)
+        _forget_cached_answers()
+        try:
+            yield
+        finally:
+            _unimport(set(sys.modules) - modules_before, askers)

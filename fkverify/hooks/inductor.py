@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from fkverify.hooks import tensors
+from fkverify.hooks import architecture, tensors
 from fkverify.hooks.launches import Specialised, backend_of
 
 
@@ -84,13 +84,22 @@ def _posed_attribute(name: str) -> Any:
 
 @contextlib.contextmanager
 def _triton_for_cpu_tensors() -> Iterator[None]:
-    hopper = {"type": "cuda", "index": 0, "multi_processor_count": 132, "cc": 90, "major": 9, "warp_size": 32}
+    """Has Inductor write Triton for CPU tensors, as it would for the default GPU."""
+    gpu = architecture.DEFAULT
+    properties = {
+        "type": "cuda",
+        "index": 0,
+        "multi_processor_count": gpu.multiprocessors,
+        "cc": gpu.target.arch,
+        "major": gpu.capability[0],
+        "warp_size": gpu.warp_size,
+    }
     with (
         config.patch(cpu_backend="triton"),
         mock.patch.object(torch.utils._triton, "has_triton", lambda *args, **kwargs: True),
         mock.patch.object(torch._inductor.scheduler, "has_triton", lambda *args, **kwargs: True, create=True),
         mock.patch.object(CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda *args, **kwargs: None)),
-        mock.patch.object(DeviceProperties, "create", classmethod(lambda cls, device: cls(**hopper))),
+        mock.patch.object(DeviceProperties, "create", classmethod(lambda cls, device: cls(**properties))),
         contextlib.ExitStack() as stack,
     ):
         for name in tensors.ANSWERS:

@@ -23,9 +23,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
 from fkverify.errors import CannotVerify
-from fkverify.hooks import names, tensors
+from fkverify.hooks import architecture, names, tensors
 
-HOPPER = GPUTarget("cuda", 90, 32)
+HOPPER = architecture.ARCHITECTURES["sm_90"].target
 _REAL_RUN = jit.JITFunction.run
 _REAL_TUNED_RUN = Autotuner.run
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from fkverify.errors import CannotVerify, unknown
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from fkverify.declaring.op import Op
 
 NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+# Our kernels register their custom ops with torch as `fkverify::<op>`, `fkverify::<op>_backward` and so on.
+_NAMESPACE = "fkverify"
 
 
 def load(op: str | Op) -> Op:
@@ -27,3 +30,13 @@ def load(op: str | Op) -> Op:
     if not isinstance(found, Op):
         raise CannotVerify(f"{op} is a {type(found).__name__}, not an fkverify.Op")
     return found
+
+
+def is_ours(custom_op: str) -> bool:
+    """Of a custom op of torch's, named as in "namespace.name.overload"."""
+    return custom_op.partition(".")[0] == _NAMESPACE
+
+
+def behind(custom_ops: Collection[str]) -> list[Op]:
+    """The ops whose kernels these custom ops may run."""
+    return [load(name) for name in NAMES if any(op.startswith(f"{_NAMESPACE}.{name}") for op in custom_ops)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import mpmath
 import torch
@@ -10,11 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fkverify.kernels import _math
-from fkverify.kernels.cross_entropy._formulas import capped
-from fkverify.kernels.swiglu._triton import sigmoid_parts
 from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, TANH, U
+from fkverify.targets import ours_primitives
 
+_BLOCK = tl.constexpr(1024)  # a sweep's inputs come in whole blocks of this size, so the kernel needs no mask
+_SUBNORMAL_ROUNDING = 2.0**-150  # half of fp32's smallest step
+_LARGEST_EXP_ARGUMENT = 200  # beyond it either way, the result is 0 or infinite in fp32
+
+# The functions that a sweep can compare with, in mpmath. Each confirms the worst case of its float64 version.
 TWINS: dict[str, Callable[[mpmath.mpf], mpmath.mpf]] = {
     **{name: getattr(mpmath, name) for name in ("exp", "expm1", "log", "log1p", "log10", "sqrt", "sin", "cos", "tan")},
     **{name: getattr(mpmath, name) for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan", "erf", "erfc")},
@@ -42,77 +44,84 @@ def in_float64(name: str) -> Callable[[Tensor], Tensor]:
 
 @triton.jit
 def unary(inputs: tl.tensor, outputs: tl.tensor, NAME: tl.constexpr, PTX: tl.constexpr) -> None:
-    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-    x = tl.load(inputs + at)
+    offsets = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    x = tl.load(inputs + offsets)
     if NAME == "tl.exp":
         y = tl.exp(x)
     elif NAME == "exp2-log2e":
         y = tl.exp2(x * 1.4426950408889634)
     elif NAME == "tl.sigmoid":
         y = tl.sigmoid(x)
-    elif NAME == "ours.exp":
-        near = tl.clamp(x, -200.0, 200.0, propagate_nan=tl.PropagateNan.ALL)
-        n = _math.even_exponent(near)
-        y = _math.times_even_power(_math.exp_over_power(near, n), n)
-    elif NAME == "ours.sigmoid":
-        mantissa, exponent, _ = sigmoid_parts(x)
-        y = _math.times_power(mantissa, exponent)
-    elif NAME == "ours.tanh":
-        y = capped(x, (1.0, 1.0))[0]
     else:
-        y = tl.inline_asm_elementwise(PTX, "=f,f", [x], tl.float32, True, 1)
-    tl.store(outputs + at, y)
+        y = tl.inline_asm_elementwise(PTX, "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+    tl.store(outputs + offsets, y)
 
 
-def _run(name: str, x: Tensor) -> Tensor:
-    out = torch.empty_like(x)
-    unary[(len(x) // 1024,)](x, out, name, f"{name}.f32 $0, $1;", enable_fp_fusion=False)
-    return out
+def _launcher(name: str) -> Callable[[Tensor], Tensor]:
+    """Of one of Triton's functions, or of the PTX instruction of that name."""
+
+    def launch(x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        unary[(len(x) // _BLOCK.value,)](x, out, name, f"{name}.f32 $0, $1;", enable_fp_fusion=False)
+        return out
+
+    return launch
 
 
 @dataclass(frozen=True)
 class Primitive:
     function: Callable[[Tensor], Tensor]
-    reference: str
+    reference: str  # a key of TWINS
     bound: str = ""  # in words
     allowed: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # the error, of (x, |exact|, ulp(exact))
     flushes: bool = False  # whether a subnormal input or result may be taken for 0
 
 
-def _relative(name: str, reference: str, roundings: float, flushes: bool = False) -> Primitive:
+def within_ulps(function: Callable[[Tensor], Tensor], reference: str, ulps: float) -> Primitive:
+    return Primitive(function, reference, bound=f"{ulps:g} ULP", allowed=lambda x, size, ulp: ulps * ulp)
+
+
+def _relative(
+    function: Callable[[Tensor], Tensor], reference: str, roundings: float, flushes: bool = False
+) -> Primitive:
     """A subnormal result has the same relative error, and is then rounded."""
-    return Primitive(
-        partial(_run, name),
-        reference,
-        f"{roundings:g} u",
-        lambda x, size, ulp: roundings * U * size + 2.0**-150,
-        flushes,
-    )
 
-
-def _with_argument(name: str, reference: str, roundings: float, flushes: bool) -> Primitive:
     def allowed(x: Tensor, size: Tensor, ulp: Tensor) -> Tensor:
-        return (roundings + EXP_ARGUMENT * x.abs().clamp_max(200)) * U * size + 2.0**-150
+        return roundings * U * size + _SUBNORMAL_ROUNDING
 
-    return Primitive(partial(_run, name), reference, f"({roundings:g} + {EXP_ARGUMENT} |x|) u", allowed, flushes)
+    return Primitive(function, reference, bound=f"{roundings:g} u", allowed=allowed, flushes=flushes)
+
+
+def _rounding_its_argument(name: str, reference: str, roundings: float, flushes: bool) -> Primitive:
+    """An exponential that first rounds `x * log2(e)`, and so has an error that grows with `x`."""
+
+    def allowed(x: Tensor, size: Tensor, ulp: Tensor) -> Tensor:
+        return (roundings + EXP_ARGUMENT * x.abs().clamp_max(_LARGEST_EXP_ARGUMENT)) * U * size + _SUBNORMAL_ROUNDING
+
+    bound = f"({roundings:g} + {EXP_ARGUMENT} |x|) u"
+    return Primitive(_launcher(name), reference, bound=bound, allowed=allowed, flushes=flushes)
 
 
 def _lg2_allowed(x: Tensor, size: Tensor, ulp: Tensor) -> Tensor:
+    """Near 1, where the logarithm is near 0, the bound is on the absolute error."""
     return (2.5 * ulp).clamp_min(2.0**-22)
 
 
 # The hardware's bounds are those that the references count, or PTX's documented ones, which are from the
-# correctly rounded result and so half a ULP more from the exact one. Ours are derived in `kernels`.
+# correctly rounded result and so half a ULP more from the exact one.
 PRIMITIVES = {
-    "ex2.approx.ftz": _relative("ex2.approx.ftz", "exp2", EXP, flushes=True),
-    "ex2.approx": Primitive(partial(_run, "ex2.approx"), "exp2", "2.5 ULP", lambda x, size, ulp: 2.5 * ulp),
-    "tl.exp": _with_argument("tl.exp", "exp", 2 * EXP, flushes=False),  # it squares to reach a subnormal result
-    "exp2-log2e": _with_argument("exp2-log2e", "exp", EXP, flushes=True),
-    "lg2.approx": Primitive(partial(_run, "lg2.approx"), "log2", "2**-22, or 2.5 ULP", _lg2_allowed),
-    "rcp.approx": Primitive(partial(_run, "rcp.approx"), "reciprocal", "1.5 ULP", lambda x, size, ulp: 1.5 * ulp),
-    "tl.sigmoid": _with_argument("tl.sigmoid", "sigmoid", EXP + 1 + DIVISION, flushes=True),
-    "tanh.approx": _relative("tanh.approx", "tanh", TANH),
-    "ours.exp": _relative("ours.exp", "exp", 3.2),
-    "ours.sigmoid": _relative("ours.sigmoid", "sigmoid", 6.3),
-    "ours.tanh": _relative("ours.tanh", "tanh", 4),
+    "ex2.approx.ftz": _relative(_launcher("ex2.approx.ftz"), "exp2", roundings=EXP, flushes=True),
+    "ex2.approx": within_ulps(_launcher("ex2.approx"), "exp2", ulps=2.5),
+    # It squares to reach a subnormal result, which doubles the error.
+    "tl.exp": _rounding_its_argument("tl.exp", "exp", roundings=2 * EXP, flushes=False),
+    "exp2-log2e": _rounding_its_argument("exp2-log2e", "exp", roundings=EXP, flushes=True),
+    "lg2.approx": Primitive(_launcher("lg2.approx"), "log2", bound="2**-22, or 2.5 ULP", allowed=_lg2_allowed),
+    "rcp.approx": within_ulps(_launcher("rcp.approx"), "reciprocal", ulps=1.5),
+    # 1 / (1 + exp(-x)): an exponential, a sum and a division.
+    "tl.sigmoid": _rounding_its_argument("tl.sigmoid", "sigmoid", roundings=EXP + 1 + DIVISION, flushes=True),
+    "tanh.approx": _relative(_launcher("tanh.approx"), "tanh", roundings=TANH),
+    **{
+        name: _relative(ours.function, ours.reference, roundings=ours.roundings)
+        for name, ours in ours_primitives.PRIMITIVES.items()
+    },
 }

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from fkverify.hooks.rewriting import rewritten
 from fkverify.kernels import _math
-from fkverify.sweeps import primitives
+from fkverify.targets import ours_primitives
 
 _OPTION_TESTS = re.compile(r"SMOOTH|MEAN|SIGMOID|RENORMALIZE|SUM_TO_ONE|TERMS|(weights|cap|bias|d_loss) is not None")
 # What a term is when its option is off.
@@ -53,7 +53,7 @@ class Mutant:
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         helpers = {"in_bf16": in_bf16, "toward_zero": toward_zero}
-        return rewritten(self.function, self.source, [*functions().values(), primitives.unary], helpers)
+        return rewritten(self.function, self.source, [*functions().values(), ours_primitives.unary], helpers)
 
 
 @cache
