@@ -27,7 +27,7 @@ _TABLE: dict[str, tuple[str, dict[str, str]]] = {
     "devices": ("running.devices", {}),
     "dry_run": ("running.dry_run", {}),
     "dtypes": ("records.dtypes", {}),
-    "emulation.ttir": ("ir.ttir", {}),
+    "emulation.ttir": ("emulation.passes", {"ir.ttir": "Block Module Operation Region Type entry walk"}),
     "environment": ("storing.environment", {}),
     "execution": ("running.execution", {"generating.tensors": "materialise"}),
     "fallbacks": ("running.fallbacks", {}),

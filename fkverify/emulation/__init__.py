@@ -27,7 +27,8 @@ def emulate() -> Iterator[None]:
     """
     if os.environ.get("TRITON_INTERPRET", "0") not in ("0", ""):
         raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
-    run = partial(launcher.run, order=np.random.default_rng(0))
-    with intercept(run), architecture.where_missing(architecture.ARCHITECTURES["sm_90"]), tensors.on_a_gpu():
+    gpu = architecture.DEFAULT
+    run = partial(launcher.run, order=np.random.default_rng(0), gpu=gpu)
+    with intercept(run, gpu.target), architecture.where_missing(gpu), tensors.on_a_gpu():
         _probe_once()
         yield

@@ -1,44 +1,67 @@
-"""Number formats and their rounding. Floats narrower than fp32 are held as fp32 values."""
+"""Number formats and their rounding. Floats narrower than fp32 are held as fp32 values.
+
+An `element` is a type as Triton's IR spells it: "f32", "i1", "!tt.ptr<bf16>". `records.dtypes` has the formats.
+"""
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from fkverify.errors import EmulationUnsupported
+from fkverify.records.dtypes import FORMATS, Format
 
 Array = np.ndarray[Any, Any]
-SMALLEST_NORMAL = np.float32(2.0**-126)
+SMALLEST_NORMAL = np.float32(2.0**-126)  # of fp32
 
-_STORED: dict[str, Any] = {
-    "f64": np.float64,
-    "f32": np.float32,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-    "f8E5M2": ml_dtypes.float8_e5m2,
-    "i1": np.bool_,
-    "i8": np.int8,
-    "i16": np.int16,
-    "i32": np.int32,
-    "i64": np.int64,
-}
+_BY_IR_NAME = {format.ir_name: format for format in FORMATS.values()}
+_ADDRESS, _FP32 = FORMATS["int64"], FORMATS["fp32"]
+# An fp64 value that lies half way between two fp32 values, or two narrower ones, has none of these bits set:
+# of its 52 fraction bits, fp32 keeps 23 and the next one is the half.
+_BITS_BELOW_A_TIE = (1 << (52 - 23 - 1)) - 1
+_LOW_HALF_OF_FP64 = (1 << 27) - 1  # without these bits 26 are left, and a product of two such values is exact
+_DROPPED_BY_TF32 = np.uint32((1 << (23 - 10)) - 1)  # it keeps 10 of fp32's 23 fraction bits
 
 
+def format_of(element: str) -> Format:
+    if element.startswith("!tt.ptr"):
+        return _ADDRESS
+    if element not in _BY_IR_NAME or not _BY_IR_NAME[element].is_emulated:
+        raise EmulationUnsupported(f"emulation lacks the type {element}")
+    return _BY_IR_NAME[element]
+
+
+def is_float(element: str) -> bool:
+    return format_of(element).is_float
+
+
+def _is_narrow_float(format: Format) -> bool:
+    return format.is_float and format.bits < _FP32.bits
+
+
+@cache
 def stored(element: str) -> np.dtype[Any]:
     """The dtype that an IR type has in memory."""
-    if element.startswith("!tt.ptr"):
-        return np.dtype(np.int64)
-    if element not in _STORED:
-        raise EmulationUnsupported(f"emulation lacks the type {element}")
-    return np.dtype(_STORED[element])
+    return np.dtype(format_of(element).torch_name)  # importing ml_dtypes teaches NumPy the names that it lacks
 
 
+@cache
 def held(element: str) -> np.dtype[Any]:
     """The dtype in which the machine holds it."""
-    return np.dtype(np.float32) if element[0] in "bf" and element != "f64" else stored(element)
+    return np.dtype(np.float32) if _is_narrow_float(format_of(element)) else stored(element)
+
+
+def stored_unsigned(element: str) -> np.dtype[Any]:
+    """The unsigned integer that takes as much memory."""
+    return np.dtype(f"u{stored(element).itemsize}")
+
+
+@cache
+def smallest_normal(element: str) -> float:
+    return float(ml_dtypes.finfo(stored(element)).smallest_normal)
 
 
 def bitcast(x: Array, source: str, element: str) -> Array:
@@ -46,6 +69,7 @@ def bitcast(x: Array, source: str, element: str) -> Array:
 
 
 def unsigned(x: Array) -> Array:
+    """The same bits. The IR's integers have no sign of their own, and the machine holds them as signed."""
     return x if x.dtype == np.bool_ else x.view(f"u{x.itemsize}")
 
 
@@ -63,47 +87,57 @@ def _to_odd(nearest: Array, remainder: Array) -> Array:
 
 def round_to(x: Array, element: str, toward_zero: bool = False) -> Array:
     """Rounds once, to nearest even or toward zero. Conversions to fp8 saturate, as the hardware's do."""
-    dtype = stored(element)
+    format, dtype = format_of(element), stored(element)
     if x.dtype == dtype:
         return x
-    source = x
-    if dtype.itemsize < 4 and x.dtype != np.float32:
-        x = _to_odd(x.astype(np.float32), x - x.astype(np.float32))
-    if dtype.itemsize == 1:
-        limit = np.float32(ml_dtypes.finfo(dtype).max)
-        x = np.clip(x, -limit, limit)
+    exact = x
+    if _is_narrow_float(format) and x.dtype != np.float32:  # a cast that went by way of fp32 would round twice
+        nearest = x.astype(np.float32)
+        x = _to_odd(nearest, remainder=x - nearest)
+    if format.saturates:
+        largest = np.float32(ml_dtypes.finfo(dtype).max)
+        x = np.clip(x, -largest, largest)
     rounded = x.astype(dtype)
     if toward_zero:
-        overshot = np.abs(rounded.astype(np.float64)) > np.abs(source)
-        rounded = (unsigned(rounded) - overshot).view(dtype)
+        overshot = np.abs(rounded.astype(np.float64)) > np.abs(exact)
+        rounded = (unsigned(rounded) - overshot).view(dtype)  # one less, in its bits, is the neighbour toward zero
     return rounded.astype(held(element), copy=False)
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum, and exactly what the rounding lost."""
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
-    high = (x.view(np.int64) & -(1 << 27)).view(np.float64)
+def _high_and_low(x: Array) -> tuple[Array, Array]:
+    high = (x.view(np.int64) & ~_LOW_HALF_OF_FP64).view(np.float64)
     return high, x - high
+
+
+def _fma_in_fp64(a: Array, b: Array, c: Array) -> Array:
+    """There is no wider type to work in, so what the product and the sum lose is found, and added back."""
+    product = a * b
+    (a_high, a_low), (b_high, b_low) = _high_and_low(a), _high_and_low(b)
+    lost_by_product = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
+    total, lost_by_sum = _two_sum(product, c)
+    refined = total + (lost_by_sum + lost_by_product)
+    return np.where(np.isfinite(refined), refined, total)
 
 
 def fma(a: Array, b: Array, c: Array, element: str = "f32") -> Array:
     """`a * b + c` with one rounding. In fp64 the last bit may differ from the hardware's."""
     if element == "f64":
-        product, (a1, a2), (b1, b2) = a * b, _halves(a), _halves(b)
-        total, lost = _two_sum(product, c)
-        refined = total + (lost + (((a1 * b1 - product) + a1 * b2 + a2 * b1) + a2 * b2))
-        return np.where(np.isfinite(refined), refined, total)
+        return _fma_in_fp64(a, b, c)
     product = a.astype(np.float64) * b  # exact
     total = product + c
-    # Rounding `total` again goes wrong only if it fell on a tie, and every tie ends in 28 zero bits.
-    doubtful = (total.view(np.int64) & ((1 << 28) - 1)) == 0
-    if doubtful.any():
+    # Rounding `total` again goes wrong only if it is inexact and fell on a tie. That is rare, and slow to mend.
+    may_be_a_tie = (total.view(np.int64) & _BITS_BELOW_A_TIE) == 0
+    if may_be_a_tie.any():
         addend = c.astype(np.float64)
-        if (doubtful & ((total - product != addend) | (total - addend != product))).any():
+        inexact = (total - product != addend) | (total - addend != product)
+        if (may_be_a_tie & inexact).any():
             total = _to_odd(*_two_sum(product, addend))
     return round_to(total, element)
 
@@ -111,11 +145,14 @@ def fma(a: Array, b: Array, c: Array, element: str = "f32") -> Array:
 def to_integer(x: Array, dtype: np.dtype[Any]) -> Array:
     """Truncates and saturates; NaN gives 0."""
     limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(np.float64))
+    # fp64 cannot hold the largest int64, so the values from there on are set apart.
     inside = np.clip(wide, limits.min, np.nextafter(float(limits.max) + 1, 0)).astype(dtype)
     return np.where(wide >= float(limits.max), dtype.type(limits.max), inside)
 
 
 def to_tf32(x: Array, nearest: bool = False) -> Array:
     """Keeps 10 fraction bits: by truncation, or to nearest with ties away (`cvt.rna`)."""
-    bits = x.view(np.uint32) + np.uint32(0x1000 if nearest else 0)
-    return np.where(np.isfinite(x), (bits & np.uint32(0xFFFFE000)).view(np.float32), x)
+    bits = x.view(np.uint32)
+    if nearest:
+        bits = bits + (_DROPPED_BY_TF32 + 1) // 2
+    return np.where(np.isfinite(x), (bits & ~_DROPPED_BY_TF32).view(np.float32), x)

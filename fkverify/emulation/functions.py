@@ -8,20 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
-from fkverify.emulation.formats import Array, flush, fma, stored, to_integer
+from fkverify.emulation.formats import SMALLEST_NORMAL, Array, flush, fma, stored, to_integer
 from fkverify.errors import EmulationUnsupported
 
 Function = Callable[..., Array]
+
+# `div.full` scales both operands by a power of 2 where the divisor, or its reciprocal, would be subnormal.
+_LARGE_DIVISOR, _LARGE_DIVISORS_SCALE = 2.0**126, np.float32(0.25)
+_SUBNORMAL_DIVISORS_SCALE = np.float32(2**24)
 
 
 def _from_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Function:
     return lambda x: function(torch.from_numpy(x.copy())).numpy()
 
 
+# By libdevice's names. Each is evaluated in fp64, which is exact as far as fp32 can tell.
 _EXACT: dict[str, Function] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "fmod", "copysign")},
@@ -47,6 +53,7 @@ def rounded(name: str, *args: Array) -> Array:
 
 
 def flushed(name: str, *args: Array) -> Array:
+    """As `rounded`, with subnormal fp32 arguments and results taken for 0."""
     if args[0].dtype == np.float64:
         return rounded(name, *args)
     return flush(rounded(name, *(flush(arg) if arg.dtype.kind == "f" else arg for arg in args)))
@@ -62,14 +69,16 @@ def divide(a: Array, b: Array) -> Array:
     if b.dtype == np.float64:
         return a / b
     size = np.abs(b)
-    rescale = np.where(size > 2.0**126, np.float32(0.25), np.where(size < 2.0**-126, np.float32(2**24), np.float32(1)))
-    return (a * rescale) * np.reciprocal(b * rescale)
+    scale = np.where(size < SMALLEST_NORMAL, _SUBNORMAL_DIVISORS_SCALE, np.float32(1))
+    scale = np.where(size > _LARGE_DIVISOR, _LARGE_DIVISORS_SCALE, scale)
+    return (a * scale) * np.reciprocal(b * scale)
 
 
 def fast_divide(a: Array, b: Array) -> Array:
     return flush(flush(a) * flushed("rcp", b))
 
 
+# The symbols that are not simply one of `_EXACT`, flushed.
 _LIBDEVICE: dict[str, Function] = {
     "fast_expf": lambda x: flush(exp(x)),
     "fast_logf": lambda x: flushed("log2", x) * np.float32(math.log(2)),
@@ -99,7 +108,7 @@ def libdevice(symbol: str) -> Function:
     name = symbol.removeprefix("__nv_")
     if name in _LIBDEVICE:
         return _LIBDEVICE[name]
-    for stem in (name, name.removeprefix("fast_").removesuffix("f")):
+    for stem in (name, name.removeprefix("fast_").removesuffix("f")):  # "erf" is in fp64, and "erff" in fp32
         if stem in _EXACT:
-            return lambda *args, stem=stem: flushed(stem, *args)
+            return partial(flushed, stem)
     raise EmulationUnsupported(f"emulation lacks the libdevice function {symbol}")

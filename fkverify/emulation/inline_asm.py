@@ -11,7 +11,10 @@ from fkverify.emulation import functions
 from fkverify.emulation.formats import Array, flush, fma, to_tf32
 from fkverify.errors import EmulationUnsupported
 
+_REGISTER_BYTES = 4  # only 32-bit registers are emulated, and each is held as fp32
+# By opcode: the function that it approximates.
 _APPROXIMATE = {"ex2": "exp2", "lg2": "log2"} | {name: name for name in ("rcp", "rsqrt", "sqrt", "tanh", "sin", "cos")}
+# Spelled without `.ftz`, which `run` applies, and without `.rn`, which is the only rounding here.
 _INSTRUCTIONS: dict[str, functions.Function] = {
     **{f"{opcode}.approx.f32": partial(functions.rounded, name) for opcode, name in _APPROXIMATE.items()},
     "add.f32": np.add,
@@ -38,7 +41,7 @@ _INSTRUCTIONS: dict[str, functions.Function] = {
 def _operand(text: str, registers: dict[str, Array]) -> Array:
     if text in registers:
         return registers[text]
-    if re.fullmatch(r"0[fFx][0-9a-fA-F]{8}", text):
+    if re.fullmatch(r"0[fFx][0-9a-fA-F]{8}", text):  # the bits of an fp32 value
         return np.array([int(text[2:], 16)], np.uint32).view(np.float32)
     if re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", text):
         return np.array([text], np.float32)
@@ -47,18 +50,21 @@ def _operand(text: str, registers: dict[str, Array]) -> Array:
 
 def run(source: str, outputs: int, inputs: list[Array]) -> list[Array]:
     """The values of `$0` and up, as fp32 bits."""
-    if any(value.itemsize != 4 for value in inputs):
+    if any(value.itemsize != _REGISTER_BYTES for value in inputs):
         raise EmulationUnsupported(f"emulation runs inline PTX on 32-bit values only: `{source.strip()}`")
     registers = {f"${outputs + index}": value.view(np.float32) for index, value in enumerate(inputs)}
     for statement in re.sub(r"//.*", "", source).split(";"):
         words = statement.strip("{} \t\n").replace(",", " ").split()
         if not words or words[0] == ".reg":
             continue
-        instruction = _INSTRUCTIONS.get(re.sub(r"\.(ftz|rn)\b", "", words[0]))
+        opcode = words[0]
+        instruction = _INSTRUCTIONS.get(re.sub(r"\.(ftz|rn)\b", "", opcode))
         if instruction is None:
-            raise EmulationUnsupported(f"emulation lacks the PTX instruction `{words[0]}`")
-        operands = [_operand(word, registers) for word in words[2:]]
-        registers[words[1]] = (
-            flush(instruction(*map(flush, operands))) if ".ftz" in words[0] else instruction(*operands)
-        )
+            raise EmulationUnsupported(f"emulation lacks the PTX instruction `{opcode}`")
+        destination, *sources = words[1:]
+        operands = [_operand(text, registers) for text in sources]
+        if ".ftz" in opcode:
+            registers[destination] = flush(instruction(*map(flush, operands)))
+        else:
+            registers[destination] = instruction(*operands)
     return [registers[f"${index}"] for index in range(outputs)]

@@ -9,38 +9,48 @@ from typing import Any
 import numpy as np
 import torch
 
-from fkverify.emulation.formats import held, round_to
+from fkverify.emulation import passes
+from fkverify.emulation.formats import Array, held, is_float, round_to
 from fkverify.emulation.machine import Machine
 from fkverify.emulation.memory import Memory
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, LaunchRefused, OutOfBounds, one_line
-from fkverify.hooks.launches import Launch
-from fkverify.ir import ttir
+from fkverify.hooks import architecture
+from fkverify.hooks.launches import Launch, Specialised
+from fkverify.records.architectures import HardwareModel
 
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_machines: dict[tuple[Any, ...], Machine] = {}
+_machines: dict[tuple[Any, ...], Machine] = {}  # by GPU and kernel
 _faults: list[list[Exception]] = []  # of each open `unswallowed` block
 launches = 0  # in this process
 
 
-def _machine_arguments(name: str, kind: str, value: Any, memory: Memory) -> Iterator[Any]:
-    """The scalars and addresses that one argument becomes."""
-    if kind.startswith("tensordesc"):
-        extents = [*value.shape, *value.strides]
-        options = [value.padding == "nan", *([value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else [])]
-        yield from (memory.map(name, value.base), *extents, *options, *extents)
-    elif kind.startswith("*") and not isinstance(value, int):
-        tensor = getattr(value, "base", value)
-        if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
-            raise EmulationUnsupported(f"emulation needs CPU tensors, and `{name}` is not one")
-        yield memory.map(name, tensor)
-    else:
-        yield value
+def _descriptor_fields(descriptor: Any) -> list[Any]:
+    """What follows its base address, once Triton has turned a tensor descriptor into plain arguments."""
+    extents = [*descriptor.shape, *descriptor.strides]
+    options = [descriptor.padding == "nan"]
+    if hasattr(descriptor, "round_f32_to_tf32"):  # not in every version of Triton
+        options.append(descriptor.round_f32_to_tf32)
+    return [*extents, *options, *extents]
 
 
-def _scalar(value: Any, element: str) -> np.ndarray[Any, Any]:
-    if element[0] in "bf":
+def _machine_arguments(kernel: Specialised, memory: Memory) -> Iterator[Any]:
+    """The scalars and addresses that the launch's arguments become."""
+    for name, kind, value in kernel.runtime_arguments():
+        if kind.startswith("tensordesc"):
+            yield memory.map(name, value.base)
+            yield from _descriptor_fields(value)
+        elif kind.startswith("*") and not isinstance(value, int):
+            tensor = getattr(value, "base", value)  # `triton.reinterpret` wraps its tensor
+            if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+                raise EmulationUnsupported(f"emulation needs CPU tensors, and `{name}` is not one")
+            yield memory.map(name, tensor)
+        else:
+            yield value
+
+
+def _scalar(value: Any, element: str) -> Array:
+    if is_float(element):
         return round_to(np.array([value], np.float64), element)
-    return np.array([int(value) % 2**64], np.uint64).astype(held(element))
+    return np.array([int(value) % 2**64], np.uint64).astype(held(element))  # signed or not, its low bits
 
 
 @contextlib.contextmanager
@@ -72,32 +82,40 @@ def _emulating(name: str) -> Iterator[None]:
         except Exception as error:
             raise EmulationUnsupported(f"emulation failed on the kernel {name}: {one_line(error)}") from error
     except Exception as fault:
-        for faults in _faults[-1:]:
-            faults.append(fault)
+        if _faults:
+            _faults[-1].append(fault)
         raise
 
 
-def run(launch: Launch, order: np.random.Generator) -> None:
+def _grid(launch: Launch, kernel: Specialised, hardware: HardwareModel) -> tuple[int, int, int]:
+    sizes = [int(size) for size in (launch.grid(kernel.arguments) if callable(launch.grid) else launch.grid)]
+    x, y, z = [*sizes, 1, 1][:3]
+    limits = hardware.grid_limits
+    if not all(0 <= size <= limit for size, limit in zip((x, y, z), limits, strict=True)):
+        raise LaunchRefused(f"the grid {sizes} of {launch.kernel.__name__} is outside CUDA's limits, {limits}")
+    return x, y, z
+
+
+def run(launch: Launch, order: np.random.Generator, gpu: architecture.Architecture = architecture.DEFAULT) -> None:
+    """`order` shuffles the programs of a kernel that uses atomics."""
     global launches
     launches += 1
-    kernel, name = launch.specialise(), launch.kernel.__name__
-    key = kernel.key()
+    if gpu.hardware is None:
+        raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
+    kernel, name = launch.specialise(gpu.target), launch.kernel.__name__
+    key = gpu.name, kernel.key()
     if key not in _machines:
         text = kernel.ttir()  # an error in the kernel's source is the kernel's
         with _emulating(name):
-            _machines[key] = Machine(ttir.parse(text, contract=kernel.options.enable_fp_fusion))
+            _machines[key] = Machine(passes.parse(text, contract=kernel.options.enable_fp_fusion), gpu.hardware)
     machine, memory = _machines[key], Memory()
-
-    sizes = [int(size) for size in (launch.grid(kernel.arguments) if callable(launch.grid) else launch.grid)]
-    x, y, z = [*sizes, 1, 1][:3]
-    if not all(0 <= size <= limit for size, limit in zip((x, y, z), _GRID_LIMITS, strict=True)):
-        raise LaunchRefused(f"the grid {sizes} of {name} is outside CUDA's limits, {_GRID_LIMITS}")
+    grid = _grid(launch, kernel, gpu.hardware)
 
     with _emulating(name):
-        values = [value for each in kernel.runtime_arguments() for value in _machine_arguments(*each, memory)]
+        values = list(_machine_arguments(kernel, memory))
         kinds = machine.module.parameter_types
         if len(values) != len(kinds):
             raise EmulationUnsupported(f"emulation cannot pass the arguments of {name}")
         with np.errstate(all="ignore"):
             arguments = [_scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
-        machine.launch((x, y, z), arguments, memory, order)
+        machine.launch(grid, arguments, memory, order)

@@ -15,10 +15,11 @@ from fkverify.emulation.memory import Memory
 from fkverify.emulation.operations import expand
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, OutOfBounds
 from fkverify.ir.ttir import Block, Module, Operation, Region, entry
+from fkverify.records.architectures import HOPPER_MODEL, HardwareModel
 
 _ELEMENTS_PER_BATCH = 1 << 16  # a few dozen live tensors of this size still fit a CPU's cache
-_MOST_WHILE_ITERATIONS = 1 << 18
-_PROGRAMS_IN_STEP = 32
+_MOST_WHILE_ITERATIONS = 1 << 18  # a loop that runs longer is taken to wait for ever
+_PROGRAMS_IN_STEP = 32  # so many neighbours can wait for each other
 _PROGRAM_IDS = ("x", "y", "z")
 _RETURNS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
 _WITHOUT_EFFECT = (
@@ -34,7 +35,10 @@ Values = list[Array]
 
 
 class Frame(dict[str, Array]):
-    """The values of some programs. A frame for part of a batch takes what it lacks from its parent."""
+    """The values of `size` programs, by name. A frame for part of a batch takes what it lacks from its parent.
+
+    `members` picks its programs from the parent's. A value of length 1 is the same for all programs.
+    """
 
     def __init__(self, size: int, parent: Frame | None = None, members: Any = slice(None)) -> None:
         self.size, self.parent, self.members = size, parent, members
@@ -46,6 +50,7 @@ class Frame(dict[str, Array]):
         return self[name]
 
     def narrow(self, value: Array) -> Array:
+        """A value of the parent's, for this frame's programs alone."""
         return value if len(value) == 1 else value[self.members]
 
     def bind(self, names: Iterable[str], values: Iterable[Array]) -> Frame:
@@ -67,10 +72,26 @@ def _diverge(frame: Frame, condition: Array, *arms: Callable[[Frame], Values]) -
     return merged
 
 
+def _batch_size(module: Module, atomics: set[str], may_wait: bool) -> int:
+    """How many programs run at once."""
+    if not atomics:
+        return max(1, _ELEMENTS_PER_BATCH // module.largest_tensor())
+    # Neighbours that count arrivals and wait for each other must run in step. Holders of a lock must not.
+    return _PROGRAMS_IN_STEP if may_wait and atomics == {"add"} else 1
+
+
+def _atomic_kind(op: Operation) -> str:
+    return op.keyword if op.name == "tt.atomic_rmw" else "cas"
+
+
 class Machine:
-    def __init__(self, module: Module) -> None:
+    """Runs one module, from `passes.parse`, with the arithmetic of one GPU."""
+
+    def __init__(self, module: Module, hardware: HardwareModel = HOPPER_MODEL) -> None:
         self.module = module
-        self._pure: dict[int, Callable[..., Any]] = {}
+        self.hardware = hardware
+        self._pure: dict[int, Callable[..., Any]] = {}  # by the operation's id, built when it first runs
+        # By name: the operations that need memory, control flow or the program's identity.
         self._stateful: dict[str, Callable[[Operation, Frame, Values], Any]] = {
             "scf.if": self._if,
             "scf.for": self._for,
@@ -87,29 +108,24 @@ class Machine:
             "tt.get_num_programs": lambda op, frame, args: frame[f"{op.keyword} count"],
             **{name: lambda op, frame, args: [] for name in _WITHOUT_EFFECT},
         }
-        names = {op.name for op in module.operations()}
-        self._communicates = any(name.startswith("tt.atomic") for name in names)
-        self._may_wait = "scf.while" in names
-        self._batch = 1 if self._communicates else max(1, _ELEMENTS_PER_BATCH // module.largest_tensor())
-        # Neighbours that count arrivals and wait for each other must run in step. Holders of a lock must not.
-        kinds = {
-            op.keyword if op.name == "tt.atomic_rmw" else "cas" for op in module.operations() if "atomic" in op.name
-        }
-        if self._may_wait and kinds == {"add"}:
-            self._batch = _PROGRAMS_IN_STEP
+        atomics = {_atomic_kind(op) for op in module.operations() if op.name.startswith("tt.atomic")}
+        may_wait = any(op.name == "scf.while" for op in module.operations())
+        self._batch = _batch_size(module, atomics, may_wait)
+        self._shuffles = bool(atomics) and not may_wait  # a program that waits needs the earlier ones to have run
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
         self._memory = memory
         count = math.prod(grid)
-        programs = order.permutation(count) if self._communicates and not self._may_wait else np.arange(count)
+        programs = order.permutation(count) if self._shuffles else np.arange(count)
         body = self.module.functions[self.module.kernel]
         with np.errstate(all="ignore"):
             for start in range(0, count, self._batch):
                 ids = np.unravel_index(programs[start : start + self._batch], grid, order="F")
                 frame = Frame(len(ids[0])).bind(entry(body).parameters, arguments)
                 for axis, size, values in zip(_PROGRAM_IDS, grid, ids, strict=True):
-                    frame[axis] = values[: 1 if (values == values[0]).all() else None].astype(np.int32)
+                    is_uniform = (values == values[0]).all()
+                    frame[axis] = (values[:1] if is_uniform else values).astype(np.int32)
                     frame[f"{axis} count"] = np.array([size], np.int32)
                 self._run(body, frame)
 
@@ -135,10 +151,10 @@ class Machine:
             if op.name in self._stateful:
                 return self._stateful[op.name](op, frame, args)
             if id(op) not in self._pure:
-                self._pure[id(op)] = operations.build(op)
+                self._pure[id(op)] = operations.build(op, self.hardware)
             return self._pure[id(op)](*args)
         except (OutOfBounds, EmulationUnsupported, DeviceAssertion) as error:
-            if op.regions or op.name == "tt.call":
+            if op.regions or op.name == "tt.call":  # the operation inside it has said where
                 raise
             raise type(error)(f"{error} (kernel {self.module.kernel}, {self.module.where(op)})") from None
 
@@ -155,17 +171,18 @@ class Machine:
         return _diverge(frame, args[0], partial(self._run, op.regions[0]), partial(self._run, otherwise))
 
     def _for(self, op: Operation, frame: Frame, args: Values) -> Values:
-        (index, stop, step), carried = args[:3], args[3:]
+        """Programs may have bounds of their own. Those that have finished keep their values while others go on."""
+        index, stop, step, *carried = args
 
         def iterate(inner: Frame) -> Values:
             return self._run(op.regions[0], inner.bind(op.bound, map(inner.narrow, [index, *carried])))
 
-        def rest(inner: Frame) -> Values:
+        def keep(inner: Frame) -> Values:
             return [inner.narrow(value) for value in carried]
 
         running = index < stop
         while running.any():
-            carried = _diverge(frame, running, iterate, rest)
+            carried = _diverge(frame, running, iterate, keep)
             following = index + step
             if (running & (following <= index)).any():
                 raise OutOfBounds(f"a loop's counter wraps or stands still, so it never ends ({self.module.where(op)})")
@@ -181,12 +198,12 @@ class Machine:
             def iterate(inner: Frame, passed: Values = passed) -> Values:
                 return self._run(body, inner.bind(entry(body).parameters, map(inner.narrow, passed)))
 
-            def rest(inner: Frame, args: Values = args) -> Values:
+            def keep(inner: Frame, args: Values = args) -> Values:
                 return [inner.narrow(value) for value in args]
 
             if not running.any():
                 return passed
-            args = _diverge(frame, running, iterate, rest)
+            args = _diverge(frame, running, iterate, keep)
         raise EmulationUnsupported(f"a loop does not end; it may wait for another program ({self.module.where(op)})")
 
     def _combine(self, op: Operation, frame: Frame, left: Values, right: Values) -> Values:
@@ -197,8 +214,10 @@ class Machine:
         return [np.broadcast_to(value, flat.size).reshape(shape) for value in self._run(region, flat)]
 
     def _along_axis(self, op: Operation, args: Values) -> tuple[int, Values]:
-        axis = int(op.attribute("axis")) + 1
-        return axis, [np.moveaxis(x, axis, 1) for x in np.broadcast_arrays(*(expand(x, op.types[0]) for x in args))]
+        """The operation's axis, and its operands at full size with that axis moved next to the programs'."""
+        axis = operations.axis_of(op)
+        whole = np.broadcast_arrays(*(expand(x, op.types[0]) for x in args))
+        return axis, [np.moveaxis(x, axis, 1) for x in whole]
 
     def _reduce(self, op: Operation, frame: Frame, args: Values) -> Values:
         """A balanced tree. A GPU's order depends on the layout that its compiler picks."""
@@ -208,6 +227,7 @@ class Machine:
         return [x[:, 0] for x in args]
 
     def _scan(self, op: Operation, frame: Frame, args: Values) -> Values:
+        """In each round an element is combined with the one `reach` before it, and `reach` doubles."""
         axis, args = self._along_axis(op, args)
         direction = -1 if op.attribute("reverse") == "true" else 1
         args, reach = [x[:, ::direction].copy() for x in args], 1
@@ -225,8 +245,9 @@ class Machine:
 
     def _atomic(self, op: Operation, frame: Frame, args: Values) -> Array:
         kind = op.types[-1]
-        pointers, first, second = (expand(x, kind) for x in [*args, np.ones(1, np.bool_)][:3])
-        pointers, first, second = (np.broadcast_to(x, (frame.size, *kind.shape)) for x in (pointers, first, second))
+        pointers, *operands = (np.broadcast_to(expand(x, kind), (frame.size, *kind.shape)) for x in args)
         if op.name == "tt.atomic_cas":
-            return self._memory.atomic("cas", kind.element, pointers, second, first)
-        return self._memory.atomic(op.keyword, kind.element, pointers, first, second)
+            expected, values = operands
+            return self._memory.atomic("cas", kind.element, pointers, values, condition=expected)
+        values, mask = operands if len(operands) > 1 else (operands[0], np.ones(pointers.shape, np.bool_))
+        return self._memory.atomic(op.keyword, kind.element, pointers, values, condition=mask)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from fkverify.errors import EmulationUnsupported, OutOfBounds
 # Each argument gets its own range of made-up addresses, so an address, however wild, names the argument it came from.
 # Real addresses, read from a table of pointers, fall below the first range.
 _RANGE_BITS = 50
+_HALF_A_RANGE = 1 << (
+    _RANGE_BITS - 1
+)  # an argument starts in the middle of its range, so a negative offset names it too
 
 _ATOMICS: dict[str, Any] = {
     "add": np.add,
@@ -29,27 +32,50 @@ _ATOMICS: dict[str, Any] = {
 }
 
 
+class _Argument(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    bytes: Array  # the whole of its storage, not a copy
+
+
+class _Access(NamedTuple):
+    """The part of a load or store that falls in one argument."""
+
+    lanes: Array | slice  # which of the addresses
+    elements: Array  # the argument's storage, in the type of the access
+    indices: Array  # into `elements`
+
+
+def _range_number(address: Any) -> Any:
+    """Counts the arguments from 1."""
+    return (address + _HALF_A_RANGE) >> _RANGE_BITS
+
+
 class Memory:
     def __init__(self) -> None:
-        self._arguments: list[tuple[str, torch.Tensor, Array]] = []
+        self._arguments: list[_Argument] = []
 
     def map(self, name: str, tensor: torch.Tensor) -> int:
         """Gives the tensor's first element an address."""
         storage = tensor.untyped_storage()
         size = storage.nbytes()
-        raw: Any = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
-        self._arguments.append((name, tensor, np.frombuffer(raw, np.uint8)))
+        buffer: Any = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
+        self._arguments.append(_Argument(name, tensor, np.frombuffer(buffer, np.uint8)))
         return (len(self._arguments) << _RANGE_BITS) + int(tensor.storage_offset()) * tensor.element_size()
 
-    def _locate(self, addresses: Array, element: str, verb: str) -> list[tuple[Any, Array, Array]]:
-        """Splits flat addresses by argument: which of them, the argument's elements, and the indices into those."""
-        dtype, half = stored(element), 1 << (_RANGE_BITS - 1)
+    def _locate(self, addresses: Array, element: str, verb: str) -> list[_Access]:
+        """Splits flat addresses by argument, and checks them."""
+        dtype = stored(element)
         low, high = int(addresses.min()), int(addresses.max())
-        number = (low + half) >> _RANGE_BITS
-        if number != (high + half) >> _RANGE_BITS:
-            numbers = (addresses + half) >> _RANGE_BITS
-            groups = [numbers == each for each in np.unique(numbers)]
-            return [(group, *self._locate(addresses[group], element, verb)[0][1:]) for group in groups]
+        number = _range_number(low)
+        if number != _range_number(high):
+            numbers = _range_number(addresses)
+            accesses = []
+            for number in np.unique(numbers):
+                lanes = numbers == number
+                (access,) = self._locate(addresses[lanes], element, verb)
+                accesses.append(_Access(lanes, access.elements, access.indices))
+            return accesses
         if number == 0 and low > 0:
             raise EmulationUnsupported("emulation cannot follow a pointer that is not derived from a tensor argument")
         if not 1 <= number <= len(self._arguments):
@@ -57,25 +83,27 @@ class Memory:
         name, tensor, raw = self._arguments[number - 1]
         base = number << _RANGE_BITS
         if low < base or high + dtype.itemsize > base + raw.size:
-            index = ((low if low < base else high) - base) // tensor.element_size() - tensor.storage_offset()
+            stray = low if low < base else high
+            index = (stray - base) // tensor.element_size() - tensor.storage_offset()
             raise OutOfBounds(f"{verb} at offset {index} of `{name}`, a tensor of shape {list(tensor.shape)}")
         if int(np.bitwise_or.reduce(addresses)) % dtype.itemsize:
             raise OutOfBounds(f"misaligned {verb} of {element} in `{name}`")
         elements = raw[: raw.size - raw.size % dtype.itemsize].view(dtype)
-        return [(slice(None), elements, (addresses - base) >> (dtype.itemsize.bit_length() - 1))]
+        indices = (addresses - base) >> (dtype.itemsize.bit_length() - 1)  # quicker than a division
+        return [_Access(slice(None), elements, indices)]
 
     def _gather(self, addresses: Array, element: str) -> Array:
         values = np.empty(addresses.shape, held(element))
-        for which, elements, indices in self._locate(addresses, element, "load"):
-            values[which] = elements.take(indices)
+        for lanes, elements, indices in self._locate(addresses, element, "load"):
+            values[lanes] = elements.take(indices)
         return values
 
     def load(self, element: str, pointers: Array, mask: Array | None = None, other: Array | None = None) -> Array:
         if mask is None or mask.all():
             return self._gather(pointers.ravel(), element).reshape(pointers.shape)
-        pointers, mask, other = np.broadcast_arrays(
-            pointers, mask, np.zeros(1, held(element)) if other is None else other
-        )
+        if other is None:
+            other = np.zeros(1, held(element))
+        pointers, mask, other = np.broadcast_arrays(pointers, mask, other)
         values = other.copy()
         if mask.any():
             values[mask] = self._gather(pointers[mask], element)
@@ -83,19 +111,21 @@ class Memory:
 
     def store(self, element: str, pointers: Array, values: Array, mask: Array | None = None) -> None:
         if mask is None or mask.all():
-            pointers, values = (each.ravel() for each in np.broadcast_arrays(pointers, values))
+            pointers, values = map(np.ravel, np.broadcast_arrays(pointers, values))
         else:
             pointers, values, mask = np.broadcast_arrays(pointers, values, mask)
             pointers, values = pointers[mask], values[mask]
-        for which, elements, indices in self._locate(pointers, element, "store") if pointers.size else ():
-            elements[indices] = values[which].astype(elements.dtype, copy=False)
+        if pointers.size:
+            for lanes, elements, indices in self._locate(pointers, element, "store"):
+                elements[indices] = values[lanes].astype(elements.dtype, copy=False)
 
     def atomic(self, kind: str, element: str, pointers: Array, values: Array, condition: Array) -> Array:
         """Returns the old values. `condition` is the mask, or for "cas" the values to compare with."""
         old = np.zeros(pointers.shape, held(element))
         waiting = np.arange(pointers.size) if kind == "cas" else np.flatnonzero(condition)
         while waiting.size:  # lanes that share an address take turns
-            turn = waiting[np.unique(pointers.flat[waiting], return_index=True)[1]]
+            _, first_at_each_address = np.unique(pointers.flat[waiting], return_index=True)
+            turn = waiting[first_at_each_address]
             before = old.flat[turn] = self._gather(pointers.flat[turn], element)
             if kind == "cas":
                 after = np.where(before == condition.flat[turn], values.flat[turn], before)

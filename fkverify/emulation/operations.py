@@ -15,10 +15,23 @@ from typing import Any
 import numpy as np
 
 from fkverify.emulation import functions, inline_asm, tensor_core
-from fkverify.emulation.formats import Array, bitcast, fma, held, round_to, stored, to_integer, unsigned
+from fkverify.emulation.formats import (
+    Array,
+    bitcast,
+    fma,
+    format_of,
+    held,
+    is_float,
+    round_to,
+    stored,
+    stored_unsigned,
+    to_integer,
+    unsigned,
+)
 from fkverify.emulation.functions import Function
 from fkverify.errors import EmulationUnsupported
 from fkverify.ir.ttir import Operation, Type
+from fkverify.records.architectures import HOPPER_MODEL, HardwareModel
 
 
 def expand(x: Array, kind: Type) -> Array:
@@ -26,19 +39,36 @@ def expand(x: Array, kind: Type) -> Array:
     return x if x.shape[1:] == kind.shape else np.broadcast_to(x, (len(x), *kind.shape))
 
 
+def axis_of(op: Operation) -> int:
+    """The operation's axis in a value, whose first is the programs'."""
+    return int(op.attribute("axis")) + 1
+
+
+def _uniform_shape(kind: Type) -> tuple[int, ...]:
+    """Of a value that is the same for every program and element."""
+    return (1,) * (len(kind.shape) + 1)
+
+
+def _zeros(kind: Type) -> Array:
+    return np.zeros(_uniform_shape(kind), held(kind.element))
+
+
 def _as_unsigned(function: Function) -> Function:
     return lambda a, b: function(unsigned(a), unsigned(b)).view(a.dtype)
 
 
 def _multiply_high(a: Array, b: Array) -> Array:
+    """The upper half of the product, by way of Python's integers, which do not wrap."""
     return ((a.astype(object) * b.astype(object)) >> (8 * a.itemsize)).astype(a.dtype)
 
 
-_INTEGER: dict[str, Function] = {
+# The operations that round nothing, and need nothing but their operands.
+_EXACT: dict[str, Function] = {
+    # One bit wraps as an exclusive or, where NumPy would saturate or refuse.
     "arith.addi": lambda a, b: a ^ b if a.dtype == np.bool_ else a + b,
     "arith.subi": lambda a, b: a ^ b if a.dtype == np.bool_ else a - b,
     "arith.muli": np.multiply,
-    "arith.divsi": lambda a, b: (a - np.fmod(a, b)) // b,
+    "arith.divsi": lambda a, b: (a - np.fmod(a, b)) // b,  # toward zero
     "arith.ceildivsi": lambda a, b: -(-a // b),
     "arith.remsi": np.fmod,
     "arith.divui": _as_unsigned(np.floor_divide),
@@ -57,7 +87,7 @@ _INTEGER: dict[str, Function] = {
     "math.absi": np.abs,
     "tt.int_to_ptr": lambda x: x,
     "tt.ptr_to_int": lambda x: x,
-    "tt.broadcast": lambda x: x,
+    "tt.broadcast": lambda x: x,  # an axis of length 1 stands for any length
     "tt.unsplat": lambda x: x.reshape(len(x)),
 }
 
@@ -89,47 +119,68 @@ _FLOAT: dict[str, Function] = {
 
 
 def _constant(op: Operation) -> Function:
-    kind = op.types[-1] if op.types else Type("i1")
+    kind = op.types[-1] if op.types else Type("i1")  # `true` and `false` are written with no type
     text = op.keyword.removeprefix("dense<").removesuffix(">")
     if not re.fullmatch(r"[\w.+-]+", text):
         raise EmulationUnsupported(f"emulation lacks the constant{op.text}")
-    if text.startswith("0x"):
-        value = np.array([int(text, 16)], f"u{stored(kind.element).itemsize}").view(stored(kind.element))
-    elif kind.element[0] == "i":
-        value = np.array([text == "true" if kind.element == "i1" else int(text)])
-    else:
+    if text.startswith("0x"):  # a float's bits, as for an infinity
+        value = np.array([int(text, 16)], stored_unsigned(kind.element)).view(stored(kind.element))
+    elif is_float(kind.element):
         value = round_to(np.array([float(text)]), kind.element)
-    value = value.astype(held(kind.element)).reshape((1,) * (len(kind.shape) + 1))
+    else:
+        value = np.array([text == "true" if kind.element == "i1" else int(text)])
+    value = value.astype(held(kind.element)).reshape(_uniform_shape(kind))
     return lambda: value
 
 
 def _compare(op: Operation) -> Function:
+    """A predicate is a letter and a relation, such as "slt".
+
+    For integers the letter says signed or unsigned. For floats it says whether a NaN makes the result false
+    (o, ordered) or true (u, unordered).
+    """
     predicate = op.keyword
     if predicate in ("ord", "uno"):
         return lambda a, b: (np.isnan(a) | np.isnan(b)) == (predicate == "uno")
     compare = getattr(operator, predicate[-2:])
     if op.name == "arith.cmpi":
         return (lambda a, b: compare(unsigned(a), unsigned(b))) if predicate[0] == "u" else compare
-    if predicate == "one":
+    if predicate == "one":  # `!=` would be true of a NaN
         return lambda a, b: (a < b) | (a > b)
     return compare if predicate[0] == "o" else lambda a, b: compare(a, b) | np.isnan(a) | np.isnan(b)
 
 
 def _select(condition: Array, a: Array, b: Array) -> Array:
+    """The condition may be one scalar for a whole tensor."""
     return np.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
 
 
 def _inline_asm(op: Operation) -> Callable[..., list[Array]]:
-    kinds = op.types[len(op.operands) :]
-    if re.fullmatch(r"\s*(griddepcontrol|prefetch)\.[^;]*;\s*(//.*)?", op.string):  # hints, with a dummy result
-        return lambda *args: [np.zeros((1,) * (len(kind.shape) + 1), held(kind.element)) for kind in kinds]
-    if op.attribute("packed_element") != "1" or any(stored(kind.element).itemsize != 4 for kind in op.types):
-        raise EmulationUnsupported(f"emulation runs inline PTX on single 32-bit values only: `{op.string.strip()}`")
-    source = op.string
-    return lambda *args: [
-        value.view(held(kind.element))
-        for value, kind in zip(inline_asm.run(source, len(kinds), list(args)), kinds, strict=True)
-    ]
+    source, result_types = op.string, op.types[len(op.operands) :]
+    if re.fullmatch(r"\s*(griddepcontrol|prefetch)\.[^;]*;\s*(//.*)?", source):  # hints, with a dummy result
+        return lambda *args: [_zeros(kind) for kind in result_types]
+    if op.attribute("packed_element") != "1" or any(format_of(kind.element).bits != 32 for kind in op.types):
+        raise EmulationUnsupported(f"emulation runs inline PTX on single 32-bit values only: `{source.strip()}`")
+
+    def run(*args: Array) -> list[Array]:
+        registers = inline_asm.run(source, outputs=len(result_types), inputs=list(args))
+        return [bits.view(held(kind.element)) for bits, kind in zip(registers, result_types, strict=True)]
+
+    return run
+
+
+def _dot(op: Operation, hardware: HardwareModel) -> Function:
+    a_type, b_type, result_type = op.types[0], op.types[1], op.types[-1]
+    precision = op.attribute("inputPrecision", "ieee")
+    return lambda a, b, accumulator: tensor_core.dot(
+        expand(a, a_type),
+        expand(b, b_type),
+        accumulator,
+        element=a_type.element,
+        result=result_type.element,
+        precision=precision,
+        core=hardware.tensor_core,
+    )
 
 
 def _concatenate(*parts: Array, axis: int) -> Array:
@@ -141,18 +192,18 @@ def _histogram(op: Operation, x: Array, mask: Array | None = None) -> Array:
     return (hits if mask is None else hits & mask[..., None]).sum(1, dtype=np.int32)
 
 
-def build(op: Operation) -> Callable[..., Any]:
+def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL) -> Callable[..., Any]:
     """The function that computes `op` from its operands' values."""
     if op.name == "arith.constant":
         return _constant(op)
-    if op.name in _INTEGER:
-        return _INTEGER[op.name]
+    if op.name in _EXACT:
+        return _EXACT[op.name]
     if not op.types:
         raise EmulationUnsupported(f"emulation lacks the operation {op.name}")
     source, result = op.types[0], op.types[-1]
     if op.name in _FLOAT:
         function = _FLOAT[op.name]
-        if source.element == result.element == "f32":
+        if source.element == result.element == "f32":  # NumPy has rounded it
             return function
         return lambda *args: round_to(function(*args), result.element)
     match op.name:
@@ -162,7 +213,7 @@ def build(op: Operation) -> Callable[..., Any]:
             return _select
         case "math.fma":
             return lambda a, b, c: fma(a, b, c, result.element)
-        case "fused.sub":
+        case "fused.sub":  # this and the next come from `passes`
             return lambda a, b, c: fma(a, b, -c, result.element)
         case "fused.negated":
             return lambda a, b, c: fma(-a, b, c, result.element)
@@ -175,8 +226,8 @@ def build(op: Operation) -> Callable[..., Any]:
         case "arith.fptosi":
             return lambda x: to_integer(x, stored(result.element))
         case "arith.fptoui":
-            return lambda x: to_integer(x, np.dtype(f"u{stored(result.element).itemsize}")).view(held(result.element))
-        case "arith.extsi":
+            return lambda x: to_integer(x, stored_unsigned(result.element)).view(held(result.element))
+        case "arith.extsi":  # a signed bit that is set is -1
             return lambda x: -x.astype(held(result.element)) if x.dtype == np.bool_ else x.astype(held(result.element))
         case "arith.extui":
             return lambda x: unsigned(x).astype(held(result.element))
@@ -190,11 +241,11 @@ def build(op: Operation) -> Callable[..., Any]:
         case "tt.make_range":
             return lambda: np.arange(int(op.attribute("start")), int(op.attribute("end")), dtype=np.int32)[None]
         case "ub.poison":
-            return lambda: np.zeros((1,) * (len(result.shape) + 1), held(result.element))
+            return lambda: _zeros(result)
         case "tt.splat":
             return lambda x: x.reshape(-1, *[1] * len(result.shape))
         case "tt.expand_dims":
-            return partial(np.expand_dims, axis=int(op.attribute("axis")) + 1)
+            return partial(np.expand_dims, axis=axis_of(op))
         case "tt.reshape":
             return lambda x: expand(x, source).reshape(len(x), *result.shape)
         case "tt.trans":
@@ -204,16 +255,13 @@ def build(op: Operation) -> Callable[..., Any]:
         case "tt.cat":
             return lambda a, b: _concatenate(expand(a, source), expand(b, source), axis=1)
         case "tt.split":
-            return lambda x: [x[..., 0], x[..., -1]]
+            return lambda x: [x[..., 0], x[..., -1]]  # the last axis has length 2, or 1 if they are equal
         case "tt.gather":
-            return lambda x, at: np.take_along_axis(
-                expand(x, source), expand(at, result), int(op.attribute("axis")) + 1
-            )
+            return lambda x, indices: np.take_along_axis(expand(x, source), expand(indices, result), axis_of(op))
         case "tt.histogram":
             return partial(_histogram, op)
         case "tt.dot":
-            formats = source.element, result.element, op.attribute("inputPrecision", "ieee")
-            return lambda a, b, c: tensor_core.dot(expand(a, source), expand(b, op.types[1]), c, *formats)
+            return _dot(op, hardware)
         case "tt.extern_elementwise":
             external = functions.libdevice(op.attribute("symbol"))
             return lambda *args: external(*args).astype(held(result.element), copy=False)

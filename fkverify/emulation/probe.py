@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 
 from fkverify.errors import EmulationUnsupported, OutOfBounds
 
-# What is probed, and an H100's answer.
+# What is probed, and an H100's answer. The kernel stores its results in this order.
 EXPECTED = {
     "fp32 to bf16 rounds to nearest": 1 + 2**-7,
     "bf16 arithmetic works on values": 3.0,
@@ -28,7 +28,9 @@ EXPECTED = {
 
 @triton.jit
 def _probe(inputs: tl.tensor, out: tl.tensor, tiny: tl.tensor, count: tl.tensor) -> None:
+    # The inputs are loaded, so that the compiler cannot fold the arithmetic away.
     one = tl.load(inputs)
+    nan = tl.load(inputs + 1)
     near_one = one + 2.0**-12
     tl.store(out, (one + 3 * 2.0**-9).to(tl.bfloat16).to(tl.float32))
     tl.store(out + 1, (one.to(tl.bfloat16) + (one + one).to(tl.bfloat16)).to(tl.float32))
@@ -36,13 +38,14 @@ def _probe(inputs: tl.tensor, out: tl.tensor, tiny: tl.tensor, count: tl.tensor)
     tl.store(out + 3, near_one * tl.load(inputs + 2) - one)
     tl.store(out + 4, (tiny + 1.0) - 1.0)
     tl.store(out + 5, tl.exp2(-130 * one))
-    tl.store(out + 6, tl.maximum(tl.load(inputs + 1), one))
-    for step in range(count):
+    tl.store(out + 6, tl.maximum(nan, one))
+    for step in range(count):  # the last step is 2, and 2 << 30 wraps
         tl.store(out + 7, tl.cast(step << 30, tl.float32))
     tl.store(out + 8, libdevice.log1p(one - 1))
     tl.store(out + 9, tl.inline_asm_elementwise("rcp.approx.f32 $0, $1;", "=f,f", [4 * one], tl.float32, True, 1))
     ones = tl.zeros((16, 16), tl.float32) + one
     tl.store(out + 10, tl.max(tl.dot(ones + 3 * 2.0**-12, ones)))
+    # Three products of a quarter ULP each: to nearest, 1 and their sum would round up.
     small = (ones * 2.0**-25 * (tl.arange(0, 16) < 3)[None, :]).to(tl.bfloat16)
     tl.store(out + 11, tl.max(tl.dot(small, ones.to(tl.bfloat16), ones)))
 

@@ -1,4 +1,4 @@
-"""Parses the text of a Triton IR module, as far as running it needs.
+"""Parses the text of a Triton IR module, as far as running and auditing it need.
 
 The text is full of the author's words: values are named after variables, and strings hold messages, paths and PTX. So
 each line is taken apart once, here, with those words masked, and nothing else searches it.
@@ -14,14 +14,16 @@ from functools import cache
 
 from fkverify.errors import EmulationUnsupported
 
-_VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")
+_VALUE = re.compile(r"%[\w.$-]+(?:#\d+)?")  # %x, or %x#1 for one of several results
 _STRING = re.compile(r'"[^"]*"')
+# A tensor's sizes and element, or else a scalar's type.
 _TYPE = re.compile(r"tensor<((?:\d+x)*)(!tt\.ptr<\w+>|\w+)>|(!tt\.ptr<\w+>|\bb?f\d\w*|\bi\d+\b)")
-_BINDING = re.compile(r"(%[\w.$-]+) = ")
+_BINDING = re.compile(r"(%[\w.$-]+) = ")  # in a loop's header
 _SYMBOL = re.compile(r'@("[^"]*"|[\w.$-]+)')
+# A name, and then a string, an array's items or a word.
 _ATTRIBUTE = re.compile(r'(?<![\w.])([\w.]+) = (?:("[^"]*")|array<\w+: ([^>]*)>|([\w-]+))')
-_SUCCESSOR = re.compile(r"(\^\w+)(?:\(([^:]*):)?")
-_OPERATION = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
+_SUCCESSOR = re.compile(r"(\^\w+)(?:\(([^:]*):)?")  # ^label(%values : types)
+_OPERATION = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')  # %results = dialect.name rest
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Type:
 
     @property
     def pointee(self) -> str | None:
-        return self.element[8:-1] if self.element.startswith("!tt.ptr") else None
+        return self.element[len("!tt.ptr<") : -1] if self.element.startswith("!tt.ptr") else None
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Operation:
     location: str = ""
     regions: list[Region] = field(default_factory=list)
     bound: list[str] = field(default_factory=list)  # the values that a loop's header defines
-    dead: list[str] = field(default_factory=list)  # values of this block that nothing later reads
+    dead: list[str] = field(default_factory=list)  # values that nothing later reads; `emulation.passes` finds them
     attributes: dict[str, str] = field(default_factory=dict)
     keyword: str = ""  # the first word after the name: a predicate, an axis or a constant
     string: str = ""  # the first quoted text: a message or PTX
@@ -81,17 +83,17 @@ def walk(region: Region) -> Iterator[Operation]:
 
 @dataclass
 class Module:
-    kernel: str
+    kernel: str  # the name of its one public function
     parameter_types: list[Type]
     functions: dict[str, Region]
-    locations: dict[str, str]
+    locations: dict[str, str]  # what each `#loc` alias stands for
 
     def operations(self) -> Iterator[Operation]:
         for region in self.functions.values():
             yield from walk(region)
 
     def largest_tensor(self) -> int:
-        return max((math.prod(t.shape) for op in self.operations() for t in op.types), default=1)
+        return max((math.prod(kind.shape) for op in self.operations() for kind in op.types), default=1)
 
     def source_lines(self, operation: Operation) -> list[tuple[str, int]]:
         """Where an operation was written: the innermost call first."""
@@ -118,6 +120,8 @@ def _types(text: str) -> list[Type]:
 
 
 def _unquoted(string: str) -> str:
+    """The IR writes a backslash twice, and any unusual byte as a backslash and two hexadecimal digits."""
+
     def unescape(escape: re.Match[bytes]) -> bytes:
         return b"\\" if escape[1] == b"\\" else bytes.fromhex(escape[1].decode())
 
@@ -135,10 +139,11 @@ def _without_names(text: str) -> str:
 
 
 def _attributes(text: str) -> dict[str, str]:
-    return {
-        match[1]: _unquoted(text[match.start(2) : match.end(2)]) if match[2] else match[3] or match[4] or ""
-        for match in _ATTRIBUTE.finditer(_without_names(text))
-    }
+    attributes = {}
+    for match in _ATTRIBUTE.finditer(_without_names(text)):
+        name, masked_string, items, word = match.groups()
+        attributes[name] = _unquoted(text[match.start(2) : match.end(2)]) if masked_string else items or word or ""
+    return attributes
 
 
 def _split_location(line: str) -> tuple[str, str]:
@@ -155,10 +160,10 @@ def _operation(line: str) -> Operation:
     defined, name, text = match.groups()
     results: list[str] = []
     for result in defined.split(", ") if defined else []:
-        stem, _, count = result.partition(":")
+        stem, _, count = result.partition(":")  # %x:2 defines %x#0 and %x#1
         results += [f"{stem}#{index}" for index in range(int(count))] if count else [stem]
     code = _without_strings(text)
-    syntax = re.sub(r"\{[^{}]*\}", "", _without_names(text))
+    syntax = re.sub(r"\{[^{}]*\}", "", _without_names(text))  # nor the attributes in braces
     string, symbol = _STRING.search(text), _SYMBOL.search(code)
     return Operation(
         name=name,
@@ -175,50 +180,20 @@ def _operation(line: str) -> Operation:
     )
 
 
-def _mark_dead_values(region: Region) -> None:
-    """Lets the machine drop each tensor after its last use, which keeps a batch of programs in the cache."""
-    for block in region.values():
-        others = {label: other for label, other in region.items() if other is not block}
-        live = {name for operation in walk(others) for name in operation.operands}
-        local = {name for operation in block.operations for name in operation.results}
-        for operation in reversed(block.operations):
-            used = set(operation.operands)
-            for inner in operation.regions:
-                _mark_dead_values(inner)
-                used.update(name for nested in walk(inner) for name in nested.operands)
-            operation.dead = list((used & local) - live)
-            live |= used
-
-
-def _contract(block: Block) -> None:
-    """Turns `x * y + z` into one fused multiply-add, as the GPU's compiler does."""
-    products = {op.results[0]: op for op in block.operations if op.name == "arith.mulf"}
-    for op in block.operations:
-        if op.name in ("arith.addf", "arith.subf"):
-            left, right = op.operands
-            subtracts = op.name == "arith.subf"
-            if left in products:
-                op.name, op.operands = "fused.sub" if subtracts else "math.fma", [*products[left].operands, right]
-            elif right in products:
-                op.name, op.operands = "fused.negated" if subtracts else "math.fma", [*products[right].operands, left]
-        for region in op.regions:
-            for inner in region.values():
-                _contract(inner)
-
-
 def _parse_regions(lines: Iterator[str], owner: Operation) -> None:
     """Reads the lines after an opening brace, up to the brace that closes the operation."""
-    region: Region = {"": (block := Block())}
+    block = Block()
+    region: Region = {"": block}  # the entry needs no label
     owner.regions.append(region)
     for full_line in lines:
         line, location = _split_location(full_line)
-        if line.startswith("^"):
+        if line.startswith("^"):  # a label starts a block
             if not block.operations and "" in region:
                 del region[""]
             block = Block(re.findall(r"(%[\w.$-]+):", _without_strings(full_line)))
             region[re.split(r"[(:]", line)[0]] = block
         elif line.startswith("}"):
-            if line.endswith("{"):
+            if line.endswith("{"):  # its next region, as in `} else {`
                 _parse_regions(lines, owner)
             else:
                 owner.types, owner.location = owner.types or _types(line), location
@@ -231,21 +206,20 @@ def _parse_regions(lines: Iterator[str], owner: Operation) -> None:
                 _parse_regions(lines, operation)
 
 
-def parse(text: str, contract: bool = False) -> Module:
-    module = Module("", [], {}, dict(re.findall(r"(?m)^(#loc\d*) = loc(.*)$", text)))
+def parse(text: str) -> Module:
+    locations = dict(re.findall(r"(?m)^(#loc\d*) = loc(.*)$", text))
+    module = Module(kernel="", parameter_types=[], functions={}, locations=locations)
     lines = (line.strip() for line in text.splitlines())
     for line in lines:
         if header := re.match(r'tt\.func (\w+) @("[^"]*"|[^(]+)\((.*)', line):
-            parameters = re.findall(r"(%[\w.$-]+): (\S+)", _without_strings(header[3]))
-            function = Operation("tt.func", [], [], "", [])
+            visibility, name, signature = header.groups()
+            parameters = re.findall(r"(%[\w.$-]+): (\S+)", _without_strings(signature))
+            function = Operation(name="tt.func", results=[], operands=[], text="", types=[])
             _parse_regions(lines, function)
-            body = module.functions[header[2]] = function.regions[0]
-            entry(body).parameters = [name for name, _ in parameters]
-            if header[1] == "public":
+            body = module.functions[name] = function.regions[0]
+            entry(body).parameters = [value for value, _ in parameters]
+            if visibility == "public":
+                module.kernel = name
                 # A tensor descriptor's type may hold no element type that is spelled on its own.
-                kinds = [next(iter(_types(kind)), Type(kind)) for _, kind in parameters]
-                module.kernel, module.parameter_types = header[2], kinds
-            for block in body.values() if contract else ():
-                _contract(block)
-            _mark_dead_values(body)
+                module.parameter_types = [next(iter(_types(kind)), Type(kind)) for _, kind in parameters]
     return module

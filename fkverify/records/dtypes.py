@@ -19,6 +19,8 @@ class Format:
     bits: int
     is_float: bool = True
     spellings: tuple[str, ...] = ()  # what people also type
+    is_emulated: bool = True
+    saturates: bool = False  # whether a GPU converts what is too large to the largest finite value
 
     @property
     def is_quantised(self) -> bool:
@@ -33,11 +35,11 @@ FORMATS = {
         Format("fp32", "float32", "f32", bits=32, spellings=("f32", "float")),
         Format("bf16", "bfloat16", "bf16", bits=16),
         Format("fp16", "float16", "f16", bits=16, spellings=("f16", "half")),
-        Format("float8_e4m3fn", "float8_e4m3fn", "f8E4M3FN", bits=8),
-        Format("float8_e4m3fnuz", "float8_e4m3fnuz", "f8E4M3FNUZ", bits=8),
-        Format("float8_e5m2", "float8_e5m2", "f8E5M2", bits=8),
-        Format("float8_e5m2fnuz", "float8_e5m2fnuz", "f8E5M2FNUZ", bits=8),
-        Format("float8_e8m0fnu", "float8_e8m0fnu", "f8E8M0FNU", bits=8),
+        Format("float8_e4m3fn", "float8_e4m3fn", "f8E4M3FN", bits=8, saturates=True),
+        Format("float8_e4m3fnuz", "float8_e4m3fnuz", "f8E4M3FNUZ", bits=8, is_emulated=False),
+        Format("float8_e5m2", "float8_e5m2", "f8E5M2", bits=8, saturates=True),
+        Format("float8_e5m2fnuz", "float8_e5m2fnuz", "f8E5M2FNUZ", bits=8, is_emulated=False),
+        Format("float8_e8m0fnu", "float8_e8m0fnu", "f8E8M0FNU", bits=8, is_emulated=False),
         Format("int64", "int64", "i64", bits=64, is_float=False),
         Format("int32", "int32", "i32", bits=32, is_float=False),
         Format("int16", "int16", "i16", bits=16, is_float=False),
