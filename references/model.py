@@ -1,7 +1,9 @@
 """What every reference shares: the result type, and the kinds of arithmetic whose roundings a scale counts.
 
 A scale is the first-order sum, over the roundings of the op's plain formula, of each one's effect on the element, in
-units of u = 2**-24. An approximate instruction counts as several roundings.
+units of u = 2**-24. An approximate instruction counts as several roundings. So in the references a bare number in
+a scale is a count of fp32 roundings, each worth at most 1 u, and a number times `arithmetic.step` is a count of
+roundings to the storage dtype. The final rounding is the budget's `max_ulp`, and no scale needs to count it.
 """
 
 from __future__ import annotations
@@ -14,12 +16,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-U = 2.0**-24
+U = 2.0**-24  # the largest relative error of one rounding to fp32
 
+# The relative errors of approximate instructions, in u.
 EXP = 2.5  # ex2.approx: at most 1.46e-7 over all inputs
 EXP_ARGUMENT = 1.25  # rounding x * log2(e), and the constant's own 0.22; each is multiplied by |x|
 DIVISION = 4.0  # div.full: 2 ULP
 TANH = 193.0  # tanh.approx: under 1.15e-5 over all inputs
+SIGMOID = EXP + 1 + DIVISION  # 1 / (1 + exp(-x)): the exponential, the sum and the division
+
+# exp(-x) is 0 in float64 well before this. A scale caps |x| here, so that a mask's error is 0 and not 0 * inf.
+FAR_EXPONENT = 1e3
+# exp(x) and exp(-x) are normal float64 numbers up to here.
+SAFE_EXPONENT = 700
+
+_FP32_SMALLEST_NORMAL = 2.0**-126  # a GPU may flush anything below it to zero
+_ROUNDINGS_BELOW_OVERFLOW = 4  # a margin, in eps: a step this near the largest number may be rounded past it
+# Elements in a chunk: a GPU needs large launches, and a CPU needs float64 temporaries that fit its cache.
+_GPU_CHUNK, _CPU_CHUNK = 1 << 22, 1 << 17
 
 Index = tuple[slice, ...]
 
@@ -37,7 +51,7 @@ class Exact(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Part of one output: references work in chunks, so that a check needs little memory."""
+    """The exact values of `output[where]`. References work in chunks, so that a check needs little memory."""
 
     output: str
     where: Index
@@ -45,7 +59,7 @@ class Piece(NamedTuple):
 
 
 class Wrong(NamedTuple):
-    """What a reference says of an output that is a choice and not a number."""
+    """A reference's objection to an output that is a choice and not a number, such as the indices of experts."""
 
     output: str
     message: str
@@ -77,22 +91,23 @@ class Arithmetic:
     stores_steps: bool = field(init=False)
     splits_weight: bool = field(init=False)
     tensor_cores: bool = field(init=False)  # whether products of the storage dtype may be summed on one
-    step: float = field(init=False)  # one rounding between steps, in u
+    step: float = field(init=False)  # one rounding to the storage dtype, in u; 0 unless `stores_steps`
     smallest_normal: float = field(init=False)  # of a step
     ceiling: float = field(init=False)  # a step past this may overflow
-    floor: float = field(init=False)  # what a step loses by underflow, in u
+    floor: float = field(init=False)  # what a step loses by underflow, in u; 0 unless `plain`
 
     def __post_init__(self) -> None:
         kind = KINDS[self.name]
         step_format = torch.finfo(self.storage if kind.stores_steps else torch.float32)
-        flushed, rounded_to_subnormal = 2.0**-126, step_format.tiny * step_format.eps / 2
+        rounded_to_subnormal = step_format.tiny * step_format.eps / 2  # half of the smallest subnormal
+        # The class is frozen, so its derived fields cannot be assigned.
         vars(self).update(
             kind._asdict(),
             tensor_cores=self.storage in _TENSOR_CORE_DTYPES,
             step=step_format.eps / 2 / U if kind.stores_steps else 0.0,
             smallest_normal=step_format.tiny,
-            ceiling=step_format.max * (1 - 4 * step_format.eps),  # a few roundings may yet carry it over
-            floor=max(flushed, rounded_to_subnormal) / U if kind.plain else 0.0,
+            ceiling=step_format.max * (1 - _ROUNDINGS_BELOW_OVERFLOW * step_format.eps),
+            floor=max(_FP32_SMALLEST_NORMAL, rounded_to_subnormal) / U if kind.plain else 0.0,
         )
 
     def product_range(self, *factors: Tensor | float) -> Tensor | float:
@@ -100,7 +115,9 @@ class Arithmetic:
         if not self.plain:
             return 0.0
         sizes = [torch.as_tensor(factor, dtype=torch.float64).abs() for factor in factors]
-        large, small = math.prod(size.clamp_min(1) for size in sizes), math.prod(size.clamp_max(1) for size in sizes)
+        # The largest and the smallest partial product that any order can reach.
+        large = math.prod(size.clamp_min(1) for size in sizes)
+        small = math.prod(size.clamp_max(1) for size in sizes)
         assert isinstance(large, Tensor) and isinstance(small, Tensor)
         lost = torch.where(small < self.smallest_normal, self.floor * large, 0.0)
         return torch.where(large > self.ceiling, math.inf, lost)
@@ -111,7 +128,8 @@ class Arithmetic:
         Roundings in a chain of n grow as sqrt(n) when they are independent. Equal terms round the same way and
         reach n / 4, which this covers for up to 256 terms in one chain and for 65536 in 32 chains.
         """
-        return 2 + 2 * math.sqrt(terms) + terms / 512
+        margin, independent, one_way = 2, 2 * math.sqrt(terms), terms / 512
+        return margin + independent + one_way
 
 
 FP32 = Arithmetic()
@@ -119,7 +137,7 @@ FP32 = Arithmetic()
 
 def chunks(shape: Sequence[int], device: torch.device, whole: int = 0) -> Iterator[Index]:
     """Cuts a shape into blocks, leaving its last `whole` dimensions uncut. An empty shape gives one block."""
-    limit = 1 << 22 if device.type == "cuda" else 1 << 17  # a GPU needs large launches, a CPU its cache
+    limit = _GPU_CHUNK if device.type == "cuda" else _CPU_CHUNK
     if len(shape) <= whole or math.prod(shape) <= limit:
         yield ()
         return

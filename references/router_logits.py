@@ -12,14 +12,16 @@ from fkverify.references.model import FP32, Arithmetic, Exact, Piece
 
 
 def _product(name: str, a: Tensor, b: Tensor, arithmetic: Arithmetic) -> Iterator[Piece]:
+    """The output `name`, which is `a @ b.T`."""
     for where in products.row_chunks(len(a), *b.shape, device=a.device):
         sums = products.sums(a[where], b)
+        # The weight is fp32, so only steps that are stored in 16 bits can leave the whole sum to a tensor core.
         scale = sums.scale(arithmetic, tensor_core=arithmetic.stores_steps and arithmetic.tensor_cores)
         if arithmetic.splits_weight:
             scale += sums.split_weight_scale()
-        if arithmetic.step:  # both factors and the result may be stored
+        if arithmetic.stores_steps:  # each term's 2 factors are rounded to the storage dtype, and so is the result
             scale += arithmetic.step * (2 * sums.rounded_terms() + sums.value.abs())
-        yield Piece(name, where, Exact(sums.value, scale, sums.value))
+        yield Piece(name, where, Exact(sums.value, scale, against=sums.value))
 
 
 def evaluate(
@@ -35,7 +37,7 @@ def evaluate(
 def twin(
     hidden: list[list[float]], weight: list[list[float]], d_logits: list[list[float]]
 ) -> dict[str, list[mpmath.mpf]]:
-    """Flat. The logits are linear, so each gradient is the loss at a unit matrix."""
+    """Each result as a flat list. The logits are linear, so each gradient is the loss at a unit matrix."""
 
     def loss(x: list[list[float]], w: list[list[float]]) -> mpmath.mpf:
         return mpmath.fsum(mpmath.fdot(*rows) for rows in zip(products.twin(x, w), d_logits, strict=True))
@@ -44,9 +46,9 @@ def twin(
         rows, columns = range(len(like)), range(len(like[0]))
         return ([[float((r, c) == (i, j)) for c in columns] for r in rows] for i in rows for j in columns)
 
-    with mpmath.workprec(800):
+    with mpmath.workprec(800):  # bits: products of fp32 numbers span 554 binades, so no sum rounds
         return {
-            "logits": [each for row in products.twin(hidden, weight) for each in row],
+            "logits": [logit for row in products.twin(hidden, weight) for logit in row],
             "d_hidden": [loss(unit, weight) for unit in units(hidden)],
             "d_weight": [loss(hidden, unit) for unit in units(weight)],
         }

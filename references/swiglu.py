@@ -9,51 +9,83 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fkverify.references.model import DIVISION, EXP, EXP_ARGUMENT, FP32, Arithmetic, Exact, Piece, U, chunks
+from fkverify.references.model import (
+    EXP,
+    EXP_ARGUMENT,
+    FP32,
+    SAFE_EXPONENT,
+    SIGMOID,
+    Arithmetic,
+    Exact,
+    Piece,
+    U,
+    chunks,
+)
 
-_SIGMOID = EXP + 1 + DIVISION
+_MULTIPLIER = 2  # roundings: the multiplier's own to fp32, and its product's
+_PRODUCTS = 3  # roundings: of x * s, and of the products with `up` and with one more factor, such as `d_out`
+_BRACKET = 3  # roundings in 1 + x * (1 - s): the difference, the product and the sum
+_NEAR_THE_ROOT = (-2, -0.5)  # of silu'. Here 1 + x is exact, by Sterbenz's lemma.
+_EXP_AT_THE_ROOT = EXP + 0.5  # with a margin for what compensation leaves of its argument's error
+_ANY_FINITE = 1e300  # past every product of an fp32 gate and multiplier
 
 
 class _Silu:
+    """x, s = sigmoid(x) and 1 - s for part of `gate`, with the errors that the output and its gradients share."""
+
     def __init__(self, gate: Tensor, gate_multiplier: float, down_multiplier: float, arithmetic: Arithmetic) -> None:
-        self.gate, self.multipliers, self.arithmetic = gate.double(), (gate_multiplier, down_multiplier), arithmetic
+        self.gate, self.arithmetic = gate.double(), arithmetic
+        self.down_multiplier, self.multipliers = down_multiplier, (gate_multiplier, down_multiplier)
         self.x = self.gate * gate_multiplier
-        # Past 700, exp(-|x|) times any product of fp32 factors is 0 in every dtype.
-        self.near = self.x.clamp(-700, 700)
-        self.s, self.rest = torch.sigmoid(self.near), torch.sigmoid(-self.near)
+        # Further out, exp(-|x|) times any product of fp32 factors is 0 in every dtype.
+        self.clamped_x = self.x.clamp(-SAFE_EXPONENT, SAFE_EXPONENT)
+        self.s, self.one_minus_s = torch.sigmoid(self.clamped_x), torch.sigmoid(-self.clamped_x)
 
-        # A multiplier is rounded to fp32 and so is its product; the gate's also moves the sigmoid's argument.
-        scaled = sum(multiplier != 1 for multiplier in self.multipliers)
-        self.argument = (2 + arithmetic.step) * (gate_multiplier != 1) + EXP_ARGUMENT * arithmetic.plain
-        self.roundings = 2 * scaled + (_SIGMOID + 3) * arithmetic.plain + (1 + scaled) * arithmetic.step
+        # The relative error of x as the sigmoid's exponential sees it.
+        of_scaling = (_MULTIPLIER + arithmetic.step) * (gate_multiplier != 1)
+        self.argument_error = of_scaling + EXP_ARGUMENT * arithmetic.plain
 
-    def _exact(self, value: Tensor, scale: Tensor, *others: Tensor) -> Exact:
+        # The relative error of a result from all else. A multiplier of 1 costs nothing.
+        multiplications = sum(multiplier != 1 for multiplier in self.multipliers)
+        stored_steps = 1 + multiplications  # silu(x), and one more tensor for each multiplier
+        self.roundings = (
+            _MULTIPLIER * multiplications + (SIGMOID + _PRODUCTS) * arithmetic.plain + stored_steps * arithmetic.step
+        )
+
+    def _exact(self, value: Tensor, scale: Tensor, *factors: Tensor) -> Exact:
         """With an infinite input, limits and IEEE arithmetic disagree (torch's silu(-inf) is NaN): either will do."""
-        waived = self.x.abs() > (self.arithmetic.ceiling if self.arithmetic.plain else 1e300)
-        for other in others:
-            waived = waived | other.isinf()
-        return Exact(value, scale.masked_fill(waived, math.inf), self.x)
+        waived = self.x.abs() > (self.arithmetic.ceiling if self.arithmetic.plain else _ANY_FINITE)
+        for factor in factors:
+            waived = waived | factor.isinf()
+        return Exact(value, scale.masked_fill(waived, math.inf), against=self.x)
 
     def times(self, other: Tensor) -> Exact:
         """silu(x) * other * down_multiplier: the output, and the gradient of `up`."""
         silu = torch.where(self.x == -math.inf, 0.0, self.x * self.s)
-        value = silu * other * self.multipliers[1]
-        scale = value.abs() * (self.roundings + self.argument * self.near.abs() * self.rest)
+        value = silu * other * self.down_multiplier
+        # A relative error in x is |x| * (1 - s) times as large in s.
+        from_argument = self.argument_error * self.clamped_x.abs() * self.one_minus_s
+        scale = value.abs() * (self.roundings + from_argument)
         scale += self.arithmetic.product_range(self.gate, self.s, other, *self.multipliers)
         return self._exact(value, scale, other)
 
     def d_gate(self, up: Tensor, d_out: Tensor) -> Exact:
-        """silu'(x) = s * (1 + x * (1 - s)), whose two terms cancel at x = -1.278."""
-        x, size, s, rest = self.near, self.near.abs(), self.s, self.rest
+        """silu'(x) = s * (1 + x * (1 - s)). The two terms in the bracket cancel at x = -1.278."""
+        x, size, s, one_minus_s = self.clamped_x, self.clamped_x.abs(), self.s, self.one_minus_s
         outer = up * d_out * math.prod(self.multipliers)
-        terms = 1 + size * rest
-        error = self.roundings * terms + self.argument * size * rest * (2 + size * (rest - s).abs())
-        if self.arithmetic.plain:  # 1 - s inherits the error of s, until s rounds to 1
-            error += 3 * terms + size * torch.minimum(_SIGMOID * s, rest / U)
-        else:  # in (1 + x + exp(x)) * (1 - s), 1 + x is exact near the root and only the exponential's error is left
-            error += (EXP + 0.5) * s * ((x > -2) & (x < -0.5))
+
+        # `error` is absolute, of the bracket. Roundings are relative to the size of its terms, not to their sum.
+        terms = 1 + size * one_minus_s
+        # An error in x moves silu' by silu''(x) = s * (1 - s) * (2 + x * (1 - 2 * s)).
+        from_argument = self.argument_error * size * one_minus_s * (2 + size * (one_minus_s - s).abs())
+        error = self.roundings * terms + from_argument
+        if self.arithmetic.plain:  # 1 - s inherits the error of s, until s rounds to 1 and all of 1 - s is lost
+            error += _BRACKET * terms + size * torch.minimum(SIGMOID * s, one_minus_s / U)
+        else:  # the bracket is (1 + x + exp(x)) * (1 - s), in which only the exponential's error is left to cancel
+            low, high = _NEAR_THE_ROOT
+            error += _EXP_AT_THE_ROOT * s * ((x > low) & (x < high))
         scale = outer.abs() * s * error + self.arithmetic.product_range(s, terms, up, d_out, *self.multipliers)
-        return self._exact(outer * s * (1 + x * rest), scale, up, d_out)
+        return self._exact(outer * s * (1 + x * one_minus_s), scale, up, d_out)
 
 
 def evaluate(
@@ -84,7 +116,7 @@ def twin(
         x = g * gate_multiplier
         return x / (1 + mpmath.exp(-x)) * u * down_multiplier
 
-    with mpmath.workprec(400):
+    with mpmath.workprec(400):  # bits: a wide margin over float64's 53, for what cancels
         point = mpmath.mpf(gate), mpmath.mpf(up)
         return {
             "out": out(*point),

@@ -1,4 +1,7 @@
-"""Values that hurt, for any op. They use NumPy's frozen `RandomState` stream, so a seed means the same everywhere."""
+"""Regimes: named kinds of values that hurt, for any op.
+
+They use NumPy's frozen `RandomState` stream, so a seed means the same everywhere.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +26,32 @@ def spread(rng: np.random.RandomState, shape: Shape, low: float, high: float) ->
 
 
 def sprinkle(rng: np.random.RandomState, values: Array, specials: Sequence[float], share: float) -> Array:
+    """Replaces about that share of the values, each by one of `specials`."""
     return np.where(rng.uniform(size=np.shape(values)) < share, rng.choice(specials, np.shape(values)), values)
 
 
+# `info` describes the tensor's dtype: `info.tiny * info.eps` is its smallest subnormal.
 COMMON: dict[str, Regime] = {
     "ones": lambda rng, shape, info: np.ones(shape),
     "normal": lambda rng, shape, info: rng.standard_normal(shape),
+    # Equal values, both zeros, and products and sums that are exact.
     "ties": lambda rng, shape, info: rng.choice([0.0, -0.0, 1.0, -1.0, 2.0, 0.5], shape),
+    # Most are past 89 in size, where an fp32 `exp` overflows, and some products are past fp16's range.
     "large": lambda rng, shape, info: 200 * rng.standard_normal(shape),
+    # Normal numbers, so near 0 that `exp(x) - 1` and its like cancel.
     "tiny": lambda rng, shape, info: spread(rng, shape, info.tiny, 2.0**-10),
     "subnormal": lambda rng, shape, info: spread(rng, shape, info.tiny * info.eps, info.tiny * 2),
     "whole range": lambda rng, shape, info: spread(rng, shape, info.tiny * info.eps, info.max),
     "not finite": lambda rng, shape, info: sprinkle(rng, rng.standard_normal(shape), [np.nan, np.inf, -np.inf], 0.1),
+    # Upstream gradients as mixed-precision training scales them, up to fp16's last power of two.
     "loss scale": lambda rng, shape, info: rng.uniform(0.5, 1, shape) * 2.0**15,
     "loss scale to 256": lambda rng, shape, info: rng.uniform(0.5, 1, shape) * 256,
+    # As from a mean over 4096 tokens. Products with these are subnormal in fp16.
     "small": lambda rng, shape, info: rng.standard_normal(shape) * 2.0**-12,
+    # As from a mask on the loss.
     "with zeros": lambda rng, shape, info: sprinkle(rng, rng.standard_normal(shape), [0.0], 0.5),
 }
+# The regimes of upstream gradients, and stand-ins for one that is past what a budget can judge.
 UPSTREAM = ("ones", "normal", "loss scale", "small", "with zeros")
 MILDER_UPSTREAM = {"loss scale": ("loss scale to 256",)}
 

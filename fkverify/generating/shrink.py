@@ -22,32 +22,37 @@ def _typical(axis: Axis) -> object:
 
 
 def shrink(space: Space, choice: Choice, fails: Callable[[Choice], bool]) -> Choice:
+    """The simplest choice that was found to fail still."""
     if choice.extent is Extent.SAMPLE and fails(capped := replace(choice, extent=Extent.CAPPED)):
         choice = capped
-    sizes_too = choice.extent is not Extent.SAMPLE  # RMS error and bias need the whole sample
 
     def attempt(name: str, value: object) -> bool:
+        """Keeps the value if the case still fails with it. Says whether the choice now has it."""
         nonlocal choice
         if choice[name] != value and fails(choice | {name: value}):
             choice = choice | {name: value}
         return bool(choice[name] == value)
 
-    def simplify() -> None:
+    def simplify_all_but_sizes() -> None:
         for name, axis in space.axes.items():
             if axis.kind != "size" and not attempt(name, axis.values[0]):
                 attempt(name, _typical(axis))
 
-    simplify()
-    for name, axis in space.axes.items():
-        if axis.kind == "size" and sizes_too:
-            smaller = [value for value in axis.values if 0 < value < choice[name]]
-            if any(attempt(name, value) for value in smaller[:_TRIED_FIRST]):
-                continue
-            smaller = smaller[_TRIED_FIRST:]
-            while smaller:
-                middle = len(smaller) // 2
-                smaller = smaller[:middle] if attempt(name, smaller[middle]) else smaller[middle + 1 :]
-    simplify()
+    def shrink_size(name: str, axis: Axis) -> None:
+        smaller = [size for size in axis.values if 0 < size < choice[name]]  # an empty tensor is another kind of case
+        if any(attempt(name, size) for size in smaller[:_TRIED_FIRST]):
+            return
+        smaller = smaller[_TRIED_FIRST:]
+        while smaller:
+            middle = len(smaller) // 2
+            smaller = smaller[:middle] if attempt(name, smaller[middle]) else smaller[middle + 1 :]
+
+    simplify_all_but_sizes()
+    if choice.extent is not Extent.SAMPLE:  # RMS error and bias need the whole sample
+        for name, axis in space.axes.items():
+            if axis.kind == "size":
+                shrink_size(name, axis)
+    simplify_all_but_sizes()  # what the large case needed, the small one may not
     return choice
 
 
@@ -63,10 +68,11 @@ def needs(space: Space, choice: Choice) -> Pins:
 def contains(space: Space, choice: Choice, smallest: Choice, any_size: bool = False) -> bool:
     """Whether a choice has all that made `smallest` fail, so that its own failure is likely the same one."""
     for name, axis in space.axes.items():
-        mine, needed = choice[name], smallest[name]
+        value, needed, simplest = choice[name], smallest[name], axis.values[0]
         if axis.kind == "size":
-            if (mine < needed and not any_size) or (needed == 0) != (mine == 0):
-                return False
-        elif needed not in (axis.values[0], mine) and (needed != _typical(axis) or mine == axis.values[0]):
+            has_it = (any_size or value >= needed) and (needed == 0) == (value == 0)
+        else:
+            has_it = needed in (simplest, value) or (needed == _typical(axis) and value != simplest)
+        if not has_it:
             return False
     return True

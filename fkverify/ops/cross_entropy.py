@@ -19,19 +19,28 @@ from fkverify.records.dtypes import torch_dtype
 from fkverify.references import cross_entropy as reference
 from fkverify.references.model import Piece
 
+# Counts of classes at and beside the powers of two that tiles have, and some primes between them.
 _EDGES = (1, 2, 3, 7, 8, 17, 61, 128, 129, 257, 1000, 1024, 2048, 2049, 4099, 8192, 16385, 32770)
+# Those of Llama 2, GPT-2, Llama 3, Qwen 2 and Gemma 3.
 _VOCABULARIES = (32000, 50257, 128256, 151936, 262144)
+# How far the target's logit leads. The loss is then subnormal in fp16; lost beside 1 in fp32; near or below fp32's
+# smallest numbers.
 _MARGINS = {"confident": (11.5, 12.5), "very confident": (17, 45), "certain": (80, 110)}
+# What is added to a whole row. In fp32, lse - x then loses some digits; all of them; and lse**2 may overflow.
 _OFFSETS = {"offset": (500.0, 6e4), "far offset": (6e7, 2e8), "huge offset": (1e12, 1e37)}
 _VALUES = (
     *("normal", "zeros", "ties", *_MARGINS, "confidently wrong", *_OFFSETS, "rising", "large", "tiny", "subnormal"),
     *("masked", "masked start", "masked end", "masked with the lowest", "whole range", "a NaN"),
 )
 _FLOAT_OPTIONS = ("label_smoothing", "softcap", "lse_square_scale")
+_LN_2 = 0.7  # roughly: from a count of bits to a natural logarithm
+_SPREAD = 3  # the deviation of ordinary logits
+_MASKED_SHARE = 0.7  # of the classes other than the target
 
 
 def _draft(choice: Choice, dtype: str, most: int) -> Draft:
-    classes, (ignore_index, ignored) = choice["classes"], choice["ignore_index"]
+    classes = choice["classes"]
+    ignore_index, ignored = choice["ignore_index"]  # the option, and which rows have it for their target
     rows = min(choice["rows"], max(1, most // classes))
     tensors = {
         "logits": Recipe.of([rows, classes], dtype, choice["values"]),
@@ -40,33 +49,33 @@ def _draft(choice: Choice, dtype: str, most: int) -> Draft:
     if choice["weight"]:
         tensors["weight"] = Recipe.of([classes], dtype, choice["weight"])
     options = {"ignore_index": ignore_index, **{name: choice[name] for name in ("reduction", *_FLOAT_OPTIONS)}}
-    return Draft(tensors, {"loss": [rows] if choice["reduction"] == "none" else []}, options)
+    return Draft(tensors=tensors, outputs={"loss": [rows] if choice["reduction"] == "none" else []}, options=options)
 
 
 def _logits(regime: str, rng: np.random.RandomState, target: Array, classes: int, dtype: str) -> Array:
     rows, info = len(target), torch.finfo(torch_dtype(dtype))
-    logits, column = 3 * rng.standard_normal((rows, classes)), np.arange(classes)
+    logits, column = _SPREAD * rng.standard_normal((rows, classes)), np.arange(classes)
     is_target = column == target[:, None]
     if regime in _MARGINS:  # over the others together, so that the loss is about exp(-margin) at any vocabulary
-        rivals = logits / 3
-        return np.where(is_target, rng.uniform(*_MARGINS[regime], (rows, 1)) + 0.7 * (classes - 1).bit_length(), rivals)
-    if regime in _OFFSETS:  # fp16 stops short of the larger ones
-        low, high = (min(bound, info.max * share) for bound, share in zip(_OFFSETS[regime], (0.4, 0.9), strict=True))
-        return logits + regimes.spread(rng, (rows, 1), low, high)
+        rivals, log_of_rivals = logits / _SPREAD, _LN_2 * (classes - 1).bit_length()
+        return np.where(is_target, rng.uniform(*_MARGINS[regime], (rows, 1)) + log_of_rivals, rivals)
+    if regime in _OFFSETS:  # fp16 stops short of the larger ones, and takes the top of its own range
+        low, high = _OFFSETS[regime]
+        return logits + regimes.spread(rng, (rows, 1), min(low, info.max * 0.4), min(high, info.max * 0.9))
     match regime:
         case "normal":
             return logits
         case "zeros":
             return 0 * logits
-        case "confidently wrong":
+        case "confidently wrong":  # the next class leads, often so far that p[target] underflows
             return logits + (column == (target[:, None] + 1) % classes) * rng.uniform(20, 200, (rows, 1))
         case "rising":  # every tile moves the running maximum
             return column * rng.uniform(1, 100, (rows, 1)) / classes
         case "masked":
-            return np.where(is_target, logits, regimes.sprinkle(rng, logits, [-np.inf], 0.7))
+            return np.where(is_target, logits, regimes.sprinkle(rng, logits, [-np.inf], _MASKED_SHARE))
         case "masked with the lowest":
-            return np.where(is_target, logits, regimes.sprinkle(rng, logits, [info.min], 0.7))
-        case "masked start":
+            return np.where(is_target, logits, regimes.sprinkle(rng, logits, [info.min], _MASKED_SHARE))
+        case "masked start":  # whole tiles of -inf come before the first number
             return np.where(column < classes - 2, -np.inf, logits)
         case "masked end":
             return np.where(column >= 2, -np.inf, logits)
@@ -77,19 +86,21 @@ def _logits(regime: str, rng: np.random.RandomState, target: Array, classes: int
 
 
 def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
-    (rows, classes), regime = case.tensors["logits"].shape, case.tensors["logits"].values
-    position, _, ignored = case.tensors["target"].values.partition(", ")
-    position = {"masked start": "last", "masked end": "first"}.get(regime, position)
-    target = {"first": np.zeros(rows, int), "last": np.full(rows, classes - 1)}.get(
-        position, rng.randint(0, classes, rows)
-    )
+    rows, classes = case.tensors["logits"].shape
+    regime = case.tensors["logits"].values
+    position, _, ignored = case.tensors["target"].values.partition(", ")  # as `_draft` joined them
+    position = {"masked start": "last", "masked end": "first"}.get(regime, position)  # a class that is not masked
+    target = rng.randint(0, classes, rows)  # drawn in every case, so that the logits do not depend on the position
+    if position in ("first", "last"):
+        target = np.full(rows, 0 if position == "first" else classes - 1)
     values = {"logits": _logits(regime, rng, target, classes, case.dtype), "target": target}
     if ignored:
         skipped = np.arange(rows) % 3 == 1 if ignored == "some ignored" else True
         values["target"] = np.where(skipped, case.options["ignore_index"], target)
     if "weight" in case.tensors:
         share_of_zeros = 0.3 if case.tensors["weight"].values == "with zeros" else 0
-        values["weight"] = regimes.sprinkle(rng, abs(regimes.spread(rng, (classes,), 0.125, 4)), [0.0], share_of_zeros)
+        positive = abs(regimes.spread(rng, (classes,), low=0.125, high=4))
+        values["weight"] = regimes.sprinkle(rng, positive, [0.0], share_of_zeros)
     return values
 
 
@@ -97,6 +108,7 @@ def _reference(call: Call) -> Iterator[Piece]:
     return reference.evaluate(**call.arguments, d_loss=call.upstream.get("loss"), arithmetic=call.arithmetic)
 
 
+# 1024 losses are the fewest on which RMS error and bias are limited.
 _SAMPLE = {"rows": 1024, "classes": 61, "reduction": "none"}
 _ALL_OPTIONS = {"weight": "positive", "label_smoothing": 0.1, "softcap": 30.0, "lse_square_scale": 1e-4}
 
@@ -133,14 +145,19 @@ OP = Op(
         fill=_fill,
         crossings=[
             {"values": _VALUES[1:], "reduction": ("none",), "classes": (3,)},
+            # Rows of many tiles, over which an online softmax must carry its maximum.
             {
                 "values": ("masked start", "masked end", "rising", "far offset", "zeros"),
                 "classes": (32770,),
                 "rows": (2,),
             },
+            # Each row's share of the mean underflows in fp16.
             {"values": ("confident",), "rows": (256,), "classes": (2,)},
+            # A cap makes -inf finite, whether it is a mask or a kernel's own padding.
             {"softcap": (1.0,), "values": ("zeros", "masked"), "classes": (3,)},
+            # p and the smoothing's share cancel, and a loss scale magnifies what is left.
             {"label_smoothing": (1.0,), "values": ("zeros", "tiny"), "d_loss": ("loss scale",), "reduction": ("sum",)},
+            # Only without a reduction has each row an upstream gradient of its own.
             {"reduction": ("none",), "d_loss": ("with zeros", "loss scale")},
             {"reduction": ("none",), "d_loss layout": ("stepped", "expanded")},
             {"weight": ("positive",), "weight layout": ("stepped", "expanded", "misaligned")},

@@ -23,6 +23,7 @@ _VALUES = (
     *("normal", "ties", "near ties", "zeros", "large", "very negative", "offset", "tiny", "masked"),
     *("whole range", "a NaN", "a NaN row", "not finite"),
 )
+_BIAS_DEVIATIONS = {"small": 0.1, "large": 10}  # scores lie between 0 and 1: one reorders a few, the other decides
 
 
 def _draft(choice: Choice, dtype: str, most: int) -> Draft:
@@ -32,7 +33,7 @@ def _draft(choice: Choice, dtype: str, most: int) -> Draft:
     if choice["bias"]:
         tensors["bias"] = Recipe.of([experts], "fp32", choice["bias"])
     options = {"top_k": top_k, "scoring": choice["scoring"], "renormalize": choice["renormalize"]}
-    return Draft(tensors, {"weights": [tokens, top_k], "indices": [tokens, top_k]}, options)
+    return Draft(tensors=tensors, outputs={"weights": [tokens, top_k], "indices": [tokens, top_k]}, options=options)
 
 
 def _logits(recipe: Recipe, rng: np.random.RandomState) -> Array:
@@ -40,21 +41,18 @@ def _logits(recipe: Recipe, rng: np.random.RandomState) -> Array:
     match recipe.values:
         case "normal":
             return logits
-        case "near ties":
+        case "near ties":  # a row is one value, give or take 3 eps
             return logits[:, :1] * (1 + rng.randint(-3, 4, shape) * torch.finfo(torch_dtype(recipe.dtype)).eps)
         case "zeros":
             return 0 * logits
-        case "very negative":
+        case "very negative":  # sigmoids that are tiny, or underflow
             return logits - rng.uniform(20, 200, (shape[0], 1))
-        case "offset":
+        case "offset":  # far enough for a plain `exp` to overflow, and within fp16's range
             return logits + regimes.spread(rng, (shape[0], 1), 100, 3e4)
-        case "masked":  # some rows have fewer experts left than are asked for
-            return np.where(
-                (rng.uniform(size=shape) < rng.uniform(0.5, 1.2, (shape[0], 1)))
-                & (np.arange(shape[1]) != shape[1] // 2),
-                -np.inf,
-                logits,
-            )
+        case "masked":  # a row's share may pass 1, so some rows have fewer experts left than are asked for
+            masked = rng.uniform(size=shape) < rng.uniform(0.5, 1.2, (shape[0], 1))
+            always_left = np.arange(shape[1]) == shape[1] // 2
+            return np.where(masked & ~always_left, -np.inf, logits)
         case "a NaN":
             logits[:1, rng.randint(shape[1])] = np.nan
             return logits
@@ -67,8 +65,10 @@ def _logits(recipe: Recipe, rng: np.random.RandomState) -> Array:
 def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
     values = {"logits": _logits(case.tensors["logits"], rng)}
     if bias := case.tensors.get("bias"):
-        size = {"small": 0.1, "large": 10}.get(bias.values)
-        values["bias"] = size * rng.standard_normal(bias.shape) if size else rng.choice([0.0, 0.25], bias.shape)
+        if bias.values in _BIAS_DEVIATIONS:
+            values["bias"] = _BIAS_DEVIATIONS[bias.values] * rng.standard_normal(bias.shape)
+        else:  # two values, so that equal logits still tie
+            values["bias"] = rng.choice([0.0, 0.25], bias.shape)
     return values
 
 
@@ -82,7 +82,7 @@ def _reference(call: Call) -> Iterator[Piece | Wrong]:
         )
 
 
-_SAMPLE = {"tokens": 512, "experts": 16, "top_k": 8}
+_SAMPLE = {"tokens": 512, "experts": 16, "top_k": 8}  # 4096 weights
 
 OP = Op(
     meaning=Meaning(
@@ -103,6 +103,7 @@ OP = Op(
     cases=Cases(
         axes={
             "tokens": Axis("size", (1, 0, 2, 7, 33, 129), usual=7, any_size=True),
+            # Those of real models, and one past the powers of two that tiles have.
             "experts": Axis("size", (1, 2, 3, 8, 33, 60, 64, 65, 128, 160, 256, 257, 384, 1025), usual=33),
             "values": Axis("values", _VALUES),
             "top_k": Axis("option", (1, 2, 3, 6, 8, 33), usual=3),

@@ -11,16 +11,22 @@ from fkverify.ops import _matrices
 from fkverify.records.cases import Recipe
 from fkverify.references import router_logits as reference
 
+# A case is cut down to the profile's size, but not below these.
+_FEWEST_EXPERTS = 2
+_FEWEST_TOKENS = 17  # one more than a tensor core's tile has rows
+
 
 def _draft(choice: Choice, dtype: str, most: int) -> Draft:
+    # A product's cost is its multiplications, not its elements. The weight gets a quarter of `most`, and the
+    # multiplications four times `most`, with fewer than 8 experts counted as 8.
     size = choice["hidden size"]
-    experts = min(choice["experts"], max(2, most // max(1, 4 * size)))
-    tokens = min(choice["tokens"], max(17, 4 * most // max(1, size * max(experts, 8))))
+    experts = min(choice["experts"], max(_FEWEST_EXPERTS, most // max(1, 4 * size)))
+    tokens = min(choice["tokens"], max(_FEWEST_TOKENS, 4 * most // max(1, size * max(experts, 8))))
     tensors = {
         "hidden": Recipe.of([tokens, size], dtype, choice["values"]),
         "weight": Recipe.of([experts, size], "fp32", choice["values"]),
     }
-    return Draft(tensors, {"logits": [tokens, experts]}, {})
+    return Draft(tensors=tensors, outputs={"logits": [tokens, experts]}, options={})
 
 
 OP = Op(
@@ -48,7 +54,9 @@ OP = Op(
             "weight": _matrices.weights(case.tensors["weight"], rng),
         },
         crossings=[
+            # 3 tokens stand for decoding, which has a kernel of its own.
             {"values": _matrices.VALUES[1:], "tokens": (3,)},
+            # The longest sums. Terms of one sign show an accumulator that truncates.
             {"values": ("normal", "positive"), "tokens": (1, 16, 17), "hidden size": (6144, 7168)},
             {"tokens": (3,), "hidden size": (7, 1025)},
             {"tokens": (3,), "hidden layout": ("transposed", "sliced")},
@@ -64,20 +72,23 @@ OP = Op(
             {"tokens": 4, "experts": 128, "hidden size": 6144},
             {"tokens": MANY_ROWS, "experts": 8, "hidden size": 8},
         ],
-        gpu_only=[{"tokens": tokens, "experts": 128, "hidden size": 6144} for tokens in (1000, 2100)]
-        + [
-            {"tokens": 16500, "experts": 130, "hidden size": 648, "values": values} for values in ("normal", "positive")
+        gpu_only=[
+            {"tokens": 1000, "experts": 128, "hidden size": 6144},
+            {"tokens": 2100, "experts": 128, "hidden size": 6144},
+            {"tokens": 16500, "experts": 130, "hidden size": 648, "values": "normal"},
+            {"tokens": 16500, "experts": 130, "hidden size": 648, "values": "positive"},
         ],
     ),
     catalogue=Catalogue(
         targets={
-            **{
-                name: f"fkverify.targets.ours:router_{name.replace('-', '_')}"
-                for name in ("triton", "triton-2", "cute", "cute-2")
-            },
+            "triton": "fkverify.targets.ours:router_triton",
+            "triton-2": "fkverify.targets.ours:router_triton_2",
+            "cute": "fkverify.targets.ours:router_cute",
+            "cute-2": "fkverify.targets.ours:router_cute_2",
             "torch": "fkverify.targets.pytorch:router_logits",
             "torch-compile": "fkverify.targets.pytorch:router_logits_compiled",
         },
+        # "-2" holds the weight as two bf16 terms, and the others as three.
         ours=("triton", "triton-2", "cute", "cute-2"),
         cute={
             "cute": "fkverify.targets.ours_cute:router_three_terms",
