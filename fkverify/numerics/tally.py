@@ -122,17 +122,17 @@ class Tally:
         enough = self._row.sampled >= samples.SMALLEST_SAMPLE
         return SampleLimits(self._kept_tolerance, self._row.budget) if enough else None
 
-    @cached_property
-    def _worth(self) -> Worth:
-        return Worth(spoiling.smallest_caught(self._kept_tolerance, self.sample_limits), *self._constants)
-
     def row(self) -> Row:
         """Once all chunks are in."""
+        return self._finished_row
+
+    @cached_property
+    def _finished_row(self) -> Row:
         counts, curve = enumerate(self._counts.tolist(), -ERRORS.last), enumerate(self._curve.tolist(), -INPUTS.last)
         return replace(
             self._row,
             cases=1,
-            worth=self._worth,
+            worth=Worth(spoiling.smallest_caught(self._kept_tolerance, self.sample_limits), *self._constants),
             histogram={str(index): count for index, count in counts if count},
             max_ulp_by_input={str(index): float(f"{value:.4g}") for index, value in curve if value >= 0},
         )

@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from fkverify.errors import CannotVerify
@@ -152,6 +153,11 @@ class Case:
         return replace(self, tensors=tensors, upstream=upstream)
 
     def digest(self) -> int:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> int:
+        """Kept, since a check asks a dozen times for each case."""
         fields = codec.encode(self)
         counted = {name: value for name, value in fields.items() if name in _ALWAYS_DIGESTED or value is not None}
         return int(hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:12], 16)
