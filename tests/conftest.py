@@ -1,3 +1,5 @@
+import gc
+import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -5,11 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
+import fkverify
 from fkverify import cli, ops, targets
 from fkverify.checking.judge import Judge
 from fkverify.generating.space import Space
 from fkverify.records import budgets, profiles
+from fkverify.records.results import DIGEST_RANGE
 from fkverify.running import devices
+
+# The collector would spend a tenth of the time walking torch's objects. On a GPU, garbage may hold scarce memory.
+if not torch.cuda.is_available():
+    gc.set_threshold(20_000)
 
 
 def _has_hopper_and_cute():
@@ -22,6 +30,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("hopper") and not _has_hopper_and_cute():
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU and CuTe DSL"))
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        (program,) = marker.args
+        if not shutil.which(program):
+            if os.environ.get("CI") == "true":
+                pytest.fail(f"needs {program}, which CI must install", pytrace=False)
+            pytest.skip(f"needs {program}")
 
 
 @pytest.fixture
@@ -49,6 +66,28 @@ def judged(device):
         return Judge(op, kernel, budgets.load(budget), devices.load())(space.case(space.usual(pins, extent)))
 
     return judge
+
+
+@pytest.fixture
+def checked():
+    """A check that is cut down to one of its own cases: the op's usual one, but for `pins`.
+
+    Unlike `judged`, it shows that the profile has the case, and gives a run with shrunk findings.
+    """
+
+    def check(op, target, pins=None, dtype="bf16", extent=None, profile="quick", **options):
+        declared, where = ops.load(op), devices.load(options.get("device"))
+        with where.active():
+            named = targets.load(declared, target).options
+        space = Space(declared, named, dtype, profiles.load(profile), 0, not where.emulated, dealt_among=(dtype,))
+        cases, wanted = [space.case(choice) for choice in space.choices()], space.case(space.usual(pins, extent))
+        assert wanted in cases, f"{profile} has no case {wanted.describe()}"
+        alone = cases.index(wanted), len(cases)
+        run = fkverify.check(op, target, profile=profile, dtypes=dtype, shard=alone, **options)
+        assert run.checks[0].digest == wanted.digest() % DIGEST_RANGE, "the check has other cases than the op's space"
+        return run
+
+    return check
 
 
 @pytest.fixture

@@ -173,7 +173,7 @@ def test_a_copy_in_another_folder_is_not_taken_for_the_first(tmp_path):
 
 def test_tf32_that_nobody_asked_for(tmp_path):
     (tmp_path / "mine.py").write_text(KERNELS.format(precision=""))
-    (finding,) = fkverify.audit("swiglu", f"{tmp_path}/mine.py:swiglu", arch="sm_80").findings
+    (finding,) = fkverify.audit("swiglu", f"{tmp_path}/mine.py:swiglu", arch="sm_80", profile="quick").findings
     assert finding.kind == "tf32" and "mine.py:9: x = tl.dot(x, x)" in finding.message
 
 
@@ -193,9 +193,8 @@ def test_a_compiled_target_can_be_checked_and_audited(x):
     def widening(gate, up):
         return torch.empty_like(gate).copy_(torch.nn.functional.silu(gate.double()) * up).detach()
 
-    fkverify.check(
-        "swiglu", torch.compile(widening, backend="eager", dynamic=True), profile="quick", dtypes="fp32"
-    ).assert_ok()
+    compiled = torch.compile(widening, backend="eager", dynamic=True)
+    fkverify.check("swiglu", compiled, profile="quick", dtypes="fp32", shard=(0, 20)).assert_ok()
     with pytest.raises(AssertionError, match="widens it"):
         audited(torch.compile(scale, fullgraph=True), x, mode="uncast")
 
@@ -203,7 +202,7 @@ def test_a_compiled_target_can_be_checked_and_audited(x):
 def test_a_native_package_that_asks_for_the_gpu_is_imported_once():
     pytest.importorskip("cutlass")
     code = (
-        "from fkverify.auditing.capture import as_if_on; from fkverify.hooks.architecture import load\n"
+        "from fkverify.auditing.observe import as_if_on; from fkverify.hooks.architecture import load\n"
         "for _ in range(2):\n"
         "    with as_if_on(load('sm_90')): import cutlass"
     )

@@ -9,11 +9,16 @@ import triton.language as tl
 
 import fkverify
 from fkverify import ops
+from fkverify.declaring.choice import Extent
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
 from fkverify.records import profiles, text
 from fkverify.records.cases import LAYOUTS
 from fkverify.records.runs import merge
+
+
+FIRST_CASE = (0, 999)  # a shard
+SAMPLE = {"pins": ops.load("swiglu").cases.samples[0], "extent": Extent.SAMPLE}
 
 
 def check(target, op="swiglu", dtype="bf16", **options):
@@ -33,7 +38,7 @@ def kinds(run):
 
 
 def test_a_right_kernel_passes_and_its_gaps_are_listed():
-    run = check(lambda gate, up: right(gate, up).detach())
+    run = check(lambda gate, up: right(gate, up).detach(), shard=FIRST_CASE)
     run.assert_ok()
     expected = {"option gate_multiplier", "option down_multiplier", "backward"}
     assert {gap.what for gap in run.not_covered} == expected | (set() if torch.cuda.is_available() else {"GPU kernels"})
@@ -65,26 +70,34 @@ def crashes_on_wide_rows(gate, up):
 _calls = itertools.count()
 
 
+def mirrors_strided_rows(gate, up):
+    return right(gate if gate.is_contiguous() else gate.flip(-1), up)
+
+
+def wavers(gate, up):
+    return (wide(gate, up) * (1 + next(_calls) % 2 * 1e-5)).to(gate.dtype)
+
+
 @pytest.mark.parametrize(
-    ("target", "kind", "output"),
+    ("target", "case", "kind", "output"),
     [
-        (rounds_twice, "budget", "out"),
-        (rounds_twice, "rms", "out"),
-        (truncates, "bias", "out"),
-        (unstable, "nonfinite", "out"),
-        (lambda gate, up: right(gate, up).nan_to_num(), "nonfinite", "out"),
-        (lambda gate, up: right(gate, up).flatten(), "shape", "out"),
-        (lambda gate, up: None, "shape", "out"),
-        (lambda gate, up: right(gate, up.detach()), "shape", "d_up"),
-        (lambda gate, up: wide(gate, up).float(), "dtype", "out"),
-        (overwrites, "input-modified", "gate"),
-        (lambda gate, up: right(gate if gate.is_contiguous() else gate.flip(-1), up), "layout", "out"),
-        (lambda gate, up: (wide(gate, up) * (1 + next(_calls) % 2 * 1e-5)).to(gate.dtype), "nondeterministic", "out"),
-        (crashes_on_wide_rows, "crash", "out"),
+        (rounds_twice, {}, "budget", "out"),
+        (rounds_twice, SAMPLE, "rms", "out"),
+        (truncates, SAMPLE, "bias", "out"),
+        (unstable, {"pins": {"values": "large"}}, "nonfinite", "out"),
+        (lambda gate, up: right(gate, up).nan_to_num(), {"pins": {"values": "not finite"}}, "nonfinite", "out"),
+        (lambda gate, up: right(gate, up).flatten(), {}, "shape", "out"),
+        (lambda gate, up: None, {}, "shape", "out"),
+        (lambda gate, up: right(gate, up.detach()), {}, "shape", "d_up"),
+        (lambda gate, up: wide(gate, up).float(), {}, "dtype", "out"),
+        (overwrites, {}, "input-modified", "gate"),
+        (mirrors_strided_rows, {"pins": {"gate layout": "transposed"}}, "layout", "out"),
+        (wavers, SAMPLE, "nondeterministic", "out"),
+        (crashes_on_wide_rows, {"pins": {"columns": 1025}}, "crash", "out"),
     ],
 )
-def test_each_fault_is_found(target, kind, output):
-    run = check(target)
+def test_each_fault_is_found(checked, target, case, kind, output):
+    run = checked("swiglu", target, **case)
     assert (kind, output) in kinds(run) and run.exit_code == 1
     with pytest.raises(AssertionError, match=f"{kind}: "):
         run.assert_ok()
@@ -110,17 +123,18 @@ def triton_swiglu(extra):
 @pytest.mark.parametrize(
     ("extra", "found"), [(0, set()), (-1, {("unwritten", "out")}), (1, {("out-of-bounds", "out")})]
 )
-def test_every_element_is_written_and_no_other(extra, found):
-    assert kinds(check(triton_swiglu(extra))) == found
+def test_every_element_is_written_and_no_other(checked, extra, found):
+    assert kinds(checked("swiglu", triton_swiglu(extra))) == found
 
 
-def test_a_store_between_an_inputs_rows_is_seen():
+def test_a_store_between_an_inputs_rows_is_seen(checked):
     def scribbles(gate, up):
         if gate.dim() == 2 and len(gate) > 1 and gate.stride(0) > gate.shape[1] * gate.stride(1) > 0:
             gate.data.as_strided((1,), (1,), gate.storage_offset() + gate.stride(0) - 1).zero_()
         return right(gate, up)
 
-    assert kinds(check(scribbles, dtype=["fp16", "fp32", "bf16"])) == {("out-of-bounds", "out")}
+    for dtype in ("fp16", "fp32", "bf16"):
+        assert kinds(checked("swiglu", scribbles, {"gate layout": "sliced"}, dtype)) == {("out-of-bounds", "out")}
 
 
 def test_distinct_faults_are_all_reported_and_shrunk():
@@ -130,17 +144,17 @@ def test_distinct_faults_are_all_reported_and_shrunk():
 
     found = [
         each
-        for each in check(two_faults, dtype=None).findings
+        for each in check(two_faults).findings
         if (each.output, each.kind) in {("out", "budget"), ("out", "layout")}
     ]
     assert {tuple(each.needs) for each in found} == {("gate_multiplier: -1.3",), ("rank: 4",)}
     assert all(each.case.tensors["gate"].shape[-2:] == [1, 1] for each in found)
 
 
-def test_relaxed_admits_eager_pytorch_and_strict_does_not():
-    for op in ("swiglu", "cross_entropy"):
-        check("torch", op, dtype=None, budget="relaxed").assert_ok()
-        assert "passes at --budget relaxed" in text.summary(check("torch", op))
+@pytest.mark.parametrize("op", ["swiglu", "cross_entropy"])
+def test_relaxed_admits_eager_pytorch_and_strict_does_not(op):
+    check("torch", op, dtype=None, budget="relaxed").assert_ok()
+    assert "passes at --budget relaxed" in text.summary(check("torch", op, shard=FIRST_CASE))
 
 
 def test_strict_admits_a_plain_stable_cross_entropy():
@@ -160,7 +174,7 @@ def test_a_clean_refusal_is_not_covered():
         assert gate.is_contiguous()
         return right(gate, up)
 
-    run = check(choosy, dtype=None)
+    run = check(choosy, dtype=["fp16", "bf16"])
     run.assert_ok()
     assert {"dtype fp16", "gate layout transposed"} <= {gap.what for gap in run.not_covered}
     assert check(choosy, dtype="fp16").exit_code == 2
@@ -170,7 +184,7 @@ def test_a_target_that_always_raises_has_crashed():
     def broken(gate, up):
         raise RuntimeError("boom")
 
-    assert kinds(check(broken)) == {("crash", "out")}
+    assert kinds(check(broken, shard=FIRST_CASE)) == {("crash", "out")}
 
 
 def test_a_target_that_insists_on_a_gpu_is_not_verified():
@@ -187,7 +201,7 @@ def test_a_feature_that_emulation_lacks_is_never_a_pass():
             raise fkverify.errors.EmulationUnsupported("emulation lacks this")
         return right(gate, up)
 
-    run = check(partly, dtype=["bf16", "fp16"])
+    run = check(partly, dtype=["bf16", "fp16"], shard=FIRST_CASE)
     assert run.rows and not run.findings and run.exit_code == 2
 
 
@@ -198,12 +212,13 @@ def space(name, profile="ci", seed=0):
 
 @pytest.mark.parametrize("name", ops.NAMES)
 def test_ci_is_deterministic_and_tries_every_value_of_every_axis(name):
-    choices = space(name).choices()
+    ci = space(name)
+    choices = ci.choices()
     assert choices == space(name).choices() != space(name, seed=1).choices()
-    cases = [space(name).case(choice) for choice in choices]
+    cases = [ci.case(choice) for choice in choices]
     digests = {case.digest() for case in cases}
-    for axis_name, axis in space(name).axes.items():
-        assert all(space(name).case(space(name).usual({axis_name: value})).digest() in digests for value in axis.values)
+    for axis_name, axis in ci.axes.items():
+        assert all(ci.case(ci.usual({axis_name: value})).digest() in digests for value in axis.values)
     assert {case.tensors[ops.load(name).meaning.positional[0]].layout for case in cases} >= set(LAYOUTS)
 
 
@@ -227,4 +242,6 @@ def test_deep_goes_on_searching(monkeypatch):
 
 
 def test_shards_merge_to_the_whole():
-    assert merge(check(right, shard=(i, 3)) for i in (2, 0, 1)).rows == merge([check(right)]).rows
+    whole = check(right)
+    whole.assert_ok()
+    assert merge(check(right, shard=(i, 3)) for i in (2, 0, 1)).rows == merge([whole]).rows

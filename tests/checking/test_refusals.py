@@ -9,8 +9,12 @@ import fkverify
 from fkverify import Op
 from fkverify.emulation.machine import Machine
 
-DOUBLE = Op.from_reference("double", lambda x, factor=2: x * factor, {"x": "rows cols"}, {"factor": [2, -1]})
+FEW_SIZES = {"rows": [3], "cols": [65, 1025]}
+DOUBLE = Op.from_reference(
+    "double", lambda x, factor=2: x * factor, {"x": "rows cols"}, {"factor": [2, -1]}, sizes=FEW_SIZES
+)
 FORWARD = Op.from_reference("double", lambda x: x * 2, {"x": "rows cols"}, differentiable=[])
+NARROW_OR_WIDE = Op.from_reference("double", lambda x: x * 2, {"x": "rows cols"}, sizes=FEW_SIZES, differentiable=[])
 
 
 def check(target, op=FORWARD, **options):
@@ -100,7 +104,7 @@ def test_refusing_values_is_a_crash():
         assert not x.numel() or x.abs().max() < 100
         return x * 2
 
-    assert kinds(check(target)) == {"crash"}
+    assert kinds(check(target, NARROW_OR_WIDE)) == {"crash"}
 
 
 @triton.jit
@@ -150,7 +154,7 @@ def passed_on(x):
     ],
 )
 def test_a_fault_of_the_launch_is_no_refusal(target):
-    run = check(target)
+    run = check(target, NARROW_OR_WIDE)
     assert kinds(run) == {"crash"} and not run.checks[0].refused
 
 

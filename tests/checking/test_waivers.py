@@ -1,5 +1,6 @@
 """What is waived was not checked, and a pass says what it is worth."""
 
+import functools
 import math
 
 import pytest
@@ -46,6 +47,7 @@ def attention(mask, future=0):
     return attend
 
 
+@functools.cache
 def causal(mask):
     return Op.from_reference("causal", attention(mask), dict.fromkeys("qkv", "n d"), sizes={"n": [16], "d": [64]})
 
@@ -108,11 +110,11 @@ def test_worth_merges_to_the_sharpest_case():
     assert Worth(0.1, -1, 1).merged(Worth(0.01, 2, 3)) == Worth(0.01, 2, 1)
 
 
-def test_strict_admits_no_nan_from_underflow_and_no_hint_recommends_relaxed_for_one(judged):
+def test_strict_admits_no_nan_from_underflow_and_no_hint_recommends_relaxed_for_one(judged, checked):
     pins = {"values": "very negative", "scoring": "sigmoid"}
     assert "nonfinite" in kinds(judged("route", "torch", pins))
     assert not judged("route", "torch", pins, budget="relaxed").problems
-    found = [each for each in check("route", "torch", shard=(0, 3)).findings if each.kind == "nonfinite"]
+    found = [each for each in checked("route", "torch", pins).findings if each.kind == "nonfinite"]
     assert found and not any("relaxed" in note for each in found for note in each.notes)
 
 

@@ -6,6 +6,7 @@ import fkverify
 from fkverify import CannotVerify, Op
 
 ROWS = {"x": "rows cols"}
+SMALL = {"rows": [7], "cols": [65]}
 
 
 def in_fp32(function):
@@ -59,7 +60,7 @@ OPS = {
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_honest_fp32_passes_and_a_small_error_does_not(name):
+def test_honest_fp32_passes_and_a_small_error_does_not(judged, name):
     function, shapes, more = OPS[name]
     op = Op.from_reference(name, function, shapes, **more)
     run = check(op, in_fp32(function))
@@ -69,12 +70,12 @@ def test_honest_fp32_passes_and_a_small_error_does_not(name):
     def off(first, *rest):
         return in_fp32(function)(first + (first.detach().half().float().nan_to_num(0, 0, 0) - first.detach()), *rest)
 
-    assert "budget" in {finding.kind for finding in check(op, off, "fp32").findings}
+    assert "budget" in {problem.kind for problem in judged(op, off, dtype="fp32").problems}
 
 
-def test_eager_16_bit_steps_need_relaxed():
+def test_eager_16_bit_steps_need_relaxed(judged):
     op = Op.from_reference("rope", rope, OPS["rope"][1], **OPS["rope"][2])
-    assert check(op, "torch", "bf16").findings and check(op, "torch", "bf16", budget="relaxed").ok
+    assert judged(op, "torch").problems and check(op, "torch", "bf16", budget="relaxed").ok
 
 
 def test_a_one_pass_variance_is_found():
@@ -82,15 +83,14 @@ def test_a_one_pass_variance_is_found():
         mean = x.mean(-1, keepdim=True)
         return (x - mean) * (x.square().mean(-1, keepdim=True) - mean * mean + 1e-5).rsqrt()
 
-    op = Op.from_reference("normalise", lambda x: F.layer_norm(x, x.shape[-1:]), ROWS)
+    op = Op.from_reference("normalise", lambda x: F.layer_norm(x, x.shape[-1:]), ROWS, sizes=SMALL, differentiable=[])
     assert any("values: offset" in finding.needs for finding in check(op, one_pass, "fp32").findings)
 
 
-def test_a_wrong_integer_output_is_a_finding():
+def test_a_wrong_integer_output_is_a_finding(judged):
     op = Op.from_reference("two", *OPS["two_outputs"][:2])
-    assert {each.kind for each in check(op, lambda x: (x.logsumexp(-1), (x >= 0).sum(-1)), "fp32").findings} == {
-        "choice"
-    }
+    outcome = judged(op, lambda x: (x.logsumexp(-1), (x >= 0).sum(-1)), {"values": "ties"}, "fp32")
+    assert {problem.kind for problem in outcome.problems} == {"choice"}
 
 
 @pytest.mark.parametrize(

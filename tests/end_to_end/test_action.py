@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +36,6 @@ def test_passes():
     with recording.recorded(run := Run(), None):
         run.sweeps = Run.load({str(ROOT / "tests/data/format-1.json")!r}).sweeps
 """
-needs_jq = pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
 
 
 class Runner:
@@ -101,7 +99,7 @@ def test_a_test_process_that_ends_with_0_does_not_pass(runner, options, status):
     assert runner.step(0, tests=options).returncode == status
 
 
-@needs_jq
+@pytest.mark.needs("jq")
 def test_each_job_keeps_one_comment_and_touches_no_other(runner):
     runner.comment("first")
     (ours,) = runner.comments()
@@ -118,3 +116,10 @@ def test_each_job_keeps_one_comment_and_touches_no_other(runner):
 def test_a_token_that_may_not_comment_is_a_warning(runner):
     done = runner.comment("passed", token="read-only")
     assert done.returncode == 0 and "::warning::" in done.stdout and not runner.comments()
+
+
+@pytest.mark.needs("actionlint")
+def test_actionlint_accepts_the_workflows_and_their_use_of_the_action():
+    workflows = sorted(ROOT.glob(".github/workflows/*.yml"))
+    done = subprocess.run(["actionlint", *workflows], cwd=ROOT, capture_output=True, text=True)
+    assert workflows and done.returncode == 0, done.stdout + done.stderr

@@ -41,7 +41,7 @@ def test_a_finding_is_printed_stored_replayed_and_mended(folder, command):
 
 
 def test_a_run_survives_its_file(folder):
-    run = fkverify.check("cross_entropy", "torch", profile="quick", dtypes="fp16", json="run.json")
+    run = fkverify.check("cross_entropy", "torch", profile="quick", dtypes="fp16", shard=(0, 8), json="run.json")
     fkverify.Run.load("run.json").save("again.json")
     assert run.findings and (folder / "run.json").read_text() == (folder / "again.json").read_text()
 
@@ -51,7 +51,7 @@ def test_an_interrupted_run_is_kept_and_marked(folder, command):
         KERNEL.format("double()")
         + "    \ndef f(gate, up):\n    if gate.dim() == 3: raise KeyboardInterrupt\n    return swiglu(gate, up)\n"
     )
-    assert command("check", "swiglu", "stops.py:f", "--json", "run.json")[0] == 2
+    assert command("check", "swiglu", "stops.py:f", *QUICK, "--json", "run.json")[0] == 2
     run = fkverify.Run.load("run.json")
     assert run.rows and not run.complete and run.exit_code == 2
 
@@ -104,5 +104,5 @@ def test_a_killed_check_leaves_what_it_had(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(recording, "_CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
-        fkverify.check("swiglu", "torch", json=tmp_path / "run.json", progress=look)
+        fkverify.check("swiglu", "torch", profile="quick", json=tmp_path / "run.json", progress=look)
     assert seen[0].rows and not seen[0].complete

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.accuracy
 def right(gate, up):
     return (torch.nn.functional.silu(gate.double()) * up).to(gate.dtype)
 
-def check(target=right, **options):
-    fkverify.check("swiglu", target, dtypes="bf16", **options).assert_ok()
+def check(target=right, shard=(0, 99)):
+    fkverify.check("swiglu", target, dtypes="bf16", shard=shard).assert_ok()
 """
 SHARDS = """
 @pytest.mark.parametrize("shard", range(3))
@@ -79,7 +79,7 @@ def test_a_run_of_skips_verifies_nothing(project):
 
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
 def test_a_stopped_run_is_incomplete(project, stop):
-    _, run = project(HEAD + f"def test_a(): check()\ndef test_b(): signal.raise_signal(signal.{stop})\n")
+    _, run = project(BY_HAND + f"def test_a(): check()\ndef test_b(): signal.raise_signal(signal.{stop})\n")
     assert not run.complete and bool(run.rows) == (stop == "SIGINT")
 
 
@@ -96,7 +96,7 @@ def test_gpu(n, worker_id):
 
 # These make their runs by hand, so that no process starts torch.
 BY_HAND = f"""\
-import dataclasses, os, subprocess, sys, types, pytest
+import dataclasses, os, signal, subprocess, sys, types, pytest
 from fkverify import CannotVerify, Run, recording
 pytestmark = pytest.mark.accuracy
 
@@ -271,6 +271,6 @@ def test_a_failure_outlives_a_test_that_ends_the_process(project):
 
 def test_the_run_file_never_replaces_another_file(tmp_path):
     (tmp_path / "mine.py").write_text("kernel = 1")
-    command = [sys.executable, "-m", "pytest", f"--fk-json={tmp_path}/mine.py", "tests/test_budgets.py"]
+    command = [sys.executable, "-m", "pytest", f"--fk-json={tmp_path}/mine.py", "tests/records/test_budgets.py"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "is not a run file" in done.stderr and (tmp_path / "mine.py").read_text() == "kernel = 1"

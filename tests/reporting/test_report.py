@@ -3,7 +3,6 @@ import http.server
 import json
 import os
 import re
-import shutil
 import subprocess
 import threading
 from dataclasses import replace
@@ -92,7 +91,7 @@ onload = () => {
 </script>"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.needs("chromium")
 def test_the_page_in_a_browser(files, tmp_path, command):
     command("report", *files, "-o", tmp_path / "report.html")
     (tmp_path / "inspect.html").write_text(INSPECT)

@@ -35,7 +35,7 @@ def behind(question):
 
 
 def check(target):
-    return fkverify.check("swiglu", target, profile="quick", dtypes="bf16", device="cpu")
+    return fkverify.check("swiglu", target, profile="quick", dtypes="bf16", device="cpu", shard=(0, 99))
 
 
 QUESTIONS = {

@@ -18,20 +18,36 @@ def found(run):
     return {(finding.kind, finding.output, *finding.needs) for finding in run.findings}
 
 
-def test_cross_entropy():
-    assert found(fkverify.check("cross_entropy", "liger", profile="ci", dtypes="fp32")) >= {
-        ("layout", "d_logits", "logits layout: transposed"),
-        ("nonfinite", "loss", "values: masked start"),
-        ("budget", "loss", "values: far offset"),
-        ("input-modified", "logits"),
-    }
+@pytest.mark.parametrize(
+    ("pins", "fault"),
+    [
+        ({"logits layout": "transposed"}, ("layout", "d_logits", "logits layout: transposed")),
+        ({"values": "masked start", "classes": 32770, "rows": 2}, ("nonfinite", "loss", "values: masked start")),
+        ({"values": "far offset"}, ("budget", "loss", "values: far offset")),
+        ({}, ("input-modified", "logits")),
+    ],
+)
+def test_cross_entropy(checked, pins, fault):
+    assert fault in found(checked("cross_entropy", "liger", pins, "fp32"))
 
 
-def test_swiglu():
-    faults = found(fkverify.check("swiglu", "liger", profile="quick", dtypes=["fp32", "fp16"]))
-    assert ("budget", "d_gate", "up: is gate") in faults
-    assert ("nonfinite", "out", "values: large", "down_multiplier: 0.01") in faults
-    assert any("up: one row" in fault for fault in faults)
+@pytest.mark.parametrize(
+    ("pins", "dtype", "fault"),
+    [
+        ({"up": "is gate"}, "fp32", ("budget", "d_gate", "up: is gate")),
+        (
+            {"values": "large", "down_multiplier": 0.01},
+            "fp16",
+            ("nonfinite", "out", "values: large", "down_multiplier: 0.01"),
+        ),
+    ],
+)
+def test_swiglu(checked, pins, dtype, fault):
+    assert fault in found(checked("swiglu", "liger", pins, dtype))
+
+
+def test_swiglu_on_shapes_that_do_not_match(checked):
+    assert any("up: one row" in fault for fault in found(checked("swiglu", "liger", {"up": "one row"}, "fp32")))
 
 
 def test_the_audit_passes_swiglu_in_both_views():
