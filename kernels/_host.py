@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import re
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _BACKENDS = ("auto", "triton", "cute")
+_OLDEST_CUTE = (4, 7)  # as the `cute` extra in pyproject.toml
 _NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
 
@@ -45,19 +47,20 @@ def require_backend(op: str, backend: str) -> None:
         raise ValueError(f"{op}: backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
 
 
-def require_gpu(op: str, tensor: torch.Tensor) -> None:
+def can_launch_on(tensor: torch.Tensor) -> bool:
     """CPU tensors are accepted only while Triton itself runs on the CPU, as it does in emulation."""
-    if tensor.is_cuda:
-        return
     try:
-        if triton.runtime.driver.active.get_active_torch_device() == tensor.device:
-            return
+        return tensor.is_cuda or triton.runtime.driver.active.get_active_torch_device() == tensor.device
     except RuntimeError:  # Triton has no driver on this machine
-        pass
-    raise ValueError(
-        f"{op}: the tensors are on {tensor.device}, and this kernel needs a CUDA GPU; "
-        "to run it on CPU tensors, call it inside `with fkverify.emulate():`"
-    )
+        return False
+
+
+def require_gpu(op: str, tensor: torch.Tensor) -> None:
+    if not (tensor.is_cuda or can_launch_on(tensor)):
+        raise ValueError(
+            f"{op}: the tensors are on {tensor.device}, and this kernel needs a CUDA GPU; "
+            "to run it on CPU tensors, call it inside `with fkverify.emulate():`"
+        )
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -80,6 +83,10 @@ def cute_module(folder: str) -> Any:
     """An op's CuTe DSL kernels, or the reason that they cannot be imported."""
     try:
         importlib.import_module("tvm_ffi")
+        # An older release may import, and fail only when a kernel is compiled.
+        version = getattr(importlib.import_module("cutlass"), "__version__", "unknown")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_CUTE:
+            return f"its version is {version}, and the kernels need {'.'.join(map(str, _OLDEST_CUTE))} or later"
         return importlib.import_module(f"fkverify.kernels.{folder}._cute")
     except ImportError as error:
         return str(error)
@@ -118,6 +125,10 @@ def architecture(tensor: torch.Tensor) -> str:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
 
 
 @cache

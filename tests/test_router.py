@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fkverify
+from fkverify.kernels import _host
 from fkverify.kernels.router import Router, _split, is_supported, kernel_for, route, router_logits
 from fkverify.targets import pytorch
 
@@ -77,6 +78,20 @@ def step_through_data(router, hidden):
     router.weight.data -= router.weight.grad
 
 
+@torch.inference_mode()
+def edit_an_inference_tensor(router, hidden):
+    router.weight = torch.nn.Parameter(router.weight.clone(), requires_grad=False)
+    router(hidden)
+    router.weight.copy_(router.weight * 2)
+
+
+def edit_through_a_tied_router(router, hidden):
+    other = Router.from_weight(router.weight)
+    other.weight = router.weight
+    other(hidden)
+    other.weight.data.mul_(2)
+
+
 EDITS = {
     "load": lambda router, _: router.load_state_dict({"weight": router.weight * 2}),
     "assign": lambda router, _: router.load_state_dict({"weight": router.weight.bfloat16() * 2}, assign=True),
@@ -87,14 +102,23 @@ EDITS = {
     "SGD": step_with(torch.optim.SGD),
     "fused Adam": step_with(torch.optim.Adam, fused=True),
     "a step through .data": step_through_data,
+    "uncounted, as by dist.broadcast": lambda router, _: router.weight.data.mul_(2),
+    "an inference tensor": edit_an_inference_tensor,
+    "through a tied router": edit_through_a_tied_router,
 }
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("edit", EDITS)
-def test_the_split_is_never_stale(device, edit, compiled):
+@pytest.mark.parametrize(
+    ("edit", "frozen", "compiled"),
+    [
+        *((edit, False, False) for edit in EDITS),
+        ("uncounted, as by dist.broadcast", False, True),
+        *((edit, True, compiled) for edit in ("load", "assign", "refresh") for compiled in (False, True)),
+    ],
+)
+def test_the_split_is_never_stale(device, edit, frozen, compiled):
     hidden, weight = operands(device)
-    router = Router.from_weight(weight)
+    router = Router.from_weight(weight).freeze() if frozen else Router.from_weight(weight)
     call = torch.compile(lambda x: router(x), fullgraph=True, backend="aot_eager") if compiled else router
     torch.compiler.reset()
     before = call(hidden)
@@ -102,13 +126,39 @@ def test_the_split_is_never_stale(device, edit, compiled):
     assert relative_error(call(hidden), hidden, router.weight) < 1e-5 < relative_error(before, hidden, router.weight)
 
 
-def test_it_splits_once_and_survives_casts_and_copies(device, monkeypatch):
+def test_frozen_routers_with_a_tied_weight_each_follow_their_refresh(device):
     hidden, weight = operands(device)
-    router, file = Router.from_weight(weight.cpu()).to(device, torch.bfloat16), io.BytesIO()
+    first, second = Router.from_weight(weight).freeze(), Router.from_weight(weight)
+    second.weight = first.weight
+    second.freeze().weight.data.mul_(2)
+    for router in (first, second):
+        router.refresh()
+        assert relative_error(router(hidden), hidden, 2 * weight) < 1e-5
+
+
+def test_a_frozen_router_cannot_be_trained(device):
+    hidden, weight = operands(device)
+    router = Router.from_weight(weight).freeze().requires_grad_()
+    with pytest.raises(RuntimeError, match=r"frozen.*unfreeze"):
+        router(hidden)
+    step_through_data(router.unfreeze(), hidden)
+    assert relative_error(router(hidden), hidden, router.weight) < 1e-5
+
+
+def test_cute_says_when_it_lacks_the_geometry(device, monkeypatch):
+    monkeypatch.setattr(_host, "require_cute", lambda *_: None)
+    hidden, weight = operands(device, experts=3)
+    with pytest.warns(RuntimeWarning, match="an even number of experts.*another kernel runs"):
+        assert relative_error(router_logits(hidden, weight, backend="cute"), hidden, weight) < 1e-6
+
+
+def test_a_frozen_router_splits_once_and_survives_casts_and_copies(device, monkeypatch):
+    hidden, weight = operands(device)
+    router, file = Router.from_weight(weight.cpu()).freeze().to(device, torch.bfloat16), io.BytesIO()
     torch.save(router, file)
     copies = router, copy.deepcopy(router), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     first = [each(hidden) for each in copies]
-    monkeypatch.setattr(_split, "_write", None)
+    monkeypatch.setattr(_split, "of", None)
     assert all(torch.equal(each(hidden), logits) for each, logits in zip(copies, first, strict=True))
     assert torch.equal(router.weight, weight) and list(router.state_dict()) == ["weight"]
 
@@ -121,11 +171,11 @@ def test_leading_dimensions(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [4, 300])
-def test_a_cuda_graph_follows_its_input_and_a_loaded_weight(tokens):
+@pytest.mark.parametrize(("tokens", "frozen"), [(4, False), (300, False), (300, True)])
+def test_a_cuda_graph_follows_its_input_and_a_loaded_weight(tokens, frozen):
     hidden, weight = operands("cuda", tokens, 128, 1024)
     router, graph = Router.from_weight(weight).requires_grad_(False), torch.cuda.CUDAGraph()
-    route(router(hidden), 2)
+    route((router.freeze() if frozen else router)(hidden), 2)
     with torch.cuda.graph(graph):
         weights, _ = route(logits := router(hidden * 2), 2)
     hidden.normal_()
@@ -138,7 +188,7 @@ def test_a_cuda_graph_follows_its_input_and_a_loaded_weight(tokens):
 @pytest.mark.parametrize("tokens", [16, 17, 128, 1024, 16384])
 def test_no_temporary_is_the_size_of_the_activations(tokens):
     hidden, weight = operands("cuda", tokens, 128, 6144)
-    router = Router.from_weight(weight).requires_grad_(False)
+    router = Router.from_weight(weight).freeze()
     torch.cuda.reset_peak_memory_stats()
     logits = router(hidden)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= hidden.nbytes / 3 and logits.numel()

@@ -38,6 +38,14 @@ def test_without_cute_dsl(device, monkeypatch):
         swiglu(x, x, backend="cute")
 
 
+@pytest.mark.parametrize(("version", "usable"), [("4.6.2", False), ("@UNSET@", False), ("4.10.0.dev1", True)])
+@pytest.mark.parametrize("folder", ["swiglu", "cross_entropy", "router"])
+def test_an_old_cute_dsl_counts_as_missing(monkeypatch, folder, version, usable):
+    monkeypatch.setattr(pytest.importorskip("cutlass"), "__version__", version)
+    found = _host.cute_module.__wrapped__(folder)
+    assert (found == f"its version is {version}, and the kernels need 4.7 or later") != usable
+
+
 def test_without_a_gpu_its_accuracy_is_not_run():
     run = fkverify.check("swiglu", "cute", device="cpu")
     assert run.exit_code == 2 and "need a GPU" in run.why_unverified()

@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from fkverify.errors import CannotVerify
-from fkverify.kernels._host import FLOATS
+from fkverify.kernels._host import FLOATS, cute_module
 from fkverify.kernels.router import _dispatch
 
-try:
-    from fkverify.kernels.cross_entropy import _cute as _cross_entropy
-    from fkverify.kernels.router import _cute as _router
-    from fkverify.kernels.swiglu import _cute as _swiglu
-except ImportError as error:
-    raise CannotVerify(f'auditing a CuTe DSL kernel needs `pip install ".[cute]"`: {error}') from None
+
+def _kernels_of(folder: str) -> Any:
+    module = cute_module(folder)
+    if isinstance(module, str):
+        raise CannotVerify(f'auditing a CuTe DSL kernel needs `pip install ".[cute]"`: {module}')
+    return module
+
+
+_cross_entropy, _router, _swiglu = map(_kernels_of, ("cross_entropy", "router", "swiglu"))
 
 
 def _assembled(build: Callable[[str], Any], architecture: str) -> tuple[str, bytes]:

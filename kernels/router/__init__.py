@@ -34,8 +34,13 @@ def router_logits(hidden: Tensor, weight: Tensor, *, terms: int = 3, backend: st
 
     `hidden` is bf16, fp16 or fp32, and `weight` is fp32. Past a few tokens the weight is split into `terms` bf16 terms
     for the tensor cores: three hold it exactly, two hold 16 of its 24 bits. This splits it on every call, and a
-    `Router` only once. `backend` says whose tensor-core kernel that is; `kernel_for` names the kernel that will run.
+    frozen `Router` only once. `backend` says whose tensor-core kernel that is, and "cute" warns if it has none for the
+    geometry. `kernel_for` names the kernel that will run.
     """
+    return _logits(hidden, weight, terms, backend, split=None)
+
+
+def _logits(hidden: Tensor, weight: Tensor, terms: int, backend: str, split: Tensor | None) -> Tensor:
     _host.require_tensor("router_logits", "hidden", hidden)
     _check_weight(weight, (torch.float32,))
     _host.require_same_device("router_logits", "weight", weight, "hidden", hidden)
@@ -45,9 +50,8 @@ def router_logits(hidden: Tensor, weight: Tensor, *, terms: int = 3, backend: st
             f"needs its last size to be {weight.shape[1]}"
         )
     _check_options(terms, backend)
-    if _host.needs_op(hidden, weight):
-        return _op.forward_op(hidden, weight, terms, backend)
-    return _op.forward(hidden, weight, terms, backend)
+    forward = _op.forward_op if _host.needs_op(hidden, weight) else _op.forward
+    return forward(hidden, weight, terms, backend, split)
 
 
 def route(
@@ -83,12 +87,14 @@ def route(
 
 
 class Router(torch.nn.Module):
-    """`router_logits` with an fp32 `weight[experts, hidden]` that is split once. Calling it gives the logits.
+    """`router_logits` with an fp32 `weight[experts, hidden]`, which stays fp32 when a model is cast.
 
-    The split follows `load_state_dict`, `.to()`, optimizers and in-place edits. Call `refresh` after an edit through
-    `.data` outside training, and after any edit that a captured CUDA graph should see. The weight stays fp32 when a
-    model is cast.
+    Each call splits the weight as it is then, so no way of changing it can go unseen. For serving, `freeze` splits it
+    once.
     """
+
+    frozen = False
+    _frozen_split: Tensor | None = None
 
     def __init__(
         self,
@@ -102,8 +108,7 @@ class Router(torch.nn.Module):
         super().__init__()
         _check_options(terms, backend)
         self.terms, self.backend = terms, backend
-        self._kept: _split.Kept | None = None
-        with torch.inference_mode(False):  # an inference tensor does not count its edits
+        with torch.inference_mode(False):  # so that it can be trained later
             bound = max(hidden_size, 1) ** -0.5
             weight = torch.empty(num_experts, hidden_size, device=device, dtype=torch.float32).uniform_(-bound, bound)
             self.weight = torch.nn.Parameter(weight)
@@ -116,23 +121,42 @@ class Router(torch.nn.Module):
         with torch.inference_mode(False):
             copy = weight.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             router.weight = torch.nn.Parameter(copy)
-        router.refresh()
         return router
 
-    def _keep(self) -> None:
-        if self._kept is None or not self._kept.is_of(self.weight, self.terms):
-            self._kept = None if _host.is_traced(self.weight) else _split.Kept(self.weight, self.terms)
+    def freeze(self) -> Router:
+        """Promises that the weight no longer changes, which saves each call a launch, and turns its gradient off.
+
+        The router's own `load_state_dict` and `.to()` split it again. After any other change, call `refresh`.
+        """
+        self.frozen = True
+        self.weight.requires_grad_(False)
+        self.refresh()
+        return self
+
+    def unfreeze(self) -> Router:
+        self.frozen, self._frozen_split = False, None
+        self.weight.requires_grad_(True)
+        return self
 
     def refresh(self) -> None:
-        """Splits the weight again, into the same memory."""
-        self._keep()
-        if self._kept is not None:
-            self._kept.refresh()
+        """Splits a frozen weight again: into the same memory if it fits, where a captured CUDA graph will find it."""
+        weight = self.weight
+        if self.frozen and weight.numel() and not _host.is_traced(weight) and _host.can_launch_on(weight):
+            with torch.inference_mode(False):
+                self._frozen_split = _split.of(weight, self.terms, out=self._fitting_split())
+        else:
+            self._frozen_split = None
+
+    def _fitting_split(self) -> Tensor | None:
+        split, weight = self._frozen_split, self.weight
+        if split is None or split.device != weight.device or split.shape != _split.shape_for(weight, self.terms):
+            return None
+        return split
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            self._keep()
-        return router_logits(hidden, self.weight, terms=self.terms, backend=self.backend)
+        if self.frozen and self.weight.requires_grad:
+            raise RuntimeError("Router: it is frozen, but its weight requires a gradient; call unfreeze() to train it")
+        return _logits(hidden, self.weight, self.terms, self.backend, self._fitting_split())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Router:
         def keeping_fp32(tensor: Tensor) -> Tensor:
@@ -149,12 +173,6 @@ class Router(torch.nn.Module):
             self.weight = torch.nn.Parameter(self.weight.detach().float(), self.weight.requires_grad)
         self.refresh()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_kept": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._keep()
-
     def extra_repr(self) -> str:
-        return f"hidden_size={self.weight.shape[1]}, num_experts={self.weight.shape[0]}, terms={self.terms}"
+        experts, hidden_size = self.weight.shape
+        return f"hidden_size={hidden_size}, num_experts={experts}, terms={self.terms}{', frozen' * self.frozen}"

@@ -1,6 +1,7 @@
 """The custom op for the logits, its fake, and autograd."""
 
 import threading
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from fkverify.kernels import _host
 from fkverify.kernels.router import _dispatch, _split, _triton
 
 _precision_lock = threading.Lock()
+_CUTE_LACKS_IT = (
+    'router_logits: backend="cute" takes only bf16 on Hopper, with an even number of experts and a hidden size that is '
+    'a multiple of 8, so another kernel runs; `kernel_for` names it, and backend="auto" takes it without this warning'
+)
 
 
 def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -33,7 +38,8 @@ def _new_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     return weight.new_empty((*hidden.shape[:-1], weight.shape[0]))
 
 
-def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str) -> Tensor:
+def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str, split: Tensor | None = None) -> Tensor:
+    """`split` is a frozen router's. Without one, the weight is split for this call."""
     _host.require_gpu("router_logits", hidden)
     if backend == "cute":
         _host.require_cute("router_logits", "router", hidden)
@@ -45,6 +51,8 @@ def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str) -> Tensor:
     rows = hidden if hidden.dim() == 2 else hidden.reshape(-1, size)
     tokens = rows.shape[0]
     kernel = _dispatch.kernel_for(tokens, experts, size, hidden.dtype, backend, _host.architecture(hidden))
+    if backend == "cute" and kernel not in ("cute", "gemv"):
+        warnings.warn(_CUTE_LACKS_IT, RuntimeWarning, stacklevel=1)
     if kernel == "linear":
         return fp32_linear(rows, weight).view(*hidden.shape[:-1], experts)
     logits = _new_logits(hidden, weight)
@@ -55,7 +63,7 @@ def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str) -> Tensor:
     tiling = _dispatch.tiling(kernel, tokens, experts, size, terms)
     sums = logits.new_empty((tiling.parts, tokens, experts)) if tiling.parts > 1 else logits.view(1, tokens, experts)
     module = _host.cute_module("router") if kernel == "cute" else _triton
-    module.gemm(rows, _split.of(weight, terms), sums, terms, tiling)
+    module.gemm(rows, _split.of(weight, terms) if split is None else split, sums, terms, tiling)
     if tiling.parts > 1:
         _triton.add_parts(sums, logits)
     return logits
@@ -77,8 +85,7 @@ def _differentiate(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden = linear_op(d_rows, weight.T).to(hidden.dtype).view(hidden.shape)
     if ctx.needs_input_grad[1]:
         d_weight = linear_op(d_rows.T, rows.T)
-        _split.expect_edit(weight)
-    return d_hidden, d_weight, None, None
+    return d_hidden, d_weight, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 forward_op.register_fake(lambda hidden, weight, *_: _new_logits(hidden, weight))

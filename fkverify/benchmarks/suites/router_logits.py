@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fkverify.benchmarks.workload import Workload, of_op
-from fkverify.kernels.router import Router
+from fkverify.kernels.router import Router, router_logits
 
 EXPERTS, HIDDEN = 128, 6144
 
@@ -31,7 +31,7 @@ def cublas(precision: str, hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def split_once(weight: Tensor, terms: int, backend: str = "auto") -> Callable[[Tensor, Tensor], Tensor]:
-    router = Router.from_weight(weight, terms, backend=backend).requires_grad_(False)
+    router = Router.from_weight(weight, terms, backend=backend).freeze()
     return lambda hidden, _: router(hidden)
 
 
@@ -45,6 +45,7 @@ def _workload(tokens: int, warm: bool = True, series: str = "") -> Workload:
     functions: dict[str, Callable[..., Tensor]] = {
         "ours": split_once(tensors["weight"], 2),
         "ours, 3 terms": split_once(tensors["weight"], 3),
+        "ours, not frozen": partial(router_logits, terms=2),
         "ours triton": split_once(tensors["weight"], 2, "triton"),
         "cast + cuBLAS TF32": partial(cublas, "tf32"),
         "cast + cuBLAS fp32": partial(cublas, "ieee"),
