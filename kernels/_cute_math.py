@@ -50,7 +50,7 @@ def _pair(value: Any) -> Pair:
     return value if isinstance(value, tuple) else (value, value)
 
 
-def each(instruction: str, *operands: Any, result: str = "f") -> Pair:
+def on_both(instruction: str, *operands: Any, result: str = "f") -> Pair:
     """One instruction for each half. An operand that is no pair serves both."""
     text = f"{instruction} {', '.join(f'${index}' for index in range(len(operands) + 1))};"
     first, second = (ptx(text, result, *half) for half in zip(*map(_pair, operands), strict=True))
@@ -74,7 +74,7 @@ class Arithmetic:
 
     def _apply(self, name: str, *operands: Any) -> Pair:
         if not self.packed:
-            return each(f"{name}.rn.f32", *operands)
+            return on_both(f"{name}.rn.f32", *operands)
         registers = "abc"[: len(operands)]
         packing = "".join(f"mov.b64 {r}, {{${2 * i + 2}, ${2 * i + 3}}}; " for i, r in enumerate(registers))
         text = f"{{ .reg .b64 a, b, c, d; {packing}{name}.rn.f32x2 d, {', '.join(registers)}; mov.b64 {{$0, $1}}, d; }}"
@@ -90,18 +90,19 @@ class Arithmetic:
         return self._apply("fma", a, b, c)
 
     def exp_over_power(self, x: Pair, n: Pair) -> Pair:
-        remainder = self.fma(x, _math.LOG2E_HIGH.value, each("neg.f32", n))
-        return each("ex2.approx.ftz.f32", self.fma(x, _math.LOG2E_LOW.value, remainder))
+        remainder = self.fma(x, _math.LOG2E_HIGH.value, on_both("neg.f32", n))
+        return on_both("ex2.approx.ftz.f32", self.fma(x, _math.LOG2E_LOW.value, remainder))
 
     def split_exponent(self, x: Pair, from_fp16: bool) -> tuple[Pair, Any]:
         if from_fp16:
             return x, 0
-        field = each("min.s32", each("and.b32", x, 0x7F800000, result="r"), 0x7E800000, result="r")
-        inverse = each("mov.b32", tuple(0x7F000000 - half for half in field))
-        return self.mul(x, inverse), tuple((half >> 23) - 127 for half in field)
+        # 0xAE is the truth table of ~a & b | c.
+        text = f"lop3.b32 $0, $1, {_math.COARSE_EXPONENT.value}, {_math.INVERSE_FILL.value}, 0xAE;"
+        inverse = tuple(ptx(text, "r", half) for half in x)
+        return self.mul(x, on_both("mov.b32", inverse)), tuple(127 - (half >> 23) for half in inverse)
 
     def times_power(self, x: Pair, n: Pair) -> Pair:
-        fields = each("min.s32", each("max.s32", add_exponents(n, 254), 0, result="r"), 508, result="r")
-        first = each("mov.b32", tuple((half >> 1) << 23 for half in fields))
-        second = each("mov.b32", tuple((half - (half >> 1)) << 23 for half in fields))
+        fields = on_both("min.s32", on_both("max.s32", add_exponents(n, 254), 0, result="r"), 508, result="r")
+        first = on_both("mov.b32", tuple((half >> 1) << 23 for half in fields))
+        second = on_both("mov.b32", tuple((half - (half >> 1)) << 23 for half in fields))
         return self.mul(self.mul(x, first), second)

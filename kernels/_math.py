@@ -17,6 +17,11 @@ LN2_LOW = tl.constexpr(-1.904654323148236e-09)
 # Adding one of these leaves no bit for a fraction, so the sum is rounded to an integer, or to an even one.
 TO_INTEGER = tl.constexpr(1.5 * 2**23)
 TO_EVEN = tl.constexpr(1.5 * 2**24)
+TO_INTEGER_BITS = tl.constexpr(0x4B400000)  # the bits of n + TO_INTEGER are these plus n
+
+# The complement of an exponent's five leading bits, filled up with these, is a power of two within 2**5 of the inverse.
+# It takes one instruction, and is a normal number for every input: its exponent field lies between 4 and 252.
+COARSE_EXPONENT, INVERSE_FILL = tl.constexpr(0x7C000000), tl.constexpr(0x02000000)
 
 
 @triton.jit
@@ -53,14 +58,20 @@ def times_even_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exponent_of(x: tl.tensor) -> tl.tensor:
+    """floor(log2(|x|)) of an fp32 value, held between -127 and 126."""
+    return (tl.minimum(x.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000) >> 23) - 127
+
+
+@triton.jit
 def split_exponent(stored: tl.tensor) -> tl.tuple:
     """(m, k) with stored = m * 2**k exactly. m is fp32, and near enough to 1 that three can be multiplied."""
     x = stored.to(tl.float32)
     if stored.dtype == tl.float16:
         mantissa, exponent = x, 0
     else:
-        field = tl.minimum(x.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
-        mantissa, exponent = x * (0x7F000000 - field).to(tl.float32, bitcast=True), (field >> 23) - 127
+        inverse = ~x.to(tl.int32, bitcast=True) & COARSE_EXPONENT | INVERSE_FILL
+        mantissa, exponent = x * inverse.to(tl.float32, bitcast=True), 127 - (inverse >> 23)
     return mantissa, exponent
 
 

@@ -28,8 +28,8 @@ from fkverify.kernels._math import (
     add_compensated,
     even_exponent,
     exp_over_power,
+    exponent_of,
     reciprocal,
-    split_exponent,
     times_even_power,
     times_power,
 )
@@ -209,11 +209,11 @@ def coarse_entry_gradient(
     Part of the factor's exponent moves into it: enough that only what bf16 rounds to 0 is flushed or, if a `share` of
     the smoothing will be subtracted, so that the argument is small wherever that cancels.
     """
-    exponent = split_exponent(factor)[1]
+    exponent = exponent_of(factor)
     if share is None:
         moved = tl.minimum(exponent, 100) + 10
     else:
-        moved = tl.minimum(tl.maximum(exponent - tl.maximum(split_exponent(share)[1], -120), 0), 100)
+        moved = tl.minimum(tl.maximum(exponent - tl.maximum(exponent_of(share), -120), 0), 100)
     return exp_over_power(z - base, all_n - moved.to(tl.float32)) * times_power(factor, -moved)
 
 

@@ -13,13 +13,20 @@ from fkverify.regimes import torch_dtype
 from fkverify.targets import ours, pytorch
 
 WIDTHS = (2048, 8192, 11008, 12288, 14336, 18944, 28672)
+_GATE_SCALE = 3.0  # so that the gates cover silu's bend and both of its tails
 
 
 def _workload(
-    rows: int, columns: int, dtype: str = "bf16", halves: bool = False, series: str = "", size: int = 0
+    rows: int,
+    columns: int,
+    dtype: str = "bf16",
+    halves: bool = False,
+    series: str = "",
+    size: int = 0,
+    gate_scale: float = _GATE_SCALE,
 ) -> Workload:
     gate, up, d_out = (torch.randn(rows, columns, device="cuda", dtype=torch_dtype(dtype)) for _ in range(3))
-    gate *= 3
+    gate *= gate_scale
     if halves:
         gate, up = torch.cat([gate, up], 1).chunk(2, 1)
     functions: dict[str, Any] = {
@@ -31,6 +38,7 @@ def _workload(
         "liger cute": "fkverify.targets.liger:swiglu_cute",
     } | ({} if series else {"torch.compile": freshly_compiled(pytorch.swiglu)})
     label = f"{rows} x {columns}{', halves of one tensor' if halves else ''}"
+    label += "" if gate_scale == _GATE_SCALE else f", gate times {gate_scale:g}"
     problem = of_op("swiglu", {"gate": gate, "up": up}, {}, d_out, functions, destructive=("liger", "liger cute"))
     return Workload(label=label, dtype=dtype, bytes=8 * d_out.nbytes, series=series, size=size, **problem)
 
@@ -49,6 +57,7 @@ def workloads(sweep: bool) -> Iterator[Workload]:
     yield _workload(8192, 14336)
     yield _workload(8192, 14335)
     yield _workload(8192, 14336, halves=True)
+    yield from (_workload(8192, 14336, gate_scale=scale) for scale in (0.0, 1e-30))  # as padded tokens give
     yield _workload(3072, 12288)
     yield _compiled(3072, 12288)
     yield _workload(256, 4096)
