@@ -6,7 +6,7 @@ import importlib
 import itertools
 import re
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -73,9 +73,13 @@ def is_traced(tensor: torch.Tensor) -> bool:
     )
 
 
+def needs_gradient(*tensors: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def needs_op(*tensors: torch.Tensor) -> bool:
     """For ops whose custom op is also their way into autograd."""
-    return any(is_traced(each) or (each.requires_grad and torch.is_grad_enabled()) for each in tensors)
+    return needs_gradient(*tensors) or any(map(is_traced, tensors))
 
 
 @cache
@@ -113,9 +117,19 @@ def gpu_architecture(index: int) -> str:
 
 
 @cache
+def _gpu_multiprocessors(index: int) -> int:
+    return torch.cuda.get_device_properties(index).multi_processor_count
+
+
+def multiprocessors(tensor: torch.Tensor) -> int:
+    """For a CPU tensor a few, so that in emulation too a persistent program takes several tiles."""
+    return _gpu_multiprocessors(tensor.get_device()) if tensor.is_cuda else 3
+
+
+@cache
 def is_whole_hopper(index: int) -> bool:
     """A slice of one (MIG) may have too few neighbouring multiprocessors for a large cluster."""
-    return gpu_architecture(index) == "sm_90" and torch.cuda.get_device_properties(index).multi_processor_count > 100
+    return gpu_architecture(index) == "sm_90" and _gpu_multiprocessors(index) > 100
 
 
 def architecture(tensor: torch.Tensor) -> str:
@@ -131,10 +145,10 @@ def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 
 
-@cache
-def constant(*fields: int) -> Any:
-    """A tuple that a kernel takes as one `tl.constexpr`."""
-    return triton.language.constexpr(fields)
+@lru_cache(maxsize=None, typed=True)
+def constant(record: tuple[Any, ...]) -> Any:
+    """A named tuple that a kernel takes as one `tl.constexpr`."""
+    return triton.language.constexpr(record)
 
 
 def is_aligned(*tensors: torch.Tensor) -> bool:

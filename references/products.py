@@ -68,23 +68,56 @@ def sums(a: Tensor, b: Tensor) -> Sums:
     """Of `a @ b.T`. `b` is widened a few rows at a time."""
     a, depth = a.double(), a.shape[1]
     sizes, squares, parts = a.abs(), a.square(), []
+    blocks = max(1, min(_BLOCKS, depth))  # any more would be empty
     for where in row_chunks(len(b), depth, device=b.device):
         rows = b[where].double()
-        blocks = torch.stack(
-            [x @ y.T for x, y in zip(a.tensor_split(_BLOCKS, 1), rows.tensor_split(_BLOCKS, 1), strict=True)]
-        )
-        value = blocks.sum(0)
-        size, norm = sizes @ rows.abs().T, (squares @ rows.square().T).sqrt_()
-        drift, factors = (blocks.abs().sum(0) + value.abs()) / 2, sizes.sum(1, keepdim=True) + rows.abs().sum(1)
+        pairs = zip(a.tensor_split(blocks, 1), rows.T.tensor_split(blocks), strict=True)
+        block_sums = torch.stack([left @ right for left, right in pairs])
+        value, row_sizes = block_sums.sum(0), rows.abs()
+        size, norm = sizes @ row_sizes.T, (squares @ rows.square().T).sqrt_()
+        drift, factors = (block_sums.abs_().sum(0) + value.abs()) / 2, sizes.sum(1, keepdim=True) + row_sizes.sum(1)
         parts.append((value, size, norm, drift, factors))
-    value, size, norm, drift, factors = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    return Sums(value, size, norm, drift, factors, depth)
+    joined = parts[0] if len(parts) == 1 else (torch.cat(field, 1) for field in zip(*parts, strict=True))
+    value, size, norm, drift, factors = joined
+    return Sums(value=value, size=size, norm=norm, drift=drift, factors=factors, depth=depth)
 
 
-def independent(errors: Tensor, b: Tensor) -> Tensor:
-    """The effect on `a @ b.T` of independent errors in `a`, each within its bound in `errors`."""
-    spread = sums(errors.nan_to_num(math.inf, math.inf), b)
-    return spread.rounded_terms()
+def row_sums(a: Tensor, b: Tensor) -> Sums:
+    """Of each row of `a` times the same row of `b`."""
+    a, b = a.double(), b.double()
+    terms = a * b
+    block_sums = torch.stack([block.sum(1) for block in terms.tensor_split(_BLOCKS, 1)])
+    value = block_sums.sum(0)
+    return Sums(
+        value=value,
+        size=terms.abs().sum(1),
+        norm=terms.square().sum(1).sqrt_(),
+        drift=(block_sums.abs().sum(0) + value.abs()) / 2,
+        factors=a.abs().sum(1) + b.abs().sum(1),
+        depth=a.shape[1],
+    )
+
+
+def _repeats(values: Tensor) -> Tensor:
+    """How often each element's size occurs in its row, to fp32's precision."""
+    sizes = values.abs().float().contiguous()
+    ordered = sizes.sort().values
+    return (torch.searchsorted(ordered, sizes, right=True) - torch.searchsorted(ordered, sizes)).clamp_min_(1)
+
+
+def independent(errors: Tensor, b: Tensor, alike: Tensor | None = None) -> Tensor:
+    """The effect on `a @ b.T` of independent errors in `a`, each within its bound in `errors`.
+
+    Equal values round the same way, as those of repeated tokens do. Given `a` as `alike`, n equal values in a row
+    count as one error of n times the size.
+    """
+    errors = errors.nan_to_num(math.inf, math.inf)
+    squares = errors.square() if alike is None else errors.square() * _repeats(alike)
+    parts = []
+    for where in row_chunks(len(b), b.shape[1], device=b.device):
+        rows = b[where].double()
+        parts.append(torch.minimum(errors @ rows.abs().T, SPREAD * (squares @ rows.square().T).sqrt_()))
+    return torch.cat(parts, 1)
 
 
 def twin(a: list[list[float]], b: list[list[float]]) -> list[list[mpmath.mpf]]:

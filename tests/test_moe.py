@@ -1,9 +1,15 @@
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 
+from fkverify import budgets, devices, ops, profiles, targets
+from fkverify.generate import Space
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.launches import intercept
-from fkverify.kernels.moe import MoE, _routing, gate_up, moe
+from fkverify.judge import Judge
+from fkverify.kernels.moe import MoE, _experts, _routing, gate_up, moe
 from fkverify.targets import pytorch
 
 
@@ -14,39 +20,130 @@ def problem(device, tokens=9, experts=4, hidden=32, inner=24, top_k=2, dtype=tor
     return x, w1, w2, torch.randint(experts, (tokens, top_k), device=device), torch.rand(tokens, top_k, device=device)
 
 
-def launches(arguments, target=ARCHITECTURES["sm_90"].target):
+def results(function, arguments, wanted=(0, 1, 2, 4), d_out=None):
+    """The output, and the gradients of the arguments at `wanted`."""
+    arguments = [each.detach().requires_grad_(at in wanted) for at, each in enumerate(arguments)]
+    out = function(*arguments)
+    upstream = (arguments[0] if d_out is None else d_out).detach().to(out.dtype)
+    return out.detach(), *torch.autograd.grad(out, [arguments[at] for at in wanted], upstream)
+
+
+def errors(arguments, **options):
+    widened = [each.double() if each.is_floating_point() else each for each in arguments]
+    pairs = zip(results(moe, arguments, **options), results(pytorch.moe, widened, **options), strict=True)
+    return [float((got - exact).norm() / exact.norm()) for got, exact in pairs]
+
+
+def launches(call, target=ARCHITECTURES["sm_90"].target):
     seen = []
     with intercept(lambda launch: seen.append(launch.specialise(target)), target, everything=True):
-        moe(*arguments)
+        call()
     return seen
 
 
-def test_the_launches_do_not_depend_on_the_experts():
-    assert len(launches(problem("cpu", experts=1))) == len(launches(problem("cpu", experts=300))) == 5
+@pytest.mark.parametrize("experts", [1, 300])
+def test_the_launches_do_not_depend_on_the_experts(experts):
+    arguments = problem("cpu", experts=experts)
+    assert len(launches(lambda: moe(*arguments))) == 5 and len(launches(lambda: results(moe, arguments))) == 11
 
 
-@pytest.mark.parametrize(("arch", "kib"), [("sm_80", 99), ("sm_90", 227), ("sm_120", 99), ("gfx942", 64)])
-def test_every_tile_fits_in_shared_memory(arch, kib):
-    shapes = [
-        (4, torch.bfloat16),
-        (40, torch.bfloat16),
-        (80, torch.bfloat16),
-        (400, torch.bfloat16),
-        (400, torch.float32),
-    ]
-    kernels = (
-        each
-        for tokens, dtype in shapes
-        for each in launches(problem("cpu", tokens, dtype=dtype), ARCHITECTURES[arch].target)
-    )
-    products = {each.key(): each for each in kernels if "gemm" in each.kernel.__name__}
-    with intercept(print, ARCHITECTURES[arch].target):  # kernels ask Triton's driver which GPU they are for
-        assert max(each.compile().metadata.shared for each in products.values()) <= kib * 1024
+def test_a_frozen_input_costs_no_launch_and_changes_no_other_gradient(device):
+    arguments = problem(device)
+    out, *gradients = results(moe, arguments)
+    for at, gradient, count in zip((0, 1, 2, 4), gradients, (9, 8, 8, 7), strict=True):
+        assert torch.equal(results(moe, arguments, [at])[1], gradient)
+        assert len(launches(partial(results, moe, problem("cpu"), [at]))) == count
+    assert torch.equal(moe(*arguments), out)
+
+
+SHARED_KIB = {"sm_80": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64}  # sm_86 and sm_89 take sm_80's tiles
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "tokens"),
+    [
+        *(("sm_90", torch.bfloat16, tokens) for tokens in (4, 40, 80, 400, 600)),
+        *((arch, torch.bfloat16, tokens) for arch in ("sm_80", "sm_120", "gfx942") for tokens in (4, 600)),
+        ("gfx942", torch.float32, 600),  # every GPU has these tiles, and none has less memory
+    ],
+    ids=str,
+)
+def test_every_tile_fits_in_shared_memory(arch, dtype, tokens):
+    """4 tokens and 600 take each of the backward pass's plans."""
+    arguments, target = problem("cpu", tokens, hidden=128, inner=128, dtype=dtype), ARCHITECTURES[arch].target
+    kernels = launches(lambda: results(moe, arguments) if tokens in (4, 600) else moe(*arguments), target)
+    products = [each for each in kernels if each.kernel.__name__ in ("grouped_gemm_kernel", "weight_gradient_kernel")]
+    with intercept(print, target):  # kernels ask Triton's driver which GPU they are for
+        assert max(each.compile().metadata.shared for each in products) <= SHARED_KIB[arch] * 1024
 
 
 def test_the_sort_is_stable(device):
     index = torch.randint(300, (700, 8), device=device)
-    assert torch.equal(_routing.sort(index, 300, 16).order.long(), index.flatten().argsort(stable=True))
+    routing = _routing.sort(index, 300)
+    assert torch.equal(routing.order.long(), index.flatten().argsort(stable=True))
+    assert routing.ends.tolist() == [0, *index.flatten().bincount(minlength=300).cumsum(0).tolist()]
+
+
+def test_a_gradient_has_one_rounding_before_its_last(device):
+    """Each is 1.66e-3. Rounding the projections or an expert's d_x too would give 2.9e-3 or more."""
+    *rounded, d_top_k_weights = errors(problem(device, 64, hidden=64, inner=64))
+    assert max(rounded) < 2.6e-3 and d_top_k_weights < 1e-6
+
+
+def test_a_nan_stays_with_its_token_and_expert(device):
+    """With Hopper's large tiles, whose last block of an expert's rows must not reach into the next expert's."""
+    x, w1, w2, _, weights = problem(device, 80, 2, 128, 128, 1)
+    index, d_out = (torch.arange(80, device=device) >= 40).long()[:, None], x.clone()
+    x[40], d_out[40] = torch.nan, torch.nan
+    _, d_x, d_w1, d_w2, d_weights = results(moe, (x, w1, w2, index, weights), d_out=d_out)
+    assert d_w1[0].isfinite().all() and d_w2[0].isfinite().all() and d_w1[1].isnan().all() and d_w2[1].isnan().all()
+    assert d_x.isnan().any(1).nonzero().tolist() == d_weights[:, 0].isnan().nonzero().tolist() == [[40]]
+
+
+def test_ranges_of_columns_give_the_same_bits(device, monkeypatch):
+    arguments = problem(device, hidden=136)
+    whole = results(moe, arguments)
+    monkeypatch.setattr(_experts, "_MOST_BYTES_BY_PAIR", 1)
+    assert all(map(torch.equal, results(moe, arguments), whole))
+    assert len(launches(lambda: moe(*problem("cpu", hidden=136)))) == 5 + 2 * 2
+
+
+@pytest.mark.parametrize(("tokens", "aligned"), [(4, False), (200, True)])
+def test_odd_sizes_are_copied_for_many_tokens_only(tokens, aligned):
+    kernels = launches(lambda: moe(*problem("cpu", tokens, hidden=31, inner=7)))
+    assert [each.arguments["TILE"].value.aligned for each in kernels if "TILE" in each.arguments] == [aligned] * 2
+
+
+def test_leading_dimensions_and_edits_of_the_result(device):
+    x, w1, w2, index, weights = arguments = problem(device, 18)
+    batched = x.view(2, 9, -1), w1, w2, index.view(2, 9, -1), weights.view(2, 9, -1)
+    got = results(lambda *inputs: moe(*inputs).mul_(1), batched)
+    assert all(torch.equal(a.flatten(), b.flatten()) for a, b in zip(got, results(moe, arguments), strict=True))
+    d_out, halves = x[:, :24], w1[0].chunk(2)
+    got = results(lambda *inputs: gate_up(*inputs).mul_(1), (batched[0], *halves), (0, 1, 2), d_out.view(2, 9, -1))
+    wanted = results(gate_up, (x, *halves), (0, 1, 2), d_out)
+    assert all(torch.equal(a.flatten(), b.flatten()) for a, b in zip(got, wanted, strict=True))
+
+
+def test_a_second_derivative_is_an_error(device):
+    x, *others = problem(device)
+    (d_x,) = torch.autograd.grad(moe(x.requires_grad_(), *others).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"moe_backward.*no autograd formula"):
+        d_x.sum().backward()
+
+
+def test_strict_fails_gradients_from_projections_kept_in_fp8():
+    def rounding_what_it_keeps(x, w_gate, w_up):
+        gate, up = (x.float() @ weight.float().T for weight in (w_gate, w_up))
+        exact = F.silu(gate) * up
+        gate, up = (each + (each.to(torch.float8_e5m2).float() - each).detach() for each in (gate, up))
+        kept = F.silu(gate) * up
+        return (kept + (exact - kept).detach()).to(x.dtype)
+
+    op, device = ops.load("gate_up"), devices.load("cpu")
+    space = Space(op, (), "bf16", profiles.load("quick"), 0)
+    judge = Judge(op, targets.load(op, rounding_what_it_keeps), budgets.load("strict"), device)
+    assert {problem.output for problem in judge(space.case(space.usual())).problems} == {"d_x", "d_w_gate", "d_w_up"}
 
 
 def test_a_token_gets_the_same_bits_beside_others(device):
@@ -62,19 +159,7 @@ def test_an_index_out_of_range_is_an_error(emulated, value):
     with pytest.raises(IndexError, match=r"top_k_index\[5, 1\] is .* out of range for 4 experts"):
         moe(*arguments)
     with pytest.raises(RuntimeError, match="an index in top_k_index is out of range"):  # all that a GPU has
-        _routing.sort(arguments[3], 4, 16)
-
-
-@pytest.mark.parametrize("which", [0, 1, 2, 4])
-def test_asking_for_a_gradient_is_an_error(device, which):
-    arguments = problem(device)
-    arguments[which].requires_grad_()
-    with pytest.raises(NotImplementedError, match="for inference"):
-        moe(*arguments)
-    with pytest.raises(NotImplementedError, match="for inference"):
-        gate_up(arguments[0], *arguments[1][0].requires_grad_().chunk(2))
-    with torch.no_grad():
-        assert moe(*arguments).isfinite().all()
+        _routing.sort(arguments[3], 4)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +213,11 @@ def test_the_module_is_the_transformers_block(device, name):
     block, module = block_and_module(name, device)
     module.load_state_dict(block.state_dict())
     x = torch.randn(2, 11, 32, device=device)
-    with torch.no_grad():
-        torch.testing.assert_close(module(x), block(x), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(module(x), block(x), rtol=1e-5, atol=1e-5)
+    for each in (module.requires_grad_(), block):
+        each(x).square().sum().backward()
+    ours, theirs = ({name: weight.grad for name, weight in each.named_parameters()} for each in (module, block))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("names", [("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj")])
@@ -171,3 +259,25 @@ def test_weights_past_2_31_elements_with_every_tile(tokens):
         pytorch.moe(x[-64:].double(), w1.double(), w2.double(), index[-64:], weights[-64:]),
     )
     assert (got - wanted).norm() < 2**-8 * wanted.norm()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_of_both_passes_follows_the_routing():
+    static, graph = problem("cuda", 700, 4, 256, 128), torch.cuda.CUDAGraph()
+    results(moe, static)
+    with torch.cuda.graph(graph):  # which also fails on any wait for the GPU
+        captured = results(moe, static)
+    static[3].clamp_(max=1)
+    graph.replay()
+    assert all(map(torch.equal, captured, results(moe, static))) and not captured[2][2:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [64, 32000])
+def test_gradients_of_weights_past_2_31_elements(tokens):
+    x, w1, w2, index, weights = small = problem("cuda", tokens, 1, 2048, 1024, 1)
+    big = [each.new_empty(1025, *each.shape[1:]) for each in (w1, w2)]
+    big[0][-1], big[1][-1] = w1[0], w2[0]
+    _, *gradients = results(moe, (x, *big, index + 1024, weights), (1, 2))
+    for got, wanted in zip(gradients, results(moe, small, (1, 2))[1:], strict=True):
+        assert torch.equal(got[-1], wanted[0]) and not got[:-1].any()

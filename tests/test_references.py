@@ -8,7 +8,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fkverify.references import cross_entropy, model, moe, route, router_logits, swiglu
+from fkverify.references import cross_entropy, model, moe, moe_gradients, route, router_logits, swiglu
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120)
 anything = st.floats(width=32, allow_nan=False, allow_infinity=False)
@@ -146,3 +146,18 @@ def test_gate_up_and_moe(operands):
     experts = [gate + up, up + gate], [down, down[::-1]]
     pieces = moe.moe(tensor(x).float(), *map(tensor, experts), torch.tensor(index), tensor(weights))
     assert_close(pieces, moe.moe_twin(x, *experts, index, weights))
+
+
+@settings(seeded, max_examples=10)  # mpmath takes two forward passes for each number
+@given(matrices("th", "ih", "ih", "hi", "tk", "ti", "th"))
+@example([[[(-1.5) ** (at % 3 - row) + column for column in range(2)] for row in range(2)] for at in range(7)])
+def test_the_gradients_of_gate_up_and_moe(operands):
+    x, gate, up, down, weights, d_activations, d_out = operands
+    pieces = moe_gradients.gate_up(*(tensor(each).float() for each in (x, gate, up, d_activations)))
+    assert_close(pieces, moe_gradients.gate_up_twin(x, gate, up, d_activations))
+    index = [[(token + k) % 2 * 2 for k in range(len(row))] for token, row in enumerate(weights)]  # expert 1 is empty
+    experts = [gate + up, gate + gate, up + gate], [down, down, down[::-1]]
+    pieces = moe_gradients.moe(
+        tensor(x).float(), *map(tensor, experts), torch.tensor(index), tensor(weights), tensor(d_out)
+    )
+    assert_close(pieces, moe_gradients.moe_twin(x, *experts, index, weights, d_out))

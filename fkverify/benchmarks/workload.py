@@ -15,8 +15,6 @@ from fkverify.benchmarks.timing import Timed
 from fkverify.op import Call
 from fkverify.references.model import Arithmetic, Piece
 
-_CHECKED_PIECES = 3  # the reference's first chunks: millions of elements, in a fraction of a second
-
 
 @dataclass
 class Workload:
@@ -31,15 +29,16 @@ class Workload:
     series: str = ""  # workloads of one series are plotted together, against `size`
     size: int = 0
     _pieces: list[Piece] = field(default_factory=list)
+    checked_pieces: int | None = 3  # the reference's first chunks: millions of elements, in a fraction of a second
 
     def errors(self, results: Mapping[str, Tensor]) -> dict[str, dict[str, float]]:
-        self._pieces = self._pieces or list(itertools.islice(self.exact(), _CHECKED_PIECES))
+        self._pieces = self._pieces or list(itertools.islice(self.exact(), self.checked_pieces))
         figures = {}
         for name in dict.fromkeys(piece.output for piece in self._pieces if piece.output in results):
             pieces = [piece for piece in self._pieces if piece.output == name]
             got = torch.cat([results[name].detach()[piece.where].flatten() for piece in pieces])
             exact = torch.cat([piece.exact.value.flatten() for piece in pieces])
-            relative = float((got - exact).norm() / exact.norm())
+            relative = float((got - exact).norm() / exact.norm().clamp_min(1e-300))  # all may be zero
             figures[name] = {"max_ulp": float(metrics.ulp_error(got, exact).max()), "relative_rms": relative}
         return figures
 

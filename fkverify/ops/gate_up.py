@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fkverify.cases import Recipe
-from fkverify.op import Axis, Choice, Draft, Op
+from fkverify.op import Axis, Call, Choice, Draft, Op
 from fkverify.ops import _matrices
 from fkverify.references import moe as reference
+from fkverify.references import moe_gradients
+from fkverify.references.model import Piece
 
 
 def _draft(choice: Choice, dtype: str, most: int) -> Draft:
@@ -17,11 +21,17 @@ def _draft(choice: Choice, dtype: str, most: int) -> Draft:
     return Draft(tensors, {"out": [tokens, inner]}, {})
 
 
+def _reference(call: Call) -> Iterator[Piece]:
+    yield from reference.gate_up(**call.arguments, arithmetic=call.arithmetic)
+    if call.upstream:
+        yield from moe_gradients.gate_up(**call.arguments, d_out=call.upstream["out"], arithmetic=call.arithmetic)
+
+
 OP = Op(
     name="gate_up",
     inputs=("x", "w_gate", "w_up"),
     outputs=("out",),
-    differentiable=(),
+    differentiable=("x", "w_gate", "w_up"),
     options={},
     axes={
         "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 64, 65, 129, 200), usual=7),
@@ -34,7 +44,7 @@ OP = Op(
         name: (_matrices.inputs if name == "x" else _matrices.weights)(recipe, rng)
         for name, recipe in case.tensors.items()
     },
-    reference=lambda call: reference.gate_up(**call.arguments, arithmetic=call.arithmetic),
+    reference=_reference,
     crossings=[{"values": ("positive",), "hidden size": (4096,)}, {"tokens": (129,), "hidden size": (31,)}],
     samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
     large=[

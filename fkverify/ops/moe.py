@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from fkverify import regimes
 from fkverify.cases import HUGE, Case, Recipe
-from fkverify.op import Axis, Choice, Draft, Op
+from fkverify.op import Axis, Call, Choice, Draft, Op
 from fkverify.ops import _matrices
 from fkverify.references import moe as reference
+from fkverify.references import moe_gradients
+from fkverify.references.model import Piece
 from fkverify.regimes import Array
 
 
@@ -55,11 +59,20 @@ def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
     }
 
 
+def _reference(call: Call) -> Iterator[Piece]:
+    yield from reference.moe(**call.arguments, arithmetic=call.arithmetic)
+    if call.upstream:
+        wanted = call.results or moe_gradients.MOE_GRADIENTS
+        yield from moe_gradients.moe(
+            **call.arguments, d_out=call.upstream["out"], wanted=wanted, arithmetic=call.arithmetic
+        )
+
+
 OP = Op(
     name="moe",
     inputs=("x", "gate_up_proj", "down_proj", "top_k_index", "top_k_weights"),
     outputs=("out",),
-    differentiable=(),
+    differentiable=("x", "gate_up_proj", "down_proj", "top_k_weights"),
     options={},
     axes={
         "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 65, 129, 200), usual=7),
@@ -73,13 +86,15 @@ OP = Op(
     },
     draft=_draft,
     fill=_fill,
-    reference=lambda call: reference.moe(**call.arguments, arithmetic=call.arithmetic),
+    reference=_reference,
     crossings=[{"routing": ("skewed", "all on the last"), "tokens": (33, 200), "experts": (8,)}],
     samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 64, "top_k": 1}],
     large=[
         {"tokens": 1100, "hidden size": 16, "intermediate size": 16, "routing": "all on the last"},
         {"tokens": 600, "hidden size": 8, "intermediate size": 8, "experts": 300, "top_k": 8, "routing": "skewed"},
         {"tokens": 2, "hidden size": 1024, "intermediate size": 512, "experts": 2, "values": "positive"},
+        # The least that takes Hopper's tiles for training: over 256 rows an expert, and both sizes from 128 up.
+        {"tokens": 520, "hidden size": 136, "intermediate size": 128, "experts": 2, "top_k": 1},
     ],
     gpu_only=[{"tokens": 700, "hidden size": 1024, "intermediate size": 704, "experts": 8, "routing": "skewed"}],
     huge=[
@@ -90,6 +105,7 @@ OP = Op(
             "experts": 2049,
             "top_k": 1,
             "routing": "all on the last",
+            "gradients": "x",  # those of the weights would be 6 GiB of zeros
         }
     ],
     targets={

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from fkverify import text
 from fkverify.benchmarks.suites import moe as suite
 from fkverify.errors import CannotVerify
-from fkverify.kernels.moe import _gemm, _routing, _tiles
+from fkverify.kernels.moe import _epilogues, _gemm, _routing, _tiles
 from fkverify.studies import Show
 
 _TOKENS = 4096
@@ -26,11 +26,13 @@ def _stages() -> None:
     """Runs under the profiler."""
     for experts, top_k, hidden, inner in suite.MODELS.values():
         x, weight, _, index, _ = suite.inputs(_TOKENS, top_k, suite.weights(experts, hidden, inner)).values()
-        plan = _tiles.plan("sm_90", 2, index.numel() / experts, True)
-        routing = _routing.sort(index, experts, plan.rows)
+        plan = _tiles.plan(x, index.numel() / experts)
+        routing = _routing.sort(index, experts)
+        groups, results = _routing.group(routing, plan.gate_up.rows), (x.new_empty(index.numel(), inner), None)
         token, ends = routing.order // top_k, index.flatten().bincount(minlength=experts).cumsum(0).int()
         torch.cuda.profiler.start()
-        _gemm.launch(x, weight.chunk(2, 1), x.new_empty(len(token), inner), routing, plan)
+        both = weight.unflatten(1, (2, inner))
+        _gemm.launch(x, (both,), groups, plan.gate_up, _epilogues.store_activations, results, gather=True)
         torch.cuda._sleep(1)
         gate, up = torch._grouped_mm(x[token], weight.mT, ends).chunk(2, -1)
         F.silu(gate) * up

@@ -64,7 +64,7 @@ class Problem(NamedTuple):
         """The kernels' SHAPE (loads a thread, threads, elements a load, whether to smooth), and its warps."""
         warps = 1 if self.logits.shape[1] <= _NARROW else warps
         lanes = warps * (64 if _host.architecture(self.logits).startswith("gfx") else 32)
-        return _host.constant(steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0), warps
+        return _host.constant((steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0)), warps
 
     def row_tiling(self) -> tuple[Any, int]:
         return self.tiling(row_warps(_host.architecture(self.logits), self.logits.element_size()), 2)

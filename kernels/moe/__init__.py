@@ -1,4 +1,4 @@
-"""The fused gate and up projection, and a whole mixture-of-experts forward pass. Both are for inference."""
+"""The fused gate and up projection, and a whole mixture of experts, forward and backward."""
 
 from __future__ import annotations
 
@@ -20,11 +20,6 @@ def _require_alike(op: str, x: Tensor, **tensors: tuple[Tensor, tuple[torch.dtyp
     for name, (tensor, dtypes) in {"x": (x, None), **tensors}.items():
         _host.require_tensor(op, name, tensor, dtypes or (x.dtype,))
         _host.require_same_device(op, name, tensor, "x", x)
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{op} is for inference and has no backward pass, but {name} requires a gradient: "
-                "call it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
-            )
 
 
 def _require_shape(op: str, name: str, tensor: Tensor, meaning: str, *sizes: int | None) -> None:
@@ -34,10 +29,15 @@ def _require_shape(op: str, name: str, tensor: Tensor, meaning: str, *sizes: int
 
 
 def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
-    """`silu(x @ w_gate.T) * (x @ w_up.T)` for `x[..., H]` and weights [I, H], in one kernel and rounded once."""
+    """`silu(x @ w_gate.T) * (x @ w_up.T)` for `x[..., H]` and weights [I, H], in one kernel and rounded once.
+
+    If a gradient is wanted, both projections are kept for the backward pass, in fp32.
+    """
     _require_alike("gate_up", x, w_gate=(w_gate, None), w_up=(w_up, None))
     _require_shape("gate_up", "w_gate", w_gate, "[intermediate, hidden]", None, x.shape[-1])
     _require_shape("gate_up", "w_up", w_up, "[intermediate, hidden]", *w_gate.shape)
+    if _host.needs_gradient(x, w_gate, w_up):
+        return _op.gate_up_training_op(x, w_gate, w_up)[0]
     return (_op.gate_up_op if _host.needs_op(x, w_gate, w_up) else _op.gate_up)(x, w_gate, w_up)
 
 
@@ -46,6 +46,8 @@ def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor,
 
     `x` is [..., H], `gate_up_proj` [E, 2 * I, H] with the gate's rows first, `down_proj` [E, H, I], and the indices and
     weights [..., K]. The activations are rounded to the dtype of `x` between the two products, and the result once.
+
+    All but the indices can get gradients. For those, the gate and up projections are kept in fp32.
 
     An index outside the experts is never read. It stops a GPU with a device-side assertion, since an exception would
     need the host to wait.
@@ -66,4 +68,6 @@ def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor,
     _require_shape("moe", "top_k_index", top_k_index, "[tokens, top_k]", *x.shape[:-1], None)
     _require_shape("moe", "top_k_weights", top_k_weights, "[tokens, top_k]", *top_k_index.shape)
     tensors = x, gate_up_proj, down_proj, top_k_index, top_k_weights
+    if _host.needs_gradient(*tensors):
+        return _op.moe_training_op(*tensors)[0]
     return (_op.moe_op if _host.needs_op(*tensors) else _op.moe)(*tensors)

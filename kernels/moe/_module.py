@@ -44,8 +44,8 @@ class _SharedExpert(torch.nn.Module):
 
 
 class MoE(torch.nn.Module):
-    """`Router`, `route` and `moe`, for inference. It loads the state dict of a transformers Mixtral or Qwen MoE block,
-    with the experts stacked or, as in checkpoints, one by one.
+    """`Router`, `route` and `moe`. It loads the state dict of a transformers Mixtral or Qwen MoE block, with the
+    experts stacked or, as in checkpoints, one by one. To train it, call `requires_grad_()`; to serve, `gate.freeze()`.
 
     `renormalize` is Qwen's `norm_topk_prob`. Qwen2's shared expert needs `shared_intermediate_size`.
     """

@@ -1,0 +1,102 @@
+"""What becomes of a grouped product's fp32 sums. With s = sigmoid(gate), and w a pair's routing weight:
+
+    activation = gate * s * up
+    d_gate     = w * d_activation * up * s * (1 + gate * (1 - s))
+    d_up       = w * d_activation * gate * s
+    d_w        = the sum over a row of d_activation * activation
+
+where d_activation = d_out @ down_proj leaves w out. So d_w needs no expert's output to be kept, and no division by w.
+
+Gate and up are kept for the backward pass in fp32. Rounded, they would be the largest error of every gradient. What
+is rounded is only what a tensor core must read: the activation, w times it, d_gate and d_up.
+
+The plain sigmoid is enough here. Its error, 1.25 |gate| u, is below what any summation has put into the gate.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fkverify.kernels._math import LOG2E_HIGH, reciprocal
+from fkverify.kernels.moe._blocks import column_pieces
+
+
+class Window(NamedTuple):
+    """Where a program's sums lie in the product."""
+
+    rows: tl.tensor  # int64, in sorted order; those that do not exist repeat the last
+    exists: tl.tensor
+    pairs: tl.tensor  # of each row
+    first_column: tl.tensor
+    columns: tl.tensor  # of the whole product
+
+
+@triton.jit
+def _piece_of(window: Window, pieces: tl.tuple, piece: tl.constexpr) -> tl.tuple:
+    """The columns of one of `column_pieces`, and which of its elements are in the product."""
+    WIDTH: tl.constexpr = pieces[0].shape[1]
+    columns = window.first_column + piece * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return columns, window.exists[:, None] & (columns < window.columns)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return reciprocal(1.0 + tl.exp2(x * -LOG2E_HIGH))
+
+
+@triton.jit
+def differentiate(gate: tl.tensor, up: tl.tensor, d_activation: tl.tensor) -> tl.tuple:
+    """(activation, d_gate, d_up)."""
+    s = _sigmoid(gate)
+    silu = gate * s
+    slope = tl.fma(silu, 1.0 - s, s)
+    return silu * up, d_activation * (up * slope), d_activation * silu
+
+
+@triton.jit
+def store_activations(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
+    """`projections`, if given, gets each row's gate and then its up."""
+    activations, projections = tensors
+    gates, ups = column_pieces(sums[0], PIECE), column_pieces(sums[1], PIECE)
+    row_starts = window.rows[:, None] * window.columns
+    for piece in tl.static_range(len(gates)):
+        columns, inside = _piece_of(window, gates, piece)
+        gate, up = gates[piece], ups[piece]
+        if projections is not None:
+            tl.store(projections + 2 * row_starts + columns, gate, inside)
+            tl.store(projections + 2 * row_starts + window.columns + columns, up, inside)
+        tl.store(activations + row_starts + columns, gate * _sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def store_by_pair(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
+    """Puts the rows back in the order of the tokens."""
+    (out,) = tensors
+    pieces = column_pieces(sums[0], PIECE)
+    for piece in tl.static_range(len(pieces)):
+        columns, inside = _piece_of(window, pieces, piece)
+        tl.store(out + window.pairs[:, None] * window.columns + columns, pieces[piece], inside)
+
+
+@triton.jit
+def store_gradients(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
+    """The sums are d_activation. `d_weight_parts` is [pairs, tiles across], and gets this tile's part of d_w."""
+    projections, weights, d_projections, weighted_activations, d_weight_parts = tensors
+    pieces = column_pieces(sums[0], PIECE)
+    weight = tl.load(weights + window.pairs)[:, None]
+    row_starts = window.rows[:, None] * window.columns
+    d_weight = tl.zeros(window.rows.shape, tl.float32)
+    for piece in tl.static_range(len(pieces)):
+        columns, inside = _piece_of(window, pieces, piece)
+        gate_at = 2 * row_starts + columns
+        up_at = gate_at + window.columns
+        gate, up = tl.load(projections + gate_at, inside, other=0.0), tl.load(projections + up_at, inside, other=0.0)
+        activation, d_gate, d_up = differentiate(gate, up, pieces[piece] * weight)
+        d_weight += tl.sum(tl.where(inside, pieces[piece] * activation, 0.0), 1)
+        tl.store(d_projections + gate_at, d_gate, inside)
+        tl.store(d_projections + up_at, d_up, inside)
+        tl.store(weighted_activations + row_starts + columns, activation * weight, inside)
+    COLUMNS: tl.constexpr = sums[0].shape[1]
+    part_at = window.pairs * tl.cdiv(window.columns, COLUMNS) + window.first_column // COLUMNS
+    tl.store(d_weight_parts + part_at, d_weight, window.exists)
