@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from fkverify.emulation import launcher
 from fkverify.errors import CannotVerify
 from fkverify.op import Op
 from fkverify.targets import Target
+
+# What torch says of an op with no backward pass, of `out=` and of `.numpy()`, and what kernels say of themselves.
+_NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemented|requires?[ _](a )?grad|inference")
 
 
 def _rounded(values: Any, recipe: Recipe) -> Tensor:
@@ -117,7 +121,14 @@ class _Call:
             outputs, leaves = [self.outputs[name] for name in sent], [self._tensors[n] for n in case.requires_grad]
             gradients = torch.autograd.grad(outputs, leaves, list(sent.values()), allow_unused=True)
             self.gradients = {f"d_{name}": each for name, each in zip(case.requires_grad, gradients, strict=True)}
+            if not any(output.numel() for output in outputs):  # an empty result need not depend on any input
+                self.gradients = {name: each for name, each in self.gradients.items() if each is not None}
             self._device.synchronize()
+
+
+def _refused_gradients(error: BaseException | None) -> bool:
+    is_refusal = isinstance(error, RuntimeError | ValueError | AssertionError) and _NO_BACKWARD.search(str(error))
+    return isinstance(error, NotImplementedError) or bool(is_refusal)
 
 
 def execute(
@@ -130,6 +141,28 @@ def execute(
     between: tuple[Case, dict[str, Tensor]] | None = None,
 ) -> Execution:
     """`between` is another case with its values. Each of its passes follows this case's, as in a pipeline."""
+    run = _execute(op, target, case, values, device, poison, between)
+    if not (op.backward_optional and case.requires_grad) or target.ours:
+        return run
+    if _refused_gradients(run.error):
+        other = between and (replace(between[0], requires_grad=[]), between[1])
+        run = _execute(op, target, replace(case, requires_grad=[]), values, device, poison, other)
+        run.without_backward = [] if run.error else list(op.outputs)
+    elif missing := [name for name, result in run.results.items() if result is None and name not in op.outputs]:
+        run.results = {name: result for name, result in run.results.items() if name not in missing}
+        run.without_backward = list(op.outputs)
+    return run
+
+
+def _execute(
+    op: Op,
+    target: Target,
+    case: Case,
+    values: dict[str, Tensor],
+    device: Device,
+    poison: int,
+    between: tuple[Case, dict[str, Tensor]] | None,
+) -> Execution:
     call = _Call(op, target, case, values, device, poison)
     calls = [call, _Call(op, target, *between, device, poison)] if between else [call]
     run = Execution(without_backward=call.without_backward)

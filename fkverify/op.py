@@ -90,6 +90,8 @@ class Op:
     pairwise: Callable[[Any, Any], Any] | None = None
     home: str = ""  # the module that made it, if it is not one of ours
     untried: Mapping[str, str] = field(default_factory=dict)  # what its cases leave out, and why
+    # Whether a target may be for inference. Gradients that it refuses or lacks are then not covered, and no finding.
+    backward_optional: bool = False
 
     def __post_init__(self) -> None:
         context.declared_ops.add(self.name)

@@ -29,8 +29,8 @@ def results(function, arguments, wanted=(0, 1, 2, 4), d_out=None):
 
 
 def errors(arguments, **options):
-    widened = [each.double() if each.is_floating_point() else each for each in arguments]
-    pairs = zip(results(moe, arguments, **options), results(pytorch.moe, widened, **options), strict=True)
+    wide = [each.double() if each.is_floating_point() else each for each in arguments]
+    pairs = zip(results(moe, arguments, **options), results(pytorch.moe, wide, **options), strict=True)
     return [float((got - exact).norm() / exact.norm()) for got, exact in pairs]
 
 
@@ -132,6 +132,14 @@ def test_a_second_derivative_is_an_error(device):
         d_x.sum().backward()
 
 
+def judged(target, name="gate_up", **pins):
+    op = ops.load(name)
+    space = Space(op, (), "bf16", profiles.load("quick"), 0)
+    return Judge(op, targets.load(op, target), budgets.load("strict"), devices.load("cpu"))(
+        space.case(space.usual(pins))
+    )
+
+
 def test_strict_fails_gradients_from_projections_kept_in_fp8():
     def rounding_what_it_keeps(x, w_gate, w_up):
         gate, up = (x.float() @ weight.float().T for weight in (w_gate, w_up))
@@ -140,10 +148,50 @@ def test_strict_fails_gradients_from_projections_kept_in_fp8():
         kept = F.silu(gate) * up
         return (kept + (exact - kept).detach()).to(x.dtype)
 
-    op, device = ops.load("gate_up"), devices.load("cpu")
-    space = Space(op, (), "bf16", profiles.load("quick"), 0)
-    judge = Judge(op, targets.load(op, rounding_what_it_keeps), budgets.load("strict"), device)
-    assert {problem.output for problem in judge(space.case(space.usual())).problems} == {"d_x", "d_w_gate", "d_w_up"}
+    assert {problem.output for problem in judged(rounding_what_it_keeps).problems} == {"d_x", "d_w_gate", "d_w_up"}
+
+
+def widened(x, w_gate, w_up):
+    return pytorch.gate_up(x.float(), w_gate.float(), w_up.float()).to(x.dtype)
+
+
+def refusing(x, w_gate, w_up):
+    if x.requires_grad:
+        raise NotImplementedError
+    return widened(x, w_gate, w_up)
+
+
+@torch.library.custom_op("test_moe::without_autograd", mutates_args=())
+def without_autograd(x: torch.Tensor, w_gate: torch.Tensor, w_up: torch.Tensor) -> torch.Tensor:
+    return widened(x, w_gate, w_up)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda x, w_gate, w_up: widened(x, w_gate, w_up).detach(),
+        lambda x, w_gate, w_up: widened(x.detach(), w_gate, w_up),
+        lambda x, w_gate, w_up: without_autograd(x, w_gate, w_up),
+        refusing,
+    ],
+)
+def test_a_target_for_inference_is_judged_on_its_output(target):
+    outcome = judged(target)
+    assert not outcome.problems and outcome.without_backward == ["out"] and outcome.rows[0].output == "out"
+
+
+def test_a_backward_pass_that_crashes_is_still_a_finding():
+    def crashing(x, w_gate, w_up):
+        out = widened(x, w_gate, w_up)
+        out.register_hook(lambda gradient: gradient.view(-1, 1000))
+        return out
+
+    assert [problem.kind for problem in judged(crashing).problems] == ["crash"]
+
+
+def test_no_tokens_need_no_graph():
+    outcome = judged(pytorch.moe, "moe", tokens=0)
+    assert not outcome.problems and not outcome.without_backward
 
 
 def test_a_token_gets_the_same_bits_beside_others(device):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fkverify.cases import Recipe
-from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
 from fkverify.ops import _matrices
 from fkverify.references import moe as reference
 from fkverify.references import moe_gradients
@@ -32,9 +32,10 @@ OP = Op(
     inputs=("x", "w_gate", "w_up"),
     outputs=("out",),
     differentiable=("x", "w_gate", "w_up"),
+    backward_optional=True,
     options={},
     axes={
-        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 64, 65, 129, 200), usual=7),
+        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 64, 65, 129, 200), usual=7, any_size=True),
         "hidden size": Axis("size", (1, 0, 2, 7, 8, 31, 64, 72, 129, 264, 1024, 4096), usual=72),
         "intermediate size": Axis("size", (1, 0, 2, 7, 8, 24, 33, 64, 136, 264, 1408), usual=24),
         "values": Axis("values", _matrices.VALUES),
@@ -48,6 +49,7 @@ OP = Op(
     crossings=[{"values": ("positive",), "hidden size": (4096,)}, {"tokens": (129,), "hidden size": (31,)}],
     samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
     large=[
+        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8},
         {"tokens": 2100, "hidden size": 16, "intermediate size": 136},
         {"tokens": 3, "hidden size": 7168, "intermediate size": 64},
     ],

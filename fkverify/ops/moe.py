@@ -8,7 +8,7 @@ import numpy as np
 
 from fkverify import regimes
 from fkverify.cases import HUGE, Case, Recipe
-from fkverify.op import Axis, Call, Choice, Draft, Op
+from fkverify.op import MANY_ROWS, Axis, Call, Choice, Draft, Op
 from fkverify.ops import _matrices
 from fkverify.references import moe as reference
 from fkverify.references import moe_gradients
@@ -73,9 +73,10 @@ OP = Op(
     inputs=("x", "gate_up_proj", "down_proj", "top_k_index", "top_k_weights"),
     outputs=("out",),
     differentiable=("x", "gate_up_proj", "down_proj", "top_k_weights"),
+    backward_optional=True,
     options={},
     axes={
-        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 65, 129, 200), usual=7),
+        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 65, 129, 200), usual=7, any_size=True),
         "hidden size": Axis("size", (1, 2, 7, 8, 31, 40, 64, 136, 264), usual=40),
         "intermediate size": Axis("size", (1, 2, 7, 8, 24, 33, 64, 136), usual=24),
         "experts": Axis("size", (1, 2, 3, 8, 60, 257), usual=3),
@@ -90,6 +91,7 @@ OP = Op(
     crossings=[{"routing": ("skewed", "all on the last"), "tokens": (33, 200), "experts": (8,)}],
     samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 64, "top_k": 1}],
     large=[
+        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8, "top_k": 1},
         {"tokens": 1100, "hidden size": 16, "intermediate size": 16, "routing": "all on the last"},
         {"tokens": 600, "hidden size": 8, "intermediate size": 8, "experts": 300, "top_k": 8, "routing": "skewed"},
         {"tokens": 2, "hidden size": 1024, "intermediate size": 512, "experts": 2, "values": "positive"},
