@@ -20,7 +20,7 @@ FORMAT_1 = Path(__file__).parent / "data" / "format-1.json"
 
 def test_a_sample_of_mutants_is_caught(emulated):
     """The last of each operator in SwiGLU and in MoE's products. `fkverify study mutants` tries them all."""
-    homes = ("swiglu._triton._", "moe._gemm._multiply", "moe._epilogues.store_gradients")
+    homes = ("swiglu._triton._", "moe._gemm._multiply", "moe._epilogues.")
     sample = {(home, each.operator): each for home in homes for each in all_mutants() if each.name.startswith(home)}
     results = list(mutants.tried(Trials(("swiglu", "gate_up", "moe"), "quick"), list(sample.values())))
     assert len({each.operator for each in results}) == 8 and not [each for each in results if each.verdict == SURVIVED]

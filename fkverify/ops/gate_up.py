@@ -49,9 +49,9 @@ OP = Op(
     crossings=[{"values": ("positive",), "hidden size": (4096,)}, {"tokens": (129,), "hidden size": (31,)}],
     samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
     large=[
-        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8},
         {"tokens": 2100, "hidden size": 16, "intermediate size": 136},
         {"tokens": 3, "hidden size": 7168, "intermediate size": 64},
+        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8},
     ],
     gpu_only=[{"tokens": 300, "hidden size": 4096, "intermediate size": 1408}],
     targets={

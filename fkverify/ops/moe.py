@@ -91,12 +91,12 @@ OP = Op(
     crossings=[{"routing": ("skewed", "all on the last"), "tokens": (33, 200), "experts": (8,)}],
     samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 64, "top_k": 1}],
     large=[
-        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8, "top_k": 1},
         {"tokens": 1100, "hidden size": 16, "intermediate size": 16, "routing": "all on the last"},
         {"tokens": 600, "hidden size": 8, "intermediate size": 8, "experts": 300, "top_k": 8, "routing": "skewed"},
         {"tokens": 2, "hidden size": 1024, "intermediate size": 512, "experts": 2, "values": "positive"},
         # The least that takes Hopper's tiles for training: over 256 rows an expert, and both sizes from 128 up.
         {"tokens": 520, "hidden size": 136, "intermediate size": 128, "experts": 2, "top_k": 1},
+        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8, "top_k": 1},
     ],
     gpu_only=[{"tokens": 700, "hidden size": 1024, "intermediate size": 704, "experts": 8, "routing": "skewed"}],
     huge=[

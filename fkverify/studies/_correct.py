@@ -120,7 +120,8 @@ class Version:
         return (weights / self.total(weights)[:, None] if renormalize else weights).float(), indices
 
     def _activations(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
-        gate, up = (_product(self.total, x.to(self.dtype), each.to(self.dtype)) for each in (w_gate, w_up))
+        x = x.to(self.dtype)  # once, so that its gradient is rounded once
+        gate, up = (_product(self.total, x, each.to(self.dtype)) for each in (w_gate, w_up))
         return gate * _sigmoid(gate, self.other_form) * up
 
     def gate_up(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
@@ -130,10 +131,12 @@ class Version:
         self, x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
         outputs = x.new_zeros((*top_k_index.shape, x.shape[1]), dtype=self.dtype)
+        wide = x.to(self.dtype)
         for expert in top_k_index.unique().tolist():
             token, k = (top_k_index == expert).nonzero(as_tuple=True)
-            activations = self._activations(x[token], *gate_up_proj[expert].chunk(2))
-            stored = activations.to(x.dtype).to(self.dtype) if self.dtype == torch.float32 else activations
+            activations = self._activations(wide[token], *gate_up_proj[expert].chunk(2))
+            rounded = activations.detach().to(x.dtype).to(self.dtype)  # its gradient is not
+            stored = _WithValue.apply(activations, rounded) if self.dtype == torch.float32 else activations
             outputs[token, k] = _product(self.total, stored, down_proj[expert].to(self.dtype))
         return self.total((outputs * top_k_weights[..., None]).mT).to(x.dtype)
 

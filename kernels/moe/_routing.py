@@ -135,8 +135,8 @@ def locate(
         record = tiles + (1 + tile) * FIELDS
         expert, band_tile, band_row, band_rows = [tl.load(record + field) for field in (0, 1, 2, 3)]
     in_band, down = job - (band_tile.to(tl.int64) * across).to(tl.int32), tl.cdiv(band_rows, ROWS)
-    skipped = in_band % down * ROWS
-    return Place(expert, band_row + skipped, band_rows - skipped, in_band // down * COLUMNS)
+    skipped, first_column = (in_band % down).to(tl.int64) * ROWS, (in_band // down).to(tl.int64) * COLUMNS
+    return Place(expert, band_row + skipped, (band_rows - skipped).to(tl.int32), first_column.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["token_stride", "k_stride", "top_k"], do_not_specialize_on_alignment=["weights"])
