@@ -7,11 +7,11 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from fkverify.kernels._cute_formulas import Scalar, across_lanes, where
+from fkverify.kernels._cute_formulas import WARP, Scalar, across_lanes, where
 from fkverify.kernels._cute_math import ptx
 
-WARP = 32
-REDUCTION_BYTES = 4 * WARP  # for each value of a `block_reduce`
+WORD = 4  # bytes of an fp32 or an int32
+REDUCTION_BYTES = WORD * WARP  # for each value of a `block_reduce`
 
 
 def _effect(text: str, results: str, *operands: Any) -> Any:
@@ -27,14 +27,14 @@ def shared_memory() -> Int32:
     return Int32(cute.arch.get_dyn_smem(Int32, 128).toint())
 
 
-def load(address: Any, kind: str = "f", wanted: Any = True, size: int = 4) -> Any:
+def load(address: Any, kind: str = "f", wanted: Any = True, size: int = WORD) -> Any:
     """`size` bytes as a value of one of `ptx`'s kinds, or 0 if they are not wanted."""
     register, width = ("b64", "b64") if kind == "l" else ("b32", f"b{8 * size}")
     text = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.{register} $0, 0; @p ld.{_space(address)}.{width} $0, [$1]; }}"
     return _effect(text, kind, address, Int32(wanted))
 
 
-def store(address: Any, value: Any, wanted: Any = True, size: int = 4) -> None:
+def store(address: Any, value: Any, wanted: Any = True, size: int = WORD) -> None:
     text = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p st.{_space(address)}.b{8 * size} [$0], $1; }}"
     _effect(text, "", address, value, Int32(wanted))
 
@@ -68,7 +68,7 @@ def send(to: Int32, barrier: Int32, rank: Int32, values: Sequence[Any]) -> None:
     """Writes pairs of values to the shared memory of a block of this cluster, and counts them on its barrier."""
     copy = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32"
     text = "{ .reg .b32 to, bar; mapa.shared::cluster.u32 to, $0, $2; mapa.shared::cluster.u32 bar, $1, $2; "
-    text += "".join(f"{copy} [to + {4 * at}], {{${at + 3}, ${at + 4}}}, [bar]; " for at in range(0, len(values), 2))
+    text += "".join(f"{copy} [to + {WORD * at}], {{${at + 3}, ${at + 4}}}, [bar]; " for at in range(0, len(values), 2))
     _effect(text + "}", "", to, barrier, rank, *values)
 
 
@@ -84,17 +84,21 @@ def block_reduce(
     thread, warps = cute.arch.thread_idx()[0], cute.arch.block_dim()[0] // WARP
     places = [scratch + at * REDUCTION_BYTES for at in range(len(values))]
     for place, value in zip(places, values, strict=True):
-        store(place + 4 * (thread // WARP), across_lanes(combine, value).value, thread % WARP == 0)
+        store(place + WORD * (thread // WARP), across_lanes(combine, value).value, thread % WARP == 0)
     cute.arch.sync_threads()
     warp, results = thread % most_warps, []
     for place, value in zip(places, values, strict=True):
-        theirs = Scalar(load(place + 4 * warp, "r" if isinstance(value.value, Int32) else "f", warp < warps))
+        theirs = Scalar(load(place + WORD * warp, "r" if isinstance(value.value, Int32) else "f", warp < warps))
         results.append(across_lanes(combine, where(warp < warps, theirs, neutral), most_warps))
     return results
 
 
 def assert_on_device(condition: Any, message: str) -> None:
-    """CUDA's own assertion, as torch and Triton raise it. The DSL's is a bare trap."""
+    """CUDA's own assertion, as torch and Triton raise it. The DSL's is a bare trap.
+
+    `__assertfail` takes the message, a file, a line, a function, and the size of a character. The file and the function
+    are the empty string at the message's end.
+    """
     letters = ", ".join(map(str, [*message.encode(), 0]))
     parameters = [f".param .b{bits} a{at}" for at, bits in enumerate((64, 64, 32, 64, 64))]
     text = (

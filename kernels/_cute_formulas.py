@@ -20,6 +20,7 @@ from triton.runtime import KernelInterface
 
 from fkverify.kernels._cute_math import ptx
 
+WARP = 32
 _TYPES = {tl.float32: Float32, tl.int32: Int32, tl.uint32: Uint32}
 
 
@@ -28,7 +29,7 @@ def _raw(value: Any, kind: Any = Float32) -> Any:
 
 
 def _kind(*operands: Any) -> Any:
-    return next((type(each.value) for each in operands if isinstance(each, Scalar)), Float32)
+    return next((type(operand.value) for operand in operands if isinstance(operand, Scalar)), Float32)
 
 
 def _instruction(name: str, *operands: Any) -> Scalar:
@@ -107,7 +108,7 @@ minimum, fma, divide = _binary(cutlass.min, "min"), partial(_instruction, "fma.r
 absolute = partial(_instruction, "abs")
 
 
-def across_lanes(combine: Callable[[Any, Any], Scalar], x: Scalar, lanes: int = 32) -> Scalar:
+def across_lanes(combine: Callable[[Any, Any], Scalar], x: Scalar, lanes: int = WARP) -> Scalar:
     """Every one of `lanes` neighbours gets the same bits."""
     for step in range(lanes.bit_length() - 1):
         x = combine(x, Scalar(cute.arch.shuffle_sync_bfly(x.value, 1 << step)))
@@ -115,7 +116,8 @@ def across_lanes(combine: Callable[[Any, Any], Scalar], x: Scalar, lanes: int = 
 
 
 def _inline_asm(text: str, constraints: str, operands: list[Any], *_: Any) -> Scalar:
-    return Scalar(ptx(text, constraints[1], *map(_raw, operands)))
+    result_kind = constraints[1]  # the letter after "="
+    return Scalar(ptx(text, result_kind, *map(_raw, operands)))
 
 
 _LANGUAGE = SimpleNamespace(
@@ -130,7 +132,7 @@ _LANGUAGE = SimpleNamespace(
     exp2=partial(_instruction, "ex2.approx.ftz"),
     log=lambda x: Scalar(cute.math.log(x.value)),
     max=lambda x, axis: across_lanes(maximum, x),
-    sum=lambda x, axis: across_lanes(operator.add, x) if isinstance(x, Scalar) else 32 * x,
+    sum=lambda x, axis: across_lanes(operator.add, x) if isinstance(x, Scalar) else WARP * x,  # a constant in each lane
     inline_asm_elementwise=_inline_asm,
 )
 _LIBRARIES = {
@@ -147,6 +149,8 @@ def translated(module: Any) -> SimpleNamespace:
     for name, value in vars(module).items():
         if isinstance(value, tl.constexpr):
             names[name] = value.value
+        elif isinstance(value, type) and issubclass(value, tuple):  # a record
+            names[name] = value
         elif isinstance(value, KernelInterface) and name not in names:
             function = value.fn
             if function.__module__ == module.__name__:

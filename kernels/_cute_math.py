@@ -26,15 +26,15 @@ def ptx(text: str, results: str, *operands: Any, ordered: bool = False) -> Any:
     """Inline PTX. `results` has an `f` for each fp32 result, an `r` for each int32 and an `l` for each int64; `$0` is
     the first of them. What touches memory must be `ordered`."""
     values = [
-        Float32(each) if isinstance(each, float) else Int32(each) if isinstance(each, int) else each
-        for each in operands
+        Float32(operand) if isinstance(operand, float) else Int32(operand) if isinstance(operand, int) else operand
+        for operand in operands
     ]
     kinds = [_KINDS[letter] for letter in results]
-    constraints = [f"={letter}" for letter in results] + [_LETTERS[type(each)] for each in values]
+    constraints = [f"={letter}" for letter in results] + [_LETTERS[type(value)] for value in values]
     together = ir.Type.parse(f"!llvm.struct<({', '.join(str(kind.mlir_type) for kind in kinds)})>")
     result = llvm.inline_asm(
         together if len(kinds) > 1 else kinds[0].mlir_type if kinds else None,
-        [each.ir_value() for each in values],
+        [value.ir_value() for value in values],
         text,
         ",".join(constraints + ["~{memory}"] * ordered),
         has_side_effects=ordered,
@@ -75,6 +75,7 @@ class Arithmetic:
     def _apply(self, name: str, *operands: Any) -> Pair:
         if not self.packed:
             return on_both(f"{name}.rn.f32", *operands)
+        # Each pair goes into one 64-bit register. $0 and $1 are the results, so operand i is $(2i + 2) and $(2i + 3).
         registers = "abc"[: len(operands)]
         packing = "".join(f"mov.b64 {r}, {{${2 * i + 2}, ${2 * i + 3}}}; " for i, r in enumerate(registers))
         text = f"{{ .reg .b64 a, b, c, d; {packing}{name}.rn.f32x2 d, {', '.join(registers)}; mov.b64 {{$0, $1}}, d; }}"
@@ -102,6 +103,7 @@ class Arithmetic:
         return self.mul(x, on_both("mov.b32", inverse)), tuple(127 - (half >> 23) for half in inverse)
 
     def times_power(self, x: Pair, n: Pair) -> Pair:
+        """The constants are those of `_math.times_power`."""
         fields = on_both("min.s32", on_both("max.s32", add_exponents(n, 254), 0, result="r"), 508, result="r")
         first = on_both("mov.b32", tuple((half >> 1) << 23 for half in fields))
         second = on_both("mov.b32", tuple((half - (half >> 1)) << 23 for half in fields))

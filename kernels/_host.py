@@ -14,6 +14,7 @@ import triton
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+VECTOR_BYTES = 16  # the widest access of one thread
 _BACKENDS = ("auto", "triton", "cute")
 _OLDEST_CUTE = (4, 7)  # as the `cute` extra in pyproject.toml
 _NOTHING = nullcontext()
@@ -157,11 +158,11 @@ def is_aligned(*tensors: torch.Tensor) -> bool:
     bits = 0
     for tensor in tensors:
         *strides, step = tensor.stride()
-        if step != 1 or tensor.data_ptr() % 16 or 0 in strides:
+        if step != 1 or tensor.data_ptr() % VECTOR_BYTES or 0 in strides:
             return False
         for number in (tensor.shape[-1], *strides):
             bits |= number
-    return bits % 8 == 0
+    return bits % 8 == 0  # elements: a vector of 16-bit ones, and two of fp32
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -60,14 +60,15 @@ def times_even_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
 @triton.jit
 def exponent_of(x: tl.tensor) -> tl.tensor:
     """floor(log2(|x|)) of an fp32 value, held between -127 and 126."""
-    return (tl.minimum(x.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000) >> 23) - 127
+    field = x.to(tl.int32, bitcast=True) & (0xFF << 23)  # the 8 bits above the 23 of the fraction
+    return (tl.minimum(field, (127 + 126) << 23) >> 23) - 127
 
 
 @triton.jit
 def split_exponent(stored: tl.tensor) -> tl.tuple:
     """(m, k) with stored = m * 2**k exactly. m is fp32, and near enough to 1 that three can be multiplied."""
     x = stored.to(tl.float32)
-    if stored.dtype == tl.float16:
+    if stored.dtype == tl.float16:  # its whole range is near enough
         mantissa, exponent = x, 0
     else:
         inverse = ~x.to(tl.int32, bitcast=True) & COARSE_EXPONENT | INVERSE_FILL
@@ -78,6 +79,8 @@ def split_exponent(stored: tl.tensor) -> tl.tuple:
 @triton.jit
 def times_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
     """x * 2**n for any int32 n: exact, unless the result is subnormal or overflows."""
+    # Two factors, as one cannot reach that far. `fields` is the sum of their exponent fields, each biased by 127 and
+    # at most 254. A field of 0 makes its factor 0.
     fields = tl.minimum(tl.maximum(n + 254, 0), 508)
     first = fields >> 1
     return x * (first << 23).to(tl.float32, bitcast=True) * ((fields - first) << 23).to(tl.float32, bitcast=True)

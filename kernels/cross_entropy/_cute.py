@@ -13,15 +13,17 @@ from torch import Tensor
 
 from fkverify.kernels import _cute_cluster as cluster
 from fkverify.kernels import _host
-from fkverify.kernels._cute_cluster import REDUCTION_BYTES, WARP, load, store
-from fkverify.kernels._cute_formulas import Scalar, absolute, divide, where
+from fkverify.kernels._cute_cluster import REDUCTION_BYTES, WORD, load, store
+from fkverify.kernels._cute_formulas import WARP, Scalar, absolute, divide, where
 from fkverify.kernels.cross_entropy import _cute_row
-from fkverify.kernels.cross_entropy._cute_part import PART_OFFSET, Numbers, Variant
+from fkverify.kernels.cross_entropy._cute_part import PART_OFFSET, Arguments, Variant
 from fkverify.kernels.cross_entropy._cute_row import MOST_BLOCKS, MOST_THREADS, formulas
 from fkverify.kernels.cross_entropy._launch import Problem
 
-_REDUCING_THREADS = 1024
+_REDUCING_THREADS = 1024  # the most that a block can have
 _FEW_ROWS = 16  # up to which smaller parts are faster, as they use more of the GPU
+_PART, _SMALL_PART = 2560, 512  # vectors that a block should have at most: 40 KiB, or 8 KiB with few rows
+_FLOATS = 6  # that the kernel takes: see `Part`
 
 
 class _Kernels:
@@ -30,34 +32,35 @@ class _Kernels:
 
     @cute.jit
     def __call__(self, anchor: Any, numbers: Any, floats: Any, stream: Any) -> None:
-        a = Numbers(*numbers)
+        args = Arguments(*numbers)
         alone = {"grid": (1, 1, 1), "block": (_REDUCING_THREADS, 1, 1), "smem": PART_OFFSET, "stream": stream}
-        if (a.loss != 0) & (a.d_logits != 0) & (a.mean != 0):
+        if (args.loss != 0) & (args.d_logits != 0) & (args.mean != 0):  # a fused gradient needs the denominators first
             self.reduce_kernel(numbers, Int32(0)).launch(**alone)
-        if a.rows > 0:
+        if args.rows > 0:
             self.row_kernel(numbers, floats).launch(
-                grid=(Int32(a.rows * a.blocks), 1, 1),
-                block=(Int32(a.threads), 1, 1),
-                cluster=(Int32(a.blocks), 1, 1),
-                smem=Int32(PART_OFFSET + 16 * a.share),
+                grid=(Int32(args.rows * args.blocks), 1, 1),
+                block=(Int32(args.threads), 1, 1),
+                cluster=(Int32(args.blocks), 1, 1),
+                smem=Int32(PART_OFFSET + _host.VECTOR_BYTES * args.vectors_per_block),
                 max_number_threads=(MOST_THREADS, 1, 1),
                 stream=stream,
             )
-        if ((a.loss != 0) & (a.reduces != 0)) | (a.rows == 0):
-            self.reduce_kernel(numbers, Int32(a.reduces)).launch(**alone)
+        if ((args.loss != 0) & (args.reduces != 0)) | (args.rows == 0):
+            self.reduce_kernel(numbers, Int32(args.reduces)).launch(**alone)
 
     @cute.kernel
     def row_kernel(self, numbers: Any, floats: Any) -> None:
-        _cute_row.process(self.variant, Numbers(*numbers), floats)
+        _cute_row.process(self.variant, Arguments(*numbers), floats)
 
     @cute.kernel
     def reduce_kernel(self, numbers: Any, adds_losses: Int32) -> None:
         """One block, so the order is fixed. It writes a mean's denominators, and the total if it `adds_losses`."""
-        a, thread = Numbers(*numbers), cute.arch.thread_idx()[0]
+        args, thread = Arguments(*numbers), cute.arch.thread_idx()[0]
+        # The weights, the losses and the z-losses, each as a total and what rounding lost of it.
         count, sums = Int32(0), ((Scalar(Float32(0)),) * 2,) * 3
-        for row in cutlass.range(thread, Int32(a.rows), _REDUCING_THREADS, unroll=1):
-            losses = [Scalar(load(_cute_row.state_at(a, plane, Int64(row)), "f", adds_losses)) for plane in (0, 1)]
-            _, counted, weight = _cute_row.target_of(a, Int64(row))
+        for row in cutlass.range(thread, Int32(args.rows), _REDUCING_THREADS, unroll=1):
+            losses = [Scalar(load(_cute_row.state_at(args, plane, Int64(row)), "f", adds_losses)) for plane in (0, 1)]
+            _, counted, weight = _cute_row.target_of(args, Int64(row))
             count += Int32(counted)
             sums = tuple(
                 formulas.add_compensated(*pair, term) for pair, term in zip(sums, (weight, *losses), strict=True)
@@ -66,19 +69,19 @@ class _Kernels:
         scratch = cluster.shared_memory()
         (rows,) = cluster.block_reduce(operator.add, [Scalar(count)], 0, scratch, WARP)
         weights, loss, z_loss = cluster.block_reduce(operator.add, finished, 0.0, scratch + REDUCTION_BYTES, WARP)
-        divides = (a.mean != 0) & (rows.value > 0)
-        denominators = where(divides, weights, 1.0), where(divides, Scalar(Float32(rows.value)), 1.0)
+        divides = (args.mean != 0) & (rows.value > 0)
+        denominator, z_denominator = where(divides, weights, 1.0), where(divides, Scalar(Float32(rows.value)), 1.0)
         if thread == 0:
-            store(a.state, denominators[0].value)
-            store(a.state + 4, denominators[1].value)
-            total = divide(loss, denominators[0]) + divide(z_loss, denominators[1])
-            store(a.loss, total.value, (adds_losses != 0) & (a.loss != 0))
+            store(args.state, denominator.value)
+            store(args.state + WORD, z_denominator.value)
+            total = divide(loss, denominator) + divide(z_loss, z_denominator)
+            store(args.loss, total.value, (adds_losses != 0) & (args.loss != 0))
 
 
 def build(variant: Variant, options: str = "") -> Any:
     """Compiles against fake arguments, so it needs no GPU."""
     anchor = cute.runtime.make_fake_compact_tensor(Float32, (1,))
-    numbers, floats = tuple(Int64(0) for _ in Numbers._fields), tuple(Float32(0) for _ in range(6))
+    numbers, floats = tuple(Int64(0) for _ in Arguments._fields), tuple(Float32(0) for _ in range(_FLOATS))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     return cute.compile(
         _Kernels(variant), anchor, numbers, floats, stream, options=f"--enable-tvm-ffi {options}".strip()
@@ -100,11 +103,11 @@ def tiling(few_rows: bool, classes: int, element_size: int) -> tuple[int, int, i
     H100 the forward pass at 8192 x 128256 in bf16 takes 713 us in 8 parts, 792 in 4 and 872 in 16; with twice the
     threads, each of which repeats the row's own arithmetic, it takes 811.
     """
-    vectors = _host.ceil_div(classes * element_size, 16)
-    blocks = min(MOST_BLOCKS, 1 << (_host.ceil_div(vectors, 512 if few_rows else 2560) - 1).bit_length())
-    share = _host.ceil_div(vectors, 8 * blocks) * 8
-    threads = MOST_THREADS if share > 5120 else 256 if few_rows or share > 2560 else 128
-    return blocks, min(threads, WARP * _host.ceil_div(share, 2 * WARP)), share
+    vectors = _host.ceil_div(classes * element_size, _host.VECTOR_BYTES)
+    blocks = min(MOST_BLOCKS, 1 << (_host.ceil_div(vectors, _SMALL_PART if few_rows else _PART) - 1).bit_length())
+    share = _host.ceil_div(vectors, 8 * blocks) * 8  # whole cache lines of 8 vectors
+    threads = MOST_THREADS if share > 2 * _PART else 256 if few_rows or share > _PART else 128
+    return blocks, min(threads, WARP * _host.ceil_div(share, 2 * WARP)), share  # two vectors a thread, or more
 
 
 def _launch(
@@ -117,15 +120,15 @@ def _launch(
 ) -> None:
     logits, target, weight, (ignore_index, reduction, epsilon, _, z_scale, _) = problem
     (rows, classes), device = logits.shape, logits.get_device()
-    tiles = tiling(rows <= _FEW_ROWS, classes, logits.element_size())
-    if rows * tiles[0] >= 2**31:
+    blocks, threads, vectors_per_block = tiling(rows <= _FEW_ROWS, classes, logits.element_size())
+    if rows * blocks >= 2**31:
         raise ValueError(f"cross_entropy: {rows} rows of {classes} classes need more blocks than a GPU can launch")
     if d_loss is not None:
         d_loss = (d_loss.reshape(-1) if d_loss.dim() > 1 else d_loss).float()
-    numbers = (  # in the order of `Numbers`
+    numbers = (  # in the order of `Arguments`, which would take the host longer to build by keyword
         *(logits.data_ptr(), *logits.stride(), target.data_ptr(), _address(weight), state.data_ptr()),
         *(rows, classes, ignore_index, int(reduction != "none"), int(reduction == "mean")),
-        *tiles,
+        *(blocks, threads, vectors_per_block),
         *(_address(loss), _address(d_loss), d_loss.stride(0) if d_loss is not None and d_loss.dim() else 0),
         *((0, 0, 0) if d_logits is None else (d_logits.data_ptr(), *d_logits.stride())),
         _address(written_for),

@@ -11,14 +11,16 @@ import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
 
-from fkverify.kernels._cute_cluster import load, load_vector, shared_memory, store
+from fkverify.kernels._cute_cluster import WORD, load, load_vector, shared_memory, store
 from fkverify.kernels._cute_formulas import Scalar
 from fkverify.kernels._cute_math import ptx
+from fkverify.kernels._host import VECTOR_BYTES
+from fkverify.kernels.cross_entropy._formulas import Cap, Smoothing
 
 PART_OFFSET = 1024  # bytes of shared memory before the part, for barriers and reductions
 
 
-class Numbers(NamedTuple):
+class Arguments(NamedTuple):
     """The kernels' integers. A tensor is its address, or 0 if it is absent."""
 
     logits: Any
@@ -30,18 +32,18 @@ class Numbers(NamedTuple):
     rows: Any
     classes: Any
     ignore_index: Any
-    reduces: Any
+    reduces: Any  # whether the rows' losses are added
     mean: Any
     blocks: Any  # of a cluster
-    threads: Any
-    share: Any  # vectors a block
+    threads: Any  # of a block
+    vectors_per_block: Any
     loss: Any  # if absent, `state` has the rows' records already
     d_loss: Any
     d_loss_step: Any
     d_logits: Any
     out_row_stride: Any
     out_step: Any
-    written_for: Any
+    written_for: Any  # the upstream gradient for which `d_logits` is right already
 
 
 class Variant(NamedTuple):
@@ -57,19 +59,22 @@ class Format(NamedTuple):
     """How elements lie in a 32-bit word."""
 
     name: str
-    size: int
-    lowest_word: int  # -inf in each place
+    size: int  # bytes
+    lowest_word: int  # -inf in each place, as an int32
 
     def unpack(self, word: Int32) -> list[Scalar]:
         if self.name == "f16":
             text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
             return [*map(Scalar, ptx(text, "ff", word))]
-        return [Scalar(each.bitcast(Float32)) for each in ([word] if self.size == 4 else [word << 16, word & -65536])]
+        # A bf16 is the upper half of an fp32.
+        words = [word] if self.size == WORD else [word << 16, word & ~0xFFFF]
+        return [Scalar(bits.bitcast(Float32)) for bits in words]
 
     def pack(self, values: Sequence[Scalar]) -> list[Int32]:
-        raw = [each.value for each in values]
-        if self.size == 4:
-            return [each.bitcast(Int32) for each in raw]
+        raw = [value.value for value in values]
+        if self.size == WORD:
+            return [value.bitcast(Int32) for value in raw]
+        # The instruction takes the upper half first. A value on its own goes into both.
         pairs = (raw[at : at + 2] for at in range(0, len(raw), 2))
         return [ptx(f"cvt.rn.{self.name}x2.f32 $0, $1, $2;", "r", pair[-1], pair[0]) for pair in pairs]
 
@@ -78,9 +83,9 @@ class Format(NamedTuple):
 
 
 _FORMATS = {
-    torch.float32: Format("f32", 4, -0x00800000),
-    torch.bfloat16: Format("bf16", 2, -0x007F0080),
-    torch.float16: Format("f16", 2, -0x03FF0400),
+    torch.float32: Format("f32", size=4, lowest_word=0xFF800000 - 2**32),
+    torch.bfloat16: Format("bf16", size=2, lowest_word=0xFF80FF80 - 2**32),
+    torch.float16: Format("f16", size=2, lowest_word=0xFC00FC00 - 2**32),
 }
 
 
@@ -89,24 +94,36 @@ def choose(condition: Any, yes: Any, no: Any) -> Int32:
 
 
 class Part:
-    def __init__(self, variant: Variant, a: Numbers, floats: Sequence[Float32], row: Int64, target: Int32) -> None:
-        self.a, self.row, self.target, self.variant, self.format = a, row, target, variant, _FORMATS[variant.dtype]
-        cap, inverse, *smoothing, self.z_scale = map(Scalar, floats)
-        self.cap = (cap, inverse) if variant.capped else None
-        self.smoothing: Sequence[Any] = smoothing if variant.smooth else (0.0, 1.0)
+    """`floats` are the fields of a `Cap`, those of a `Smoothing`, and the scale of the z-loss."""
+
+    def __init__(self, variant: Variant, args: Arguments, floats: Sequence[Float32], row: Int64, target: Int32) -> None:
+        self.args, self.row, self.target, self.variant, self.format = (
+            args,
+            row,
+            target,
+            variant,
+            _FORMATS[variant.dtype],
+        )
+        limit, inverse, *smoothing, self.z_scale = map(Scalar, floats)
+        self.cap = Cap(limit, inverse) if variant.capped else None
+        self.smoothing = Smoothing(*smoothing) if variant.smooth else Smoothing(epsilon=0.0, kept=1.0, per_class=None)
         self.thread, self.threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
         self.rank, self.shared = cute.arch.block_idx_in_cluster(), shared_memory()
-        self.size, self.width, classes = self.format.size, 16 // self.format.size, Int32(a.classes)
-        self.source = a.logits + row * a.row_stride * self.size
-        self.sink = a.d_logits + row * a.out_row_stride * self.size
+        self.size, self.width, classes = self.format.size, VECTOR_BYTES // self.format.size, Int32(args.classes)
+        self.source = args.logits + row * args.row_stride * self.size
+        self.sink = args.d_logits + row * args.out_row_stride * self.size
 
-        head = cutlass.min(choose(a.step == 1, (Int32(-self.source) & 15) // self.size, 0), classes)
+        # The head reaches to the first 16-byte boundary. The blocks then take the row's vectors in turn.
+        head = cutlass.min(choose(args.step == 1, (Int32(-self.source) & (VECTOR_BYTES - 1)) // self.size, 0), classes)
         vectors = (classes - head) // self.width
-        first = cutlass.min(self.rank * Int32(a.share), vectors)
-        self.vectors, self.column = cutlass.min(Int32(a.share), vectors - first), head + first * self.width
+        first = cutlass.min(self.rank * Int32(args.vectors_per_block), vectors)
+        self.vectors, self.column = (
+            cutlass.min(Int32(args.vectors_per_block), vectors - first),
+            head + first * self.width,
+        )
         in_body = (target >= head) & (target < head + vectors * self.width)
         targets_vector = (target - head) // self.width
-        self.skipped = choose(in_body, targets_vector - first, -1)
+        self.skipped = choose(in_body, targets_vector - first, -1)  # among this block's vectors
 
         # The head and the tail have two vectors' worth of threads, and the target's vector has the next.
         edge = choose(self.thread < head, self.thread, self.thread + vectors * self.width)
@@ -124,7 +141,7 @@ class Part:
 
     def stored(self, column: Int32, wanted: Any = True) -> Int32:
         """A logit's bits, from global memory."""
-        return load(self.source + column * self.a.step * self.size, "r", wanted, self.size)
+        return load(self.source + column * self.args.step * self.size, "r", wanted, self.size)
 
     def logit(self, column: Int32, wanted: Any = True) -> Scalar:
         return self.format.unpack(self.stored(column, wanted))[0]
@@ -142,8 +159,8 @@ class Part:
     def share(self, column: Int32) -> Any:
         """A class's share of the smoothing, or None."""
         if self.variant.weighs_smoothing:
-            return self.smoothing[2] * Scalar(load(self.a.weights + 4 * Int64(column)))
-        return self.smoothing[2] if self.variant.smooth else None
+            return self.smoothing.per_class * Scalar(load(self.args.weights + WORD * Int64(column)))
+        return self.smoothing.per_class if self.variant.smooth else None
 
     def shares(self, vector: Int32) -> list[Any]:
         return [self.share(self.column + vector * self.width + at) for at in range(self.width)]
@@ -151,7 +168,7 @@ class Part:
     def vector_sink(self) -> tuple[Int64, Any]:
         """Where the gradient of the first vector goes, and whether whole vectors can be written from there on."""
         first = self.sink + Int64(self.column) * self.size
-        return first, (self.a.out_step == 1) & (Int32(first) & 15 == 0)
+        return first, (self.args.out_step == 1) & (Int32(first) & (VECTOR_BYTES - 1) == 0)
 
     def write(self, column: Int32, gradient: Scalar, wanted: Any = True) -> None:
-        store(self.sink + column * self.a.out_step * self.size, self.format.pack([gradient])[0], wanted, self.size)
+        store(self.sink + column * self.args.out_step * self.size, self.format.pack([gradient])[0], wanted, self.size)

@@ -17,6 +17,8 @@ mass * (lse - top) + spread, where mass sums k[j] and spread sums k[j] * (top - 
 The gradient of an entry is exp(z[j] - base) / 2**n times one factor for its row, less its share of the smoothing.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -34,29 +36,90 @@ from fkverify.kernels._math import (
     times_power,
 )
 
-LARGEST_WITHOUT_BASE = tl.constexpr(2.0**16)
+LARGEST_WITHOUT_BASE = tl.constexpr(2.0**16)  # past this, the low part of log2(e) moves a term's exponent visibly
 NEGLIGIBLE = tl.constexpr(-(2.0**20))  # a logit here is as good as -inf beside any maximum that needs no base
-LOWEST = tl.constexpr(-3.4028234663852886e38)
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # of fp32: a maximum starts here, as -inf less -inf would be NaN
+
+
+class Cap(NamedTuple):
+    limit: tl.tensor
+    inverse: tl.tensor
+
+
+class Smoothing(NamedTuple):
+    epsilon: tl.tensor
+    kept: tl.tensor  # 1 - epsilon
+    per_class: tl.tensor  # 1 / classes
+
+
+class ScanTile(NamedTuple):
+    """A vector of a row for each lane, which is a thread."""
+
+    z: tl.tensor  # less the base, and -inf outside the row
+    inside: tl.tensor
+    is_target: tl.tensor
+    share: tl.tensor  # k
+
+
+class Scan(NamedTuple):
+    """Of a row, or of a part of one."""
+
+    base: tl.tensor
+    top: tl.tensor  # the maximum, less the base
+    n: tl.tensor
+    others: tl.tensor
+    mass: tl.tensor
+    spread: tl.tensor
+
+
+class Record(NamedTuple):
+    """What a row's gradient follows from."""
+
+    base: tl.tensor
+    all_n: tl.tensor
+    total: tl.tensor  # the sum with the target in it is total * 2**all_n
+    n: tl.tensor
+    others: tl.tensor
+    pull: tl.tensor  # the weight of the target's term in the loss
+    push: tl.tensor  # that of all classes alike, from the smoothing
+    z_slope: tl.tensor  # the z-loss's derivative by the log of the sum
+
+
+class Upstreams(NamedTuple):
+    """What multiplies the gradient of a row's loss, and of its z-loss. A mean gives them different denominators."""
+
+    loss: tl.tensor
+    z_loss: tl.tensor
+
+
+class RowFactors(NamedTuple):
+    """What the entries of a row's gradient share."""
+
+    base: tl.tensor
+    all_n: tl.tensor
+    factor: tl.tensor
+    upstream: tl.tensor
 
 
 @triton.jit
-def capped(stored: tl.tensor, cap: tl.tuple) -> tl.tuple:
-    """z = c * tanh(x / c), good to 4 u, and dz/dx. `cap` is (c, 1 / c), or None.
+def capped(stored: tl.tensor, cap: Cap) -> tl.tuple:
+    """z = c * tanh(x / c), good to 4 u, and dz/dx. With no `cap`, z is x.
 
     `tanh.approx` would be good to about 190 u, and the exponential form alone loses a small x to cancellation.
     """
     z = stored.to(tl.float32)
     slope = 1.0
     if cap is not None:
-        y = z * cap[1]
+        limit, inverse = cap
+        y = z * inverse
         e = tl.exp2(tl.abs(y) * (-2 * LOG2E_HIGH))
         r = reciprocal(1.0 + e)
         slope = 4.0 * (e * r) * r  # not 1 - tanh**2, which cancels
-        far = tl.fma(e * r, -2.0 * cap[0], cap[0])
+        far = tl.fma(e * r, -2.0 * limit, limit)  # |z|, for |y| >= 1
         s = y * y  # a minimax fit of (tanh(y) / y - 1) / s for |y| <= 1, good to 0.09 u
         p = tl.fma(tl.fma(tl.fma(s, -0.00035845168, 0.0023013635), s, -0.007946105), s, 0.021486657)
         p = tl.fma(tl.fma(tl.fma(p, s, -0.0538798), s, 0.13332345), s, -0.33333296)
-        sign = z.to(tl.uint32, bitcast=True) & 0x80000000
+        sign = z.to(tl.uint32, bitcast=True) & 0x80000000  # `far` takes the sign bit of x
         z = tl.where(
             s < 1.0, tl.fma(z * s, p, z), (far.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
         )
@@ -104,18 +167,18 @@ def empty_lanes(LANES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def absorb(lanes: tl.tuple, tiles: tl.tuple, SMOOTH: tl.constexpr, FINE: tl.constexpr) -> tl.tuple:
-    """Adds [lanes, vector] tiles, each as (z, is it inside the row, is it the target, k). z is -inf outside the row.
+    """Adds some `ScanTile`s.
 
     A lane is a thread, and reduces only its own elements, so the loop around this needs no barrier.
     """
     top, n, others, lost, mass, spread = lanes
-    rivals = [tl.where(tile[2], float("-inf"), tile[0]) for tile in tiles]
+    rivals = [tl.where(tile.is_target, float("-inf"), tile.z) for tile in tiles]
     best_rival = _lane_max(rivals)
     if SMOOTH:
-        new_top = tl.maximum(top, _lane_max([tile[0] for tile in tiles]))
-        distances = [tl.where(tile[1], tile[3] * (new_top[:, None] - tile[0]), 0.0) for tile in tiles]
+        new_top = tl.maximum(top, _lane_max([tile.z for tile in tiles]))
+        distances = [tl.where(tile.inside, tile.share * (new_top[:, None] - tile.z), 0.0) for tile in tiles]
         spread = tl.fma(mass, new_top - top, spread) + _lane_sum(distances)
-        shares = [tl.where(tile[1], tile[3], 0.0) for tile in tiles]  # with no weights, one for a whole vector
+        shares = [tl.where(tile.inside, tile.share, 0.0) for tile in tiles]  # with no weights, one for a whole vector
         mass += _lane_sum(shares) * (rivals[0].shape[1] // shares[0].shape[1])
         top = new_top
     else:
@@ -139,10 +202,9 @@ def merge_lanes(lanes: tl.tuple, target_z: tl.tensor, SMOOTH: tl.constexpr) -> t
 
 
 @triton.jit
-def merge_parts(
-    base: tl.tensor, top: tl.tensor, n: tl.tensor, others: tl.tensor, mass: tl.tensor, spread: tl.tensor
-) -> tl.tuple:
+def merge_parts(parts: Scan) -> Scan:
     """Joins the scans of a row's parts, which lie along axis 1. With equal bases, only the sums round."""
+    base, top, n, others, mass, spread = parts
     all_base = tl.max(tl.where(top + base == tl.max(top + base, 1)[:, None], base, LOWEST), 1)
     shift = base - all_base[:, None]
     near_shift = tl.clamp(shift, NEGLIGIBLE, -NEGLIGIBLE)
@@ -151,7 +213,14 @@ def merge_parts(
     weights = exp_over_power(near_shift, shift_n) * tl.exp2(tl.minimum(n + shift_n - all_n[:, None], 0.0))
     all_top = tl.max(top + shift, 1)
     spread += tl.where(mass == 0, 0.0, mass * (all_top[:, None] - (top + shift)))
-    return all_base, all_top, all_n, tl.sum(others * weights, 1), tl.sum(mass, 1), tl.sum(spread, 1)
+    return Scan(
+        base=all_base,
+        top=all_top,
+        n=all_n,
+        others=tl.sum(others * weights, 1),
+        mass=tl.sum(mass, 1),
+        spread=tl.sum(spread, 1),
+    )
 
 
 @triton.jit
@@ -162,12 +231,9 @@ def _log_ratio(mantissa: tl.tensor, n: tl.tensor, z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def conclude(
-    scan: tl.tuple, target_z: tl.tensor, target_weight: tl.tensor, smoothing: tl.tuple, z_scale: tl.tensor
+    scan: Scan, target_z: tl.tensor, target_weight: tl.tensor, smoothing: Smoothing, z_scale: tl.tensor
 ) -> tl.tuple:
-    """A row's loss, its z-loss, and the record from which its gradient follows.
-
-    `smoothing` is (epsilon, 1 - epsilon, 1 / classes).
-    """
+    """A row's loss, its z-loss, and its `Record`."""
     base, top, n, others, mass, spread = scan
     z = target_z - base
     near_z = tl.maximum(z, NEGLIGIBLE, propagate_nan=tl.PropagateNan.ALL)
@@ -181,14 +247,15 @@ def conclude(
     nll = tl.where(odds < 2.0**-30, odds, tl.where(odds < 2.0**40, libdevice.log1p(odds), _log_ratio(total, all_n, z)))
     lse = tl.where(odds < 1.0, target_z + nll, base + _log_ratio(total, all_n, 0.0))
 
-    pull = smoothing[1] * target_weight  # of the target; `push` is that of all classes alike
-    push = smoothing[0] * mass
+    pull = smoothing.kept * target_weight
+    push = smoothing.epsilon * mass
     loss = pull * nll
-    smoothed = smoothing[0] * tl.fma(mass, tl.where(odds < 1.0, nll, _log_ratio(total, all_n, top)), spread)
-    loss = tl.where(smoothing[0] > 0, loss + smoothed, loss)
+    smoothed = smoothing.epsilon * tl.fma(mass, tl.where(odds < 1.0, nll, _log_ratio(total, all_n, top)), spread)
+    loss = tl.where(smoothing.epsilon > 0, loss + smoothed, loss)
     z_loss = tl.where(z_scale > 0, z_scale * lse * lse, 0.0)
     z_slope = tl.where(z_scale > 0, 2.0 * z_scale * lse, 0.0)
-    return loss, z_loss, (base, all_n, total, n, others, pull, push, z_slope)
+    record = Record(base=base, all_n=all_n, total=total, n=n, others=others, pull=pull, push=push, z_slope=z_slope)
+    return loss, z_loss, record
 
 
 @triton.jit
@@ -209,6 +276,8 @@ def coarse_entry_gradient(
     Part of the factor's exponent moves into it: enough that only what bf16 rounds to 0 is flushed or, if a `share` of
     the smoothing will be subtracted, so that the argument is small wherever that cancels.
     """
+    # At most 100 moves, so that the exponential cannot overflow. The 10 more reach from fp32's least normal number,
+    # 2**-126, to past half of bf16's least subnormal one. A share below 2**-120 cancels nothing that is not flushed.
     exponent = exponent_of(factor)
     if share is None:
         moved = tl.minimum(exponent, 100) + 10
@@ -218,14 +287,16 @@ def coarse_entry_gradient(
 
 
 @triton.jit
-def row_factor(record: tl.tuple, upstream: tl.tensor, z_upstream: tl.tensor) -> tl.tensor:
-    _, _, total, _, _, pull, push, z_slope = record
-    return tl.div_rn(tl.fma(upstream, pull + push, z_upstream * z_slope), total)
+def row_factors(record: Record, upstreams: Upstreams) -> RowFactors:
+    base, all_n, total, _, _, pull, push, z_slope = record
+    upstream, z_upstream = upstreams
+    factor = tl.div_rn(tl.fma(upstream, pull + push, z_upstream * z_slope), total)
+    return RowFactors(base=base, all_n=all_n, factor=factor, upstream=upstream)
 
 
 @triton.jit
 def rival_gradient(
-    stored: tl.tensor, share: tl.tensor, row: tl.tuple, cap: tl.tuple, smoothing: tl.tuple, FINE: tl.constexpr
+    stored: tl.tensor, share: tl.tensor, row: RowFactors, cap: Cap, smoothing: Smoothing, FINE: tl.constexpr
 ) -> tl.tensor:
     """Of a class that is not the target. `share` is its k, or None with no smoothing.
 
@@ -236,22 +307,23 @@ def rival_gradient(
     if FINE:
         gradient = entry_gradient(z, base, all_n, factor)
     else:
-        taken = None if share is None else upstream * smoothing[0] * share
+        taken = None if share is None else upstream * smoothing.epsilon * share
         gradient = coarse_entry_gradient(z, base, all_n, factor, taken)
     if share is not None:
-        gradient = tl.fma(-upstream * smoothing[0], share, gradient)
+        gradient = tl.fma(-upstream * smoothing.epsilon, share, gradient)
     return gradient * slope
 
 
 @triton.jit
 def target_gradient(
-    stored: tl.tensor, share: tl.tensor, record: tl.tuple, upstreams: tl.tuple, cap: tl.tuple, smoothing: tl.tuple
+    stored: tl.tensor, share: tl.tensor, record: Record, upstreams: Upstreams, cap: Cap, smoothing: Smoothing
 ) -> tl.tensor:
+    """Of the target. Its own term, p - 1, is taken as -others / all, which does not cancel."""
     base, all_n, total, n, others, pull, push, z_slope = record
     upstream, z_upstream = upstreams
     z, slope = capped(stored, cap)
     repulsion = entry_gradient(z, base, all_n, tl.div_rn(tl.fma(upstream, push, z_upstream * z_slope), total))
     gradient = repulsion - times_even_power(upstream * pull * tl.div_rn(others, total), n - all_n)
     if share is not None:
-        gradient = tl.fma(-upstream * smoothing[0], share, gradient)
+        gradient = tl.fma(-upstream * smoothing.epsilon, share, gradient)
     return gradient * slope

@@ -11,12 +11,14 @@ from torch import Tensor
 from fkverify.kernels import _host
 from fkverify.kernels.cross_entropy import _triton
 from fkverify.kernels.cross_entropy._options import Options
+from fkverify.kernels.cross_entropy._triton_row import Tiling
 
-_ONE = tl.constexpr(1)
+_ONE = tl.constexpr(1)  # the only stride that is worth a kernel of its own
 _NARROW = 2048  # classes up to which one warp takes a row
 FEW_ROWS = 256  # below this, one program a row would leave much of the GPU idle
-_PARTS = 16
-_ROWS_PER_PROGRAM = 128
+_PARTS = 16  # programs that then scan each row, if that leaves each over half of _NARROW
+_CONCLUDED_PARTS = 128  # by one program of `conclude_kernel`: one for each of its threads
+_REDUCED_ROWS = 2048  # in one step of `reduce_kernel`: 8 for each of its threads
 
 
 def state_size(rows: int) -> int:
@@ -54,25 +56,29 @@ class Problem(NamedTuple):
         return *self.logits.shape, self.options.ignore_index
 
     def scalars(self) -> tuple[Any, ...]:
+        """The fields of a `Cap`, or None, and those of a `Smoothing`."""
         cap, epsilon = self.options.softcap, float(self.options.label_smoothing)
         return None if cap is None else (float(cap), 1 / cap), (epsilon, 1 - epsilon, 1 / self.logits.shape[1])
 
     def smoothing_weight(self) -> Tensor | None:
         return self.weight if self.options.label_smoothing else None
 
-    def tiling(self, warps: int, steps: int) -> tuple[Any, int]:
-        """The kernels' SHAPE (loads a thread, threads, elements a load, whether to smooth), and its warps."""
+    def tiling(self, warps: int, loads: int) -> tuple[Any, int]:
+        """A kernel's TILING, and its warps."""
         warps = 1 if self.logits.shape[1] <= _NARROW else warps
-        lanes = warps * (64 if _host.architecture(self.logits).startswith("gfx") else 32)
-        return _host.constant((steps, lanes, 16 // self.logits.element_size(), self.options.label_smoothing > 0)), warps
+        warp_size = 64 if _host.architecture(self.logits).startswith("gfx") else 32
+        vector, smooth = _host.VECTOR_BYTES // self.logits.element_size(), self.options.label_smoothing > 0
+        return _host.constant(Tiling(loads=loads, threads=warps * warp_size, vector=vector, smooth=smooth)), warps
 
     def row_tiling(self) -> tuple[Any, int]:
-        return self.tiling(row_warps(_host.architecture(self.logits), self.logits.element_size()), 2)
+        return self.tiling(warps=row_warps(_host.architecture(self.logits), self.logits.element_size()), loads=2)
 
     def in_phase(self, out_strides: tuple[int, ...]) -> bool:
         """Whether each row's 16-byte boundaries fall on the same columns in the gradient as in the logits."""
         row_stride, step = self.logits.stride()
-        return step == out_strides[1] == 1 and (row_stride - out_strides[0]) * self.logits.element_size() % 16 == 0
+        out_row_stride, out_step = out_strides
+        drift = (row_stride - out_row_stride) * self.logits.element_size()
+        return step == out_step == 1 and drift % _host.VECTOR_BYTES == 0
 
 
 def _strides(matrix: Tensor) -> tuple[int, Any]:
@@ -89,7 +95,8 @@ def _upstream(d_loss: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
 
 
 def _reduce(problem: Problem, state: Tensor, loss: Tensor | None) -> None:
-    arguments = problem.target, problem.weight, state, loss, *problem.sizes(), problem.options.reduction == "mean", 2048
+    is_mean = problem.options.reduction == "mean"
+    arguments = problem.target, problem.weight, state, loss, *problem.sizes(), is_mean, _REDUCED_ROWS
     _host.launch(_triton.reduce_kernel, (1,), state, arguments, num_warps=8, sanitize_overflow=False)
 
 
@@ -98,15 +105,16 @@ def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
     reduces = problem.options.reduction != "none"
     if rows:
         count = _PARTS if rows < FEW_ROWS and classes > _PARTS * _NARROW // 2 else 1
-        shape, warps = problem.row_tiling() if count == 1 else problem.tiling(4, 2)
+        tiling, warps = problem.row_tiling() if count == 1 else problem.tiling(warps=4, loads=2)
         parts = state.new_empty(_triton.PART_FIELDS.value * rows * count)
-        arguments = *problem.source(), problem.smoothing_weight(), state, parts, *sizes, *scalars, count, shape
+        arguments = *problem.source(), problem.smoothing_weight(), state, parts, *sizes, *scalars, count, tiling
         _host.launch(_triton.scan_kernel, (rows * count,), state, arguments, num_warps=warps)
 
-        z_scale, each = float(problem.options.lse_square_scale), _ROWS_PER_PROGRAM // count
+        z_scale, rows_at_once = float(problem.options.lse_square_scale), _CONCLUDED_PARTS // count
         outputs = state, parts, state.new_empty(rows) if reduces else loss
-        arguments = problem.target, problem.weight, *outputs, *sizes, *scalars, z_scale, count, each
-        _host.launch(_triton.conclude_kernel, (_host.ceil_div(rows, each),), state, arguments, sanitize_overflow=False)
+        arguments = problem.target, problem.weight, *outputs, *sizes, *scalars, z_scale, count, rows_at_once
+        grid = (_host.ceil_div(rows, rows_at_once),)
+        _host.launch(_triton.conclude_kernel, grid, state, arguments, sanitize_overflow=False)
     if reduces or not rows:
         _reduce(problem, state, loss if reduces else None)
 
@@ -116,10 +124,10 @@ def backward(
 ) -> None:
     rows, classes = problem.logits.shape
     if rows:
-        shape, warps = problem.tiling(8 if problem.options.softcap is None else 4, 4)
-        grid = (rows * _host.ceil_div(classes, shape.value[0] * shape.value[1] * shape.value[2]),)
+        tiling, warps = problem.tiling(warps=8 if problem.options.softcap is None else 4, loads=4)
+        grid = (rows * _host.ceil_div(classes, tiling.value.loads * tiling.value.threads * tiling.value.vector),)
         tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss, state), d_logits, written_for
-        arguments = *tensors, *problem.sizes(), *problem.scalars(), problem.in_phase((classes, 1)), shape
+        arguments = *tensors, *problem.sizes(), *problem.scalars(), problem.in_phase((classes, 1)), tiling
         _host.launch(_triton.gradient_kernel, grid, state, arguments, num_warps=warps)
 
 
@@ -130,7 +138,7 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
         classes, size = problem.logits.shape[1], problem.logits.element_size()
         shared = _host.architecture(state) == "sm_90" and classes > _NARROW  # other GPUs are not measured
         count, warps, loads = fused_tiling(classes, size) if shared else (1, 16, 4)
-        shape, warps = problem.tiling(warps, loads)
+        tiling, warps = problem.tiling(warps, loads)
         slots = state.new_empty(_triton.PART_FIELDS.value * _triton.SLOTS.value) if shared else None
         arrivals = state.new_zeros(rows, dtype=torch.int32) if shared else None
         prefetch = shared and size == 2 and problem.logits.stride(1) == 1  # it slows fp32
@@ -146,7 +154,7 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
             *_strides(d_logits),
         )
         scalars = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale)
-        arguments = *tensors, *scalars, slots, arrivals, count, prefetch, problem.in_phase(d_logits.stride()), shape
+        arguments = *tensors, *scalars, slots, arrivals, count, prefetch, problem.in_phase(d_logits.stride()), tiling
         _host.launch(_triton.fused_kernel, (rows * count,), state, arguments, num_warps=warps)
     if reduces:
         _reduce(problem, state, loss)

@@ -22,9 +22,16 @@ from fkverify.kernels._cute_math import SmemAllocator, ptx
 from fkverify.kernels.router._dispatch import K_TILE, Tiling
 from fkverify.kernels.router._split import SECOND_SCALE, THIRD_SCALE
 
-_TILES_BETWEEN_ROUNDINGS = {2: 8, 3: 2}  # by the number of terms
-_SHARED_BYTES = 200 * 1024
-_WARPGROUP = 128
+# By the number of terms. Over these, the truncation stays below the error that the split has anyway.
+_TILES_BETWEEN_ROUNDINGS = {2: 8, 3: 2}
+_SHARED_BYTES = 200 * 1024  # for the stages, of Hopper's 227 KiB
+_MOST_STAGES = 8
+_SWIZZLE_ALIGNMENT = 1024  # bytes: the 128-byte swizzle repeats after 8 rows
+_GROUP_WARPS, _WARPGROUP = 4, 128  # a warpgroup's warps and threads
+_MMA_ROWS, _MMA_DEPTH = 64, 16  # of one wgmma in bf16
+_WARP_ROWS = _MMA_ROWS // _GROUP_WARPS
+# Three warpgroups share a multiprocessor's 512 registers a lane. The one that only feeds gives most of its own away.
+_FEEDING_REGISTERS, _MULTIPLYING_REGISTERS = 40, 232
 _HELD = 4  # values that a thread holds of 8 columns: two neighbours, in each of two rows
 
 
@@ -32,13 +39,14 @@ def _multiply(mma: Any, accumulator: Any, x: Any, w: Any, stage: Any, fresh: boo
     """Starts the product of one stage, and does not wait for it."""
     atom = cute.make_mma_atom(mma.op)
     warpgroup.fence()
-    for k in range(K_TILE // 16):
+    for k in range(K_TILE // _MMA_DEPTH):
         atom.set(warpgroup.Field.ACCUMULATE, not (fresh and k == 0))
         cute.gemm(atom, accumulator, x[None, None, k, stage], w[None, None, k, stage], accumulator)
     warpgroup.commit_group()
 
 
 def _round_into(total: Any, accumulator: Any, terms: int) -> None:
+    """Adds each logit's terms, which lie in this thread's own values of neighbouring groups of 8 columns."""
     for at in range(cute.size(total)):
         first, *later = (accumulator[(at // _HELD * terms + term) * _HELD + at % _HELD] for term in range(terms))
         rest = (
@@ -64,9 +72,9 @@ def _store_pair(sums: Any, offset: Any, first: Any, second: Any) -> None:
 class _Kernel:
     def __init__(self, terms: int, tokens: int, experts: int, paired: bool) -> None:
         self.terms, self.tokens, self.experts, self.columns = terms, tokens, experts, terms * experts
-        self.groups, self.cluster = tokens // 64, 2 if paired else 1
-        self.stage_bytes = 2 * K_TILE * (self.tokens + self.columns)
-        self.stages = min(8, _SHARED_BYTES // self.stage_bytes)
+        self.groups, self.cluster = tokens // _MMA_ROWS, 2 if paired else 1
+        self.stage_bytes = BFloat16.width // 8 * K_TILE * (self.tokens + self.columns)
+        self.stages = min(_MOST_STAGES, _SHARED_BYTES // self.stage_bytes)
 
     def _source(self, matrix: Any, rows: int, sharers: int) -> tuple[Any, Any, Any]:
         """The TMA atom, the matrix as TMA sees it, and the layout of its stages."""
@@ -82,7 +90,7 @@ class _Kernel:
         parts, tokens, experts = sums.shape
         k_major = cute.nvgpu.OperandMajorMode.K
         mma = hopper_helpers.make_trivial_tiled_mma(
-            BFloat16, BFloat16, k_major, k_major, Float32, (self.groups, 1, 1), (64, self.columns)
+            BFloat16, BFloat16, k_major, k_major, Float32, (self.groups, 1, 1), (_MMA_ROWS, self.columns)
         )
         x_atom, x, x_layout = self._source(hidden, self.tokens, 1)
         w_atom, w, w_layout = self._source(split, self.columns, self.cluster)
@@ -118,32 +126,32 @@ class _Kernel:
         # Programs of the same tokens are neighbours, so the activations leave memory once.
         across, rank = cute.ceil_div(experts, self.experts), block % self.cluster
         tile_row, tile_column = block // self.cluster // across * self.cluster + rank, block // self.cluster % across
-        first = tiles * part // parts
+        first = tiles * part // parts  # this program's tiles of K
         count = tiles * (part + 1) // parts - first
 
         shared = SmemAllocator()
-        barriers = shared.allocate_array(Int64, 2 * self.stages)
-        x_stages = shared.allocate_tensor(BFloat16, x_layout.outer, 1024, x_layout.inner)
-        w_stages = shared.allocate_tensor(BFloat16, w_layout.outer, 1024, w_layout.inner)
+        barriers = shared.allocate_array(Int64, 2 * self.stages)  # "full" and "empty" for each
+        x_stages = shared.allocate_tensor(BFloat16, x_layout.outer, _SWIZZLE_ALIGNMENT, x_layout.inner)
+        w_stages = shared.allocate_tensor(BFloat16, w_layout.outer, _SWIZZLE_ALIGNMENT, w_layout.inner)
         queue = pipeline.PipelineTmaAsync.create(
             barrier_storage=barriers,
             num_stages=self.stages,
             producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread),
-            consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, self.cluster * self.groups * 4),
+            consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, self.cluster * self.groups * _GROUP_WARPS),
             tx_count=self.stage_bytes,
             cta_layout_vmnk=cute.make_layout((1, self.cluster, 1, 1)),
         )
 
-        if warp < 4:
+        if warp < _GROUP_WARPS:  # the first warpgroup feeds, and the others multiply
             if cutlass.const_expr(self.groups > 1):
-                cute.arch.setmaxregister_decrease(40)
+                cute.arch.setmaxregister_decrease(_FEEDING_REGISTERS)
             if warp == 0:
                 x_tiles = cute.group_modes(cute.local_tile(x, (self.tokens, K_TILE), (tile_row, None)), 0, 2)
                 w_tiles = cute.group_modes(cute.local_tile(w, (self.columns, K_TILE), (tile_column, None)), 0, 2)
                 alone, sharers = cute.make_layout(1), cute.make_layout(self.cluster)
                 x_to, x_from = cpasync.tma_partition(x_atom, 0, alone, cute.group_modes(x_stages, 0, 2), x_tiles)
                 w_to, w_from = cpasync.tma_partition(w_atom, rank, sharers, cute.group_modes(w_stages, 0, 2), w_tiles)
-                both = cutlass.Int16(3) if cutlass.const_expr(self.cluster > 1) else None
+                both = cutlass.Int16(0b11) if cutlass.const_expr(self.cluster > 1) else None
                 state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Producer, self.stages)
                 for k in cutlass.range(first, first + count, unroll=1):
                     queue.producer_acquire(state)
@@ -155,10 +163,11 @@ class _Kernel:
                     queue.producer_tail(state)
         else:
             if cutlass.const_expr(self.groups > 1):
-                cute.arch.setmaxregister_increase(232)
-            total = self._consume(queue, mma, x_stages, w_stages, warp // 4 - 1, count)
+                cute.arch.setmaxregister_increase(_MULTIPLYING_REGISTERS)
+            total = self._consume(queue, mma, x_stages, w_stages, warp // _GROUP_WARPS - 1, count)
             lane = cute.arch.lane_idx()
-            row = tile_row * self.tokens + (warp - 4) * 16 + lane // 4
+            # In wgmma's result, four neighbouring lanes share a row, with two columns each of every 8.
+            row = tile_row * self.tokens + (warp - _GROUP_WARPS) * _WARP_ROWS + lane // 4
             self._store(total, sums, part, row, tile_column * self.experts + lane % 4 * 2)
 
     @cute.jit
@@ -175,11 +184,11 @@ class _Kernel:
         left, run = count, cutlass.min(interval - group * (interval // 2), count)
         while left > 0:
             queue.consumer_wait(state)
-            _multiply(mma, accumulator, x, w, state.index, True)
+            _multiply(mma, accumulator, x, w, state.index, fresh=True)
             state.advance()
             for _ in cutlass.range(1, run, unroll=1):
                 queue.consumer_wait(state)
-                _multiply(mma, accumulator, x, w, state.index, False)
+                _multiply(mma, accumulator, x, w, state.index, fresh=False)
                 state.advance()
                 warpgroup.wait_group(1)
                 queue.consumer_release(used)
@@ -196,6 +205,7 @@ class _Kernel:
     def _store(self, total: Any, sums: Any, part: Int32, first_row: Int32, first_column: Int32) -> None:
         _, tokens, experts = sums.shape
         for at in cutlass.range_constexpr(0, cute.size(total), 2):
+            # A thread's pairs alternate between its row and the one 8 below, and then move on by 8 columns.
             row, column = first_row + at // 2 % 2 * 8, first_column + at // _HELD * 8
             if (row < tokens) & (column < experts):
                 _store_pair(sums, (Int64(part) * tokens + row) * experts + column, total[at], total[at + 1])
@@ -222,7 +232,8 @@ def _compiled(terms: int, tokens: int, experts: int, paired: bool, device: int) 
 
 def gemm(hidden: torch.Tensor, split: torch.Tensor, sums: torch.Tensor, terms: int, tiling: Tiling) -> None:
     row_stride, step = hidden.stride()
-    if step != 1 or row_stride % 8 or row_stride < hidden.shape[1] or hidden.data_ptr() % 16:  # TMA's conditions
+    # TMA reads rows that are whole, aligned vectors and do not overlap.
+    if step != 1 or row_stride % 8 or row_stride < hidden.shape[1] or hidden.data_ptr() % _host.VECTOR_BYTES:
         hidden = hidden.clone(memory_format=torch.contiguous_format)
     with _host.on_device(hidden.get_device()):
         _compiled(terms, tiling.tokens, tiling.experts, tiling.paired, hidden.get_device())(

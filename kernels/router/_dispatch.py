@@ -9,9 +9,9 @@ import torch
 from fkverify.kernels import _host
 
 MOST_GEMV_TOKENS = 16  # measured: docs/performance.md
-K_TILE = 64
+K_TILE = 64  # 128 bytes of bf16: one row of the widest swizzle in shared memory
 _PROCESSORS = 132  # of an H100
-_MOST_PARTS = 8
+MOST_PARTS = 8  # of K, each with a sum of its own in memory
 
 
 def _current_architecture() -> str:
@@ -62,8 +62,11 @@ class Tiling(NamedTuple):
 
 def tiling(kernel: str, tokens: int, experts: int, size: int, terms: int) -> Tiling:
     """The largest tile of which there are enough. The parts' sums are at most a third the size of the activations."""
-    most_parts = max(1, min(_MOST_PARTS, size // (6 * experts), size // (2 * K_TILE)))
-    shapes = [(128, 128)] * (kernel == "cute" and terms == 2 and experts > 64) + [(128, 64), (64, 32)]
+    # A token has 2 * size bytes of activations, and 4 * experts of sums in each part. A part has two tiles or more.
+    most_parts = max(1, min(MOST_PARTS, size // (6 * experts), size // (2 * K_TILE)))
+    shapes = [(128, 64), (64, 32)]
+    if kernel == "cute" and terms == 2 and experts > 64:  # wgmma has at most 256 columns, for all terms together
+        shapes.insert(0, (128, 128))
     for rows, columns in shapes:
         tiles = _host.ceil_div(tokens, rows) * _host.ceil_div(experts, columns)
         # The widest tile needs the fewest loads, but its parts' sums cost more than that saves.
@@ -72,4 +75,4 @@ def tiling(kernel: str, tokens: int, experts: int, size: int, terms: int) -> Til
     if columns == 128 and _PROCESSORS < tiles <= _PROCESSORS * 3 // 2:  # a second wave would be mostly idle
         columns = 64
     parts = max(1, min(most_parts, _PROCESSORS // tiles))
-    return Tiling(rows, columns, parts, paired=rows == 128)
+    return Tiling(tokens=rows, experts=columns, parts=parts, paired=rows == 128)

@@ -14,7 +14,8 @@ def _launch(kernel: Any, logits: Tensor, others: tuple[Any, ...], top_k: int, si
     rows = logits if logits.dim() == 2 else logits.reshape(-1, logits.shape[-1])
     tokens, experts = rows.shape
     if tokens:
-        # Up to 256 experts a token takes one warp, whose reductions need no barrier.
+        # Up to 256 experts a token takes one warp, whose reductions need no barrier. Widths are powers of 4, so
+        # that few are compiled.
         width = max(64, 4 ** (((experts - 1).bit_length() + 1) // 2))
         warps = min(16, max(1, width // 256))
         arguments = rows, *rows.stride(), *others, experts, top_k, sigmoid, renormalize, width

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fkverify.kernels import _host
 
-GROUP = tl.constexpr(8)
+GROUP = tl.constexpr(8)  # columns of the narrowest tensor-core instruction
 # Of each term over the one before. The first is not 2**8, which would overflow for the largest weights.
 SECOND_SCALE, THIRD_SCALE = tl.constexpr(2.0**7), tl.constexpr(2.0**9)
-_LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)
+_LARGEST_BF16 = tl.constexpr(3.3895313892515355e38)  # a larger fp32 could round to infinity
 _BLOCK = 1024  # weights of one program: 16 bytes of each term for each of its 128 threads
 
 

@@ -18,8 +18,7 @@ from fkverify.kernels._cute_math import Arithmetic, Pair, add_exponents, on_both
 from fkverify.kernels.swiglu._matrix import Geometry, Scalars
 from fkverify.kernels.swiglu._triton import SATURATED
 
-_THREADS = 128
-_VECTOR_BYTES = 16  # the widest access of one thread
+_THREADS = 128  # of a block, as in `_triton`
 _PACKED = ("sm_100", "sm_103")  # these have one instruction for a pair of fp32 operations
 _ELEMENTS = {torch.float32: cutlass.Float32, torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 
@@ -72,7 +71,7 @@ class _Kernel:
 
     def __init__(self, element: Any, inputs: int, packed: bool) -> None:
         self.element, self.inputs, self.element_bytes = element, inputs, element.width // 8
-        self.width = _VECTOR_BYTES // self.element_bytes  # of a thread, in elements
+        self.width = _host.VECTOR_BYTES // self.element_bytes  # of a thread, in elements
         self.math = Arithmetic(packed)
 
     def _run_of(self, addresses: Any, strides: Any, tensor: int, row: Any, column: Any, width: int) -> Any:
@@ -167,6 +166,6 @@ def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, sca
     addresses, low_bits = tuple(map(torch.Tensor.data_ptr, tensors)), 0
     for address, row_stride, column_stride in zip(addresses, strides[::2], strides[1::2], strict=True):
         low_bits |= address | row_stride * size | (column_stride != 1)
-    aligned = int(low_bits % _VECTOR_BYTES == 0)
+    aligned = int(low_bits % _host.VECTOR_BYTES == 0)
     with _host.on_device(device):
         _compiled(tensors[0].dtype, inputs, device)(addresses, tuple(strides), rows, columns, scalars, aligned)

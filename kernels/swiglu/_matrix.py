@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-Geometry = tuple[int, int, list[int]]  # rows, columns, and each tensor's row and column stride in turn
-Scalars = tuple[float, float, int]  # the gate's multiplier, and the mantissa and exponent of both together
+
+class Geometry(NamedTuple):
+    rows: int
+    columns: int
+    strides: list[int]  # each tensor's row stride and column stride in turn
+
+
+class Scalars(NamedTuple):
+    """Numbers on the host, and fp32 or int32 values in a kernel."""
+
+    gate_multiplier: Any
+    mantissa: Any  # of both multipliers' product, which may be outside fp32's range
+    exponent: Any
 
 
 def as_matrices(tensors: Sequence[torch.Tensor]) -> Geometry | None:
     """Merges the neighbouring dimensions that all the tensors allow. None if more than two remain."""
     if all(map(torch.Tensor.is_contiguous, tensors)):
-        return 1, tensors[0].numel(), [0, 1] * len(tensors)
-    merged: list[tuple[int, tuple[int, ...]]] = []
+        return Geometry(rows=1, columns=tensors[0].numel(), strides=[0, 1] * len(tensors))
+    merged: list[tuple[int, tuple[int, ...]]] = []  # the size of each dimension, and every tensor's stride along it
     for size, steps in zip(tensors[0].shape, zip(*(t.stride() for t in tensors), strict=True), strict=True):
         if size == 1:
             continue
@@ -24,4 +36,4 @@ def as_matrices(tensors: Sequence[torch.Tensor]) -> Geometry | None:
     if len(merged) > 2:
         return None
     (rows, row_steps), (columns, column_steps) = [(1, (0,) * len(tensors)), *merged][-2:]
-    return rows, columns, [step for pair in zip(row_steps, column_steps, strict=True) for step in pair]
+    return Geometry(rows, columns, [step for pair in zip(row_steps, column_steps, strict=True) for step in pair])

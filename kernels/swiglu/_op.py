@@ -14,7 +14,7 @@ from fkverify.kernels.swiglu._matrix import Scalars, as_matrices
 def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
     _host.require_fp32_range("swiglu", "gate_multiplier", gate_multiplier)
     _host.require_fp32_range("swiglu", "down_multiplier", down_multiplier)
-    return float(gate_multiplier), *math.frexp(gate_multiplier * down_multiplier)
+    return Scalars(float(gate_multiplier), *math.frexp(gate_multiplier * down_multiplier))
 
 
 def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], scalars: Scalars) -> None:
@@ -26,8 +26,8 @@ def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...
         for output, result in zip(outputs, results, strict=True):
             output.copy_(result)
         return
-    module = _backends.choose(backend, tensors[0], geometry[2])
-    if geometry[0] * geometry[1]:
+    module = _backends.choose(backend, tensors[0], geometry.strides)
+    if geometry.rows * geometry.columns:
         module.launch(tensors, len(inputs), geometry, scalars)
 
 

@@ -14,13 +14,22 @@ Errors, in u = 2**-24: the exponential 2.8, `1 + e` and its reciprocal 2.5, each
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from fkverify.kernels import _host
-from fkverify.kernels._math import LOG2E_HIGH, TO_INTEGER, exp_over_power, reciprocal, split_exponent, times_power
+from fkverify.kernels._math import (
+    LOG2E_HIGH,
+    TO_INTEGER,
+    TO_INTEGER_BITS,
+    exp_over_power,
+    reciprocal,
+    split_exponent,
+    times_power,
+)
 from fkverify.kernels.swiglu._matrix import Geometry, Scalars
 
 # sigmoid(-2000) = 2**-2885 turns any product of four finite fp32 factors into zero.
@@ -28,6 +37,7 @@ SATURATED = tl.constexpr(2000.0)
 
 _WARPS = 4
 _TILE_BYTES = 2048  # of each tensor: one 16-byte access a thread
+_NARROW_TILE = 64  # columns, for rows that would leave half of a tile empty: still a whole cache line
 
 
 @triton.jit
@@ -42,39 +52,52 @@ def sigmoid_parts(x: tl.tensor) -> tl.tuple:
     negative = x < 0
     # The slope's root is at x = -1.278. There 1 + x is exact, so only the error of e meets the cancellation.
     slope = tl.where(negative, ((1.0 + t) + e) * r, tl.fma(-t * e, r, 1.0))
-    exponent = shifted.to(tl.int32, bitcast=True) - 0x4B400000  # n, read from the low bits of n + TO_INTEGER
+    exponent = shifted.to(tl.int32, bitcast=True) - TO_INTEGER_BITS  # n, with no conversion
     return tl.where(negative, mantissa * r, r), tl.where(negative, exponent, 0), slope
 
 
+class _Matrix(NamedTuple):
+    start: tl.tensor
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+
+
+class _Tile(NamedTuple):
+    row: tl.tensor
+    column: tl.tensor
+    mask: tl.tensor
+
+
 @triton.jit
-def _forward_tile(
-    tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor
-) -> None:
-    gate = tl.load(tensors[0] + row * strides[0] + column * strides[1], mask)
-    up = tl.load(tensors[1] + row * strides[2] + column * strides[3], mask)
-    s, s_exponent, _ = sigmoid_parts(gate.to(tl.float32) * scalars[0])
+def _pointers(matrix: _Matrix, tile: _Tile) -> tl.tensor:
+    return matrix.start + tile.row * matrix.row_stride + tile.column * matrix.column_stride
+
+
+@triton.jit
+def _forward_tile(matrices: tl.tuple, scalars: Scalars, tile: _Tile) -> None:
+    gates, ups, outs = matrices
+    gate, up = tl.load(_pointers(gates, tile), tile.mask), tl.load(_pointers(ups, tile), tile.mask)
+    s, s_exponent, _ = sigmoid_parts(gate.to(tl.float32) * scalars.gate_multiplier)
     gate, gate_exponent = split_exponent(gate)
     up, up_exponent = split_exponent(up)
-    out = times_power((gate * up) * (s * scalars[1]), gate_exponent + up_exponent + s_exponent + scalars[2])
-    tl.store(tensors[2] + row * strides[4] + column * strides[5], out, mask)
+    out = times_power((gate * up) * (s * scalars.mantissa), gate_exponent + up_exponent + s_exponent + scalars.exponent)
+    tl.store(_pointers(outs, tile), out, tile.mask)
 
 
 @triton.jit
-def _backward_tile(
-    tensors: tl.tuple, strides: tl.tuple, scalars: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor
-) -> None:
-    gate = tl.load(tensors[0] + row * strides[0] + column * strides[1], mask)
-    up = tl.load(tensors[1] + row * strides[2] + column * strides[3], mask)
-    d_out = tl.load(tensors[2] + row * strides[4] + column * strides[5], mask)
-    s, s_exponent, slope = sigmoid_parts(gate.to(tl.float32) * scalars[0])
+def _backward_tile(matrices: tl.tuple, scalars: Scalars, tile: _Tile) -> None:
+    gates, ups, d_outs, d_gates, d_ups = matrices
+    gate, up = tl.load(_pointers(gates, tile), tile.mask), tl.load(_pointers(ups, tile), tile.mask)
+    d_out = tl.load(_pointers(d_outs, tile), tile.mask)
+    s, s_exponent, slope = sigmoid_parts(gate.to(tl.float32) * scalars.gate_multiplier)
     gate, gate_exponent = split_exponent(gate)
     up, up_exponent = split_exponent(up)
     d_out, d_out_exponent = split_exponent(d_out)
-    shared, exponent = d_out * (s * scalars[1]), d_out_exponent + s_exponent + scalars[2]
+    shared, exponent = d_out * (s * scalars.mantissa), d_out_exponent + s_exponent + scalars.exponent
     d_gate = times_power(up * slope * shared, up_exponent + exponent)
     d_up = times_power(gate * shared, gate_exponent + exponent)
-    tl.store(tensors[3] + row * strides[6] + column * strides[7], d_gate, mask)
-    tl.store(tensors[4] + row * strides[8] + column * strides[9], d_up, mask)
+    tl.store(_pointers(d_gates, tile), d_gate, tile.mask)
+    tl.store(_pointers(d_ups, tile), d_up, tile.mask)
 
 
 @triton.jit(do_not_specialize=["across", "exponent"])
@@ -87,12 +110,16 @@ def _swiglu(
     gate_multiplier: tl.tensor,
     mantissa: tl.tensor,
     exponent: tl.tensor,
-    TILE: tl.constexpr,
+    PASS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
+    """`strides` has each tensor's row stride and column stride in turn. `across` counts the tiles of a row."""
+    matrices: tl.tuple = ()
+    for at in tl.static_range(len(tensors)):
+        matrices += (_Matrix(tensors[at], strides[2 * at], strides[2 * at + 1]),)
     # torch.compile may type a float argument as fp64, which would widen all that it touches.
-    scalars = tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32), exponent
+    scalars = Scalars(tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32), exponent)
     tile_row, tile_column = 0, tl.program_id(0)
     if rows != 1:  # known when compiling, so contiguous tensors pay for no division
         tile_row, tile_column = tile_column // across, tile_column % across
@@ -100,18 +127,18 @@ def _swiglu(
     row = tl.cast(tile_row, tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
     if first_column + TILE_COLUMNS <= columns:  # with no column mask, an odd size keeps its wide accesses
-        TILE(tensors, strides, scalars, row, column, row < rows)
+        PASS(matrices, scalars, _Tile(row, column, row < rows))
     else:
-        TILE(tensors, strides, scalars, row, column, (row < rows) & (column < columns))
+        PASS(matrices, scalars, _Tile(row, column, (row < rows) & (column < columns)))
 
 
 def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, scalars: Scalars) -> None:
     """The forward pass for 2 inputs, the backward for 3. The outputs follow them in `tensors`."""
     rows, columns, strides = geometry
     size = _TILE_BYTES // tensors[0].element_size()
-    tile_columns = size if rows == 1 or columns > size // 2 else 64
-    tile_rows, tile = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
+    tile_columns = size if rows == 1 or columns > size // 2 else _NARROW_TILE
+    tile_rows, work = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
     across = _host.ceil_div(columns, tile_columns)
     grid = (_host.ceil_div(rows, tile_rows) * across,)
-    arguments = tuple(tensors), tuple(strides), rows, columns, across, *scalars, tile, tile_rows, tile_columns
+    arguments = tuple(tensors), tuple(strides), rows, columns, across, *scalars, work, tile_rows, tile_columns
     _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)

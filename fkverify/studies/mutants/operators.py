@@ -22,9 +22,9 @@ from fkverify.sweeps import primitives
 _OPTION_TESTS = re.compile(r"SMOOTH|MEAN|SIGMOID|RENORMALIZE|SUM_TO_ONE|TERMS|(weights|cap|bias|d_loss) is not None")
 # What a term is when its option is off.
 _NEUTRAL = dict.fromkeys(
-    ("scalars[0]", "scalars[1]", "upstream", "upstreams[0]", "slope", "target_weight", "weight"), "1.0"
+    ("scalars.gate_multiplier", "scalars.mantissa", "upstream", "slope", "target_weight", "weight"), "1.0"
 )
-_NEUTRAL |= dict.fromkeys(("z_scale", "z_slope", "push", "smoothing[0]"), "0.0") | {"smoothing[1]": "1.0"}
+_NEUTRAL |= dict.fromkeys(("z_scale", "z_slope", "push", "smoothing.epsilon"), "0.0") | {"smoothing.kept": "1.0"}
 _LATE_DIGITS = 1 + 2.0**-13
 
 
