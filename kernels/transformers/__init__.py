@@ -1,0 +1,117 @@
+"""Our kernels in a model of the transformers library. Importing this registers `experts_implementation="fkverify"`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import nn
+
+try:
+    from transformers import PreTrainedModel
+    from transformers.integrations.moe import ExpertsInterface
+    from transformers.loss.loss_utils import ForCausalLMLoss
+except ImportError as error:
+    raise ImportError(f"fkverify.kernels.transformers needs transformers 5 or later ({error})") from error
+
+from fkverify.kernels.transformers import _replacements
+
+__all__ = ["Patched", "patch"]
+
+_IMPLEMENTATION = "fkverify"
+ExpertsInterface.register(_IMPLEMENTATION, _replacements.experts)
+
+# The library has no interface for an MLP or a router, so their `forward` is replaced. Other families give modules of
+# the same shape another meaning, with a clamp or a multiplier, so only these are touched.
+_MLPS = ("LlamaMLP", "Qwen2MLP", "Qwen3MLP", "Qwen2MoeMLP", "Qwen3MoeMLP")
+_ROUTERS = ("MixtralTopKRouter", "Qwen2MoeTopKRouter", "Qwen3MoeTopKRouter")
+
+
+@dataclass
+class Patched:
+    """What `patch` did, by the names of the modules. It prints as a few lines."""
+
+    replaced: dict[str, str] = field(default_factory=dict)  # with which kernel
+    left: dict[str, str] = field(default_factory=dict)  # and why
+
+    def __str__(self) -> str:
+        lines = []
+        for verb, joint, entries in (("replaced", " with", self.replaced), ("left", ":", self.left)):
+            for what in dict.fromkeys(entries.values()):
+                first, *others = (name for name in entries if entries[name] == what)
+                lines.append(f"{verb} {first}{f' and {len(others)} more' if others else ''}{joint} {what}")
+        return "\n".join(lines) or "found no MLP, router, experts or loss to replace"
+
+
+def _class_name(module: nn.Module) -> str:
+    """Empty for a class that is not the library's own: a subclass or a copy may compute anything."""
+    return type(module).__name__ if type(module).__module__.startswith("transformers.models.") else ""
+
+
+def _why_not_forward(module: nn.Module, known: tuple[str, ...]) -> str | None:
+    if _class_name(module) not in known:
+        return f"{type(module).__name__} is not one of the library's {', '.join(known)}"
+    forward = vars(module).get("forward")
+    if forward and getattr(forward, "func", None) not in (_replacements.mlp, _replacements.router):
+        return "its forward has been replaced already, as a device map or another patch does"
+    return None
+
+
+def _patch_forwards(model: nn.Module, report: Patched) -> None:
+    for name, module in model.named_modules():
+        if hasattr(module, "gate_proj") and hasattr(module, "up_proj"):
+            kernel, forward = "swiglu", _replacements.mlp
+            reason = _why_not_forward(module, _MLPS) or _replacements.why_not_silu(module)
+        elif type(module).__name__.endswith("Router"):
+            kernel, forward = "router_logits and route", _replacements.router
+            reason = _why_not_forward(module, _ROUTERS)
+        else:
+            continue
+        if reason := reason or _replacements.why_not_dtype(module):
+            report.left[name] = reason
+        else:
+            module.forward = partial(forward, module)  # unlike a bound method, this follows a copy and a pickle
+            report.replaced[name] = kernel
+
+
+def _patch_experts(model: nn.Module, owners: list[PreTrainedModel], report: Patched) -> None:
+    """One setting serves all of a model's experts, so all are replaced or none."""
+    found = {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
+    reason = next(filter(None, map(_replacements.why_not_experts, found.values())), None)
+    for owner in owners if found and not reason else ():
+        owner.set_experts_implementation(_IMPLEMENTATION)
+    for name, module in found.items():
+        if not reason and module.config._experts_implementation == _IMPLEMENTATION:
+            report.replaced[name] = "moe"
+        else:
+            report.left[name] = reason or "its model does not let the experts' implementation be set"
+
+
+def _patch_loss(name: str, owner: PreTrainedModel, report: Patched) -> None:
+    name = f"{name}.loss_function".lstrip(".")
+    if not type(owner).__name__.endswith("ForCausalLM"):
+        report.left[name] = f"{type(owner).__name__} is no causal language model"
+    elif owner.loss_function not in (ForCausalLMLoss, _replacements.causal_lm_loss):
+        report.left[name] = "it is not the library's loss for a causal language model"
+    elif reason := _replacements.why_not_dtype(owner):
+        report.left[name] = reason
+    else:
+        owner.loss_function = _replacements.causal_lm_loss
+        report.replaced[name] = "cross_entropy"
+
+
+def patch(model: nn.Module) -> Patched:
+    """Puts our SwiGLU, fp32 router, experts and cross-entropy into a Llama, Qwen2, Qwen3, Mixtral or Qwen MoE model.
+
+    It changes this model alone, and none of its parameters. `model` may be wrapped, as by DDP or PEFT. Print the
+    result to see what was replaced, and what was left and why.
+    """
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    owners = {name: module for name, module in modules if isinstance(module, PreTrainedModel)}
+    if not owners:
+        raise TypeError(f"patch: expected a transformers model or a module that holds one, not {type(model).__name__}")
+    report = Patched()
+    _patch_forwards(model, report)
+    _patch_experts(model, list(owners.values()), report)
+    _patch_loss(*next(iter(owners.items())), report)  # the outermost computes the loss
+    return report

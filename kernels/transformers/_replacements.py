@@ -1,0 +1,91 @@
+"""What takes the place of the library's MLP, router, experts and loss, each with the signature of the original."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fkverify.kernels.cross_entropy import cross_entropy
+from fkverify.kernels.moe import moe
+from fkverify.kernels.router import route, router_logits
+from fkverify.kernels.swiglu import swiglu
+
+
+def why_not_dtype(module: torch.nn.Module) -> str | None:
+    if any(parameter.dtype == torch.float64 for parameter in module.parameters()):
+        return "it is in float64, and our kernels compute in fp32"
+    return None
+
+
+def why_not_silu(module: Any) -> str | None:
+    activation = type(getattr(module, "act_fn", None)).__name__
+    return None if activation in ("SiLU", "SiLUActivation") else f"its activation is {activation}, not SiLU"
+
+
+def why_not_experts(module: Any) -> str | None:
+    """By the flags that the library gives every module of experts."""
+    if not module.has_gate:
+        return "its experts have no gate"
+    if module.has_bias:
+        return "its experts have biases"
+    if getattr(module, "has_post_expert_norm", False):
+        return "its experts end in a norm"
+    if not module.is_concatenated or module._apply_gate.__name__ != "_default_apply_gate":
+        return "its experts have a gate of their own"
+    if module.gate_up_proj.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"its weights are {module.gate_up_proj.dtype}"
+    return why_not_silu(module)
+
+
+def mlp(module: Any, x: Tensor) -> Tensor:
+    """The projections are called as modules, so that adapters, quantisation and hooks on them still work."""
+    return module.down_proj(swiglu(module.gate_proj(x), module.up_proj(x)))
+
+
+def router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, which the auxiliary loss reads, and the chosen experts' weights and indices."""
+    terms = 3 if module.weight.dtype == torch.float32 else 2  # the fewest that hold the weight exactly
+    logits = router_logits(hidden_states.reshape(-1, module.hidden_dim), module.weight.float(), terms=terms)
+    return logits, *route(logits, module.top_k, renormalize=bool(getattr(module, "norm_topk_prob", True)))
+
+
+def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if reason := why_not_experts(module):
+        raise NotImplementedError(f'experts_implementation="fkverify" cannot serve {type(module).__name__}: {reason}')
+    device = hidden_states.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else module.down_proj.dtype
+    gate_up_proj, down_proj = module.gate_up_proj.to(dtype), module.down_proj.to(dtype)
+    if module.is_transposed:
+        gate_up_proj, down_proj = gate_up_proj.mT, down_proj.mT
+    # With expert parallelism, an index past the last names another rank's expert. Older releases have no flag for it.
+    if getattr(module, "_is_expert_parallel", True):
+        count = down_proj.shape[0]
+        top_k_weights, top_k_index = (
+            top_k_weights.masked_fill(top_k_index >= count, 0),
+            top_k_index.clamp_max(count - 1),
+        )
+    return moe(hidden_states.to(dtype), gate_up_proj, down_proj, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **others: Any,
+) -> Tensor:
+    """Each position predicts the next label. `num_items_in_batch` counts the labels of all accumulated batches."""
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    rows, targets = logits.reshape(-1, vocab_size), shift_labels.reshape(-1).to(logits.device)
+    if num_items_in_batch is None:
+        return cross_entropy(rows, targets, ignore_index=ignore_index)
+    total = cross_entropy(rows, targets, ignore_index=ignore_index, reduction="sum")
+    return total / (
+        num_items_in_batch.to(total.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+    )
