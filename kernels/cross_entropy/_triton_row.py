@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
 class LossOptions(NamedTuple):
     weights: tl.tensor  # of the classes, or None
-    cap: Cap  # or None
+    cap: Cap | None
     smoothing: Smoothing
 
 

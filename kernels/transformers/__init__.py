@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -58,6 +59,7 @@ def _why_not_forward(module: nn.Module, known: tuple[str, ...]) -> str | None:
 
 
 def _patch_forwards(model: nn.Module, report: Patched) -> None:
+    forward: Callable[..., object]
     for name, module in model.named_modules():
         if hasattr(module, "gate_proj") and hasattr(module, "up_proj"):
             kernel, forward = "swiglu", _replacements.mlp
