@@ -194,9 +194,15 @@ def can_overwrite(written: tuple[torch.Tensor, ...], read: torch.Tensor) -> bool
     return not any(map(overlaps_itself, written)) and not any(_may_overlap(a, b) for a, b in pairs)
 
 
+@cache
+def _has_one_gpu() -> bool:
+    return torch.cuda.device_count() == 1
+
+
 def on_device(index: int) -> AbstractContextManager[Any]:
     """Usually it is the current one already, and switching would cost microseconds. -1 is the CPU."""
-    return _NOTHING if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
+    is_current = index < 0 or _has_one_gpu() or index == torch.cuda.current_device()
+    return _NOTHING if is_current else torch.cuda.device(index)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tuple[Any, ...], **options: Any) -> None:

@@ -63,7 +63,8 @@ def chooses_cute(monkeypatch):
         problem = _launch.Problem(logits, None, weight, Options(-100, "mean", 0.1, None, 0.0, backend))
         return _backends.choose(problem, work) is not _launch
 
-    monkeypatch.setattr(_host, "is_whole_hopper", _host.is_whole_hopper.__wrapped__)
+    for name in ("is_whole_hopper", "_gpu_multiprocessors"):
+        monkeypatch.setattr(_host, name, getattr(_host, name).__wrapped__)
     monkeypatch.setattr(_host, "cute_module", lambda folder: SimpleNamespace())
     return choose
 

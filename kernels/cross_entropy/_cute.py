@@ -123,7 +123,7 @@ def _launch(
     blocks, threads, vectors_per_block = tiling(rows <= _FEW_ROWS, classes, logits.element_size())
     if rows * blocks >= 2**31:
         raise ValueError(f"cross_entropy: {rows} rows of {classes} classes need more blocks than a GPU can launch")
-    if d_loss is not None:
+    if d_loss is not None and (d_loss.dim() > 1 or d_loss.dtype != torch.float32):
         d_loss = (d_loss.reshape(-1) if d_loss.dim() > 1 else d_loss).float()
     numbers = (  # in the order of `Arguments`, which would take the host longer to build by keyword
         *(logits.data_ptr(), *logits.stride(), target.data_ptr(), _address(weight), state.data_ptr()),

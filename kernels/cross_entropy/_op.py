@@ -16,6 +16,14 @@ _OPTIONS = (
 
 
 def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
+    if target.dim() != 1 or target.dtype != torch.int64 or not target.is_contiguous():
+        target = target.reshape(-1).long().contiguous()
+    rows = logits if logits.dim() == 2 else logits.reshape(-1, logits.shape[-1])
+    return _launch.Problem(rows, target, None if weight is None else weight.float().contiguous(), options)
+
+
+def _checked_problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
+    """For a forward pass. Its backward pass has the same inputs."""
     _host.require_gpu("cross_entropy", logits)
     options.check_values()
     classes = logits.shape[-1]
@@ -27,12 +35,7 @@ def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Opt
                 f"cross_entropy: target{where} is {target[tuple(where)]}, which is out of range for {classes} classes "
                 f"and is not ignore_index ({options.ignore_index})"
             )
-    return _launch.Problem(
-        logits if logits.dim() == 2 else logits.reshape(-1, classes),
-        (target if target.dim() == 1 else target.reshape(-1)).long().contiguous(),
-        None if weight is None else weight.float().contiguous(),
-        options,
-    )
+    return _problem(logits, target, weight, options)
 
 
 def _new_loss(logits: Tensor, reduction: str) -> Tensor:
@@ -54,7 +57,7 @@ def _as_rows(gradient: Tensor) -> Tensor:
 def forward(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     """The loss, and the few numbers a row that the backward pass needs."""
     loss, state = _new_loss(logits, options.reduction), _new_state(logits, target)
-    problem = _problem(logits, target, weight, options)
+    problem = _checked_problem(logits, target, weight, options)
     _backends.choose(problem, "forward").forward(problem, loss, state)
     return loss, state
 
@@ -79,7 +82,7 @@ def fused(
     logits: Tensor, target: Tensor, weight: Tensor | None, d_loss: Tensor | None, options: Options, inplace: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the gradient and the state."""
-    problem = _problem(logits, target, weight, options)
+    problem = _checked_problem(logits, target, weight, options)
     backend = _backends.choose(problem, "fused")
     if inplace:
         if logits.numel() and (_host.overlaps_itself(logits) or problem.logits.data_ptr() != logits.data_ptr()):

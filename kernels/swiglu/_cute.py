@@ -6,7 +6,8 @@ a value, so zeros, tiny values and NaN take as long as any others.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import or_
 from typing import Any
 
 import cutlass
@@ -15,7 +16,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from fkverify.kernels import _host, _math
 from fkverify.kernels._cute_math import Arithmetic, Pair, add_exponents, on_both, where_negative
-from fkverify.kernels.swiglu._matrix import Geometry, Scalars
+from fkverify.kernels.swiglu._matrix import Geometry, Scalars, are_vectors
 from fkverify.kernels.swiglu._triton import SATURATED
 
 _THREADS = 128  # of a block, as in `_triton`
@@ -162,10 +163,8 @@ def _compiled(dtype: torch.dtype, inputs: int, device: int) -> Callable[..., Non
 
 def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, scalars: Scalars) -> None:
     rows, columns, strides = geometry
-    size, device = tensors[0].element_size(), tensors[0].get_device()
-    addresses, low_bits = tuple(map(torch.Tensor.data_ptr, tensors)), 0
-    for address, row_stride, column_stride in zip(addresses, strides[::2], strides[1::2], strict=True):
-        low_bits |= address | row_stride * size | (column_stride != 1)
-    aligned = int(low_bits % _host.VECTOR_BYTES == 0)
+    first, addresses = tensors[0], tuple(map(torch.Tensor.data_ptr, tensors))
+    device, vector = first.get_device(), _host.VECTOR_BYTES
+    aligned = reduce(or_, addresses) % vector == 0 and are_vectors(strides, vector // first.element_size())
     with _host.on_device(device):
-        _compiled(tensors[0].dtype, inputs, device)(addresses, tuple(strides), rows, columns, scalars, aligned)
+        _compiled(first.dtype, inputs, device)(addresses, strides, rows, columns, tuple(scalars), int(aligned))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 class Geometry(NamedTuple):
     rows: int
     columns: int
-    strides: list[int]  # each tensor's row stride and column stride in turn
+    strides: tuple[int, ...]  # each tensor's row stride and column stride in turn
 
 
 class Scalars(NamedTuple):
@@ -22,10 +23,16 @@ class Scalars(NamedTuple):
     exponent: Any
 
 
+@lru_cache(maxsize=256)
+def are_vectors(strides: tuple[int, ...], elements: int) -> bool:
+    """Whether all rows are contiguous, and a multiple of `elements` apart. A small call cannot afford to look again."""
+    return set(strides[1::2]) == {1} and not any(row_stride % elements for row_stride in strides[::2])
+
+
 def as_matrices(tensors: Sequence[torch.Tensor]) -> Geometry | None:
     """Merges the neighbouring dimensions that all the tensors allow. None if more than two remain."""
     if all(map(torch.Tensor.is_contiguous, tensors)):
-        return Geometry(rows=1, columns=tensors[0].numel(), strides=[0, 1] * len(tensors))
+        return Geometry(1, tensors[0].numel(), (0, 1) * len(tensors))
     merged: list[tuple[int, tuple[int, ...]]] = []  # the size of each dimension, and every tensor's stride along it
     for size, steps in zip(tensors[0].shape, zip(*(t.stride() for t in tensors), strict=True), strict=True):
         if size == 1:
@@ -36,4 +43,4 @@ def as_matrices(tensors: Sequence[torch.Tensor]) -> Geometry | None:
     if len(merged) > 2:
         return None
     (rows, row_steps), (columns, column_steps) = [(1, (0,) * len(tensors)), *merged][-2:]
-    return Geometry(rows, columns, [step for pair in zip(row_steps, column_steps, strict=True) for step in pair])
+    return Geometry(rows, columns, tuple(step for pair in zip(row_steps, column_steps, strict=True) for step in pair))

@@ -10,8 +10,12 @@ from fkverify.kernels import _host
 from fkverify.kernels.swiglu import _backends
 from fkverify.kernels.swiglu._matrix import Scalars, as_matrices
 
+_NO_MULTIPLIERS = Scalars(1.0, *math.frexp(1.0))
+
 
 def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
+    if gate_multiplier == 1 == down_multiplier:
+        return _NO_MULTIPLIERS
     _host.require_fp32_range("swiglu", "gate_multiplier", gate_multiplier)
     _host.require_fp32_range("swiglu", "down_multiplier", down_multiplier)
     return Scalars(float(gate_multiplier), *math.frexp(gate_multiplier * down_multiplier))

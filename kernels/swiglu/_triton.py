@@ -140,5 +140,5 @@ def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, sca
     tile_rows, work = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
     across = _host.ceil_div(columns, tile_columns)
     grid = (_host.ceil_div(rows, tile_rows) * across,)
-    arguments = tuple(tensors), tuple(strides), rows, columns, across, *scalars, work, tile_rows, tile_columns
+    arguments = tuple(tensors), strides, rows, columns, across, *scalars, work, tile_rows, tile_columns
     _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)
