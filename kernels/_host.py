@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import re
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ import triton
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+VECTOR_BYTES = 16  # the widest access of one thread
 _BACKENDS = ("auto", "triton", "cute")
+_OLDEST_CUTE = (4, 7)  # as the `cute` extra in pyproject.toml
 _NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
 
@@ -45,19 +48,20 @@ def require_backend(op: str, backend: str) -> None:
         raise ValueError(f"{op}: backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
 
 
-def require_gpu(op: str, tensor: torch.Tensor) -> None:
+def can_launch_on(tensor: torch.Tensor) -> bool:
     """CPU tensors are accepted only while Triton itself runs on the CPU, as it does in emulation."""
-    if tensor.is_cuda:
-        return
     try:
-        if triton.runtime.driver.active.get_active_torch_device() == tensor.device:
-            return
+        return tensor.is_cuda or triton.runtime.driver.active.get_active_torch_device() == tensor.device
     except RuntimeError:  # Triton has no driver on this machine
-        pass
-    raise ValueError(
-        f"{op}: the tensors are on {tensor.device}, and this kernel needs a CUDA GPU; "
-        "to run it on CPU tensors, call it inside `with fkverify.emulate():`"
-    )
+        return False
+
+
+def require_gpu(op: str, tensor: torch.Tensor) -> None:
+    if not (tensor.is_cuda or can_launch_on(tensor)):
+        raise ValueError(
+            f"{op}: the tensors are on {tensor.device}, and this kernel needs a CUDA GPU; "
+            "to run it on CPU tensors, call it inside `with fkverify.emulate():`"
+        )
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -70,9 +74,13 @@ def is_traced(tensor: torch.Tensor) -> bool:
     )
 
 
+def needs_gradient(*tensors: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def needs_op(*tensors: torch.Tensor) -> bool:
     """For ops whose custom op is also their way into autograd."""
-    return any(is_traced(each) or (each.requires_grad and torch.is_grad_enabled()) for each in tensors)
+    return needs_gradient(*tensors) or any(map(is_traced, tensors))
 
 
 @cache
@@ -80,6 +88,10 @@ def cute_module(folder: str) -> Any:
     """An op's CuTe DSL kernels, or the reason that they cannot be imported."""
     try:
         importlib.import_module("tvm_ffi")
+        # An older release may import, and fail only when a kernel is compiled.
+        version = getattr(importlib.import_module("cutlass"), "__version__", "unknown")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_CUTE:
+            return f"its version is {version}, and the kernels need {'.'.join(map(str, _OLDEST_CUTE))} or later"
         return importlib.import_module(f"fkverify.kernels.{folder}._cute")
     except ImportError as error:
         return str(error)
@@ -106,9 +118,19 @@ def gpu_architecture(index: int) -> str:
 
 
 @cache
+def _gpu_multiprocessors(index: int) -> int:
+    return torch.cuda.get_device_properties(index).multi_processor_count
+
+
+def multiprocessors(tensor: torch.Tensor) -> int:
+    """For a CPU tensor a few, so that in emulation too a persistent program takes several tiles."""
+    return _gpu_multiprocessors(tensor.get_device()) if tensor.is_cuda else 3
+
+
+@cache
 def is_whole_hopper(index: int) -> bool:
     """A slice of one (MIG) may have too few neighbouring multiprocessors for a large cluster."""
-    return gpu_architecture(index) == "sm_90" and torch.cuda.get_device_properties(index).multi_processor_count > 100
+    return gpu_architecture(index) == "sm_90" and _gpu_multiprocessors(index) > 100
 
 
 def architecture(tensor: torch.Tensor) -> str:
@@ -120,10 +142,14 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-@cache
-def constant(*fields: int) -> Any:
-    """A tuple that a kernel takes as one `tl.constexpr`."""
-    return triton.language.constexpr(fields)
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+@lru_cache(maxsize=None, typed=True)
+def constant(record: tuple[Any, ...]) -> Any:
+    """A named tuple that a kernel takes as one `tl.constexpr`."""
+    return triton.language.constexpr(record)
 
 
 def is_aligned(*tensors: torch.Tensor) -> bool:
@@ -132,11 +158,11 @@ def is_aligned(*tensors: torch.Tensor) -> bool:
     bits = 0
     for tensor in tensors:
         *strides, step = tensor.stride()
-        if step != 1 or tensor.data_ptr() % 16 or 0 in strides:
+        if step != 1 or tensor.data_ptr() % VECTOR_BYTES or 0 in strides:
             return False
         for number in (tensor.shape[-1], *strides):
             bits |= number
-    return bits % 8 == 0
+    return bits % 8 == 0  # elements: a vector of 16-bit ones, and two of fp32
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
@@ -168,9 +194,15 @@ def can_overwrite(written: tuple[torch.Tensor, ...], read: torch.Tensor) -> bool
     return not any(map(overlaps_itself, written)) and not any(_may_overlap(a, b) for a, b in pairs)
 
 
+@cache
+def _has_one_gpu() -> bool:
+    return torch.cuda.device_count() == 1
+
+
 def on_device(index: int) -> AbstractContextManager[Any]:
     """Usually it is the current one already, and switching would cost microseconds. -1 is the CPU."""
-    return _NOTHING if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
+    is_current = index < 0 or _has_one_gpu() or index == torch.cuda.current_device()
+    return _NOTHING if is_current else torch.cuda.device(index)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tuple[Any, ...], **options: Any) -> None:

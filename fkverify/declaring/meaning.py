@@ -90,6 +90,8 @@ class Meaning:
     dtypes: tuple[str, ...] = FLOATS
     # For an op with two elementwise inputs, whose every pair can be swept: one element of its output, in mpmath.
     pairwise: Callable[[Any, Any], Any] | None = None
+    # Whether a target may be for inference. Gradients that it refuses or lacks are then not covered, and no finding.
+    backward_optional: bool = False
 
     @cached_property
     def positional(self) -> tuple[str, ...]:

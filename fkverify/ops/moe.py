@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from fkverify.declaring import regimes
-from fkverify.declaring.cases import Axis, Draft
-from fkverify.declaring.choice import Choice
+from fkverify.declaring.cases import MANY_ROWS, Axis, Cases, Draft
+from fkverify.declaring.catalogue import Catalogue
+from fkverify.declaring.choice import Choice, Extent
+from fkverify.declaring.meaning import Argument, Call, Meaning, Result, Role
 from fkverify.declaring.op import Op
 from fkverify.declaring.regimes import Array
 from fkverify.ops import _matrices
 from fkverify.records.cases import HUGE, Case, Recipe
 from fkverify.references import moe as reference
+from fkverify.references import moe_gradients
+from fkverify.references.model import Piece
 
 
 def _draft(choice: Choice, dtype: str, most: int) -> Draft:
-    size, top_k, values, huge = choice["hidden size"], choice["top_k"], choice["values"], choice.get("huge")
+    size, top_k, values = choice["hidden size"], choice["top_k"], choice["values"]
+    huge = choice.extent is Extent.HUGE
     inner = min(choice["intermediate size"], max(8, most // max(1, 32 * size)))
     experts = choice["experts"] if huge else min(choice["experts"], max(3, most // max(1, 4 * size * inner)))
     tokens = min(choice["tokens"], max(3, 2 * most // max(1, max(size, 16) * max(inner, 16) * top_k)))
@@ -57,14 +64,20 @@ def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
     }
 
 
+def _reference(call: Call) -> Iterator[Piece]:
+    yield from reference.moe(**call.arguments, arithmetic=call.arithmetic)
+    if call.upstream:
+        wanted = call.results or moe_gradients.MOE_GRADIENTS
+        yield from moe_gradients.moe(
+            **call.arguments, d_out=call.upstream["out"], wanted=wanted, arithmetic=call.arithmetic
+        )
+
+
 OP = Op(
-    name="moe",
-    inputs=("x", "gate_up_proj", "down_proj", "top_k_index", "top_k_weights"),
-    outputs=("out",),
-    differentiable=(),
-    options={},
+    meaning=Meaning(name="moe", arguments=(Argument("x", differentiable=True),Argument("gate_up_proj", Role.PARAMETER, differentiable=True),Argument("down_proj", Role.PARAMETER, differentiable=True),Argument("top_k_index", Role.INDEX, format="int64"),Argument("top_k_weights", differentiable=True),), outputs=(Result("out"),), reference=_reference, backward_optional=True,),
+    cases=Cases(
     axes={
-        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 65, 129, 200), usual=7),
+        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 65, 129, 200), usual=7, any_size=True),
         "hidden size": Axis("size", (1, 2, 7, 8, 31, 40, 64, 136, 264), usual=40),
         "intermediate size": Axis("size", (1, 2, 7, 8, 24, 33, 64, 136), usual=24),
         "experts": Axis("size", (1, 2, 3, 8, 60, 257), usual=3),
@@ -75,13 +88,15 @@ OP = Op(
     },
     draft=_draft,
     fill=_fill,
-    reference=lambda call: reference.moe(**call.arguments, arithmetic=call.arithmetic),
     crossings=[{"routing": ("skewed", "all on the last"), "tokens": (33, 200), "experts": (8,)}],
     samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 64, "top_k": 1}],
     large=[
         {"tokens": 1100, "hidden size": 16, "intermediate size": 16, "routing": "all on the last"},
         {"tokens": 600, "hidden size": 8, "intermediate size": 8, "experts": 300, "top_k": 8, "routing": "skewed"},
         {"tokens": 2, "hidden size": 1024, "intermediate size": 512, "experts": 2, "values": "positive"},
+        # The least that takes Hopper's tiles for training: over 256 rows an expert, and both sizes from 128 up.
+        {"tokens": 520, "hidden size": 136, "intermediate size": 128, "experts": 2, "top_k": 1},
+        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8, "top_k": 1},
     ],
     gpu_only=[{"tokens": 700, "hidden size": 1024, "intermediate size": 704, "experts": 8, "routing": "skewed"}],
     huge=[
@@ -92,12 +107,16 @@ OP = Op(
             "experts": 2049,
             "top_k": 1,
             "routing": "all on the last",
+            "gradients": "x",  # those of the weights would be 6 GiB of zeros
         }
     ],
+    ),
+    catalogue=Catalogue(
     targets={
         "triton": "fkverify.kernels.moe:moe",
         "torch": "fkverify.targets.pytorch:moe",
         "liger": "fkverify.targets.liger:moe",
     },
     ours=("triton",),
+    ),
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fkverify.kernels.moe
+from fkverify.kernels.moe._calls import gate_up, moe
 from fkverify.kernels.router import Router, route
 
 # A checkpoint's names for one expert's gate, up and down weights: Qwen's, and Mixtral's.
@@ -40,12 +40,12 @@ class _SharedExpert(torch.nn.Module):
         self.down_proj = torch.nn.Linear(inner, hidden, False, **where)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(fkverify.kernels.moe.gate_up(x, self.gate_proj.weight, self.up_proj.weight))
+        return self.down_proj(gate_up(x, self.gate_proj.weight, self.up_proj.weight))
 
 
 class MoE(torch.nn.Module):
-    """`Router`, `route` and `moe`, for inference. It loads the state dict of a transformers Mixtral or Qwen MoE block,
-    with the experts stacked or, as in checkpoints, one by one.
+    """`Router`, `route` and `moe`. It loads the state dict of a transformers Mixtral or Qwen MoE block, with the
+    experts stacked or, as in checkpoints, one by one. To train it, call `requires_grad_()`; to serve, `gate.freeze()`.
 
     `renormalize` is Qwen's `norm_topk_prob`. Qwen2's shared expert needs `shared_intermediate_size`.
     """
@@ -76,7 +76,7 @@ class MoE(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weights, indices = route(self.gate(x), self.top_k, self.scoring, self.renormalize)
-        out = fkverify.kernels.moe.moe(x, self.experts.gate_up_proj, self.experts.down_proj, indices, weights)
+        out = moe(x, self.experts.gate_up_proj, self.experts.down_proj, indices, weights)
         if self.shared_expert is not None:
             out = torch.addcmul(out, torch.sigmoid(self.shared_expert_gate(x)), self.shared_expert(x))
         return out
