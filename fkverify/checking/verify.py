@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -123,6 +123,7 @@ def check(
     profile: str | None = None,
     dtypes: object = None,
     device: object = None,
+    arch: str | Iterable[str] | None = None,
     inputs: PathLike | None = None,
     seed: int | None = None,
     json: PathLike | None = None,
@@ -137,7 +138,8 @@ def check(
     """
     run = Run()
     with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
-        where, effort = devices.load(device), profiles.load(profile or context.profile or profiles.DEFAULT)
+        (first, *others) = [arch] if arch is None or isinstance(arch, str) else arch
+        where, effort = devices.load(device, first), profiles.load(profile or context.profile or profiles.DEFAULT)
         if seed is None:
             seed = journal.current().once("seed", lambda: secrets.randbelow(_SEEDS)) if effort.searched else 0
         if seed < 0 or not 0 <= shard[0] < shard[1]:
@@ -177,6 +179,10 @@ def check(
 
         with fallbacks.noticed(run, declared.name, kernel.name, kernel.function, where):
             _Checker(plan, run, step).check_all()
+        for other in others:
+            _Checker(
+                replace(plan, judge=replace(plan.judge, device=devices.load(device, other))), run, step
+            ).check_all()
     return run
 
 

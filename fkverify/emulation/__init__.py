@@ -20,14 +20,15 @@ _probe_once = cache(probe.require_faithful)
 
 
 @contextlib.contextmanager
-def emulate() -> Iterator[None]:
+def emulate(arch: str | None = None) -> Iterator[None]:
     """Within this block, Triton kernels launched on CPU tensors run in emulation, in every thread.
 
-    To the code that launches them, CPU tensors say that they are on `cuda:0`.
+    `arch` is the GPU whose arithmetic it follows, sm_90 by default. To the code that launches them,
+    CPU tensors say that they are on `cuda:0`.
     """
     if os.environ.get("TRITON_INTERPRET", "0") not in ("0", ""):
         raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
-    gpu = architecture.DEFAULT
+    gpu = architecture.load(arch) if arch else architecture.DEFAULT
     run = partial(launcher.run, order=np.random.default_rng(0), gpu=gpu)
     with intercept(run, gpu.target), architecture.where_missing(gpu), tensors.on_a_gpu():
         _probe_once()

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fkverify.emulation import passes
-from fkverify.emulation.formats import Array, held, is_float, round_to
+from fkverify.emulation import mode as modes
 from fkverify.emulation.machine import Machine
 from fkverify.emulation.memory import Memory
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, LaunchRefused, OutOfBounds, one_line
@@ -18,7 +17,7 @@ from fkverify.hooks import architecture
 from fkverify.hooks.launches import Launch, Specialised
 from fkverify.records.architectures import HardwareModel
 
-_machines: dict[tuple[Any, ...], Machine] = {}  # by GPU and kernel
+_machines: dict[tuple[Any, ...], Machine] = {}  # by mode, GPU and kernel
 _faults: list[list[Exception]] = []  # of each open `unswallowed` block
 launches = 0  # in this process
 
@@ -45,12 +44,6 @@ def _machine_arguments(kernel: Specialised, memory: Memory) -> Iterator[Any]:
             yield memory.map(name, tensor)
         else:
             yield value
-
-
-def _scalar(value: Any, element: str) -> Array:
-    if is_float(element):
-        return round_to(np.array([value], np.float64), element)
-    return np.array([int(value) % 2**64], np.uint64).astype(held(element))  # signed or not, its low bits
 
 
 @contextlib.contextmanager
@@ -103,12 +96,13 @@ def run(launch: Launch, order: np.random.Generator, gpu: architecture.Architectu
     if gpu.hardware is None:
         raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
     kernel, name = launch.specialise(gpu.target), launch.kernel.__name__
-    key = gpu.name, kernel.key()
+    mode = modes.current()
+    key = mode.name, gpu.name, kernel.key()
     if key not in _machines:
         text = kernel.ttir()  # an error in the kernel's source is the kernel's
         with _emulating(name):
-            _machines[key] = Machine(passes.parse(text, contract=kernel.options.enable_fp_fusion), gpu.hardware)
-    machine, memory = _machines[key], Memory()
+            _machines[key] = mode.machine(text, gpu.hardware, kernel.options.enable_fp_fusion)
+    machine, memory = _machines[key], mode.memory()
     grid = _grid(launch, kernel, gpu.hardware)
 
     with _emulating(name):
@@ -117,5 +111,5 @@ def run(launch: Launch, order: np.random.Generator, gpu: architecture.Architectu
         if len(values) != len(kinds):
             raise EmulationUnsupported(f"emulation cannot pass the arguments of {name}")
         with np.errstate(all="ignore"):
-            arguments = [_scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
+            arguments = [mode.scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
         machine.launch(grid, arguments, memory, order)

@@ -32,35 +32,45 @@ def _reference(call: Call) -> Iterator[Piece]:
 
 
 OP = Op(
-    meaning=Meaning(name="gate_up", arguments=(Argument("x", differentiable=True),Argument("w_gate", Role.PARAMETER, differentiable=True),Argument("w_up", Role.PARAMETER, differentiable=True),), outputs=(Result("out"),), reference=_reference, backward_optional=True,),
+    meaning=Meaning(
+        name="gate_up",
+        arguments=(
+            Argument("x", differentiable=True),
+            Argument("w_gate", Role.PARAMETER, differentiable=True),
+            Argument("w_up", Role.PARAMETER, differentiable=True),
+        ),
+        outputs=(Result("out"),),
+        reference=_reference,
+        backward_optional=True,
+    ),
     cases=Cases(
-    axes={
-        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 64, 65, 129, 200), usual=7, any_size=True),
-        "hidden size": Axis("size", (1, 0, 2, 7, 8, 31, 64, 72, 129, 264, 1024, 4096), usual=72),
-        "intermediate size": Axis("size", (1, 0, 2, 7, 8, 24, 33, 64, 136, 264, 1408), usual=24),
-        "values": Axis("values", _matrices.VALUES),
-    },
-    draft=_draft,
-    fill=lambda case, rng: {
-        name: (_matrices.inputs if name == "x" else _matrices.weights)(recipe, rng)
-        for name, recipe in case.tensors.items()
-    },
-    crossings=[{"values": ("positive",), "hidden size": (4096,)}, {"tokens": (129,), "hidden size": (31,)}],
-    samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
-    large=[
-        {"tokens": 2100, "hidden size": 16, "intermediate size": 136},
-        {"tokens": 3, "hidden size": 7168, "intermediate size": 64},
-        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8},
-    ],
-    gpu_only=[{"tokens": 300, "hidden size": 4096, "intermediate size": 1408}],
+        axes={
+            "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 64, 65, 129, 200), usual=7, any_size=True),
+            "hidden size": Axis("size", (1, 0, 2, 7, 8, 31, 64, 72, 129, 264, 1024, 4096), usual=72),
+            "intermediate size": Axis("size", (1, 0, 2, 7, 8, 24, 33, 64, 136, 264, 1408), usual=24),
+            "values": Axis("values", _matrices.VALUES),
+        },
+        draft=_draft,
+        fill=lambda case, rng: {
+            name: (_matrices.inputs if name == "x" else _matrices.weights)(recipe, rng)
+            for name, recipe in case.tensors.items()
+        },
+        crossings=[{"values": ("positive",), "hidden size": (4096,)}, {"tokens": (129,), "hidden size": (31,)}],
+        samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
+        large=[
+            {"tokens": 2100, "hidden size": 16, "intermediate size": 136},
+            {"tokens": 3, "hidden size": 7168, "intermediate size": 64},
+            {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8},
+        ],
+        gpu_only=[{"tokens": 300, "hidden size": 4096, "intermediate size": 1408}],
     ),
     catalogue=Catalogue(
-    targets={
-        "triton": "fkverify.kernels.moe:gate_up",
-        "torch": "fkverify.targets.pytorch:gate_up",
-        "torch-compile": "fkverify.targets.pytorch:gate_up_compiled",
-        "liger": "fkverify.targets.liger:gate_up",
-    },
-    ours=("triton",),
+        targets={
+            "triton": "fkverify.kernels.moe:gate_up",
+            "torch": "fkverify.targets.pytorch:gate_up",
+            "torch-compile": "fkverify.targets.pytorch:gate_up_compiled",
+            "liger": "fkverify.targets.liger:gate_up",
+        },
+        ours=("triton",),
     ),
 )

@@ -74,49 +74,61 @@ def _reference(call: Call) -> Iterator[Piece]:
 
 
 OP = Op(
-    meaning=Meaning(name="moe", arguments=(Argument("x", differentiable=True),Argument("gate_up_proj", Role.PARAMETER, differentiable=True),Argument("down_proj", Role.PARAMETER, differentiable=True),Argument("top_k_index", Role.INDEX, format="int64"),Argument("top_k_weights", differentiable=True),), outputs=(Result("out"),), reference=_reference, backward_optional=True,),
+    meaning=Meaning(
+        name="moe",
+        arguments=(
+            Argument("x", differentiable=True),
+            Argument("gate_up_proj", Role.PARAMETER, differentiable=True),
+            Argument("down_proj", Role.PARAMETER, differentiable=True),
+            Argument("top_k_index", Role.INDEX, format="int64"),
+            Argument("top_k_weights", differentiable=True),
+        ),
+        outputs=(Result("out"),),
+        reference=_reference,
+        backward_optional=True,
+    ),
     cases=Cases(
-    axes={
-        "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 65, 129, 200), usual=7, any_size=True),
-        "hidden size": Axis("size", (1, 2, 7, 8, 31, 40, 64, 136, 264), usual=40),
-        "intermediate size": Axis("size", (1, 2, 7, 8, 24, 33, 64, 136), usual=24),
-        "experts": Axis("size", (1, 2, 3, 8, 60, 257), usual=3),
-        "top_k": Axis("size", (1, 2, 3, 8), usual=2),
-        "values": Axis("values", _matrices.VALUES),
-        "routing": Axis("values", ("uniform", "skewed", "all on the last", "every other empty", "repeated")),
-        "weights": Axis("values", ("positive", "any", "fp32")),
-    },
-    draft=_draft,
-    fill=_fill,
-    crossings=[{"routing": ("skewed", "all on the last"), "tokens": (33, 200), "experts": (8,)}],
-    samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 64, "top_k": 1}],
-    large=[
-        {"tokens": 1100, "hidden size": 16, "intermediate size": 16, "routing": "all on the last"},
-        {"tokens": 600, "hidden size": 8, "intermediate size": 8, "experts": 300, "top_k": 8, "routing": "skewed"},
-        {"tokens": 2, "hidden size": 1024, "intermediate size": 512, "experts": 2, "values": "positive"},
-        # The least that takes Hopper's tiles for training: over 256 rows an expert, and both sizes from 128 up.
-        {"tokens": 520, "hidden size": 136, "intermediate size": 128, "experts": 2, "top_k": 1},
-        {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8, "top_k": 1},
-    ],
-    gpu_only=[{"tokens": 700, "hidden size": 1024, "intermediate size": 704, "experts": 8, "routing": "skewed"}],
-    huge=[
-        {
-            "tokens": 1,
-            "hidden size": 1024,
-            "intermediate size": 512,
-            "experts": 2049,
-            "top_k": 1,
-            "routing": "all on the last",
-            "gradients": "x",  # those of the weights would be 6 GiB of zeros
-        }
-    ],
+        axes={
+            "tokens": Axis("size", (1, 0, 2, 7, 16, 17, 33, 65, 129, 200), usual=7, any_size=True),
+            "hidden size": Axis("size", (1, 2, 7, 8, 31, 40, 64, 136, 264), usual=40),
+            "intermediate size": Axis("size", (1, 2, 7, 8, 24, 33, 64, 136), usual=24),
+            "experts": Axis("size", (1, 2, 3, 8, 60, 257), usual=3),
+            "top_k": Axis("size", (1, 2, 3, 8), usual=2),
+            "values": Axis("values", _matrices.VALUES),
+            "routing": Axis("values", ("uniform", "skewed", "all on the last", "every other empty", "repeated")),
+            "weights": Axis("values", ("positive", "any", "fp32")),
+        },
+        draft=_draft,
+        fill=_fill,
+        crossings=[{"routing": ("skewed", "all on the last"), "tokens": (33, 200), "experts": (8,)}],
+        samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 64, "top_k": 1}],
+        large=[
+            {"tokens": 1100, "hidden size": 16, "intermediate size": 16, "routing": "all on the last"},
+            {"tokens": 600, "hidden size": 8, "intermediate size": 8, "experts": 300, "top_k": 8, "routing": "skewed"},
+            {"tokens": 2, "hidden size": 1024, "intermediate size": 512, "experts": 2, "values": "positive"},
+            # The least that takes Hopper's tiles for training: over 256 rows an expert, and both sizes from 128 up.
+            {"tokens": 520, "hidden size": 136, "intermediate size": 128, "experts": 2, "top_k": 1},
+            {"tokens": MANY_ROWS, "hidden size": 8, "intermediate size": 8, "top_k": 1},
+        ],
+        gpu_only=[{"tokens": 700, "hidden size": 1024, "intermediate size": 704, "experts": 8, "routing": "skewed"}],
+        huge=[
+            {
+                "tokens": 1,
+                "hidden size": 1024,
+                "intermediate size": 512,
+                "experts": 2049,
+                "top_k": 1,
+                "routing": "all on the last",
+                "gradients": "x",  # those of the weights would be 6 GiB of zeros
+            }
+        ],
     ),
     catalogue=Catalogue(
-    targets={
-        "triton": "fkverify.kernels.moe:moe",
-        "torch": "fkverify.targets.pytorch:moe",
-        "liger": "fkverify.targets.liger:moe",
-    },
-    ours=("triton",),
+        targets={
+            "triton": "fkverify.kernels.moe:moe",
+            "torch": "fkverify.targets.pytorch:moe",
+            "liger": "fkverify.targets.liger:moe",
+        },
+        ours=("triton",),
     ),
 )

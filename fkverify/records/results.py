@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fkverify.errors import CannotVerify
-from fkverify.records import histogram
+from fkverify.records import architectures, histogram
 from fkverify.records.budgets import Limit
 from fkverify.records.cases import Case
+from fkverify.records.lines import Line
 
 FORMAT = 1
 EMULATED = "emulated"
@@ -19,12 +20,24 @@ NO_KERNEL = "GPU kernels"  # what is not covered of a target that launched none
 KINDS = (
     *("budget", "rms", "bias", "nonfinite", "shape", "dtype", "layout", "input-modified", "unwritten"),
     *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test", "choice", "interleaved"),
+    "logic",
     *("growth", "coverage", "loosened"),  # the gate's, against a baseline
 )
 # A pass must rest on most of what it ran, and must be able to tell a tenth too much from the right answer.
 MOST_WAIVED, GROSS_ERROR = 0.5, 0.1
 DIGEST_RANGE = 2**48  # a check's digest is the sum of its cases', so that shards add up
 SUM_UNIT = 2.0**-24  # sums are whole multiples of this, so that shards add up to the same bits in any order
+
+
+def emulated_label(arch: str) -> str:
+    """The `device` of rows that were emulated for an architecture. Plain "emulated" is the default one's."""
+    return EMULATED if arch == architectures.DEFAULT else f"{EMULATED} {arch}"
+
+
+def emulated_arch(device: str) -> str | None:
+    """The architecture that a row's `device` names, or None for a real GPU."""
+    kind, _, arch = device.partition(" ")
+    return (arch or architectures.DEFAULT) if kind == EMULATED else None
 
 
 def _short_hash(*parts: object) -> str:
@@ -171,6 +184,7 @@ class Finding:
     notes: list[str] = field(default_factory=list)
     needs: list[str] = field(default_factory=list)  # what is left of the case after shrinking, sizes apart
     id: str = ""
+    lines: list[Line] = field(default_factory=list)  # of an emulated accuracy finding: the costliest, first
 
     def __post_init__(self) -> None:
         detail = self.case.digest() if self.case else self.message

@@ -10,7 +10,8 @@ import torch
 
 from fkverify.emulation import emulate
 from fkverify.errors import CannotVerify
-from fkverify.records.results import EMULATED
+from fkverify.records import architectures
+from fkverify.records.results import EMULATED, emulated_arch, emulated_label
 
 TorchDevice = torch.device
 
@@ -21,8 +22,13 @@ class Device:
     label: str
 
     @property
+    def arch(self) -> str | None:
+        """The architecture that is emulated, or None on a GPU."""
+        return emulated_arch(self.label)
+
+    @property
     def emulated(self) -> bool:
-        return self.label == EMULATED
+        return self.arch is not None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -30,7 +36,7 @@ class Device:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            with emulate() if self.emulated else torch.cuda.device(self.torch):
+            with emulate(self.arch) if self.emulated else torch.cuda.device(self.torch):
                 yield
         finally:
             torch.set_num_threads(threads)
@@ -54,11 +60,20 @@ def any_lost() -> bool:
     return torch.cuda.is_initialized() and load().lost()
 
 
-def load(name: object = None) -> Device:
-    """`cuda`, `cuda:N`, or `cpu` (also called `emulated`). By default the current GPU, if there is one."""
-    text = str(name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+def load(name: object = None, arch: str | None = None) -> Device:
+    """`cuda`, `cuda:N`, or `cpu` (also called `emulated`). By default the current GPU, if there is one.
+
+    `arch` is the GPU to emulate, so it makes `cpu` the default.
+    """
+    text = str(name or ("cuda" if torch.cuda.is_available() and not arch else "cpu")).lower()
     if text in ("cpu", EMULATED):
-        return Device(torch.device("cpu"), EMULATED)
+        emulated = architectures.load(arch or architectures.DEFAULT)
+        if emulated.hardware is None:
+            known = ", ".join(name for name, each in architectures.ARCHITECTURES.items() if each.hardware)
+            raise CannotVerify(f"emulation has no model of {emulated.name}; it has {known}")
+        return Device(torch.device("cpu"), emulated_label(emulated.name))
+    if arch:
+        raise CannotVerify(f"the architecture {arch} is emulated, which needs the device cpu and not {text}")
     kind, colon, number = text.partition(":")
     if kind != "cuda" or (colon and not number.isdecimal()):
         raise CannotVerify(f"unknown device {text!r}; known: cuda, cuda:N, cpu")

@@ -125,7 +125,9 @@ def execute(
         other = between and (replace(between[0], requires_grad=[]), between[1])
         run = _execute(op, target, replace(case, requires_grad=[]), values, device, poison, other)
         run.without_backward = [] if run.error else list(op.meaning.output_names)
-    elif missing := [name for name, result in run.results.items() if result is None and name not in op.meaning.output_names]:
+    elif missing := [
+        name for name, result in run.results.items() if result is None and name not in op.meaning.output_names
+    ]:
         run.results = {name: result for name, result in run.results.items() if name not in missing}
         run.without_backward = list(op.meaning.output_names)
     return run

@@ -8,6 +8,7 @@ import subprocess
 from functools import cache
 
 from fkverify._version import __version__
+from fkverify.records.results import emulated_arch
 
 _LIBRARIES = ("torch", "triton", "numpy", "hypothesis", "nvidia-cutlass-dsl", "liger-kernel", "quack-kernels")
 
@@ -29,7 +30,7 @@ def _version(library: str) -> str | None:
 
 @cache
 def describe(device: str) -> dict[str, str | None]:
-    on_gpu = device != "emulated"
+    on_gpu = emulated_arch(device) is None
     return {
         "device": device,
         "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader") if on_gpu else None,

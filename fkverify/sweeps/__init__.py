@@ -21,7 +21,7 @@ from fkverify.errors import CannotVerify, unknown
 from fkverify.files import sources
 from fkverify.records import budgets, text
 from fkverify.records.dtypes import torch_dtype
-from fkverify.records.results import EMULATED, Finding, Gap, Swept
+from fkverify.records.results import Finding, Gap, Swept
 from fkverify.records.runs import Run
 from fkverify.references.model import Arithmetic, Piece, U
 from fkverify.running import devices, fallbacks
@@ -59,7 +59,7 @@ def _called(name: str, function: Callable[..., Any], *inputs: Tensor) -> Tensor:
 
 def _fp32_inputs(device: Device) -> tuple[int, Iterator[Tensor]]:
     """How many chunks there are, and each of them."""
-    if device.label == EMULATED:
+    if device.emulated:
         return 2, iter(
             [
                 _patterns(0, _SAMPLED_INPUTS, 4099, torch.float32, device),
@@ -92,7 +92,7 @@ def _pairs(
 ) -> Extremes:
     extremes, kind = Extremes(), torch_dtype(dtype)
     first = _patterns(0, 1 << 16, 1, kind, device)
-    if device.label == EMULATED:
+    if device.emulated:
         blocks = torch.cat([_patterns(0, _SAMPLED_SECONDS, 2053, kind, device), torch.tensor(_SPECIAL, dtype=kind)])[
             None
         ]
@@ -180,7 +180,7 @@ def _sweep_op(
     run: Run, op: Op, kernel: targets.Target, budget: PathLike | None, where: Device, progress: Progress
 ) -> None:
     assert op.meaning.pairwise is not None
-    if unable := op.why_not_runnable(kernel.source, where.label != EMULATED):
+    if unable := op.why_not_runnable(kernel.source, not where.emulated):
         raise CannotVerify(unable)
     limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
     limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)

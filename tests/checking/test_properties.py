@@ -16,7 +16,6 @@ from fkverify.records import profiles, text
 from fkverify.records.cases import LAYOUTS
 from fkverify.records.runs import merge
 
-
 FIRST_CASE = (0, 999)  # a shard
 SAMPLE = {"pins": ops.load("swiglu").cases.samples[0], "extent": Extent.SAMPLE}
 

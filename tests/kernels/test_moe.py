@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from fkverify import ops, targets
-from fkverify.records import budgets, profiles
-from fkverify.running import devices
+from fkverify.checking.judge import Judge
 from fkverify.generating.space import Space
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.launches import intercept
-from fkverify.checking.judge import Judge
 from fkverify.kernels.moe import MoE, _experts, _routing, gate_up, moe
+from fkverify.records import budgets, profiles
+from fkverify.running import devices
 from fkverify.targets import pytorch
 
 

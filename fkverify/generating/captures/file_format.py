@@ -45,7 +45,7 @@ def is_option_value(value: object) -> bool:
 
 
 def as_option(value: Any) -> Any:
-    """A tensor of one number becomes that number: safetensors holds only tensors, and models keep scalars in buffers."""
+    """A tensor of one number becomes that number: safetensors holds only tensors, and so do a model's buffers."""
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() else value
 
 

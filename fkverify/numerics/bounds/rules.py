@@ -127,7 +127,7 @@ class Rules:
         return with_overflow_marked(bound, (size > arithmetic.ceiling / _HEADROOM) | may_overflow)
 
     def _inherited(self, step: Callable[..., Tensor], args: Any, margin: float = 1.0) -> _Inherited:
-        """Moves each argument by its bound, both ways, and adds up the effects. float64 has 29 bits to spare for that."""
+        """Moves each argument by its bound, both ways, and adds up the effects. float64 has 29 bits to spare."""
         value = step(*args)
         bound, may_overflow = torch.zeros_like(value), torch.zeros_like(value, dtype=torch.bool)
         for position, argument in enumerate(args):

@@ -1,95 +1,19 @@
-"""The command line. Exit 0: verified. 1: a finding. 2: could not verify."""
+"""The commands that check a declared op, and those that read runs."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import io
-import sys
-import traceback
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-import fkverify
 from fkverify import ops, studies
-from fkverify.errors import CannotSave, CannotVerify
+from fkverify.cli.shared import Arch, Budget, Device, Json, OpName, RunFiles, TargetName, Timeout, app, supervised
 from fkverify.records import text
-from fkverify.records.runs import Run
 from fkverify.reporting import gate as gating
 from fkverify.reporting import known as known_findings
 from fkverify.storing import recording
 from fkverify.supervising import supervisor
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-OpName = Annotated[str, typer.Argument(metavar="OP", help=f"{', '.join(ops.NAMES)}, or path/file.py:NAME.")]
-_TARGET_HELP = "Ours by default; torch, torch-compile, liger, quack, package.module:function or path/file.py:function."
-TargetName = Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGET_HELP)]
-Budget = Annotated[str | None, typer.Option(help="strict (the default for others' kernels), relaxed, or a TOML file.")]
-Device = Annotated[str | None, typer.Option(help="cuda, cuda:N, or cpu to emulate. Default: a GPU if there is one.")]
-Json = Annotated[Path | None, typer.Option(help="Write the run to this file.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long the target may take over one case.")]
-RunFiles = Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Several are merged.")]
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"fkverify {fkverify.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False) -> None:
-    """How wrong is a GPU kernel, and is that within its budget?
-
-    Exit 0: verified. 1: a finding. 2: could not verify.
-    """
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar on a terminal; in a log, a line for each stage."""
-    console, stages = Console(stderr=True), set()
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    # With no thread and no redirection, which a forked worker would inherit.
-    forkable = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, **forkable) as bar:  # type: ignore[arg-type]
-        task = bar.add_task("starting", total=None)
-
-        def update(what: str, done: int, total: int) -> None:
-            bar.update(task, description=text.printable(what), completed=done, total=total, refresh=True)
-            if not console.is_terminal and what not in stages:
-                stages.add(what)
-                print(text.printable(f"{what}: {total} to run"), file=sys.stderr)
-
-        yield update
-
-
-def _call(name: str, *args: Any, progress: Callable[[str, int, int], None], **options: Any) -> Run:
-    """In the worker."""
-    shows_progress = name != "replay"
-    return getattr(fkverify, name)(*args, **options, **({"progress": progress} if shows_progress else {}))
-
-
-def _supervised(name: str, *args: Any, json: Path | None, timeout: float, **options: Any) -> None:
-    """Runs `fkverify.<name>` in a worker process, and prints what it found even if it did not get to its end."""
-    run = Run()
-    try:
-        with _progress() as progress:
-            supervisor.supervise(functools.partial(_call, name, *args, **options), run, json, timeout, progress)
-    except (CannotVerify, KeyboardInterrupt) as error:
-        if run.findings or (isinstance(error, CannotSave) and run.complete):
-            print(text.summary(run))
-        raise CannotVerify(str(error).partition("\n")[0]) if isinstance(error, CannotSave) else error from None
-    print(text.summary(run, str(json) if json else None))
-    if json is None and any(finding.case for finding in run.findings):
-        print("To replay these, add --json run.json and run: fkverify replay run.json")
-    raise typer.Exit(run.exit_code)
 
 
 @app.command()
@@ -100,6 +24,7 @@ def check(
     profile: Annotated[str, typer.Option(help="quick, ci, or deep to search for the worst case.")] = "ci",
     dtype: Annotated[list[str] | None, typer.Option(help="fp32, bf16 or fp16; may be repeated.")] = None,
     device: Device = None,
+    arch: Arch = None,
     inputs: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Real tensors, safetensors or .pt, instead.")
     ] = None,
@@ -108,7 +33,7 @@ def check(
     timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Check a kernel, forward and backward, on generated cases."""
-    _supervised(
+    supervised(
         "check",
         op,
         target,
@@ -116,6 +41,7 @@ def check(
         profile=profile,
         dtypes=dtype or None,
         device=device,
+        arch=arch or None,
         inputs=inputs,
         seed=seed,
         json=json,
@@ -134,7 +60,7 @@ def replay(
     timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Run a run's failing cases again, or its worst ones if none failed. This imports the code that the file names."""
-    _supervised(
+    supervised(
         "replay",
         recording.load_to_replay(run, only, json),
         only=only,
@@ -160,7 +86,7 @@ def audit(
     timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Prove that torch.compile adds no fp64 to a kernel, and list its lossy instructions. Needs no GPU."""
-    _supervised("audit", op, target, arch=arch or None, profile=profile, json=json, timeout=timeout)
+    supervised("audit", op, target, arch=arch or None, profile=profile, json=json, timeout=timeout)
 
 
 @app.command()
@@ -177,7 +103,7 @@ def sweep(
     timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Find the true worst case, over all 2**32 inputs. Without a GPU, over a sample."""
-    _supervised(
+    supervised(
         "sweep",
         name,
         target,
@@ -250,19 +176,3 @@ def study(
 ) -> None:
     """Repeat a measurement from the docs. Exit 1 means that its claim does not hold."""
     raise typer.Exit(0 if studies.run(name, subject, lambda lines: print(lines, flush=True)) else 1)
-
-
-def main(arguments: list[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(arguments, prog_name="fkverify")
-    except SystemExit as done:
-        if done.code == 130:
-            print("fkverify: interrupted", file=sys.stderr)
-        return done.code if done.code in (0, 1) else 2
-    except CannotVerify as error:
-        print(f"fkverify: {text.printable(' '.join(str(error).split(chr(10))))}", file=sys.stderr)
-    except Exception:  # our own fault must not look like a finding
-        traceback.print_exc()
-    return 2

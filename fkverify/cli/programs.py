@@ -1,0 +1,1 @@
+"""`fkverify run`."""

@@ -1,0 +1,1 @@
+"""A kernel against its PyTorch reference, from an example."""

@@ -1,0 +1,1 @@
+"""Which source lines lose a kernel's accuracy."""

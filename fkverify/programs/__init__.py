@@ -1,0 +1,1 @@
+"""Runs a program that was written for a GPU, unmodified, in emulation."""
