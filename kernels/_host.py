@@ -13,6 +13,8 @@ import torch
 import triton
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from fkverify.kernels import _launcher
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 VECTOR_BYTES = 16  # the widest access of one thread
 _BACKENDS = ("auto", "triton", "cute")
@@ -207,5 +209,6 @@ def on_device(index: int) -> AbstractContextManager[Any]:
 
 def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tuple[Any, ...], **options: Any) -> None:
     """Launches on the device of `near`, with no multiply-add but those that the kernel spells out."""
-    with on_device(near.get_device()):
-        kernel.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=False, **options)
+    device, options["enable_fp_fusion"] = near.get_device(), False
+    with on_device(device):
+        _launcher.run(kernel, grid, device, arguments, options)

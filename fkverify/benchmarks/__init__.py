@@ -67,6 +67,18 @@ def measure(workload: Workload, ceilings: dict[str, float]) -> Result:
     return result
 
 
+def _require_replaceable(path: Path) -> None:
+    disk.require_writable(path)
+    if not path.is_file() or path.stat().st_size == 0:  # a pipe loses nothing, and `mktemp` leaves an empty file
+        return
+    try:
+        content = disk.read_json(path)
+    except CannotVerify:
+        content = None
+    if not (isinstance(content, dict) and content.keys() >= {"format", "ceilings", "results"}):
+        raise CannotVerify(f"{path} is not a benchmark's file, so it is left as it is: name another file, or delete it")
+
+
 def run(
     op: str | None,
     sweep: bool = False,
@@ -76,10 +88,10 @@ def run(
 ) -> list[Result]:
     if op is not None and op not in SUITES:
         raise CannotVerify(unknown("benchmark", op, SUITES))
+    if json is not None:
+        _require_replaceable(json)
     if not torch.cuda.is_available():
         raise CannotVerify("bench needs a GPU, and torch sees none: emulation says nothing about speed")
-    if json is not None:
-        disk.require_writable(json)
     if plots is not None:
         disk.require_writable(plots / "speed-against-error.svg")
     torch.manual_seed(0)

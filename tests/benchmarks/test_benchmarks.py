@@ -29,6 +29,22 @@ def test_without_a_gpu_it_says_so(command, monkeypatch):
     assert code == 2 and "needs a GPU" in error
 
 
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("import torch", "not a benchmark's file"),
+        ('{"format": 1, "checks": []}', "not a benchmark's file"),
+        ('{"format": 1, "ceilings": {}, "results": []}', "needs a GPU"),
+        ("", "needs a GPU"),
+    ],
+)
+def test_it_replaces_no_file_but_a_benchmarks(command, monkeypatch, tmp_path, content, words):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (path := tmp_path / "figures.json").write_text(content)
+    code, _, error = command("bench", "--json", path)
+    assert code == 2 and words in error and path.read_text() == content
+
+
 @pytest.mark.gpu
 def test_it_writes_figures_and_plots(command, tmp_path):
     assert command("bench", "mlp", "--json", tmp_path / "bench.json")[0] == 0

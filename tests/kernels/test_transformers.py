@@ -176,7 +176,7 @@ def test_it_leaves_what_others_have_replaced_and_can_be_repeated():
 
 
 def test_the_example_learns_as_the_unpatched_model_does(device):
-    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "train_moe.py")
+    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "train_moe.py")
     sizes = {**SIZES, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     original, data = example["new_model"](sizes, device), example["batches"]((20, 2, 16), 50).to(device)
     patch(patched := copy.deepcopy(original))
