@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fkverify.emulation import compiled
 from fkverify.errors import EmulationUnsupported
 from fkverify.records.dtypes import FORMATS, Format
 
@@ -19,10 +20,6 @@ SMALLEST_NORMAL = np.float32(2.0**-126)  # of fp32
 
 _BY_IR_NAME = {format.ir_name: format for format in FORMATS.values()}
 _ADDRESS, _FP32 = FORMATS["int64"], FORMATS["fp32"]
-# An fp64 value that lies half way between two fp32 values, or two narrower ones, has none of these bits set:
-# of its 52 fraction bits, fp32 keeps 23 and the next one is the half.
-_BITS_BELOW_A_TIE = (1 << (52 - 23 - 1)) - 1
-_LOW_HALF_OF_FP64 = (1 << 27) - 1  # without these bits 26 are left, and a product of two such values is exact
 _DROPPED_BY_TF32 = np.uint32((1 << (23 - 10)) - 1)  # it keeps 10 of fp32's 23 fraction bits
 
 
@@ -111,35 +108,24 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-def _high_and_low(x: Array) -> tuple[Array, Array]:
-    high = (x.view(np.int64) & ~_LOW_HALF_OF_FP64).view(np.float64)
-    return high, x - high
-
-
-def _fma_in_fp64(a: Array, b: Array, c: Array) -> Array:
-    """There is no wider type to work in, so what the product and the sum lose is found, and added back."""
-    product = a * b
-    (a_high, a_low), (b_high, b_low) = _high_and_low(a), _high_and_low(b)
-    lost_by_product = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
-    total, lost_by_sum = _two_sum(product, c)
-    refined = total + (lost_by_sum + lost_by_product)
-    return np.where(np.isfinite(refined), refined, total)
+def _flat(x: Array, shape: tuple[int, ...]) -> Array:
+    """As the compiled loops take it: a read-only array would be a type of its own, and be compiled for anew."""
+    if x.shape != shape or not x.flags.writeable:
+        whole = np.empty(shape, x.dtype)
+        whole[...] = x
+        x = whole
+    return x.ravel()
 
 
 def fma(a: Array, b: Array, c: Array, element: str = "f32") -> Array:
-    """`a * b + c` with one rounding. In fp64 the last bit may differ from the hardware's."""
-    if element == "f64":
-        return _fma_in_fp64(a, b, c)
-    product = a.astype(np.float64) * b  # exact
-    total = product + c
-    # Rounding `total` again goes wrong only if it is inexact and fell on a tie. That is rare, and slow to mend.
-    may_be_a_tie = (total.view(np.int64) & _BITS_BELOW_A_TIE) == 0
-    if may_be_a_tie.any():
-        addend = c.astype(np.float64)
-        inexact = (total - product != addend) | (total - addend != product)
-        if (may_be_a_tie & inexact).any():
-            total = _to_odd(*_two_sum(product, addend))
-    return round_to(total, element)
+    """`a * b + c` with one rounding."""
+    if _is_narrow_float(format_of(element)):
+        return round_to(_to_odd(*_two_sum(a.astype(np.float64) * b, c.astype(np.float64))), element)
+    out = np.empty(np.broadcast(a, b, c).shape, held(element))
+    a, b = (b, a) if a.size == 1 else (a, b)
+    others = (_flat(x, x.shape if x.size == 1 else out.shape) for x in (b, c))
+    compiled.arithmetic.fma(_flat(a, out.shape), *others, out.ravel())
+    return out
 
 
 def to_integer(x: Array, dtype: np.dtype[Any]) -> Array:

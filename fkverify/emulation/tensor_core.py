@@ -1,107 +1,142 @@
 """`tl.dot` as a tensor core computes it.
 
 One step takes some exact products and the accumulator. It aligns them to the largest exponent, where a product's
-exponent is the sum of its factors', truncates each to a fixed number of fractional bits, adds them, and rounds the sum
-toward zero to fp32. `records.architectures` has each GPU's figures.
+exponent is the sum of its factors', truncates each to a fixed number of fractional bits, adds them, and rounds the sum.
+`records.architectures` has each GPU's figures, and `compiled.products` the loops.
 """
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import numpy as np
-import torch
 
-from fkverify.emulation.formats import Array, fma, is_float, round_to, smallest_normal, to_tf32, unsigned
+from fkverify.emulation import compiled
+from fkverify.emulation.formats import Array, format_of, is_float, round_to, smallest_normal, to_tf32, unsigned
 from fkverify.errors import EmulationUnsupported
-from fkverify.records.architectures import HOPPER_MODEL, TensorCore
+from fkverify.records.architectures import HOPPER_MODEL, Step, TensorCore
 
-_FP64_EXPONENT_FIELD = 0x7FF0_0000_0000_0000
-_FP32_OVERFLOW = 2.0**128
-_BELOW_ANY_PRODUCT = 2.0**-300  # stands for the exponent of a step whose terms are all 0; the least other is 2**-252
-
-
-def _binade(x: torch.Tensor, element: str) -> torch.Tensor:
-    """2 to the power of the exponent field that the fp64 values `x` have in this format; 0 for 0."""
-    power = (x.view(torch.int64) & _FP64_EXPONENT_FIELD).view(torch.float64)
-    return torch.where(x == 0, 0.0, power.clamp_min(smallest_normal(element)))
-
-
-def _accumulate(a: Array, b: Array, accumulator: Array, operands: str, core: TensorCore) -> Array:
-    """Into an fp32 accumulator. All is done in fp64, where the products and the sum of a step are exact."""
-    # Products run along the first axis, so that each reduction adds whole (batch, M, N) slabs.
-    left = torch.from_numpy(np.moveaxis(a, -1, 0).astype(np.float64, order="C"))[..., :, None]
-    right = torch.from_numpy(np.moveaxis(b, -2, 0).astype(np.float64, order="C"))[..., None, :]
-    exponents_of = "f32" if operands == "tf32" else operands
-    left_binade, right_binade = _binade(left, exponents_of), _binade(right, exponents_of)
-    total = torch.from_numpy(accumulator.astype(np.float64))
-    products_per_step = core.products_per_step[operands]
-    for start in range(0, len(left), products_per_step):
-        step = slice(start, start + products_per_step)
-        largest = torch.maximum((left_binade[step] * right_binade[step]).amax(0), _binade(total, "f32"))
-        # A unit is the last bit that is kept. Where a term is not finite any scale will do, as the sum is not either.
-        per_unit = 2.0**core.fraction_bits / largest.nan_to_num(nan=1.0, posinf=1.0).clamp_min(_BELOW_ANY_PRODUCT)
-        units = ((left[step] * per_unit) * right[step]).trunc_().sum(0) + (total * per_unit).trunc_()
-        exact = (units / per_unit).numpy()
-        # Unlike IEEE's rounding toward zero, this one overflows to infinity.
-        truncated = np.where(np.abs(exact) >= _FP32_OVERFLOW, exact * np.inf, round_to(exact, "f32", toward_zero=True))
-        total = torch.from_numpy(truncated)
-    return total.numpy().astype(np.float32)
+_LONGEST_STEP = 32  # every other divides it
+# By the accumulator's type: its fraction bits, where it overflows, and the least bit that a step's terms can keep.
+_ACCUMULATORS = {"f32": (23, 2.0**128, 2.0**-158), "f16": (10, 2.0**16, 2.0**-46)}
+# By `input_precision`: the parts of the operands, the high one being 0, that are multiplied before the high ones are.
+_SMALL_PRODUCTS = {
+    "tf32x3": ((1, 0), (0, 1)),
+    "bf16x3": ((1, 0), (0, 1)),
+    "bf16x6": ((1, 1), (2, 0), (0, 2), (1, 0), (0, 1)),
+}
 
 
-def _accumulate_in_fp16(a: Array, b: Array, accumulator: Array, core: TensorCore) -> Array:
-    """An fp16 accumulator is rounded after each step."""
-    products_per_step = core.products_per_step["f16"]
-    for start in range(0, a.shape[-1], products_per_step):
-        step = slice(start, start + products_per_step)
-        accumulator = round_to(a[..., step].astype(np.float64) @ b[..., step, :] + accumulator, "f16")
-    return accumulator
+class Operand(NamedTuple):
+    """In fp64."""
+
+    values: Array
+    binades: Array  # 2 to the power of each value's exponent field, and 0 for 0
+
+    @staticmethod
+    def of(x: Array, least_normal: float) -> Operand:
+        return Operand(*(part.reshape(x.shape) for part in compiled.products.widened(np.ravel(x), least_normal)))
 
 
-def _three_tf32_products(a: Array, b: Array, accumulator: Array, core: TensorCore) -> Array:
-    """`tf32x3`: each operand is a high part and a low one, and all products but low times low are added."""
-    a_high, b_high = to_tf32(a, nearest=True), to_tf32(b, nearest=True)
-    small = _accumulate(to_tf32(a - a_high), b_high, np.zeros_like(accumulator), "tf32", core)
-    small = _accumulate(a_high, to_tf32(b - b_high), small, "tf32", core)
-    small = np.where(np.isnan(small), np.float32(0), small)  # the low part of an infinity is NaN
-    return _accumulate(a_high, b_high, small, "tf32", core) + accumulator
+def _stacked(x: Array, batch: tuple[int, ...]) -> Array:
+    """With one axis for the batch, of length 1 if `x` is the same throughout it."""
+    if math.prod(x.shape[:-2]) > 1 and x.shape[:-2] != batch:
+        x = np.broadcast_to(x, batch + x.shape[-2:])
+    return np.require(x, requirements=("C", "W")).reshape(-1, *x.shape[-2:])
 
 
-def _dot(a: Array, b: Array, accumulator: Array, element: str, result: str, precision: str, core: TensorCore) -> Array:
-    if element == "f64" or not is_float(element):
-        return a.astype(accumulator.dtype) @ b.astype(accumulator.dtype) + accumulator
-    if element in ("bf16", "f16") and result == "f32":
-        return _accumulate(a, b, accumulator, element, core)
-    if element == "f16":
-        return _accumulate_in_fp16(a, b, accumulator, core)
-    if (element, precision) == ("f32", "tf32"):
-        return _accumulate(to_tf32(a), to_tf32(b), accumulator, "tf32", core)
-    if (element, precision) == ("f32", "tf32x3"):
-        return _three_tf32_products(a, b, accumulator, core)
-    if (element, precision) == ("f32", "ieee"):  # a chain of multiply-adds, with no tensor core
-        for k in range(a.shape[-1]):
-            accumulator = fma(a[..., :, k, None], b[..., None, k, :], accumulator)
-        return accumulator
-    raise EmulationUnsupported(f"emulation lacks tl.dot on {element} with input_precision={precision}")
+def _totals(a: Array, b: Array, accumulator: Array, dtype: np.dtype[np.generic]) -> Array:
+    """A copy of the accumulator at its full size."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2], accumulator.shape[:-2])
+    totals = np.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
+    totals[...] = accumulator
+    return totals
+
+
+def _padded(x: Array, axis: int, multiple: int) -> Array:
+    missing = -x.shape[axis] % multiple
+    return np.insert(x, [x.shape[axis]] * missing, 0, axis) if missing else x
+
+
+def accumulate(a: Operand, b: Operand, accumulator: Array, step: Step, core: TensorCore, result: str = "f32") -> Array:
+    totals = _totals(a.values, b.values, accumulator, np.dtype(np.float64))
+    parts = [*(_padded(x, -1, step.products) for x in a), *(_padded(x, -2, step.products) for x in b), totals]
+    stacks = [_stacked(x, totals.shape[:-2]) for x in parts]
+    last_bit = 2.0**-step.fraction_bits
+    if core.adds_accumulator_last:  # it has no fp16 accumulator, so the compiler converts
+        compiled.products.accumulate_last(*stacks, step.products, last_bit, step.groups)
+        return round_to(totals, result)
+    bits, overflow, least_bit = _ACCUMULATORS[result]
+    format = 2.0 ** -min(bits, step.result_bits), smallest_normal(result), overflow
+    least_binade = least_bit * 2.0 ** core.steps["16 bits"].fraction_bits
+    compiled.products.accumulate_truncating(*stacks, step.products, last_bit, least_binade, format, result == "f16")
+    return totals.astype(np.float32)
+
+
+def _on_core(a: Array, b: Array, accumulator: Array, elements: tuple[str, str], result: str, core: TensorCore) -> Array:
+    """fp32 operands are taken as TF32."""
+    if elements[0] == "f32":
+        a, b, step = to_tf32(a), to_tf32(b), core.steps["tf32"]
+    elif set(elements) <= set(core.fp8_formats):
+        step = core.steps["fp8"]
+    else:
+        step = core.steps["16 bits"]
+        elements = ("f16", "f16") if format_of(elements[0]).bits == 8 else elements
+    left, right = (Operand.of(x, smallest_normal(element)) for x, element in zip((a, b), elements, strict=True))
+    return accumulate(left, right, accumulator, step, core, result)
+
+
+def _parts(x: Array, element: str, count: int) -> list[Array]:
+    """Values in TF32 or bf16, each what the ones before it leave of `x`."""
+    if element == "f32":
+        high = to_tf32(x, nearest=True)
+        return [high, x - high]
+    parts = []
+    for _ in range(count):
+        parts.append(round_to(x, element))
+        x = x - parts[-1]
+    return parts
+
+
+def _in_parts(a: Array, b: Array, accumulator: Array, precision: str, core: TensorCore) -> Array:
+    """The small products of the operands' parts come first, and the accumulator is added last, off the core."""
+    element, pairs = "f32" if precision == "tf32x3" else "bf16", _SMALL_PRODUCTS[precision]
+    a_parts, b_parts = (_parts(x, element, count=max(map(max, pairs)) + 1) for x in (a, b))
+    total = np.zeros((1, 1), np.float32)
+    for left, right in pairs:
+        total = _on_core(a_parts[left], b_parts[right], total, (element, element), "f32", core)
+    total = np.where(np.isnan(total), np.float32(0), total)  # the low part of an infinity is NaN
+    return _on_core(a_parts[0], b_parts[0], total, (element, element), "f32", core) + accumulator
+
+
+def multiply_add(a: Array, b: Array, accumulator: Array) -> Array:
+    """A chain of fused multiply-adds, with no tensor core."""
+    totals = _totals(a, b, accumulator, accumulator.dtype)
+    compiled.arithmetic.fma_chain(*(_stacked(x, totals.shape[:-2]) for x in (a, b, totals)))
+    return totals
 
 
 def _length_before_repeats(axis: int, *arrays: Array) -> int:
     """How many leading rows or columns there are before all the rest repeat the last of them."""
     length = 1
     for array in arrays:
-        bits = unsigned(np.moveaxis(array, axis, 0))
+        bits = unsigned(array.swapaxes(axis, 0))
+        if len(bits) > 1 and (bits[-1] != bits[-2]).any():
+            return len(bits)
         unlike_the_last = np.flatnonzero((bits != bits[-1]).any(tuple(range(1, bits.ndim))))
         if unlike_the_last.size:
             length = max(length, unlike_the_last[-1] + 2)  # through that one, and the first of the repeats
     return length
 
 
-def _depth_before_zeros(a: Array, b: Array, core: TensorCore) -> int:
+def _depth_before_zeros(a: Array, b: Array) -> int:
     """How many products there are, in whole steps, before all the rest are 0 times 0."""
-    used_in_a = a.any(tuple(range(a.ndim - 1)))
-    used_in_b = b.any((*range(b.ndim - 2), b.ndim - 1))
-    used = np.flatnonzero(used_in_a | used_in_b)
+    if a[..., -1].any():
+        return a.shape[-1]
+    used = np.flatnonzero(a.any(tuple(range(a.ndim - 1))) | b.any((*range(b.ndim - 2), b.ndim - 1)))
     last_used = used[-1] if used.size else 0
-    longest_step = max(core.products_per_step.values())
-    return (last_used // longest_step + 1) * longest_step
+    return (last_used // _LONGEST_STEP + 1) * _LONGEST_STEP
 
 
 def dot(
@@ -112,15 +147,28 @@ def dot(
     result: str,
     precision: str,
     core: TensorCore = HOPPER_MODEL.tensor_core,
+    b_element: str | None = None,
 ) -> Array:
     """`a @ b + accumulator` over the last two axes. `element` and `result` are the types of `a` and the accumulator.
 
     Much of a tile is often padding. Its repeated rows and columns are computed once, and its steps of zeros skipped.
     """
+    if not is_float(element):  # in fp64, sums of 8-bit products are exact
+        return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(accumulator.dtype) + accumulator
+    height, width = a.shape[-2], b.shape[-1]
     rows = _length_before_repeats(-2, a, accumulator)
     columns = _length_before_repeats(-1, b, accumulator)
-    depth = _depth_before_zeros(a, b, core)
-    unpadded = a[..., :rows, :depth], b[..., :depth, :columns], accumulator[..., :rows, :columns]
-    total = _dot(*unpadded, element=element, result=result, precision=precision, core=core)
+    depth = _depth_before_zeros(a, b)
+    a, b, accumulator = a[..., :rows, :depth], b[..., :depth, :columns], accumulator[..., :rows, :columns]
+    if element == "f64" or (element, precision) == ("f32", "ieee"):
+        total = multiply_add(a, b, accumulator)
+    elif element != "f32" or precision == "tf32":
+        total = _on_core(a, b, accumulator, (element, b_element or element), result, core)
+    elif precision in _SMALL_PRODUCTS:
+        total = _in_parts(a, b, accumulator, precision, core)
+    else:
+        raise EmulationUnsupported(f"emulation lacks tl.dot on {element} with input_precision={precision}")
     # "clip" repeats the last row and column up to the full size.
-    return total.take(np.arange(a.shape[-2]), -2, mode="clip").take(np.arange(b.shape[-1]), -1, mode="clip")
+    if rows < height:
+        total = total.take(np.arange(height), -2, mode="clip")
+    return total.take(np.arange(width), -1, mode="clip") if columns < width else total

@@ -8,20 +8,36 @@ from dataclasses import dataclass, field
 from fkverify.errors import CannotVerify, unknown
 
 
+@dataclass(frozen=True)
+class Step:
+    """How a tensor core adds some exact products to its accumulator."""
+
+    products: int
+    fraction_bits: int  # that each term keeps, once it is aligned to the step's largest exponent
+    result_bits: int = 23  # the fraction bits that an fp32 sum keeps
+    groups: int = 1  # with 2, the even and the odd products are aligned and summed apart
+
+
 @dataclass(frozen=True, kw_only=True)
 class TensorCore:
-    """How one step of a matrix product adds its exact products to the accumulator."""
-
-    products_per_step: Mapping[str, int]  # by the operands' format: "bf16", "f16" or "tf32"
-    fraction_bits: int  # that each term keeps, once it is aligned to the step's largest exponent
+    steps: Mapping[str, Step]  # by the operands' format: "16 bits", "tf32" or "fp8"
+    # NVIDIA's align the accumulator along with the products, and truncate. AMD's add it afterwards, and round.
+    adds_accumulator_last: bool = False
+    fp8_formats: tuple[str, ...] = ()  # as Triton's IR names them; any other is first converted to fp16
+    scales_blocks: bool = False  # whether it applies the scales of `tl.dot_scaled` itself
 
 
 @dataclass(frozen=True, kw_only=True)
 class HardwareModel:
     """What emulation needs to know of a GPU."""
 
+    name: str  # its architecture's
     grid_limits: tuple[int, int, int]  # the most programs along each axis of a launch
     tensor_core: TensorCore
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
 
 
 @dataclass(frozen=True)
@@ -42,23 +58,57 @@ class Architecture:
         return 64 if self.is_amd else 32
 
 
-# The grid's limits are CUDA's. The tensor core's figures reproduce outputs that were recorded on an H100.
+# The tensor cores' figures are those that Khattak and Mikaitis (MATLAB-tensor-core) and Microsoft (MMA-Sim) published.
+_CUDA_GRID = (2**31 - 1, 65535, 65535)
+_OCP_FP8 = ("f8E4M3FN", "f8E5M2")
+_AMPERE_STEPS = {"16 bits": Step(products=8, fraction_bits=24), "tf32": Step(products=4, fraction_bits=24)}
+_HOPPER_STEPS = {"16 bits": Step(products=16, fraction_bits=25), "tf32": Step(products=8, fraction_bits=25)}
+
+AMPERE_MODEL = HardwareModel(name="sm_80", grid_limits=_CUDA_GRID, tensor_core=TensorCore(steps=_AMPERE_STEPS))
+ADA_MODEL = HardwareModel(
+    name="sm_89",
+    grid_limits=_CUDA_GRID,
+    tensor_core=TensorCore(
+        steps={**_AMPERE_STEPS, "fp8": Step(products=16, fraction_bits=13, result_bits=13)}, fp8_formats=_OCP_FP8
+    ),
+)
 HOPPER_MODEL = HardwareModel(
-    grid_limits=(2**31 - 1, 65535, 65535),
-    tensor_core=TensorCore(products_per_step={"bf16": 16, "f16": 16, "tf32": 8}, fraction_bits=25),
+    name="sm_90",
+    grid_limits=_CUDA_GRID,
+    tensor_core=TensorCore(
+        steps={**_HOPPER_STEPS, "fp8": Step(products=32, fraction_bits=13, result_bits=13)}, fp8_formats=_OCP_FP8
+    ),
+)
+BLACKWELL_MODEL = HardwareModel(
+    name="sm_100",
+    grid_limits=_CUDA_GRID,
+    tensor_core=TensorCore(
+        steps={**_HOPPER_STEPS, "fp8": Step(products=32, fraction_bits=25)}, fp8_formats=_OCP_FP8, scales_blocks=True
+    ),
+)
+CDNA3_MODEL = HardwareModel(
+    name="gfx942",
+    grid_limits=(2**31 - 1,) * 3,
+    tensor_core=TensorCore(
+        steps={
+            "16 bits": Step(products=8, fraction_bits=24),
+            "tf32": Step(products=4, fraction_bits=24),
+            "fp8": Step(products=16, fraction_bits=24, groups=2),
+        },
+        adds_accumulator_last=True,
+        fp8_formats=("f8E4M3FNUZ", "f8E5M2FNUZ"),
+    ),
 )
 
 ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
-        Architecture("sm_80", "NVIDIA A100", capability=(8, 0), multiprocessors=108, shared_kib=163),
-        Architecture(
-            "sm_90", "NVIDIA H100", capability=(9, 0), multiprocessors=132, shared_kib=227, hardware=HOPPER_MODEL
-        ),
-        Architecture("sm_100", "NVIDIA B200", capability=(10, 0), multiprocessors=148, shared_kib=227),
-        Architecture("sm_103", "NVIDIA B300", capability=(10, 3), multiprocessors=148, shared_kib=227),
-        Architecture("sm_120", "NVIDIA GeForce RTX 5090", capability=(12, 0), multiprocessors=170, shared_kib=99),
-        Architecture("gfx942", "AMD Instinct MI300X", capability=(9, 4), multiprocessors=304, shared_kib=64),
+        Architecture("sm_80", "NVIDIA A100", (8, 0), multiprocessors=108, shared_kib=163, hardware=AMPERE_MODEL),
+        Architecture("sm_90", "NVIDIA H100", (9, 0), multiprocessors=132, shared_kib=227, hardware=HOPPER_MODEL),
+        Architecture("sm_100", "NVIDIA B200", (10, 0), multiprocessors=148, shared_kib=227, hardware=BLACKWELL_MODEL),
+        Architecture("sm_103", "NVIDIA B300", (10, 3), multiprocessors=148, shared_kib=227),
+        Architecture("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), multiprocessors=170, shared_kib=99),
+        Architecture("gfx942", "AMD Instinct MI300X", (9, 4), multiprocessors=304, shared_kib=64, hardware=CDNA3_MODEL),
     )
 }
 DEFAULT = "sm_90"  # where there is no GPU and none is named
