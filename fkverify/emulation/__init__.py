@@ -13,7 +13,7 @@ import numpy as np
 
 from fkverify.emulation import launcher, probe
 from fkverify.errors import EmulationUnsupported
-from fkverify.hooks import architecture, tensors
+from fkverify.hooks import architecture, posing, tensors
 from fkverify.hooks.launches import intercept
 
 _probe_once = cache(probe.require_faithful)
@@ -32,4 +32,11 @@ def emulate(arch: str | None = None) -> Iterator[None]:
     run = partial(launcher.run, order=np.random.default_rng(0), gpu=gpu)
     with intercept(run, gpu.target), architecture.where_missing(gpu), tensors.on_a_gpu():
         _probe_once()
+        yield
+
+
+@contextlib.contextmanager
+def as_on_a_gpu(arch: str | None = None, placement: posing.Placement | None = None) -> Iterator[None]:
+    """`emulate`, for code that names "cuda" itself or asks torch about its GPU."""
+    with emulate(arch), posing.as_gpu(architecture.load(arch) if arch else architecture.DEFAULT, placement):
         yield

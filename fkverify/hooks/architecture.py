@@ -21,8 +21,11 @@ from fkverify.records import architectures
 _TOLD_THE_TRUTH = ("torch", "triton", "fkverify")
 # These keep no posed answer, so their caches and modules are left alone.
 _NOT_TARGETS = {*_TOLD_THE_TRUTH, "sympy", "numpy", "hypothesis", "_pytest", *sys.stdlib_module_names}
-_TOTAL_MEMORY = 80 << 30  # bytes: an H100's, for every architecture
-_HIP_VERSION = "6.4.0"  # a release of ROCm that supports gfx942
+# An H100's, for every architecture: bytes, bytes, and kHz with the bus's width in bits.
+_TOTAL_MEMORY = 80 << 30
+_L2_CACHE = 50 << 20
+_CLOCKS = {"sm_clock_rate": 1_980_000, "mem_clock_rate": 2_619_000, "mem_bus_width": 5120}
+HIP_VERSION = "6.4.0"  # a release of ROCm that supports gfx942
 
 
 class Architecture(architectures.Architecture):
@@ -43,20 +46,45 @@ class Architecture(architectures.Architecture):
             gcnArchName=self.name if self.is_amd else self.gpu,
             multi_processor_count=self.multiprocessors,
             shared_memory_per_block_optin=self.shared_kib << 10,
+            shared_memory_per_block=(64 if self.is_amd else 48) << 10,
+            shared_memory_per_multiprocessor=(self.shared_kib + (0 if self.is_amd else 1)) << 10,  # CUDA keeps 1 KiB
+            max_threads_per_block=1024,
+            max_threads_per_multi_processor=1536 if self.name in ("sm_89", "sm_120") else 2048,
+            regs_per_multiprocessor=1 << 16,
+            L2_cache_size=_L2_CACHE,
             warp_size=self.warp_size,
             total_memory=_TOTAL_MEMORY,
+            is_integrated=0,
+            is_multi_gpu_board=0,
         )
+
+    def triton_properties(self) -> dict[str, Any]:
+        """As Triton's driver has them."""
+        properties = self.properties()
+        return {
+            **_CLOCKS,
+            "arch": self.target.arch,
+            "max_shared_mem": properties.shared_memory_per_block_optin,
+            "max_num_regs": properties.regs_per_multiprocessor,
+            "max_threads_per_sm": properties.max_threads_per_multi_processor,
+            "multiprocessor_count": self.multiprocessors,
+            "warpSize": self.warp_size,
+        }
 
 
 ARCHITECTURES = {name: Architecture(**vars(record)) for name, record in architectures.ARCHITECTURES.items()}
 DEFAULT = ARCHITECTURES[architectures.DEFAULT]
 
 
+def of_target(target: GPUTarget) -> Architecture:
+    return next(gpu for gpu in ARCHITECTURES.values() if gpu.target == target)
+
+
 def load(name: str) -> Architecture:
     return ARCHITECTURES[architectures.load(name).name]
 
 
-def _answers(architecture: Architecture) -> dict[str, Any]:
+def answers(architecture: Architecture) -> dict[str, Any]:
     """By the name of the function in `torch.cuda`."""
     return {
         "current_device": 0,
@@ -98,15 +126,15 @@ def where_missing(architecture: Architecture, target_packages: tuple[str, ...] =
 
         return ask
 
-    answers = {**_answers(architecture), "synchronize": None, "set_device": None}
+    posed = {**answers(architecture), "synchronize": None, "set_device": None}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch.cuda.device, "__init__", init))
-        for name, answer in answers.items():
+        for name, answer in posed.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, with_fallback(getattr(torch.cuda, name), answer)))
         yield
 
 
-def _forget_cached_answers() -> None:
+def forget_cached_answers() -> None:
     """Clears every `functools` cache that may be a target's."""
     for candidate in gc.get_objects():
         if type(candidate) is functools._lru_cache_wrapper:
@@ -148,7 +176,7 @@ class _Version:
 
     def __init__(self, real: Any, architecture: Architecture, target_packages: tuple[str, ...]) -> None:
         self._real = real
-        self._hip = _HIP_VERSION if architecture.is_amd else None
+        self._hip = HIP_VERSION if architecture.is_amd else None
         self._target_packages = target_packages
 
     def __getattr__(self, name: str) -> Any:
@@ -181,14 +209,14 @@ def posing_as(architecture: Architecture, target_packages: tuple[str, ...] = ())
         return ask
 
     modules_before = set(sys.modules)
-    answers = {**_answers(architecture), "is_available": True, "device_count": 1}
+    posed = {**answers(architecture), "is_available": True, "device_count": 1}
     with contextlib.ExitStack() as stack:
         stack.enter_context(where_missing(architecture, target_packages))
-        for name, answer in answers.items():
+        for name, answer in posed.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, posing(getattr(torch.cuda, name), answer)))
         stack.enter_context(mock.patch.object(torch, "version", _Version(torch.version, architecture, target_packages)))
-        stack.callback(_forget_cached_answers)
-        _forget_cached_answers()
+        stack.callback(forget_cached_answers)
+        forget_cached_answers()
         try:
             yield
         finally:

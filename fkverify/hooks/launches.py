@@ -205,6 +205,29 @@ class _AbsentGpu:
     def get_current_stream(self, device: object = None) -> int:
         return 0
 
+    def set_current_device(self, device: object) -> None: ...
+
+    def get_device_capability(self, device: object = None) -> tuple[int, int]:
+        return architecture.of_target(self.target).capability
+
+    @property
+    def utils(self) -> _AbsentGpu:
+        return self
+
+    def get_device_properties(self, device: object = None) -> dict[str, Any]:
+        return architecture.of_target(self.target).triton_properties()
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def get_benchmarker(self) -> Any:
+        return triton.testing.do_bench
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        return torch.empty(0)
+
+    def clear_cache(self, cache: torch.Tensor) -> None: ...
+
     def __getattr__(self, name: str) -> Any:
         raise CannotVerify(f"the kernel's wrapper asks Triton's driver for `{name}`, which needs a GPU")
 

@@ -48,6 +48,24 @@ def is_a_targets(globals_: dict[str, Any]) -> bool:
     return str(globals_.get("__name__", "torch")).partition(".")[0] not in _TOLD_THE_TRUTH
 
 
+def mark(tensor: torch.Tensor, place: str) -> None:
+    """Notes that a program has the tensor's memory on the "host" or on the "gpu"."""
+    with contextlib.suppress(RuntimeError):  # sparse tensors and functorch's have no storage
+        _REAL.untyped_storage(tensor).fkverify_place = place
+
+
+def place_of(tensor: torch.Tensor) -> str | None:
+    """None for a tensor that was not marked, such as the result of an op."""
+    try:
+        return getattr(_REAL.untyped_storage(tensor), "fkverify_place", None)
+    except RuntimeError:
+        return None
+
+
+def is_on_the_host(tensor: torch.Tensor) -> bool:
+    return place_of(tensor) == "host"
+
+
 def _posing(name: str, answer: Any) -> property:
     real, is_cpu = getattr(_REAL, name).__get__, _REAL.is_cpu.__get__
 

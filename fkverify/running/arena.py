@@ -66,6 +66,7 @@ _REAL: dict[str, Callable[..., Tensor]] = {
 _watching: list[tuple[torch.device | None, int, list[Arena]]] = []
 
 
+@functools.cache
 def _guarded(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(allocate)
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
@@ -91,10 +92,7 @@ def _guarded(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return wrapper
 
 
-_PATCHES: Sequence[tuple[Any, str, Callable[..., Tensor]]] = [
-    *((torch, name, _guarded(allocate)) for name, allocate in _REAL.items()),
-    (Tensor, "new_empty", _guarded(Tensor.new_empty)),
-]
+_ALLOCATORS: Sequence[tuple[Any, str]] = [*((torch, name) for name in _REAL), (Tensor, "new_empty")]
 
 
 @contextlib.contextmanager
@@ -105,8 +103,9 @@ def guarded_allocations(device: torch.device | None, poison: int) -> Iterator[li
     """
     arenas: list[Arena] = []
     with contextlib.ExitStack() as stack:
-        for owner, name, wrapper in _PATCHES:
-            stack.enter_context(mock.patch.object(owner, name, wrapper))
+        for owner, name in _ALLOCATORS:
+            if not _watching:  # an outer block's wrappers serve this one too
+                stack.enter_context(mock.patch.object(owner, name, _guarded(getattr(owner, name))))
         _watching.append((device, poison, arenas))
         stack.callback(_watching.pop)
         yield arenas

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fkverify.emulation import emulate
+from fkverify.emulation import as_on_a_gpu
 from fkverify.errors import CannotVerify
 from fkverify.records import architectures
 from fkverify.records.results import EMULATED, emulated_arch, emulated_label
@@ -36,7 +36,7 @@ class Device:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            with emulate(self.arch) if self.emulated else torch.cuda.device(self.torch):
+            with as_on_a_gpu(self.arch) if self.emulated else torch.cuda.device(self.torch):
                 yield
         finally:
             torch.set_num_threads(threads)

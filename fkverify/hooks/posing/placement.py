@@ -1,0 +1,214 @@
+"""Puts on the CPU what a target asks to have on "cuda"."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._device import DeviceContext, _device_constructors
+
+from fkverify.hooks import tensors
+from fkverify.hooks.posing import callers
+
+_CPU = torch.device("cpu")
+_REAL: Any = torch._C.TensorBase
+_GENERATOR = torch.Generator
+# torch's own list has the functions that follow the default device.
+_FACTORIES = {
+    *(function.__name__.removeprefix("fft_") for function in _device_constructors()),
+    *(name for name in vars(torch) if name.endswith(("_like", "_window"))),
+    *("normal", "from_dlpack", "from_file"),
+}
+_FACTORY_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+_LEGACY_TYPES = [f"{kind}Tensor" for kind in "Double Float Half BFloat16 Long Int Short Char Byte Bool".split()]  # noqa: SIM905
+
+
+def means_the_gpu(device: Any) -> bool:
+    """Raises, as torch would, for any GPU but the one."""
+    if isinstance(device, torch.device):
+        kind, index = device.type, device.index or 0
+    elif isinstance(device, str):
+        kind, _, number = str(device).partition(":")
+        index = int(number) if number.isdecimal() else 0
+    elif type(device) is int:
+        kind, index = "cuda", device
+    else:
+        return False
+    if kind == "cuda" and index:
+        raise RuntimeError(f"CUDA error: invalid device ordinal; one GPU is emulated, so there is no cuda:{index}")
+    return kind == "cuda"
+
+
+class Placement:
+    """What becomes of the tensors that a target makes and moves. Here every tensor counts as being on the GPU."""
+
+    def made(self, tensor: Tensor, by: str, on_gpu: bool | None, source: Any) -> Tensor:
+        """`by` names the function, and `source` is its first argument. `on_gpu` is None if no device was given."""
+        return tensor
+
+    def moved(self, tensor: Tensor, result: Tensor, to_gpu: bool | None) -> Tensor:
+        """`result` is what the CPU made of `tensor.to(...)`: the tensor itself, unless its dtype changed."""
+        return result
+
+
+_placements: list[Placement] = []
+
+
+def _is_posing() -> bool:
+    """For the caller's caller. The verifier's own "cuda" is a real GPU."""
+    return bool(_placements) and (
+        torch.compiler.is_dynamo_compiling()
+        or not sys._getframe(2).f_globals.get("__name__", "").startswith("fkverify.")
+    )
+
+
+@functools.cache
+def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(make)
+    def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
+        if not _placements:
+            return make(*args, **kwargs)
+        on_gpu = None if kwargs.get("device") is None else means_the_gpu(kwargs["device"])
+        if kwargs.pop("pin_memory", False):  # kernels can reach it
+            on_gpu = True
+        if on_gpu:
+            kwargs["device"] = _CPU
+        if torch.compiler.is_dynamo_compiling():
+            return make(*args, **kwargs)
+        return _placements[-1].made(make(*args, **kwargs), make.__name__, on_gpu, args[0] if args else None)
+
+    return on_the_cpu
+
+
+def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not _is_posing():
+        return _REAL.to(tensor, *args, **kwargs)
+    device = kwargs.get("device", args[0] if args else None)
+    if isinstance(device, Tensor):
+        to_gpu = not tensors.is_on_the_host(device)
+    else:
+        to_gpu = None if device is None or isinstance(device, torch.dtype | type) else means_the_gpu(device)
+        if to_gpu and "device" in kwargs:
+            kwargs["device"] = _CPU
+        elif to_gpu:
+            args = (_CPU, *args[1:])
+    return _placements[-1].moved(tensor, _REAL.to(tensor, *args, **kwargs), to_gpu)
+
+
+def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+    if not _is_posing() or not means_the_gpu("cuda" if device is None else device):
+        return _REAL.cuda(tensor, device, non_blocking, **kwargs)
+    return _placements[-1].moved(tensor, _REAL.to(tensor, _CPU, **kwargs), to_gpu=True)
+
+
+def _cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result = _REAL.cpu(tensor, *args, **kwargs)
+    return _placements[-1].moved(tensor, result, to_gpu=False) if _is_posing() else result
+
+
+def _pin_memory(tensor: Tensor, *args: Any) -> Tensor:
+    return tensor.clone() if _is_posing() else _REAL.pin_memory(tensor, *args)
+
+
+def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(dtype, type) and issubclass(dtype, _LegacyType):
+        return _placements[-1].moved(tensor, _REAL.type(tensor, dtype.on_cpu), to_gpu=True)
+    return _REAL.type(tensor, dtype, *args, **kwargs)
+
+
+def _get_device(tensor: Tensor) -> int:
+    is_posed = tensors.is_a_targets(sys._getframe(1).f_globals) and tensor.is_cpu and not tensors.is_on_the_host(tensor)
+    return 0 if is_posed else _REAL.get_device(tensor)
+
+
+def _record_stream(tensor: Tensor, stream: Any) -> None:
+    if not tensor.is_cpu:
+        _REAL.record_stream(tensor, stream)
+
+
+_METHODS = {
+    **{name: _factory(getattr(_REAL, name)) for name in _FACTORY_METHODS},
+    "to": _to,
+    "cuda": _cuda,
+    "cpu": _cpu,
+    "type": _type,
+    "pin_memory": _pin_memory,
+    "get_device": _get_device,
+    "record_stream": _record_stream,
+}
+
+
+class _StandIn(type):
+    """Of a class whose instances are those of its `on_cpu`."""
+
+    on_cpu: Any
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.on_cpu)
+
+
+class _Generator(metaclass=_StandIn):
+    on_cpu = _GENERATOR
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return _GENERATOR(_CPU if _placements and means_the_gpu(device) else device)
+
+
+class _LegacyType(metaclass=_StandIn):
+    """Such as `torch.cuda.FloatTensor`."""
+
+    def __new__(cls, *args: Any) -> Any:
+        return cls.on_cpu(*args)
+
+
+_LEGACY = {name: _StandIn(name, (_LegacyType,), {"on_cpu": getattr(torch, name)}) for name in _LEGACY_TYPES}
+
+
+@functools.cache
+def _loading(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def onto_the_cpu(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if _placements and (map_location is None or means_the_gpu(map_location)):
+            map_location = _CPU
+        return load(f, map_location, *args, **kwargs)
+
+    return onto_the_cpu
+
+
+_INIT_DEFAULT_DEVICE = DeviceContext.__init__
+
+
+def _init_default_device(context: Any, device: Any) -> None:
+    """For `torch.set_default_device("cuda")` and `with torch.device("cuda")`."""
+    context.means_the_gpu = means_the_gpu(device)
+    _INIT_DEFAULT_DEVICE(context, _CPU if context.means_the_gpu else device)
+
+
+def gpu_is_the_default() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(getattr(mode, "means_the_gpu", False) for mode in modes)
+
+
+@contextlib.contextmanager
+def on_the_cpu(placement: Placement) -> Iterator[None]:
+    factories = dict.fromkeys(_FACTORIES, _factory)
+    strided = {"_empty_strided_cuda": torch._C._dynamo.guards._empty_strided_cpu}  # in Inductor's saved output
+    with (
+        callers.posed(torch, {**factories, "load": _loading, "Generator": lambda real: _Generator}),
+        callers.posed(torch.fft, factories),
+        callers.replaced(torch.cuda, _LEGACY),
+        callers.replaced(torch._C._dynamo.guards, strided),
+        mock.patch.multiple(Tensor, **_METHODS),  # type: ignore[call-overload]
+        mock.patch.object(DeviceContext, "__init__", _init_default_device),
+    ):
+        _placements.append(placement)
+        try:
+            yield
+        finally:
+            _placements.pop()

@@ -1,0 +1,91 @@
+"""Stand-ins for CUDA's streams, events and generators. Emulated work is done when its call returns."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+import torch
+
+from fkverify.errors import EmulationUnsupported
+
+
+class Event:
+    """Its times are the emulator's, and say nothing of a GPU's."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._seconds: float | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        if self._seconds is None or end_event._seconds is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._seconds - self._seconds) * 1e3
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Stream | None = None) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Stream(contextlib.nullcontext[Any]):
+    device, device_index, cuda_stream, stream_id, priority = torch.device("cuda", 0), 0, 0, 0, 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(self)
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def wait_event(self, event: Event) -> None: ...
+
+    def wait_stream(self, stream: Stream) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Graph:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise EmulationUnsupported("emulation lacks CUDA graphs")
+
+
+class Philox:
+    """The GPU's default generator as kernels use it: a seed and an offset, to give to `tl.rand`.
+
+    torch's own random tensors come from the CPU's generator.
+    """
+
+    device = torch.device("cuda", 0)
+
+    def __init__(self) -> None:
+        self._seed, self._offset = torch.initial_seed(), 0
+
+    def manual_seed(self, seed: int) -> Philox:
+        torch.default_generator.manual_seed(int(seed))
+        self._seed, self._offset = torch.initial_seed(), 0
+        return self
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> None:
+        self._offset = offset
+
+    def get_state(self) -> torch.Tensor:
+        return torch.tensor([self._seed, self._offset], dtype=torch.uint64).view(torch.uint8)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self._seed, self._offset = state.view(torch.uint64).tolist()

@@ -1,0 +1,98 @@
+"""Under `Device.active()` a target's code finds a GPU. This file's code is a target's."""
+
+import functools
+import io
+
+import pytest
+import torch
+import triton
+
+from fkverify.errors import CannotVerify
+from fkverify.running import devices
+
+MAKERS = {
+    "string": lambda: torch.ones(2, device="cuda"),
+    "device": lambda: torch.tensor([1.0, 1.0], device=torch.device("cuda", 0)),
+    "index": lambda: torch.full((2,), 1.0, device=torch.cuda.current_device()),
+    "like": lambda: torch.ones_like(torch.zeros(2), device="cuda:0"),
+    "method": lambda: torch.zeros(1).new_ones(2, device="cuda"),
+    "cuda": lambda: torch.ones(2).cuda(),
+    "to": lambda: torch.ones(2, dtype=torch.int8).to("cuda", torch.float32),
+    "pinned": lambda: torch.ones(2, pin_memory=True).pin_memory().to(device="cuda", non_blocking=True),
+    "legacy": lambda: torch.ones(2, dtype=torch.int8).type(torch.cuda.FloatTensor),
+    "module": lambda: torch.nn.LayerNorm(2, device="cuda").cuda().to("cuda").weight,
+    "default": lambda: within(torch.device("cuda"), lambda: torch.ones(2)),
+    "loaded": lambda: torch.load(saved(torch.ones(2)), map_location="cuda"),
+}
+
+
+def within(context, function):
+    with context:
+        return function()
+
+
+def saved(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return io.BytesIO(file.getvalue())
+
+
+def as_the_verifier(source):
+    return eval(source, {"__name__": "fkverify.checking.judge", "torch": torch})
+
+
+@pytest.mark.parametrize("way", MAKERS)
+def test_a_tensor_asked_for_on_cuda_is_made_on_the_cpu(way):
+    with devices.load("cpu").active():
+        made = MAKERS[way]()
+        assert made.is_cuda and made.get_device() == 0
+    assert made.is_cpu and made.dtype == torch.float32 and made.tolist() == [1, 1]
+
+
+def test_there_is_one_gpu_and_it_is_the_chosen_one(emulated):
+    assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and torch.version.hip is None
+    assert torch.cuda.get_device_capability("cuda") == (9, 0) and torch.cuda.get_device_name() == "NVIDIA H100"
+    assert triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"] == 232448
+    with pytest.raises(RuntimeError, match="no cuda:1"):
+        torch.ones(1, device="cuda:1")
+
+
+def test_streams_events_and_generators_work_and_graphs_are_named_as_missing(emulated):
+    start, end, side = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), torch.cuda.Stream()
+    start.record()
+    with torch.cuda.stream(side):
+        first = torch.randn(4, device="cuda", generator=torch.Generator(device="cuda").manual_seed(3))
+    torch.cuda.current_stream().wait_stream(side)
+    end.record()
+    torch.cuda.manual_seed(3)
+    assert torch.equal(first, torch.randn(4, device="cuda")) and start.elapsed_time(end) > 0
+    with pytest.raises(CannotVerify, match="CUDA graphs"):
+        torch.cuda.CUDAGraph()
+
+
+def test_autocast_for_cuda_narrows_and_reaches_custom_functions(emulated):
+    class Widened(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+        def forward(ctx, x):
+            return x @ x
+
+    x = torch.ones(2, 2, device="cuda")
+    with torch.autocast("cuda"):
+        assert torch.is_autocast_enabled() and (x @ x).dtype == torch.float16
+        assert Widened.apply(x @ x).dtype == torch.float32
+    assert (x @ x).dtype == torch.float32
+
+
+def test_the_verifier_gets_the_real_functions_and_nothing_outlasts_the_block(monkeypatch):
+    def state():
+        return torch.zeros, torch.cuda.is_available, torch.Tensor.to, torch.autocast.__enter__, type(torch.cuda)
+
+    before, cached = state(), functools.cache(lambda: torch.cuda.is_available())
+    with devices.load("cpu").active():
+        assert as_the_verifier("torch.zeros, torch.cuda.is_available") == before[:2] != state()[:2]
+        imported = torch.cuda.is_available
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: "patched")
+            assert torch.cuda.is_available() == "patched"
+        assert cached() is True
+    assert state() == before and imported() == cached() == torch.cuda.is_available()
