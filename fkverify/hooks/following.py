@@ -1,0 +1,135 @@
+"""Hands every torch op of a block to one function: those inside custom ops and backward passes too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from fkverify.hooks.tensors import is_a_targets
+
+__all__ = ["following", "is_custom", "name_of", "tree_flatten", "tree_unflatten", "unwatched", "written_arguments"]
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_DYNAMO = "torch._dynamo.eval_frame"
+_WAYS_OUT = ("numpy", "__array__", "tolist", "__dlpack__")  # by which values leave torch with no op
+
+
+def unwatched() -> contextlib.AbstractContextManager[Any]:
+    """Torch ops inside it reach no handler."""
+    return torch._C._DisableTorchDispatch()
+
+
+def name_of(op: Any) -> str:
+    """Such as "add_", whatever the overload."""
+    return str(op._schema.name).partition("::")[2]
+
+
+def is_custom(op: Any) -> bool:
+    return bool(op.namespace not in ("aten", "prim", "prims"))
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [leaf for leaf in tree_flatten(written)[0] if isinstance(leaf, torch.Tensor)]
+
+
+def without_out(op: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The op and its keywords, in the form that returns what `out=` would be given. Autograd takes only that."""
+    outs = {argument.name for argument in op._schema.arguments if argument.is_out}
+    return op.overloadpacket if outs else op, {name: value for name, value in kwargs.items() if name not in outs}
+
+
+def forward_of_backward() -> tuple[str, int] | None:
+    """While autograd runs a node: its name, and the number that `next_node` gave before its forward op."""
+    node = torch._C._current_autograd_node()
+    return node and (node.name(), node._sequence_nr())
+
+
+def last_node() -> int:
+    """Autograd numbers an op's node just before the op runs."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    """Autograd takes these apart, so they arrive whole only where it is off."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return bool(torch._C._dispatch_has_kernel(op.name()) and has("CompositeImplicitAutograd") and not has("CPU"))
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Handler, lose: Callable[[str], None]) -> None:
+        super().__init__()
+        self._handle, self._lose = handle, lose
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled under this mode, and importing Dynamo to be skipped by it takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload) or any(kind is not torch.Tensor for kind in types):
+            self._lose(f"{op}, which is no plain op on plain tensors")
+            return op(*args, **kwargs)
+        if _is_composite(op):
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if is_custom(op) and op.namespace != "profiler":
+            return self._handle(_Opened(op, self), args, kwargs)
+        return self._handle(op, args, kwargs)
+
+
+class _Opened:
+    """A custom op whose own torch ops are followed."""
+
+    def __init__(self, op: Any, mode: _Mode) -> None:
+        self._op, self._mode, self.namespace = op, mode, op.namespace
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._mode:
+            return self._op.redispatch(_CPU, *args, **kwargs)
+
+
+def _noting_way_out(name: str, lose: Callable[[str], None]) -> Callable[..., Any]:
+    method = getattr(torch.Tensor, name)
+
+    def leave(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if tensor.is_floating_point() and is_a_targets(sys._getframe(1).f_globals):
+            lose(f"values that leave torch through `{name}`")
+        return method(tensor, *args, **kwargs)
+
+    return leave
+
+
+@contextlib.contextmanager
+def following(handle: Handler, lose: Callable[[str], None]) -> Iterator[None]:
+    """`handle(op, args, kwargs)` runs each op. `lose` is told of what is computed past it."""
+
+    def run_eagerly(callback: Any) -> None:
+        """Dynamo would too under a dispatch mode, but would then never compile that function again."""
+        if callback:
+            lose("code under torch.compile")
+
+    with contextlib.ExitStack() as stack:
+        if _DYNAMO in sys.modules:
+            stack.enter_context(mock.patch.object(sys.modules[_DYNAMO], "_callback_from_stance", run_eagerly))
+        for name in _WAYS_OUT:
+            stack.enter_context(mock.patch.object(torch.Tensor, name, _noting_way_out(name, lose)))
+        stack.enter_context(_Mode(handle, lose))
+        yield
