@@ -29,6 +29,9 @@ from fkverify.storing import context, environment
 from fkverify.storing.recording import PathLike, Progress, recorded
 from fkverify.targets import Target
 
+# Values of torch.compile's `dynamic`.
+_STATIC_AND_DYNAMIC, _STATIC, _NOT_COMPILED = (False, True), (False,), ()
+
 
 def _architectures(names: str | Iterable[str] | None) -> list[architecture.Architecture]:
     wanted = [names] if isinstance(names, str) else names or architecture.ARCHITECTURES
@@ -36,7 +39,7 @@ def _architectures(names: str | Iterable[str] | None) -> list[architecture.Archi
 
 
 def _cases(op: Op, target: Target, quick: bool) -> Iterator[tuple[Case, tuple[bool, ...]]]:
-    """Each with the values of torch.compile's `dynamic` to try on it.
+    """The cases to audit, each with the values of torch.compile's `dynamic` to try on it.
 
     Every combination of options is tried in one dtype at a model's size, and the two extremes in each dtype and small.
     """
@@ -50,15 +53,21 @@ def _cases(op: Op, target: Target, quick: bool) -> Iterator[tuple[Case, tuple[bo
     def large(space: Space, options: Pins) -> Case:
         return space.case(space.usual({**model_size, **options}, Extent.LARGE))
 
-    yield large(main, all_on), (False, True)
-    yield large(main, {}), (False,) if len(combinations) > 1 else ()
-    yield from ((large(main, options), ()) for options in combinations[1:-1] if not quick)
-    yield from ((large(space, options), ()) for space in spaces.values() for options in extremes)
-    yield from ((main.case(main.usual(pins)), ()) for pins in (*other_sizes, *extremes))
+    # Inductor takes seconds a call, so it sees two cases. All the others are audited as they are launched.
+    yield large(main, all_on), _STATIC_AND_DYNAMIC
+    yield large(main, {}), _STATIC if len(combinations) > 1 else _NOT_COMPILED
+    if not quick:
+        for options in combinations[1:-1]:
+            yield large(main, options), _NOT_COMPILED
+    for space in spaces.values():
+        for options in extremes:
+            yield large(space, options), _NOT_COMPILED
+    for pins in (*other_sizes, *extremes):
+        yield main.case(main.usual(pins)), _NOT_COMPILED
 
 
 def _invocations(op: Op, target: Target, device: torch.device, quick: bool) -> list[Invocation]:
-    made: dict[tuple[Any, ...], torch.Tensor] = {}
+    made: dict[tuple[Any, ...], torch.Tensor] = {}  # tensors of a model's size, which the cases share
     invocations = []
     for case, modes in _cases(op, target, quick):
         tensors = {}
@@ -89,17 +98,17 @@ def audit(
         wanted, where = _architectures(arch), devices.load()
         quick = profiles.load(profile or context.profile or profiles.DEFAULT).deals
         run.environment = dict(environment.describe(where.label))
-        for done, each in enumerate(wanted):
+        for done, gpu in enumerate(wanted):
             # The target is loaded in here, as it may ask for the GPU when imported.
-            with observe.as_if_on(each, where.torch.type == "cuda"):
+            with observe.as_if_on(gpu, on_gpu=where.torch.type == "cuda"):
                 declared = ops.load(op)
                 kernel = targets.load(declared, target)
                 progress(f"audit of {declared.name}", done, len(wanted))
                 auditor = auditor or Auditor(run, declared.name, kernel.name)
                 if kernel.source not in declared.catalogue.cute:
-                    auditor.add(kernel.function, _invocations(declared, kernel, where.torch, quick), each)
+                    auditor.add(kernel.function, _invocations(declared, kernel, where.torch, quick), gpu)
             if kernel.source in declared.catalogue.cute:
-                auditor.add_cute(declared.catalogue.cute[kernel.source], each)
+                auditor.add_cute(declared.catalogue.cute[kernel.source], gpu)
         assert auditor is not None
         auditor.finish()
     return run
@@ -114,12 +123,14 @@ def assert_no_fp64(
     the arguments are left alone, and `torch.compile`'s in-memory caches are reset.
     """
     __tracebackhide__ = True
-    wanted, run, invocation = _architectures(arch), Run(), Invocation(args, kwargs, compile_modes=(False, True))
-    auditor = Auditor(run, "", sources.name_of(function)[0])
+    wanted, run = _architectures(arch), Run()
+    invocation = Invocation(args, kwargs, compile_modes=_STATIC_AND_DYNAMIC)
+    name, _ = sources.name_of(function)
+    auditor = Auditor(run, op="", target=name)
     with recorded(run, None):
-        for each in wanted:
-            with observe.as_if_on(each, invocation.on_gpu):
-                auditor.add(function, [invocation], each)
+        for gpu in wanted:
+            with observe.as_if_on(gpu, on_gpu=invocation.on_gpu):
+                auditor.add(function, [invocation], gpu)
         auditor.finish()
         run.findings = [finding for finding in run.findings if finding.kind == "fp64"]
     run.assert_ok()

@@ -12,12 +12,14 @@ from fkverify.ir import dataflow, ttir
 from fkverify.ir.assembly import Assembly, short_path, users_line
 from fkverify.ir.offsets import narrow_offsets
 
+_LONGEST_REASON = 200  # characters of a compiler's message, which may quote a whole type
+
 
 @dataclass(frozen=True)
 class Fault:
     kind: str  # "fp64" or "tf32"
-    argument: str
-    where: str
+    argument: str  # the float that is to blame, if one is
+    where: str  # file:line, and that line's text
     what: str
     fix: str
 
@@ -25,35 +27,35 @@ class Fault:
 @dataclass
 class Examined:
     kernel: str
-    plain: Assembly
-    widened: Assembly | None = None
+    plain: Assembly  # with its floats typed fp32
+    widened: Assembly | None = None  # with them typed fp64, if that adds fp64 arithmetic
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def _cast_fix(argument: str) -> str:
-    return f"write `{argument} = tl.cast({argument}, tl.float32)` before its first use"
-
-
-def _source(where: str, frames: dataflow.Frames) -> str:
-    texts = [linecache.getline(path, line).strip() for path, line in frames if f"{short_path(path)}:{line}" == where]
-    return f"{where}: {texts[0]}" if texts and texts[0] else where
+def _uncast(argument: str, where: str, what: str) -> Fault:
+    fix = f"write `{argument} = tl.cast({argument}, tl.float32)` before its first use"
+    return Fault(kind="fp64", argument=argument, where=where, what=what, fix=fix)
 
 
 def _located(frames: dataflow.Frames) -> str:
-    return _source(users_line(frames), frames)
+    """The user's file and line among the frames, and that line's text."""
+    where = users_line(frames)
+    texts = [linecache.getline(path, line).strip() for path, line in frames if f"{short_path(path)}:{line}" == where]
+    return f"{where}: {texts[0]}" if texts and texts[0] else where
 
 
 def _compile_error(kernel: Specialised, error: BaseException) -> tuple[str, str]:
     """Where in the kernel, and why. Triton counts lines from the `def`."""
     code, cause = kernel.kernel.fn.__code__, error
     lines = linecache.getlines(code.co_filename)
-    start = next((n for n in range(code.co_firstlineno - 1, len(lines)) if lines[n].lstrip().startswith("def ")), 0)
+    from_first_decorator = range(code.co_firstlineno - 1, len(lines))
+    start = next((index for index in from_first_decorator if lines[index].lstrip().startswith("def ")), 0)
     line = start + getattr(error.node, "lineno", 1) if isinstance(error, CompilationError) else start + 1
     while cause.__cause__:
         cause = cause.__cause__
     why = getattr(cause, "error_message", None) or str(cause)
-    return _located([(code.co_filename, line)]), why.strip().partition("\n")[0][:200]
+    return _located([(code.co_filename, line)]), why.strip().partition("\n")[0][:_LONGEST_REASON]
 
 
 def _culprits(kernel: Specialised, floats: list[str], error: Exception) -> list[Fault]:
@@ -64,11 +66,11 @@ def _culprits(kernel: Specialised, floats: list[str], error: Exception) -> list[
             kernel.retyped({name: "fp64"}).ttir()
         except Exception as own:
             errors[name] = own
-    return [
-        Fault("fp64", name, where, f"stops it compiling ({why})", _cast_fix(name))
-        for name, each in (errors or dict.fromkeys(floats, error)).items()
-        for where, why in [_compile_error(kernel, each)]
-    ]
+    faults = []
+    for name, its_error in (errors or dict.fromkeys(floats, error)).items():
+        where, why = _compile_error(kernel, its_error)
+        faults.append(_uncast(name, where, f"stops it compiling ({why})"))
+    return faults
 
 
 def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[Fault]:
@@ -78,11 +80,9 @@ def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[Fault]:
     with chosen_precisions_made_exact():
         unasked = dataflow.tf32_products(ttir.parse(kernel.fresh_ttir()))
     fix = 'give tl.dot input_precision="ieee", or "tf32" if that is meant'
+    what = "multiplies fp32 operands in TF32, which keeps 10 of their 23 bits"
     lines = dict.fromkeys(map(_located, unasked))
-    return [
-        Fault("tf32", "", where, "multiplies fp32 operands in TF32, which keeps 10 of their 23 bits", fix)
-        for where in lines
-    ]
+    return [Fault(kind="tf32", argument="", where=where, what=what, fix=fix) for where in lines]
 
 
 def _whose_fp64(module: ttir.Module) -> str:
@@ -97,7 +97,7 @@ def launched(kernel: Specialised, floats: list[str]) -> Examined:
     kernel = kernel.retyped(dict.fromkeys(floats, "fp32"))
     compiled = kernel.compile()
     module = ttir.parse(compiled.asm["ttir"])
-    result = Examined(kernel.kernel.__name__, Assembly.of(compiled), faults=_unasked_tf32(kernel, module))
+    result = Examined(kernel=kernel.kernel.__name__, plain=Assembly.of(compiled), faults=_unasked_tf32(kernel, module))
     if lines := dict.fromkeys(map(users_line, narrow_offsets(module))):
         result.notes.append(f"it multiplies offsets in 32 bits, which wrap past 2**31 elements, at {', '.join(lines)}")
     if result.plain.f64_arithmetic:
@@ -118,7 +118,7 @@ def launched(kernel: Specialised, floats: list[str]) -> Examined:
         names = [name for name, kind, _ in wide.runtime_arguments() if kind == "fp64"]
         sites = {name: frames for name, frames in dataflow.widening_sites(wide_module, names).items() if name in floats}
         result.widened = widened
-        result.faults += [Fault("fp64", name, _located(at), "widens it", _cast_fix(name)) for name, at in sites.items()]
+        result.faults += [_uncast(name, _located(frames), "widens it") for name, frames in sites.items()]
         if not sites:
             result.notes.append("typed fp64, its float arguments are combined in fp64 before they meet any data")
     return result
@@ -127,12 +127,13 @@ def launched(kernel: Specialised, floats: list[str]) -> Examined:
 def generated(kernel: Specialised, eager_has_fp64: bool) -> Examined:
     """A kernel that Inductor wrote."""
     compiled = kernel.compile()
-    result = Examined(kernel.kernel.__name__, Assembly.of(compiled))
+    result = Examined(kernel=kernel.kernel.__name__, plain=Assembly.of(compiled))
     frames = dataflow.first_wide_data(ttir.parse(compiled.asm["ttir"]))
     if frames is not None and result.plain.f64_arithmetic:
         if eager_has_fp64:
             result.notes.append("it has fp64, and so has the function in eager mode")
         else:
             fix = "pass the scalar as an fp32 tensor, or compile with dynamic=False"
-            result.faults.append(Fault("fp64", "", _located(frames), "computes in fp64, and eager mode does not", fix))
+            what = "computes in fp64, and eager mode does not"
+            result.faults.append(Fault(kind="fp64", argument="", where=_located(frames), what=what, fix=fix))
     return result

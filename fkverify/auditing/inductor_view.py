@@ -15,23 +15,26 @@ from fkverify.running.dry_run import Invocation
 
 @dataclass
 class _Path:
+    """One way through the function's Python, and what Inductor made of it."""
+
     eager: Eager
-    generated: list[Generated] | None
+    generated: list[Generated] | None  # None if it compiled in no mode
 
     def serves(self, other: Eager) -> bool:
         """Whether the same steps were taken, and every kernel that Inductor copied has the same constants."""
-        copied = {each.name for each in self.generated or ()}
+        copied = {kernel.name for kernel in self.generated or ()}
 
         def steps(seen: Eager) -> set[Any]:
-            named = ((each.kernel.__name__, each) for each in seen.kernels.values())
-            return seen.ops | {(name, each.variant() if name in copied else None) for name, each in named}
+            named = ((launched.kernel.__name__, launched) for launched in seen.kernels.values())
+            return seen.ops | {(name, launched.variant() if name in copied else None) for name, launched in named}
 
         return steps(self.eager) == steps(other)
 
 
 class InductorView:
     def __init__(self, gap: Callable[[str, str, bool], None]) -> None:
-        self._gap, self._paths = gap, list[_Path]()
+        self._gap = gap  # it takes what, why, and whether that blocks a pass
+        self._paths: list[_Path] = []
 
     def kernels(
         self, function: Callable[..., Any], invocations: list[Invocation], eager: Eager
@@ -40,12 +43,13 @@ class InductorView:
         for path in self._paths:
             if path.serves(eager):
                 return path.generated
-        wanted = [(each, each.compile_modes) for each in invocations if each.compile_modes]
+        wanted = [(call, call.compile_modes) for call in invocations if call.compile_modes]
         if self._paths:
-            wanted = [(each, modes[:1]) for each, modes in wanted[:1]]
-        compiled = [found for each, modes in wanted for found in self._in_modes(function, each, modes)]
-        self._paths.append(_Path(eager, [kernel for found in compiled for kernel in found] if compiled else None))
-        return self._paths[-1].generated
+            wanted = [(call, modes[:1]) for call, modes in wanted[:1]]
+        compilations = [kernels for call, modes in wanted for kernels in self._in_modes(function, call, modes)]
+        generated = [kernel for kernels in compilations for kernel in kernels] if compilations else None
+        self._paths.append(_Path(eager=eager, generated=generated))
+        return generated
 
     def _in_modes(
         self, function: Callable[..., Any], invocation: Invocation, modes: tuple[bool, ...]

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tomllib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from fkverify.files.codec import encode
 MOST_TOML_BYTES = 1 << 20
 MOST_JSON_BYTES = 64 << 20
 MOST_NESTING = 32
+# A key with thousands of dots takes the TOML parser quadratic time. They are counted before parsing, and so with the
+# dots of an array's numbers or a quoted key: hence the margin.
+_MOST_DOTS_IN_A_KEY = 8 * MOST_NESTING
 
 
 def _read_text(path: Path, limit: int) -> str:
@@ -38,18 +42,20 @@ def _read_text(path: Path, limit: int) -> str:
 
 
 def _depth(value: Any) -> int:
+    """Level by level, since recursion would overflow on the very files that this is to refuse."""
     depth, level = 0, [value]
-    while level := [
-        item
-        for each in level
-        if isinstance(each, dict | list)
-        for item in (each.values() if isinstance(each, dict) else each)
-    ]:
+    while level := [child for parent in level for child in _children(parent)]:
         depth += 1
     return depth
 
 
-def _parse(path: Path, language: str, parse: Any, limit: int) -> Any:
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
+
+
+def _parse(path: Path, language: str, parse: Callable[[str], Any], limit: int) -> Any:
     too_deep = CannotVerify(f"{path} is nested deeper than the limit of {MOST_NESTING} levels")
     try:
         value = parse(_read_text(path, limit))
@@ -74,8 +80,8 @@ def _lower_keys(value: Any) -> Any:
 
 
 def _load_toml(text: str) -> Any:
-    # A key with thousands of dots takes the parser quadratic time.
-    if any(line.partition("=")[0].partition("#")[0].count(".") > 8 * MOST_NESTING for line in text.split("\n")):
+    keys = (line.partition("=")[0].partition("#")[0] for line in text.split("\n"))
+    if any(key.count(".") > _MOST_DOTS_IN_A_KEY for key in keys):
         raise RecursionError
     return _lower_keys(tomllib.loads(text))
 
@@ -136,4 +142,5 @@ def write_json(path: Path, value: Any) -> None:
             return "[\n" + ",\n".join(f"  {json.dumps(entry, allow_nan=False)}" for entry in item) + "\n ]"
         return json.dumps(item, allow_nan=False)
 
-    write_text(path, "{\n" + ",\n".join(f' "{key}": {lines(item)}' for key, item in encode(value).items()) + "\n}\n")
+    members = (f' "{key}": {lines(item)}' for key, item in encode(value).items())
+    write_text(path, "{\n" + ",\n".join(members) + "\n}\n")

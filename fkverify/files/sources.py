@@ -20,12 +20,14 @@ def _import_file(path: Path) -> ModuleType:
         raise CannotVerify(f"cannot read {path}: there is no such file")
     path = path.resolve()
     source = path.read_bytes()
-    name = f"_fkverify_{hashlib.sha256(os.fsencode(path) + source).hexdigest()[:8]}_{path.stem.replace('.', '_')}"
+    # The name has a hash of the path and the text, so an edited file is imported again and an unchanged one is not.
+    version = hashlib.sha256(os.fsencode(path) + source).hexdigest()[:8]
+    name = f"_fkverify_{version}_{path.stem.replace('.', '_')}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        _search(str(path.parent))  # for the modules beside it
+        _make_importable(str(path.parent))  # for the modules beside it
         try:  # not through the loader, whose bytecode cache misses an edit made within the same second
             exec(compile(source, str(path), "exec", dont_inherit=True), module.__dict__)
         except BaseException:
@@ -34,7 +36,7 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _search(folder: str) -> None:
+def _make_importable(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
 
@@ -44,7 +46,7 @@ def load(source: str) -> Any:
     if not where or not name:
         raise CannotVerify(f"{source!r} must look like package.module:name or path/file.py:name")
     try:
-        _search(os.getcwd())
+        _make_importable(os.getcwd())
         module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except (CannotVerify, KeyboardInterrupt):
         raise
@@ -63,15 +65,18 @@ def _importable_as(module: str, file: str) -> str:
 def global_name(value: object, module: str) -> str:
     """A source for `load`, if the module has the value under some name."""
     names = vars(sys.modules[module]) if module in sys.modules else {}
-    found = [name for name, each in names.items() if each is value]
+    found = [name for name, held in names.items() if held is value]
     return f"{_importable_as(module, names['__file__'])}:{found[0]}" if found and names.get("__file__") else ""
 
 
 def name_of(function: Any) -> tuple[str, str]:
     """A name for reports, and a source that `load` can find it by, which is empty if there is none."""
-    owner = getattr(function, "__self__", None)  # `Function.apply` is known by its class
-    holder = owner if isinstance(owner, type) else function if hasattr(function, "__qualname__") else type(function)
-    qualified = holder.__qualname__ + (f".{function.__name__}" if holder is owner else "")
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type):  # `Function.apply` is known by its class
+        holder, qualified = owner, f"{owner.__qualname__}.{function.__name__}"
+    else:  # and so is a callable object
+        holder = function if hasattr(function, "__qualname__") else type(function)
+        qualified = holder.__qualname__
     module = sys.modules.get(getattr(holder, "__module__", None) or "")
     file = getattr(module, "__file__", None)
     if module is None or file is None:

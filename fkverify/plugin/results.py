@@ -18,21 +18,27 @@ from fkverify.records.runs import Run
 from fkverify.reporting import shortfalls
 from fkverify.reporting.known import Known, covering
 
+_LONGEST_MESSAGE = 2000  # characters; a failed comparison of tensors can print pages
 
-def _last_words(report: pytest.TestReport | pytest.CollectReport) -> str:
+
+def _message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     if isinstance(report.longrepr, tuple):  # a skip
         return report.longrepr[2].removeprefix("Skipped: ")
     crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longrepr)[:2000]
+    return str(crash.message if crash else report.longrepr)[:_LONGEST_MESSAGE]
 
 
 def failure(report: pytest.TestReport) -> Run:
-    return Run(findings=[Finding("test", "", "", None, _last_words(report), target=report.nodeid)])
+    """The test's own failure, as a finding whose target is the test."""
+    finding = Finding(kind="test", op="", output="", case=None, message=_message_of(report), target=report.nodeid)
+    return Run(findings=[finding])
 
 
 def uncollected(report: pytest.CollectReport) -> Run:
-    reason = _last_words(report).strip().rpartition("\n")[2]
-    return Run(complete=False, not_covered=[Gap("", report.nodeid, "its tests", reason, blocking=True)])
+    """A file of tests that could not be imported."""
+    last_line = _message_of(report).strip().rpartition("\n")[2]
+    gap = Gap(op="", target=report.nodeid, what="its tests", reason=last_line, blocking=True)
+    return Run(complete=False, not_covered=[gap])
 
 
 def take_known(run: Run, known: Sequence[Known]) -> list[Run]:
@@ -41,7 +47,7 @@ def take_known(run: Run, known: Sequence[Known]) -> list[Run]:
     if not accepted:
         return []
     if reason := shortfalls.why_too_few(run):
-        run.add_gap(Gap(accepted[0].op, accepted[0].target, "most cases", reason, blocking=True))
+        run.add_gap(Gap(op=accepted[0].op, target=accepted[0].target, what="most cases", reason=reason, blocking=True))
     run.findings = [finding for finding in run.findings if finding not in accepted]
     return [Run(findings=accepted)]
 
@@ -59,7 +65,8 @@ def _why_it_failed(report: pytest.TestReport, made: Sequence[Run], error: BaseEx
     parts = []
     for run in failing:
         if not run.findings and run.complete and not any(gap.blocking for gap in run.not_covered):
-            gap = Gap("", report.nodeid, f"the run of {report.nodeid}", str(run.why_unverified()), blocking=True)
+            what, reason = f"the run of {report.nodeid}", str(run.why_unverified())
+            gap = Gap(op="", target=report.nodeid, what=what, reason=reason, blocking=True)
             parts.append(Run(not_covered=[gap]))
     if not failing or not isinstance(error, AssertionError | CannotVerify | pytest.fail.Exception):
         parts.append(failure(report))
@@ -85,8 +92,9 @@ def of_report(
         if all(run.ok for run in made) and (entry := covering(known, failure(report).findings[0])):
             report.outcome, report.wasxfail = "skipped", entry.reason
     elif report.skipped:
-        reason = getattr(report, "wasxfail", None) or _last_words(report)
-        parts.append(Run(not_covered=[Gap("", report.nodeid.partition("[")[0], "some tests", f"skipped: {reason}")]))
+        reason = getattr(report, "wasxfail", None) or _message_of(report)
+        function = report.nodeid.partition("[")[0]  # one gap for all of its parameters
+        parts.append(Run(not_covered=[Gap(op="", target=function, what="some tests", reason=f"skipped: {reason}")]))
     encoded = [codec.encode(run) for run in parts]
     for run in unexamined:  # our own look does not count
         runs.watch(run)
@@ -101,7 +109,7 @@ def of_session(received: dict[str, list[str]], unreported: list[Run], stopped: b
 
 def unused_limits(run: Run, folder: Path) -> Iterator[str]:
     """No error, since another run may share the file. Only here, with all tests done, can it be known."""
-    keys: dict[str, list[dict[str, str]]] = defaultdict(list)
+    keys: dict[str, list[dict[str, str]]] = defaultdict(list)  # by budget: what its selectors could have selected
     for name, op, target in {(check.budget, check.op, check.target) for check in run.checks}:
         keys[name] += [
             budgets.key_of(row.op, row.target, row.output, row.dtype, row.output_dtype, row.device)

@@ -21,9 +21,9 @@ class Recorder:
     def __init__(self, config: pytest.Config, file: RunFile | None, watcher: Watcher) -> None:
         self.config, self.file, self.watcher = config, file, watcher
         self.run: Run | None = None
-        self.received: dict[str, list[str]] = {}  # by test
+        self.received: dict[str, list[str]] = {}  # by test: its runs, as JSON
         self.uncollected: list[pytest.CollectReport] = []
-        self.finished = 0
+        self.finished = 0  # tests, to tell whether all that were collected ran
         self.errors: list[str] = []
 
     def _so_far(self, stopped: bool) -> Run:
@@ -38,6 +38,7 @@ class Recorder:
             self.uncollected.append(report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # xdist makes up the report of a test whose worker died, and gives it no phase.
         killed_its_worker = report.failed and report.when not in ("setup", "call", "teardown")
         self.finished += report.when == "teardown" or killed_its_worker
         if hasattr(report, "fkverify"):

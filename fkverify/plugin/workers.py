@@ -7,6 +7,7 @@ one case to handle, and no scheduler needs to be asked for anything.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -22,14 +23,17 @@ from _pytest.runner import runtestprotocol
 
 # These hand a test to the next worker even if it killed the last one, until xdist gives up. The others drop it.
 _RETRYING_MODES = ("loadscope", "loadfile", "loadgroup")
+_DRIVER_SECONDS = 30  # a driver in a bad state leaves nvidia-smi hanging
 
 
 def _gpus() -> list[str]:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return [each.strip() for each in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if each.strip()]
+        return [gpu.strip() for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu.strip()]
     try:
         command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.split()
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=_DRIVER_SECONDS, check=True
+        ).stdout.split()
     except (OSError, subprocess.SubprocessError):
         return []
 
@@ -48,6 +52,7 @@ def _join_json_option(config: pytest.Config) -> None:
 
 
 def _note(folder: str, about: str) -> Path:
+    """An empty file, which outlives its worker. About a test, it says "begun"; about a worker, "left on purpose"."""
     return Path(folder, hashlib.sha256(about.encode()).hexdigest())
 
 
@@ -56,6 +61,8 @@ def _gpu_is_lost() -> bool:
 
 
 class Workers:
+    """Registered in the controller and in each worker. `worker` is None in the controller."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.worker: dict[str, Any] | None = getattr(config, "workerinput", None)
         self.notes: tempfile.TemporaryDirectory[str] | None = None  # in which workers say what they are doing
@@ -64,12 +71,12 @@ class Workers:
         _join_json_option(config)
         if self.worker and self.selected and len(gpus := _gpus()) > 1:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus[self.worker["fkverify_slot"] % len(gpus)]
-        self.slots: dict[int, Any] = {}
+        self.slots: dict[int, Any] = {}  # the living workers, by the number that picks their GPU
 
     def pytest_configure_node(self, node: Any) -> None:
         """A worker that replaces another takes its place, and so its GPU."""
         self.notes = self.notes or tempfile.TemporaryDirectory(prefix="fkverify-")
-        slot = min(set(range(len(self.slots) + 1)) - set(self.slots))
+        slot = next(number for number in itertools.count() if number not in self.slots)
         self.slots[slot] = node
         retries = node.config.getoption("dist") in _RETRYING_MODES
         node.workerinput.update(fkverify_notes=self.notes.name, fkverify_slot=slot, fkverify_retries=retries)

@@ -11,21 +11,24 @@ from typing import Any
 from fkverify.records import runs
 from fkverify.records.runs import Run
 
-_unread: dict[Path, Run] = {}
+_unread: dict[Path, Run] = {}  # failing runs, by their file
+_EVENTS = ("open", "subprocess.Popen", "os.system")  # of Python's audit hooks
 
 
-def _notice(event: str, details: tuple[Any, ...]) -> None:
+def _names(path: Path, event: str, arguments: tuple[Any, ...]) -> bool:
+    if event == "open":
+        opened = arguments[0]  # it may be a file descriptor
+        return isinstance(opened, str | bytes | os.PathLike) and Path(os.fsdecode(opened)).resolve() == path
+    command = arguments[1] if event == "subprocess.Popen" else arguments[0]
+    return path.name in str(command)
+
+
+def _notice(event: str, arguments: tuple[Any, ...]) -> None:
     """A file counts as read once it is opened, or is named to another program."""
-    if not _unread or event not in ("open", "subprocess.Popen", "os.system"):
+    if not _unread or event not in _EVENTS:
         return
     for path, run in list(_unread.items()):
-        if event == "open":
-            named = (
-                isinstance(details[0], str | bytes | os.PathLike) and Path(os.fsdecode(details[0])).resolve() == path
-            )
-        else:
-            named = path.name in str(details[1] if event == "subprocess.Popen" else details[0])
-        if named:
+        if _names(path, event, arguments):
             bool(run)  # which is to examine it
             forget(path)
 

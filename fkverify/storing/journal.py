@@ -22,7 +22,7 @@ class Death:
     """The entry of a case that its worker did not outlive."""
 
     message: str
-    variety: str
+    variety: str  # deaths of one variety are one finding: "exit", "hang", "signal 11"
 
 
 class Journal:

@@ -50,14 +50,14 @@ class RunFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()  # a target may change the working directory
         disk.require_writable(self.path)
-        self.is_stream = self.path.exists() and not self.path.is_file()
-        self._lock: IO[str] | None = None
+        self.is_stream = self.path.exists() and not self.path.is_file()  # such as /dev/stdout: written once
+        self._lock: IO[str] | None = None  # held for as long as this run lives
         if self.is_stream:
             return
         self.path = self.path.resolve()
         self._parts = self.path.with_name(f".{self.path.name}.parts")
         self._own = self._parts / f"{secrets.token_hex(8)}.json"
-        with self._turn():
+        with self._sole_writer():
             _require_replaceable(self.path)
             self._forget_ended_runs()
             self._parts.mkdir(exist_ok=True)
@@ -66,8 +66,8 @@ class RunFile:
         self.write(Run(complete=False))
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One writer at a time. The folder is what is locked, because the file is replaced with each write."""
+    def _sole_writer(self) -> Iterator[None]:
+        """The folder is what is locked, because the file is replaced with each write."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             folder = os.open(self.path.parent, os.O_RDONLY)
@@ -87,7 +87,7 @@ class RunFile:
         if self.is_stream:
             run.save(self.path)
             return
-        with self._turn():
+        with self._sole_writer():
             run.save(self._own)
             others = [Run.load(part) for part in sorted(self._parts.glob("*.json")) if part != self._own]
             (runs.merge([run, *others]) if others else run).save(self.path)
@@ -98,5 +98,5 @@ class RunFile:
         fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough: a forked process may have a copy
         self._lock.close()
         self._lock = None
-        with contextlib.suppress(CannotVerify), self._turn():  # what is left, the next run clears
+        with contextlib.suppress(CannotVerify), self._sole_writer():  # what is left, the next run clears
             self._forget_ended_runs()

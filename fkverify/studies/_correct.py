@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Sum = Callable[[Tensor], Tensor]  # over the last dimension
+_LANES = 32  # of a warp
 
 
 def _chain(terms: Tensor) -> Tensor:
@@ -27,6 +28,8 @@ def _chain(terms: Tensor) -> Tensor:
 
 
 class _WithValue(torch.autograd.Function):
+    """The second tensor's value, with the first one's gradients."""
+
     @staticmethod
     def forward(ctx: Any, differentiable: Tensor, value: Tensor) -> Tensor:
         return value.clone()
@@ -38,8 +41,8 @@ class _WithValue(torch.autograd.Function):
 
 def _lanes(terms: Tensor) -> Tensor:
     """A chain in each of 32 interleaved lanes, as a warp would, and then a tree."""
-    padded = F.pad(terms, (0, -terms.shape[-1] % 32))
-    return _chain(padded.unflatten(-1, (padded.shape[-1] // 32, 32)).mT).sum(-1)
+    padded = F.pad(terms, (0, -terms.shape[-1] % _LANES))
+    return _chain(padded.unflatten(-1, (padded.shape[-1] // _LANES, _LANES)).mT).sum(-1)
 
 
 def _tree(terms: Tensor) -> Tensor:
@@ -47,6 +50,7 @@ def _tree(terms: Tensor) -> Tensor:
 
 
 def _product(total: Sum, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T`, summed in the order of `total`."""
     if total is _tree or not len(a):
         return a @ b.T
     value = torch.stack([total(row * b.detach()) for row in a.detach()])
@@ -71,7 +75,8 @@ class Version:
         if not self.other_form:
             return (F.silu(x) * wide_up * down_multiplier).to(gate.dtype)
         plain, factor = x.detach(), wide_up * down_multiplier
-        s, rest = _sigmoid(plain, True), _sigmoid(-plain, True)
+        s, rest = _sigmoid(plain, by_sign=True), _sigmoid(-plain, by_sign=True)
+        # Autograd would differentiate the `where` of the sigmoid. This has silu' = s * (1 + x * (1 - s)) instead.
         with_its_gradients = x * (s * (1 + plain * rest)) * factor.detach() + factor * (s * plain)
         out = _WithValue.apply(with_its_gradients, factor.detach() * (s * plain))
         return out.to(gate.dtype)
@@ -121,7 +126,7 @@ class Version:
 
     def _activations(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
         x = x.to(self.dtype)  # once, so that its gradient is rounded once
-        gate, up = (_product(self.total, x, each.to(self.dtype)) for each in (w_gate, w_up))
+        gate, up = (_product(self.total, x, weight.to(self.dtype)) for weight in (w_gate, w_up))
         return gate * _sigmoid(gate, self.other_form) * up
 
     def gate_up(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
@@ -146,7 +151,7 @@ def versions(op: str) -> dict[str, Callable[..., Any]]:
     # 262144 terms in one chain are past what `strict` admits of a sum of one sign, and no kernel adds them so.
     longest = _tree if op == "cross_entropy" else _chain
     return {
-        "float64, rounded once": getattr(Version(torch.float64, _tree, False), op),
-        "fp32, plain formula": getattr(Version(torch.float32, longest, False), op),
-        "fp32, other formula, 32 lanes": getattr(Version(torch.float32, _lanes, True), op),
+        "float64, rounded once": getattr(Version(torch.float64, total=_tree, other_form=False), op),
+        "fp32, plain formula": getattr(Version(torch.float32, total=longest, other_form=False), op),
+        "fp32, other formula, 32 lanes": getattr(Version(torch.float32, total=_lanes, other_form=True), op),
     }

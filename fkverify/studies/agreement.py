@@ -20,24 +20,24 @@ from fkverify.studies import Show, chosen_ops
 
 
 def compare(op: Op, name: str, dtype: str, show: Show) -> Counter[str]:
+    """Counts cases by their verdicts, and elements by their size in bytes: "all 2", "same 2"."""
     counts, places = Counter[str](), (devices.load("cuda"), devices.load("cpu"))
     target = targets.load(op, name)
-    budget, space = (
-        budgets.load("ours" if target.ours else "strict"),
-        Space(op, target.options, dtype, profiles.load("quick"), 0),
-    )
+    budget = budgets.load("ours" if target.ours else "strict")
+    space = Space(op, target.options, dtype, profiles.load("quick"), seed=0)
     for case in (space.case(choice) for choice in space.choices() if FAR not in choice.values()):
         values, passed, results = materialise(op, case), [], []
         for device in places:
             with device.active():
                 passed.append(not Judge(op, target, budget, device)(case, values).problems)
-                there = {key: each.to(device.torch) for key, each in values.items()}
+                there = {key: tensor.to(device.torch) for key, tensor in values.items()}
                 results.append(execute(op, target, case, there, device, POISONS[0]).results)
-        counts.update(cases=1, agree=passed[0] == passed[1], failing=not passed[0])
-        if passed[0] != passed[1]:
-            show(f"{op.name} {name} {dtype} passes only {'on a GPU' if passed[0] else 'emulated'}: {case.describe()}")
-        for key in results[0].keys() & results[1].keys():
-            real, emulated = results[0][key].cpu(), results[1][key]
+        (gpu_passed, emulation_passed), (of_gpu, of_emulation) = passed, results
+        counts.update(cases=1, agree=gpu_passed == emulation_passed, failing=not gpu_passed)
+        if gpu_passed != emulation_passed:
+            show(f"{op.name} {name} {dtype} passes only {'on a GPU' if gpu_passed else 'emulated'}: {case.describe()}")
+        for output in of_gpu.keys() & of_emulation.keys():
+            real, emulated = of_gpu[output].cpu(), of_emulation[output]
             same = (bits(real) == bits(emulated)) | (real.isnan() & emulated.isnan())
             counts.update({f"all {real.element_size()}": same.numel(), f"same {real.element_size()}": int(same.sum())})
     return counts

@@ -18,7 +18,7 @@ def study(op: str | None, show: Show) -> bool:
                 show(f"{label}: {finding}")
             alarms += len(run.findings) + bool(run.why_unverified())
             used = max(row.budget_used for row in run.rows if row.output_dtype == "fp32")
-            cases = sum(check.cases for check in run.checks)
+            cases = sum(made.cases for made in run.checks)
             lines.append([name, label, str(cases), str(len(run.findings)), text.percent(used)])
     show(text.table(("op", "version", "cases", "findings", "budget used in fp32"), lines, left=2))
     return not alarms

@@ -30,6 +30,7 @@ from fkverify.studies import Show, chosen_ops
 # that no longer fits a cache.
 MOST_GROWTH = 10**1.2
 _UNSEEN_MIB = 16.0  # about what the allocators reuse from earlier work, and so hide from a peak
+_AXES_THAT_GROW = ("rows", "tokens", "columns", "classes", "hidden size")
 Work = Callable[[], object]
 
 
@@ -55,20 +56,17 @@ def cost(work: Work) -> tuple[float, float]:
     return time.process_time() - start, _resident_mib("VmHWM") - held
 
 
-def _case(name: str, axis: str, measure_only: bool, size: int, folder: Path) -> Work:
+def _case(name: str, axis: str, size: int, folder: Path, *, measure_only: bool = False) -> Work:
+    """With `measure_only`, the work is the comparison with the reference, and no kernel runs."""
     op = ops.load(name)
     judge = Judge(op, targets.load(op, None), budgets.load("ours"), devices.load("cpu"))
-    space = Space(op, judge.target.options, "bf16", profiles.load("ci"), 0)
+    space = Space(op, judge.target.options, "bf16", profiles.load("ci"), seed=0)
     case = space.case(space.usual({**op.cases.large[0], axis: size}, Extent.LARGE))
     if not measure_only:
         return partial(judge, case)
     values = materialise(op, case)
-    results = {
-        op.meaning.output_names[0]: targets.load(op, "torch").function(
-            *(values[each] for each in op.meaning.positional)
-        )
-    }
-    return partial(judge.tally, case, values, results)
+    output = targets.load(op, "torch").function(*(values[argument] for argument in op.meaning.positional))
+    return partial(judge.tally, case, values, {op.meaning.output_names[0]: output})
 
 
 def _captured(calls: int, folder: Path) -> Work:
@@ -88,7 +86,7 @@ def _run_files(count: int, folder: Path) -> list[Path]:
     run, paths = _failing_run(), [folder / f"{number}.json" for number in range(count)]
     for path in paths:
         lists = {name: getattr(run, name) for name in ("checks", "rows", "findings", "not_covered")}
-        renamed = {name: [replace(each, target=path.stem) for each in items] for name, items in lists.items()}
+        renamed = {name: [replace(item, target=path.stem) for item in items] for name, items in lists.items()}
         replace(run, **renamed).save(path)  # type: ignore[arg-type]
     return paths
 
@@ -105,13 +103,15 @@ def _reported(count: int, folder: Path) -> Work:
 def jobs(op: str | None) -> Iterator[Job]:
     for name in chosen_ops(op):
         sizes = ops.load(name).cases.large[0]
-        for axis in (each for each in ("rows", "tokens", "columns", "classes", "hidden size") if each in sizes):
-            yield Job(f"an emulated case of {name}", axis, sizes[axis], partial(_case, name, axis, False))
+        for axis in _AXES_THAT_GROW:
+            if axis in sizes:
+                yield Job(f"an emulated case of {name}", axis, usual=sizes[axis], prepare=partial(_case, name, axis))
     if op is None:
-        yield Job("the comparison with swiglu's reference", "rows", 512, partial(_case, "swiglu", "rows", True))
-        yield Job("a check on a capture", "calls", 100, _captured)
-        yield Job("the gate, with a baseline", "run files", 50, _gated)
-        yield Job("an HTML report", "run files", 50, _reported)
+        comparison = partial(_case, "swiglu", "rows", measure_only=True)
+        yield Job("the comparison with swiglu's reference", "rows", usual=512, prepare=comparison)
+        yield Job("a check on a capture", "calls", usual=100, prepare=_captured)
+        yield Job("the gate, with a baseline", "run files", usual=50, prepare=_gated)
+        yield Job("an HTML report", "run files", usual=50, prepare=_reported)
 
 
 def _measured(job: Job, size: int, warm_up: bool) -> tuple[float, float]:
@@ -125,10 +125,8 @@ def _measured(job: Job, size: int, warm_up: bool) -> tuple[float, float]:
 def study(op: str | None, show: Show) -> bool:
     lines, worst = [], 0.0
     for job in jobs(op):
-        (seconds, mib), (more_seconds, more_mib) = (
-            _measured(job, job.usual, True),
-            _measured(job, 10 * job.usual, False),
-        )
+        seconds, mib = _measured(job, job.usual, warm_up=True)
+        more_seconds, more_mib = _measured(job, 10 * job.usual, warm_up=False)
         worst = max(worst, more_seconds / seconds, more_mib / (mib + _UNSEEN_MIB))
         figures = f"{seconds:.2f}", f"{more_seconds:.2f}", f"{mib:.0f}", f"{more_mib:.0f}"
         lines.append([job.name, f"{job.axis}: {job.usual}", *figures])

@@ -21,7 +21,7 @@ from fkverify.records.results import Finding
 from fkverify.records.runs import Run
 from fkverify.studies import Show, chosen_ops
 
-_CE, _CURRENT = "cross_entropy", "0.8.7"
+_CURRENT = "0.8.7"  # the release that pyproject.toml pins, and the last bad one of a fault that is not fixed
 
 
 @dataclass(frozen=True)
@@ -29,71 +29,161 @@ class Fault:
     op: str
     what: str
     last_bad: str
-    fixed: str | None
-    dtype: str  # or "audit"
+    fixed: str | None  # the next release
+    dtype: str  # to check in; or "audit" for a finding of the audit, or "offsets" for its note
     kinds: str  # regular expressions: for the finding's kind and output,
     needs: str  # and for all that its smallest case needs, sizes apart
 
     def matches(self, finding: Finding) -> bool:
-        needs = "; ".join(each for each in finding.needs if not each.startswith("targets"))
+        needs = "; ".join(need for need in finding.needs if not need.startswith("targets"))
         return bool(re.fullmatch(self.kinds, f"{finding.kind} {finding.output}") and re.fullmatch(self.needs, needs))
 
 
 FAULTS = (
-    Fault(_CE, 'reduction="none" gives a sum', "0.4.2", "0.5.0", "fp32", "shape loss", "reduction: none"),
     Fault(
-        _CE,
-        "one upstream gradient for all rows",
-        "0.5.8",
-        "0.5.9",
-        "fp32",
-        "budget d_logits",
-        "reduction: none; d_loss: (normal|with zeros)",
+        op="cross_entropy",
+        what='reduction="none" gives a sum',
+        last_bad="0.4.2",
+        fixed="0.5.0",
+        dtype="fp32",
+        kinds="shape loss",
+        needs="reduction: none",
     ),
     Fault(
-        _CE,
-        "logits that need no gradient are overwritten",
-        "0.6.2",
-        "0.6.3",
-        "fp32",
-        "input-modified logits",
-        "gradients: none",
+        op="cross_entropy",
+        what="one upstream gradient for all rows",
+        last_bad="0.5.8",
+        fixed="0.5.9",
+        dtype="fp32",
+        kinds="budget d_logits",
+        needs="reduction: none; d_loss: (normal|with zeros)",
     ),
     Fault(
-        _CE,
-        "a softcap makes the padding finite",
-        "0.8.3",
-        "0.8.4",
-        "fp32",
-        "budget loss",
-        "(values: zeros; )?softcap: 1.0",
+        op="cross_entropy",
+        what="logits that need no gradient are overwritten",
+        last_bad="0.6.2",
+        fixed="0.6.3",
+        dtype="fp32",
+        kinds="input-modified logits",
+        needs="gradients: none",
     ),
     Fault(
-        _CE, "a confident row's loss is 0", "0.8.5", "0.8.6", "fp32", "budget loss", "values: (very confident|certain)"
+        op="cross_entropy",
+        what="a softcap makes the padding finite",
+        last_bad="0.8.3",
+        fixed="0.8.4",
+        dtype="fp32",
+        kinds="budget loss",
+        needs="(values: zeros; )?softcap: 1.0",
     ),
-    Fault(_CE, "an fp16 mean underflows", "0.8.5", "0.8.6", "fp16", "budget loss", "values: confident"),
     Fault(
-        _CE, "transposed logits get no gradient", _CURRENT, None, "fp32", "layout d_logits", "logits layout: transposed"
+        op="cross_entropy",
+        what="a confident row's loss is 0",
+        last_bad="0.8.5",
+        fixed="0.8.6",
+        dtype="fp32",
+        kinds="budget loss",
+        needs="values: (very confident|certain)",
     ),
     Fault(
-        _CE, "a row that starts with -inf gives NaN", _CURRENT, None, "fp32", "nonfinite loss", "values: masked start"
+        op="cross_entropy",
+        what="an fp16 mean underflows",
+        last_bad="0.8.5",
+        fixed="0.8.6",
+        dtype="fp16",
+        kinds="budget loss",
+        needs="values: confident",
     ),
-    Fault(_CE, "a large offset loses the loss", _CURRENT, None, "fp32", "budget loss", "values: (far|huge) offset"),
-    Fault(_CE, "logits that autograd needs are overwritten", _CURRENT, None, "fp32", "input-modified logits", ""),
-    Fault("swiglu", "swiglu(h, h) has the wrong gradient", _CURRENT, None, "fp16", "budget d_(gate|up)", "up: is gate"),
     Fault(
-        "swiglu",
-        "fp16 overflows before the multiplier",
-        _CURRENT,
-        None,
-        "fp16",
-        "nonfinite out",
-        "values: large; down_multiplier: 0.01",
+        op="cross_entropy",
+        what="transposed logits get no gradient",
+        last_bad=_CURRENT,
+        fixed=None,
+        dtype="fp32",
+        kinds="layout d_logits",
+        needs="logits layout: transposed",
     ),
-    Fault("swiglu", "a smaller `up` is read past its end", _CURRENT, None, "fp16", "out-of-bounds out", "up: one row"),
-    Fault("swiglu", "a row past element 2**31", "0.3.0", "0.3.1", "offsets", "", ""),
-    Fault("swiglu", "a multiplier typed fp64", "0.8.1", "0.8.2", "audit", "fp64 .*", ""),
-    Fault("moe", "an expert past element 2**31", "0.8.0", "0.8.1", "bf16", "out-of-bounds out", ".*all on the last.*"),
+    Fault(
+        op="cross_entropy",
+        what="a row that starts with -inf gives NaN",
+        last_bad=_CURRENT,
+        fixed=None,
+        dtype="fp32",
+        kinds="nonfinite loss",
+        needs="values: masked start",
+    ),
+    Fault(
+        op="cross_entropy",
+        what="a large offset loses the loss",
+        last_bad=_CURRENT,
+        fixed=None,
+        dtype="fp32",
+        kinds="budget loss",
+        needs="values: (far|huge) offset",
+    ),
+    Fault(
+        op="cross_entropy",
+        what="logits that autograd needs are overwritten",
+        last_bad=_CURRENT,
+        fixed=None,
+        dtype="fp32",
+        kinds="input-modified logits",
+        needs="",
+    ),
+    Fault(
+        op="swiglu",
+        what="swiglu(h, h) has the wrong gradient",
+        last_bad=_CURRENT,
+        fixed=None,
+        dtype="fp16",
+        kinds="budget d_(gate|up)",
+        needs="up: is gate",
+    ),
+    Fault(
+        op="swiglu",
+        what="fp16 overflows before the multiplier",
+        last_bad=_CURRENT,
+        fixed=None,
+        dtype="fp16",
+        kinds="nonfinite out",
+        needs="values: large; down_multiplier: 0.01",
+    ),
+    Fault(
+        op="swiglu",
+        what="a smaller `up` is read past its end",
+        last_bad=_CURRENT,
+        fixed=None,
+        dtype="fp16",
+        kinds="out-of-bounds out",
+        needs="up: one row",
+    ),
+    Fault(
+        op="swiglu",
+        what="a row past element 2**31",
+        last_bad="0.3.0",
+        fixed="0.3.1",
+        dtype="offsets",
+        kinds="",
+        needs="",
+    ),
+    Fault(
+        op="swiglu",
+        what="a multiplier typed fp64",
+        last_bad="0.8.1",
+        fixed="0.8.2",
+        dtype="audit",
+        kinds="fp64 .*",
+        needs="",
+    ),
+    Fault(
+        op="moe",
+        what="an expert past element 2**31",
+        last_bad="0.8.0",
+        fixed="0.8.1",
+        dtype="bf16",
+        kinds="out-of-bounds out",
+        needs=".*all on the last.*",
+    ),
 )
 
 
@@ -110,14 +200,12 @@ def _installed(version: str, home: Path) -> Path:
 @cache
 def _run(op: str, version: str, dtype: str, home: Path) -> Run:
     file = home / f"{op}-{version}-{dtype}.json"
-    how = (
-        ["audit", op, "liger", "--arch", "sm_103"]
-        if dtype in ("audit", "offsets")
-        else ["check", op, "liger", "--dtype", dtype, "--device", "cpu"]
-    )
-    path = os.pathsep.join(
-        [str(_installed(version, home)), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-    )
+    if dtype in ("audit", "offsets"):
+        how = ["audit", op, "liger", "--arch", "sm_103"]
+    else:
+        how = ["check", op, "liger", "--dtype", dtype, "--device", "cpu"]
+    release, fkverify = _installed(version, home), Path(__file__).parents[2]
+    path = os.pathsep.join([str(release), str(fkverify), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
         [sys.executable, "-m", "fkverify", *how, "--json", str(file)],
         capture_output=True,
@@ -141,7 +229,7 @@ def found(fault: Fault, version: str, home: Path) -> bool:
 def study(op: str | None, show: Show) -> bool:
     lines, holds = [], True
     with tempfile.TemporaryDirectory() as folder:
-        for fault in (each for each in FAULTS if each.op in chosen_ops(op)):
+        for fault in (listed for listed in FAULTS if listed.op in chosen_ops(op)):
             before = found(fault, fault.last_bad, Path(folder))
             after = fault.fixed is not None and found(fault, fault.fixed, Path(folder))
             holds &= before and not after

@@ -20,6 +20,7 @@ from fkverify.records import text
 from fkverify.studies import Show
 
 _TOKENS = 4096
+_BYTES = 2  # of a bf16 element
 _MARKER = "spin_kernel"  # of `unlisted.spin`, which parts the stages in the profile
 
 
@@ -45,8 +46,10 @@ def counted(experts: int, top_k: int, hidden: int, inner: int) -> tuple[int, int
     """Bytes if each step moves each tensor once. Unfused, the gathered input, both projections and silu(gate) are
     written and read again."""
     pairs = _TOKENS * top_k
-    fused = 2 * (_TOKENS * hidden + 2 * experts * inner * hidden + pairs * inner)
-    return fused, fused + 2 * 2 * pairs * (hidden + 3 * inner)
+    x, both_weights, activations = _TOKENS * hidden, 2 * experts * inner * hidden, pairs * inner
+    fused = _BYTES * (x + both_weights + activations)
+    intermediates = pairs * (hidden + 3 * inner)
+    return fused, fused + 2 * _BYTES * intermediates
 
 
 def study(show: Show) -> bool:

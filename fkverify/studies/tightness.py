@@ -20,7 +20,7 @@ from fkverify.records.runs import Run
 from fkverify.running import devices
 from fkverify.studies import Show
 
-MOST = 2.0
+MOST = 2.0  # a limit that is over twice the worst error would let that error double unseen
 _SEEDS, _DEVIATIONS = 12, 4  # a bias cannot be held below what chance gives its sample
 
 
@@ -39,11 +39,15 @@ def _samples(op_name: str, target_name: str, dtype: str) -> list[list[Row]]:
 
 
 def _worst_bias(row: Row) -> float:
+    """The row's own, or what other seeds may give. CuTe DSL cannot be run again without its GPU."""
     if row.target in ops.load(row.op).catalogue.cute:
         return abs(row.bias or 0)
-    samples = (each for each in _samples(row.op, row.target, row.dtype) if each[0].output == row.output)
-    biases = [[each.bias or 0 for each in sample] for sample in samples]
-    return max(abs(row.bias or 0), *(abs(mean(each)) + _DEVIATIONS * pstdev(each) for each in biases))
+    worst = abs(row.bias or 0)
+    for over_seeds in _samples(row.op, row.target, row.dtype):
+        if over_seeds[0].output == row.output:
+            biases = [seeded.bias or 0 for seeded in over_seeds]
+            worst = max(worst, abs(mean(biases)) + _DEVIATIONS * pstdev(biases))
+    return worst
 
 
 def _ratios(limit: budgets.Limit, rows: list[Row]) -> list[float | None]:
@@ -69,7 +73,7 @@ def study(file: str | None, show: Show) -> bool:
     lines, loosest = [], 0.0
     for (op, wide, limit), rows in groups.items():
         ratios = _ratios(limit, rows)
-        loosest = max(loosest, *(each or 0 for each in ratios))
+        loosest = max(loosest, *(ratio or 0 for ratio in ratios))
         outputs = ", ".join(dict.fromkeys(row.output for row in rows))
         lines.append([op, outputs, "fp32" if wide else "16-bit", limit.arithmetic, *map(text.number, ratios)])
     show(text.table(("op", "outputs", "in", "scale", "each element", "RMS", "bias"), lines, left=4))

@@ -28,8 +28,10 @@ from fkverify.supervising import worker
 from fkverify.supervising.worker import Calling, Ended, Job, Noted, Progressed
 
 DEFAULT_TIMEOUT = 300.0  # seconds a case; docs/checking.md has the slowest honest one
-# Once a case has hung, the run has failed, and another gets only so many times the slowest case that ended, or this.
+# Once a case has hung the run has failed, and shrinking it would wait out the timeout again and again. So later cases
+# get ten times the slowest one that ended, and at least the seconds in which a kernel compiles.
 _TIMES_THE_SLOWEST, _SHORTEST_RETRY = 10, 20.0
+_TIMEOUTS_BETWEEN_CASES = 3  # for imports, references and an audit's compiles, which cost more than a case
 _LONGEST_WAIT = 1e6  # seconds; `poll` takes no more than 2**31 ms
 _PRELOADED = ("torch", "triton", "hypothesis")  # seconds of imports, which no forked worker then repeats
 _GRACE = 5.0  # seconds for a worker that is told to stop to send what it has
@@ -41,11 +43,13 @@ def _start_method() -> str:
 
 
 def _death(exit_code: int) -> Death:
+    """multiprocessing gives a signal's number as a negative exit code."""
     if exit_code >= 0:
-        return Death(f"it ended its process, with exit code {exit_code}", "exit")
+        return Death(f"it ended its process, with exit code {exit_code}", variety="exit")
     number = -exit_code
     hint = ", as when memory runs out" if number == signal.SIGKILL else ""
-    return Death(f"its process was killed by signal {number} ({signal.strsignal(number)}){hint}", f"signal {number}")
+    message = f"its process was killed by signal {number} ({signal.strsignal(number)}){hint}"
+    return Death(message, variety=f"signal {number}")
 
 
 @contextlib.contextmanager
@@ -62,19 +66,19 @@ class _Supervisor:
     def __init__(self, job: Job, run: Run, checkpoint: Callable[[], None], timeout: float, progress: Progress) -> None:
         self._job, self._run, self._checkpoint, self._progress = job, run, checkpoint, progress
         self._timeout, self._slowest = timeout, 0.0
-        self._patience = max(3 * timeout, DEFAULT_TIMEOUT)  # between cases: imports, references, an audit's compiles
-        self._entries: dict[Key, object] = {}
+        self._timeout_between_cases = max(_TIMEOUTS_BETWEEN_CASES * timeout, DEFAULT_TIMEOUT)
+        self._entries: dict[Key, object] = {}  # the journal, which each new worker is given
         self._context = multiprocessing.get_context(_start_method())
-        self._calling: Key | None = None
+        self._calling: Key | None = None  # the case that the target is in now
         self._since = time.monotonic()  # the last message
 
     def _take(self, snapshot: Run, final: bool = False) -> None:
         """A new worker starts from nothing, so its first snapshots hold less than is known."""
 
-        def reach(run: Run) -> tuple[int, int]:
+        def extent(run: Run) -> tuple[int, int]:
             return sum(row.cases for row in run.rows), len(run.findings)
 
-        if final or reach(snapshot) >= reach(self._run):
+        if final or extent(snapshot) >= extent(self._run):
             for field in dataclasses.fields(Run):
                 setattr(self._run, field.name, getattr(snapshot, field.name))
             self._run.complete = False
@@ -86,7 +90,8 @@ class _Supervisor:
             case Noted(key, value):
                 self._entries[key] = value
             case Calling(key):
-                self._slowest = max(self._slowest, now - self._since) if key is None else self._slowest
+                if key is None:  # the target has returned
+                    self._slowest = max(self._slowest, now - self._since)
                 self._calling = key
             case Progressed(what, done, total):
                 self._progress(what, done, total)
@@ -98,13 +103,14 @@ class _Supervisor:
     def _watch(self, process: BaseProcess, connection: Connection) -> Ended | Death:
         self._calling, self._since = None, time.monotonic()
         while True:
-            allowed = self._patience if self._calling is None else self._timeout
+            allowed = self._timeout_between_cases if self._calling is None else self._timeout
             ready = multiprocessing.connection.wait([connection, process.sentinel], allowed)
             if not ready:
                 self._timeout = min(self._timeout, max(_SHORTEST_RETRY, _TIMES_THE_SLOWEST * self._slowest))
-                return Death(f"it did not return within {allowed:g} s; if it is only slow, raise --timeout", "hang")
+                message = f"it did not return within {allowed:g} s; if it is only slow, raise --timeout"
+                return Death(message, variety="hang")
             if connection in ready:
-                with contextlib.suppress(EOFError, OSError):
+                with contextlib.suppress(EOFError, OSError):  # a dead worker's pipe is ready too
                     if ended := self._receive(connection):
                         return ended
                     continue
@@ -122,9 +128,9 @@ class _Supervisor:
         connection, theirs = self._context.Pipe(duplex=False)
         process = self._context.Process(target=worker.work, args=(self._job, theirs, self._entries))  # type: ignore[attr-defined]
         # A spawned worker must not run the caller's script again. Python warns of any fork beside another thread.
-        blank = mock.patch.dict(sys.modules, {"__main__": types.ModuleType("__main__")})
-        script = blank if self._context.get_start_method() == "spawn" else contextlib.nullcontext()
-        with script, warnings.catch_warnings(action="ignore", category=DeprecationWarning), theirs:
+        no_script = mock.patch.dict(sys.modules, {"__main__": types.ModuleType("__main__")})
+        hide_script = no_script if self._context.get_start_method() == "spawn" else contextlib.nullcontext()
+        with hide_script, warnings.catch_warnings(action="ignore", category=DeprecationWarning), theirs:
             process.start()
         try:
             return self._watch(process, connection)
@@ -137,6 +143,7 @@ class _Supervisor:
             connection.close()
 
     def finish(self) -> None:
+        """Starts one worker after another, until one ends with a run or an error."""
         for module in _PRELOADED:
             importlib.import_module(module)
         while True:
@@ -156,4 +163,4 @@ def supervise(job: Job, run: Run, json: PathLike | None, timeout: float, progres
     with _sigterm_as_interrupt(), recorded(run, json) as checkpoint:
         if not timeout > 0:
             raise CannotVerify(f"--timeout must be a number of seconds above 0, not {timeout}")
-        _Supervisor(job, run, checkpoint, min(timeout, _LONGEST_WAIT), progress).finish()
+        _Supervisor(job, run, checkpoint=checkpoint, timeout=min(timeout, _LONGEST_WAIT), progress=progress).finish()

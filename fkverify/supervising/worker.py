@@ -22,17 +22,21 @@ from fkverify.storing import context, journal
 from fkverify.storing.journal import Key
 
 Job = Callable[..., Run]  # it takes `progress=`
-_SNAPSHOT_SECONDS = 5
+_SNAPSHOT_SECONDS = 5  # half the time between the run file's checkpoints, so that each has something new
 
 
 @dataclass
 class Noted:
+    """An entry for the journal."""
+
     key: Key
     value: object
 
 
 @dataclass
 class Calling:
+    """Which case a death or a hang from now on belongs to."""
+
     key: Key | None  # None once the target has returned
 
 
@@ -54,7 +58,8 @@ class Ended:
 class _SupervisedJournal(journal.Journal):
     def __init__(self, connection: Connection, entries: dict[Key, object]) -> None:
         self._connection, self._entries = connection, entries
-        self._findings_sent, self._sent_at = list[str](), -math.inf
+        self._findings_sent: list[str] = []
+        self._sent_at = -math.inf
 
     def recall(self, key: Key) -> Any:
         return self._entries.get(key)
