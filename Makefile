@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
+TESTS ?= properties tests
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup
 
@@ -10,7 +11,7 @@ accuracy: $(VENV)/installed
 	$(PYTEST) -m accuracy
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) $(TESTS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -24,7 +25,7 @@ compat:
 
 .PHONY: compat-one
 compat-one: $(VENV)/installed
-	$(PYTEST) --fk-profile quick properties $(wildcard tests/test_emulation*.py) tests/test_audit.py tests/test_fallbacks.py
+	$(PYTEST) --fk-profile quick properties tests/emulation tests/auditing tests/running
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Every property of every kernel of ours, forward and backward. `fkverify.judge` states the properties."""
+"""Every property of every kernel of ours, forward and backward. `checking/judge.py` states the properties."""
 
 import pytest
 

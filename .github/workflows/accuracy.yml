@@ -29,6 +29,19 @@ jobs:
           name: emulated
           path: fkverify-results
 
+  # The linter, the type checker and the verifier's own tests. The runner has chromium and jq.
+  tests:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: GOBIN="$PWD/.venv-tools/bin" go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+      - run: TESTS=tests .ci/run
+
   # Set the repository variable GPU_RUNNER to a runner's label, and GPU_BASELINE to a run file made on its kind of GPU.
   gpu:
     if: vars.GPU_RUNNER != '' && !github.event.pull_request.head.repo.fork
