@@ -29,11 +29,6 @@ def _fp32(scalars: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _loss_options(weights: tl.tensor, cap: tl.tuple, smoothing: tl.tuple) -> LossOptions:
-    return LossOptions(weights, None if cap is None else Cap(*_fp32(cap)), Smoothing(*_fp32(smoothing)))
-
-
-@triton.jit
 def _in_state(state: tl.tensor, rows: tl.tensor, plane: tl.tensor, row: tl.tensor) -> tl.tensor:
     return state + HEADER + plane * rows.to(tl.int64) + row
 
@@ -100,7 +95,7 @@ def scan_kernel(
     row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     target, counted, readable, _ = _target_of(targets, None, row, row < rows, classes, ignore_index)
     if counted:
-        options = _loss_options(weights, cap, smoothing)
+        options = LossOptions(weights, None if cap is None else Cap(*_fp32(cap)), Smoothing(*_fp32(smoothing)))
         target_logit = tl.load(logits + row * row_stride + target.to(tl.int64) * step, readable, other=0.0)
         target_z = formulas.capped(target_logit, options.cap)[0]
         source = Row(logits, row * row_stride, step, classes)
@@ -241,7 +236,7 @@ def gradient_kernel(
     if written_for is not None:  # noqa: SIM102 (the first test is made when compiling)
         if _bits(tl.load(d_loss + row * d_loss_step)) == _bits(tl.load(written_for)):
             return
-    options = _loss_options(weights, cap, smoothing)
+    options = LossOptions(weights, None if cap is None else Cap(*_fp32(cap)), Smoothing(*_fp32(smoothing)))
     target, counted, _, _ = _target_of(targets, None, row, row < rows, classes, ignore_index)
     record = Record(*[tl.load(_in_state(state, rows, RECORD + field, row)) for field in (0, 1, 2, 3, 4, 5, 6, 7)])
     upstreams = _upstreams(d_loss, d_loss_step, row, state)
@@ -328,7 +323,7 @@ def fused_kernel(
     row, part = (tl.program_id(0) // count).to(tl.int64), tl.program_id(0) % count
     if PREFETCH:
         _triton_row.prefetch(logits + row * row_stride, classes, part, count, TILING)
-    options = _loss_options(weights, cap, smoothing)
+    options = LossOptions(weights, None if cap is None else Cap(*_fp32(cap)), Smoothing(*_fp32(smoothing)))
     target, counted, readable, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
     source, out = Row(logits, row * row_stride, step, classes), Row(d_logits, row * out_row_stride, out_step, classes)
     target_logit = tl.load(logits + row * row_stride + target.to(tl.int64) * step, readable, other=0.0)

@@ -28,6 +28,8 @@ class Row(NamedTuple):
 
 
 class LossOptions(NamedTuple):
+    """Each kernel makes its own, as in Triton 3.6 a function cannot return None within a tuple."""
+
     weights: tl.tensor  # of the classes, or None
     cap: Cap | None
     smoothing: Smoothing
@@ -113,7 +115,8 @@ def scan(
                 tiles += (
                     _read(pointers, body.head + index, index < body.length, target, base, options, TILING.smooth),
                 )
-            lanes = formulas.absorb(lanes, tiles, TILING.smooth, FINE)
+            named = [ScanTile(*tile) for tile in tiles]  # Triton 3.6 drops the names of a tuple that it appends
+            lanes = formulas.absorb(lanes, named, TILING.smooth, FINE)
         if (part == 0) & (body.length < row.classes):
             column = _edge_columns(thread, body)
             edge_pointers = row.matrix + row.offset + column.to(tl.int64) * row.step

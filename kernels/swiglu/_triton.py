@@ -56,12 +56,6 @@ def sigmoid_parts(x: tl.tensor) -> tl.tuple:
     return tl.where(negative, mantissa * r, r), tl.where(negative, exponent, 0), slope
 
 
-class _Matrix(NamedTuple):
-    start: tl.tensor
-    row_stride: tl.tensor
-    column_stride: tl.tensor
-
-
 class _Tile(NamedTuple):
     row: tl.tensor
     column: tl.tensor
@@ -69,8 +63,9 @@ class _Tile(NamedTuple):
 
 
 @triton.jit
-def _pointers(matrix: _Matrix, tile: _Tile) -> tl.tensor:
-    return matrix.start + tile.row * matrix.row_stride + tile.column * matrix.column_stride
+def _pointers(matrix: tl.tuple, tile: _Tile) -> tl.tensor:
+    start, row_stride, column_stride = matrix  # no named tuple: Triton 3.6 drops the names of one that it appends
+    return start + tile.row * row_stride + tile.column * column_stride
 
 
 @triton.jit
@@ -117,7 +112,7 @@ def _swiglu(
     """`strides` has each tensor's row stride and column stride in turn. `across` counts the tiles of a row."""
     matrices: tl.tuple = ()
     for at in tl.static_range(len(tensors)):
-        matrices += (_Matrix(tensors[at], strides[2 * at], strides[2 * at + 1]),)
+        matrices += ((tensors[at], strides[2 * at], strides[2 * at + 1]),)
     # torch.compile may type a float argument as fp64, which would widen all that it touches.
     scalars = Scalars(tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32), exponent)
     tile_row, tile_column = 0, tl.program_id(0)

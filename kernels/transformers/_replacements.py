@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.integrations.moe import _default_apply_gate
 
 from fkverify.kernels.cross_entropy import cross_entropy
 from fkverify.kernels.moe import moe
@@ -33,7 +34,7 @@ def why_not_experts(module: Any) -> str | None:
         return "its experts have biases"
     if getattr(module, "has_post_expert_norm", False):
         return "its experts end in a norm"
-    if not module.is_concatenated or module._apply_gate.__name__ != "_default_apply_gate":
+    if not module.is_concatenated or type(module)._apply_gate is not _default_apply_gate:
         return "its experts have a gate of their own"
     if module.gate_up_proj.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weights are {module.gate_up_proj.dtype}"
