@@ -30,7 +30,7 @@ def emulate(arch: str | None = None) -> Iterator[None]:
         raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
     gpu = architecture.load(arch) if arch else architecture.DEFAULT
     run = partial(launcher.run, order=np.random.default_rng(0), gpu=gpu)
-    with intercept(run, gpu.target), architecture.where_missing(gpu), tensors.on_a_gpu():
+    with intercept(run, gpu.target, warmups=True), architecture.where_missing(gpu), tensors.on_a_gpu():
         _probe_once()
         yield
 

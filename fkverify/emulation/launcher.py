@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from fkverify.emulation import mode as modes
+from fkverify.emulation.admission import Admission
 from fkverify.emulation.machine import Machine
 from fkverify.emulation.memory import Memory
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, LaunchRefused, OutOfBounds, one_line
 from fkverify.hooks import architecture
+from fkverify.hooks.architecture import Architecture
 from fkverify.hooks.launches import Launch, Specialised
+from fkverify.hooks.resources import Compiled
+from fkverify.ir import ttir
 from fkverify.records.architectures import HardwareModel
 
 _machines: dict[tuple[Any, ...], Machine] = {}  # by mode, GPU and kernel
-_faults: list[list[Exception]] = []  # of each open `unswallowed` block
+_admissions: dict[tuple[Any, ...], Admission] = {}  # by GPU and kernel
+_faults: list[list[Exception]] = []  # of each open `noting_faults` block
+_observers: list[Callable[[Specialised, Memory], None]] = []
 launches = 0  # in this process
 
 
@@ -47,19 +54,37 @@ def _machine_arguments(kernel: Specialised, memory: Memory) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
+def observed(observe: Callable[[Specialised, Memory], None]) -> Iterator[None]:
+    """Calls `observe` just before each kernel runs."""
+    _observers.append(observe)
+    try:
+        yield
+    finally:
+        _observers.pop()
+
+
+@contextlib.contextmanager
+def noting_faults() -> Iterator[list[Exception]]:
+    """Each error that a running kernel raised in this block, and not in one inside it."""
+    _faults.append(faults := list[Exception]())
+    try:
+        yield faults
+    finally:
+        _faults.pop()
+
+
+@contextlib.contextmanager
 def unswallowed() -> Iterator[None]:
     """Raises the block's first fault at its end, even if the code inside caught it or raised something else.
 
     A GPU raises nothing for a stray access, so a fallback behind `except` would never run there.
     """
-    _faults.append(faults := list[Exception]())
-    try:
-        yield
-    except Exception:
-        if not faults:
-            raise
-    finally:
-        _faults.pop()
+    with noting_faults() as faults:
+        try:
+            yield
+        except Exception:
+            if not faults:
+                raise
     if faults:
         raise faults[0]
 
@@ -89,21 +114,30 @@ def _grid(launch: Launch, kernel: Specialised, hardware: HardwareModel) -> tuple
     return x, y, z
 
 
-def run(launch: Launch, order: np.random.Generator, gpu: architecture.Architecture = architecture.DEFAULT) -> None:
-    """`order` shuffles the programs of a kernel that uses atomics."""
-    global launches
-    launches += 1
-    if gpu.hardware is None:
-        raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
-    kernel, name = launch.specialise(gpu.target), launch.kernel.__name__
-    mode = modes.current()
-    key = mode.name, gpu.name, kernel.key()
-    if key not in _machines:
+def _prepared(kernel: Specialised, gpu: Architecture, hardware: HardwareModel) -> tuple[Machine, Admission]:
+    mode, name, code = modes.current(), kernel.kernel.__name__, (gpu.name, kernel.key())
+    if (mode.name, code) not in _machines:
         text = kernel.ttir()  # an error in the kernel's source is the kernel's
         with _emulating(name):
-            _machines[key] = mode.machine(text, gpu.hardware, kernel.options.enable_fp_fusion)
-    machine, memory = _machines[key], mode.memory()
-    grid = _grid(launch, kernel, gpu.hardware)
+            machine, module = mode.machine(text, hardware, kernel.options.enable_fp_fusion), ttir.parse(text)
+        if code not in _admissions:
+            _admissions[code] = Admission(kernel, module, gpu)
+        _machines[mode.name, code] = machine
+    return _machines[mode.name, code], _admissions[code]
+
+
+def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architecture.DEFAULT) -> Compiled:
+    """`order` shuffles the programs of a kernel that uses atomics."""
+    global launches
+    if gpu.hardware is None:
+        raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
+    kernel, name, mode = launch.specialise(gpu.target), launch.kernel.__name__, modes.current()
+    if launch.warmup:
+        return Compiled(launch, kernel)
+    launches += 1
+    machine, admission = _prepared(kernel, gpu, gpu.hardware)
+    grid, memory = _grid(launch, kernel, gpu.hardware), mode.memory()
+    admission.require(kernel, programs=math.prod(grid))
 
     with _emulating(name):
         values = list(_machine_arguments(kernel, memory))
@@ -112,4 +146,7 @@ def run(launch: Launch, order: np.random.Generator, gpu: architecture.Architectu
             raise EmulationUnsupported(f"emulation cannot pass the arguments of {name}")
         with np.errstate(all="ignore"):
             arguments = [mode.scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
+        for observe in _observers:
+            observe(kernel, memory)
         machine.launch(grid, arguments, memory, order)
+    return Compiled(launch, kernel)

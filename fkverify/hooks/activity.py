@@ -19,8 +19,12 @@ _NO_LIMIT = 1 << 20
 @dataclass
 class Activity:
     launches: int = 0
-    # By autotuned kernel: for each of its configurations, whether it has given a result.
+    # By autotuned kernel: for each of its configurations, whether it has given a result or the GPU refuses it.
     configurations: dict[str, list[bool]] = field(default_factory=dict)
+
+    @property
+    def most_configurations(self) -> int:
+        return max(map(len, self.configurations.values()), default=1)
 
     def add(self, other: Activity) -> None:
         self.launches += other.launches

@@ -23,7 +23,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
 from fkverify.errors import CannotVerify
-from fkverify.hooks import architecture, names, tensors
+from fkverify.hooks import architecture, autotuning, descriptors, names, tensors
 
 HOPPER = architecture.ARCHITECTURES["sm_90"].target
 _REAL_RUN = jit.JITFunction.run
@@ -57,7 +57,7 @@ def _surroundings(kernel: Any, constants: dict[tuple[int, ...], Any]) -> tuple[A
     return (*files, triton.knobs.language.fp32_default, triton.knobs.compilation.disable_line_info)
 
 
-class _Source(ASTSource):
+class Source(ASTSource):
     def hash(self) -> str:
         with FRONT_END:
             identity = super().hash(), _surroundings(self.fn, self.constants)
@@ -98,6 +98,7 @@ class Launch:
     grid: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    warmup: bool = False  # it is to be compiled, and not to run
 
     def specialise(self, target: GPUTarget = HOPPER) -> Specialised:
         """Types the arguments as Triton's own launcher would for this target."""
@@ -132,7 +133,7 @@ class Specialised:
 
     def ttir(self) -> str:
         """Triton's first intermediate form: typed and inlined, with no layouts yet. Kept in Triton's own cache."""
-        identity = repr((triton.__version__, self.target, self.key()))
+        identity = repr((triton.__version__, self.target, self.key(), descriptors.MISALIGNED_BASE))
         cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
         if stored := cache.get_file("emulated.ttir"):
             return Path(stored).read_text()
@@ -145,9 +146,9 @@ class Specialised:
         ir.load_dialects(context)
         backend.load_dialects(context)
         builders = backend.get_codegen_implementation(self.options), backend.get_module_map()
-        module = _Source(self.kernel, self.signature, self.constants).make_ir(
-            self.target, self.options, *builders, context
-        )
+        source = Source(self.kernel, self.signature, self.constants)
+        with FRONT_END, descriptors.asserted(self.target):
+            module = source.make_ir(self.target, self.options, *builders, context)
         # For compute capability 8.0 this stage also turns tensor descriptors into plain pointers.
         capability = [80] if self.target.backend == "cuda" else []
         return str(backend.make_ttir(module, {}, self.options, *capability))
@@ -177,7 +178,7 @@ class Specialised:
 
     def compile(self, as_launched: bool = False) -> Any:
         """With `as_launched`, the result is cached where Triton's own launch will look for it."""
-        source = (ASTSource if as_launched else _Source)(self.kernel, self.signature, self.constants, self.hints)
+        source = (ASTSource if as_launched else Source)(self.kernel, self.signature, self.constants, self.hints)
         return triton.compile(source, target=self.target, options=self.options.__dict__)
 
     def prepare_launch(self) -> None:
@@ -243,11 +244,13 @@ def _active_driver(driver: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def intercept(handle: Callable[[Launch], None], target: GPUTarget = HOPPER, everything: bool = False) -> Iterator[None]:
+def intercept(
+    handle: Callable[[Launch], Any], target: GPUTarget = HOPPER, everything: bool = False, warmups: bool = False
+) -> Iterator[None]:
     """Hands each launch on CPU tensors to `handle`. Launches on GPU tensors run as usual.
 
-    An autotuned kernel is launched with its first configuration. With `everything` it is launched once with each, and
-    launches on GPU tensors go to `handle` too.
+    An autotuned kernel is launched with the configuration that `autotuning` chooses. With `everything` it is launched
+    once with each, and launches on GPU tensors go to `handle` too. With `warmups`, so do calls of `kernel.warmup`.
     """
     _probe()
 
@@ -257,23 +260,13 @@ def intercept(handle: Callable[[Launch], None], target: GPUTarget = HOPPER, ever
                 return _REAL_RUN(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
-        if not warmup:
-            handle(Launch(kernel, grid, args, kwargs))
-        return None
+        return handle(Launch(kernel, grid, args, kwargs, warmup)) if warmups or not warmup else None
 
     def run_tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if _on_gpu(args, kwargs) and not everything:
             with _active_driver(None):
                 return _REAL_TUNED_RUN(tuner, *args, **kwargs)
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-        for config in configs if everything else configs[:1]:
-            tuner.best_config = config
-            if config.pre_hook is not None:
-                config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
-            tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-        tuner.nargs = None
-        return None
+        return (autotuning.run_every if everything else autotuning.run_chosen)(tuner, *args, **kwargs)
 
     with (
         mock.patch.object(jit.JITFunction, "run", run),

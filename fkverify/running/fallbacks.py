@@ -30,7 +30,7 @@ def noticed(run: Run, op: str, target: str, function: Callable[..., Any], device
         yield
     for kernel, ran in seen.configurations.items():
         if not all(ran):
-            why = "emulation takes the first that fits" if device.emulated else "the autotuner chose others"
+            why = "no case ran with them" if device.emulated else "the autotuner chose others"
             gap(f"autotune configurations of {kernel}", f"{ran.count(False)} of {len(ran)} were not checked: {why}")
     if seen.launches or _measured(run) == measured:
         return

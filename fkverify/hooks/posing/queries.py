@@ -1,4 +1,4 @@
-"""What `torch.cuda`, `torch.accelerator` and `torch.version` tell a target about the GPU that is not there."""
+"""What `torch.cuda` and its kin tell a target about the GPU that is not there."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils._triton
 
-from fkverify.hooks import architecture
+from fkverify.hooks import architecture, descriptors
 from fkverify.hooks.posing import callers, streams
 from fkverify.hooks.tensors import is_a_targets
 
@@ -20,6 +21,9 @@ _WITHOUT_EFFECT = (
     *("init", "_lazy_init", "synchronize", "set_device", "set_device_index", "set_stream", "set_sync_debug_mode"),
     *("empty_cache", "ipc_collect", "_sleep", "set_per_process_memory_fraction"),
     *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats"),
+)
+_ASKING_FOR_A_COPY_ENGINE = (
+    *("has_triton_tma", "has_triton_tma_device", "has_triton_stable_tma_api", "has_triton_tensor_descriptor_host_tma"),
 )
 _MEMORY_COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 
@@ -41,6 +45,8 @@ def _about_the_gpu(gpu: architecture.Architecture) -> dict[str, Any]:
         "is_tf32_supported": True,
         "get_arch_list": [gpu.name],
         "mem_get_info": (gpu.properties().total_memory,) * 2,
+        "has_triton": True,
+        **dict.fromkeys(_ASKING_FOR_A_COPY_ENGINE, descriptors.has_copy_engine(gpu.target)),
     }
 
 
@@ -104,6 +110,7 @@ def answered_as(gpu: architecture.Architecture) -> Iterator[None]:
     with (
         callers.replaced(torch.cuda, functions(torch.cuda) | objects),
         callers.replaced(torch.accelerator, functions(torch.accelerator)),
+        callers.replaced(torch.utils._triton, functions(torch.utils._triton)),
         callers.replaced(torch.version, versions),
         callers.replaced(torch._C, {"_cuda_getCurrentRawStream": _constant(0)}),
     ):

@@ -1,0 +1,94 @@
+"""Runs an autotuned kernel with a chosen configuration, where Triton would time them all."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from fkverify.hooks import activity
+
+_NEVER_CHOSEN = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # Triton's autotuner passes these over
+
+
+@dataclass
+class _Choice:
+    number: int = 0
+    chosen: dict[str, str] = field(default_factory=dict)
+    tuned: set[Any] | None = None  # see `choosing`
+
+
+_choices: list[_Choice] = []
+
+
+def describe(config: Any) -> str:
+    return ", ".join(f"{name}={value}" for name, value in config.all_kwargs().items())
+
+
+def _candidates(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    return list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+
+
+def _launch(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tuner.best_config = config
+    if config.pre_hook is not None:
+        config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
+    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _reset_if_new(tuner: Any, config: Any, kwargs: dict[str, Any], tuned: set[Any]) -> None:
+    """Triton clears the arguments in `reset_to_zero` when it has tuned for a new key, and at no later launch."""
+    arguments = {**tuner.nargs, **kwargs}
+    dtypes = [value.dtype for value in arguments.values() if hasattr(value, "dtype")]
+    key = tuner, *(arguments.get(name) for name in tuner.keys), *dtypes
+    if key not in tuned:
+        tuned.add(key)
+        tuner.pre_hook({**arguments, **config.all_kwargs()}, reset_only=True)
+
+
+def run_chosen(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """With the first configuration, from the chosen one on, that the GPU takes."""
+    choice, name = _choices[-1] if _choices else _Choice(), tuner.base_fn.__name__
+    candidates = _candidates(tuner, args, kwargs)
+    start, tried = choice.number % len(candidates), []
+    if choice.tuned is not None and len(candidates) > 1:
+        _reset_if_new(tuner, candidates[start], kwargs, choice.tuned)
+    try:
+        for config in candidates[start:] + candidates[:start]:
+            tried.append(config)
+            with contextlib.suppress(*_NEVER_CHOSEN) if len(tried) < len(candidates) else contextlib.nullcontext():
+                return _launch(tuner, config, args, kwargs)
+    finally:
+        tuner.nargs = None
+        activity.report(activity.Activity(configurations={name: [config in tried for config in tuner.configs]}))
+        if len(tuner.configs) > 1:
+            choice.chosen[name] = describe(tried[-1])
+
+
+def run_every(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    """For launches that are only looked at."""
+    for config in _candidates(tuner, args, kwargs):
+        _launch(tuner, config, args, kwargs)
+    tuner.nargs = None
+
+
+@contextlib.contextmanager
+def choosing(number: int, resets: bool = False) -> Iterator[dict[str, str]]:
+    """Each autotuned kernel runs configuration `number`, modulo the count that its pruning leaves, on any device.
+
+    Yields what ran last, by kernel, even if it raised. With `resets`, a kernel's first launch for each key clears
+    `reset_to_zero`, as in a real process; that makes a result depend on earlier calls, so a case does without.
+    """
+    _choices.append(choice := _Choice(number, tuned=set() if resets else None))
+    try:
+        with mock.patch.object(Autotuner, "run", run_chosen):
+            yield choice.chosen
+    finally:
+        _choices.pop()

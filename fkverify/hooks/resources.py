@@ -1,0 +1,124 @@
+"""Asks Triton's compiler what a kernel needs of a GPU, and stands in for the kernel that it would have loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton._C import libtriton
+from triton.runtime import _allocation
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.errors import OutOfResources
+
+from fkverify.errors import LaunchRefused
+from fkverify.hooks.compiler import cuobjdump
+from fkverify.hooks.launches import FRONT_END, Launch, Source, Specialised, backend_of
+
+_DESCRIPTOR_BYTES = 128  # of a CUtensorMap, which is also its alignment
+
+
+class TooLarge(OutOfResources, LaunchRefused):  # type: ignore[misc]
+    """As Triton's own error, which autotuners and wrappers catch."""
+
+
+class Needs(NamedTuple):
+    shared_bytes: int
+    tensor_memory_columns: int
+
+
+class _Allocated(Exception):
+    pass
+
+
+def _allocate(kernel: Specialised) -> Needs:
+    """Runs the compiler until it has placed every buffer. The way on through LLVM is most of its time."""
+    backend, context, stages = backend_of(kernel.target), libtriton.ir.context(), dict[str, Any]()
+    libtriton.ir.load_dialects(context)
+    backend.load_dialects(context)
+    source = Source(kernel.kernel, kernel.signature, kernel.constants, kernel.hints)
+    builders = backend.get_codegen_implementation(kernel.options), backend.get_module_map()
+    module = source.make_ir(kernel.target, kernel.options, *builders, context)
+    backend.add_stages(stages, kernel.options, source.language)
+
+    def stop(passes: Any, *args: Any) -> None:
+        passes.run(module, "allocate")
+        raise _Allocated
+
+    vendor = libtriton.nvidia if kernel.target.backend == "cuda" else libtriton.amd
+    with FRONT_END, mock.patch.object(vendor.passes.ttgpuir, "add_to_llvmir", stop), contextlib.suppress(_Allocated):
+        for stage in ("ttir", "ttgir", "llir"):
+            module = stages[stage](module, {})
+    return Needs(module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size") or 0)
+
+
+def needs(kernel: Specialised) -> Needs:
+    """Kept in Triton's own cache."""
+    identity = repr((triton.__version__, kernel.target, kernel.key(), kernel.hints))
+    cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
+    if stored := cache.get_file("needs.json"):
+        return Needs(*json.loads(Path(stored).read_text()))
+    found = _allocate(kernel)
+    cache.put(json.dumps(found), "needs.json", binary=False)
+    return found
+
+
+def aligned(kernel: Specialised) -> Specialised:
+    """As if every pointer and integer were a multiple of 16."""
+    hint = backend_of(kernel.target).parse_attr("D")
+    return replace(kernel, hints={path: hint for path in kernel.hints if path not in kernel.constants})
+
+
+def allocate_descriptors(count: int) -> None:
+    """A kernel that makes tensor descriptors writes them to memory from `triton.set_allocator`'s function."""
+    allocator = _allocation._allocator.get()
+    if isinstance(allocator, _allocation.NullAllocator):
+        raise LaunchRefused(
+            "Kernel requires a runtime memory allocation for its tensor descriptors, but no allocator was set. "
+            "Use triton.set_allocator to specify an allocator."
+        )
+    allocator(count * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES, 0)
+
+
+class Compiled:
+    """What a launch or `warmup` returns. The kernel is compiled only if its metadata or assembly is asked for."""
+
+    n_spills = 0
+
+    def __init__(self, launch: Launch, kernel: Specialised) -> None:
+        self._specialised = replace(kernel, arguments={})  # keeps no tensor alive
+        self._options = {name: value for name, value in launch.kwargs.items() if name not in kernel.kernel.arg_names}
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        kernel = self._specialised.kernel
+        return lambda *args, stream=None: kernel.run(*args, grid=grid, warmup=False, **self._options)
+
+    def _init_handles(self) -> None: ...
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return self._specialised.compile()
+
+    @cached_property
+    def n_regs(self) -> int:
+        if "amdgcn" in self._compiled.asm:
+            return int(re.findall(r"\.vgpr_count:\s*(\d+)", self._compiled.asm["amdgcn"])[0])
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(self._compiled.asm["cubin"])
+            usage = subprocess.run([cuobjdump(), "-res-usage", file.name], capture_output=True, text=True, check=True)
+        return int(re.findall(r"REG:(\d+)", usage.stdout)[0])
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("asm", "hash", "kernel", "metadata", "name", "src"):
+            raise AttributeError(f"an emulated kernel has no `{name}`")
+        return getattr(self._compiled, name)
