@@ -1,4 +1,4 @@
-"""Attention, a GEMM and a layer norm in fp16, written plainly. Run as a module, it times them in Triton's interpreter."""
+"""Plain attention, GEMM and layer norm in fp16. Run as a module, it prints the time that each takes."""
 
 import json
 import time
