@@ -19,13 +19,13 @@ import triton
 import triton.language as tl
 
 from fkverify.kernels._math import LOG2E_HIGH, reciprocal
-from fkverify.kernels.moe._blocks import column_pieces
+from fkverify.kernels.moe._blocks import GROUP, column_pieces, in_register_order
 
 
 class Window(NamedTuple):
     """Where a program's sums lie in the product."""
 
-    rows: tl.tensor  # int64, in sorted order; those that do not exist repeat the last
+    rows: tl.tensor  # int64, of the sorted matrix; those that do not exist repeat the last
     exists: tl.tensor
     pairs: tl.tensor  # of each row
     first_column: tl.tensor
@@ -70,13 +70,23 @@ def store_activations(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: 
 
 
 @triton.jit
-def store_by_pair(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
-    """Puts the rows back in the order of the tokens."""
+def store_rows(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
     (out,) = tensors
-    pieces = column_pieces(sums[0], PIECE)
+    pieces = column_pieces(sums[0], max(PIECE, 32))  # a narrower piece of a 16-bit row is a poor store
     for piece in tl.static_range(len(pieces)):
         columns, inside = _piece_of(window, pieces, piece)
-        tl.store(out + window.pairs[:, None] * window.columns + columns, pieces[piece], inside)
+        tl.store(out + window.rows[:, None] * window.columns + columns, pieces[piece], inside)
+
+
+@triton.jit
+def store_by_pair(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
+    """For `_routing.combine`: the rows in the order of the tokens, and each in whole GROUPs `in_register_order`."""
+    (out,) = tensors
+    pieces, width = column_pieces(sums[0], PIECE), tl.cdiv(window.columns, GROUP) * GROUP
+    widened = Window(window.rows, window.exists, window.pairs, window.first_column, width)
+    for piece in tl.static_range(len(pieces)):
+        columns, inside = _piece_of(widened, pieces, piece)
+        tl.store(out + window.pairs[:, None] * width + columns, in_register_order(pieces[piece]), inside)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def _project_and_add(
         [(weight, out)] if width >= hidden else zip(weight.split(width, hidden_axis), out.split(width, 1), strict=True)
     )
     for weight_range, out_range in ranges:
-        by_pair = by_row.new_empty((pairs, out_range.shape[1]), dtype=torch.float32)
+        by_pair = _routing.new_by_pair(pairs, out_range)
         _gemm.launch(by_row, (weight_range,), groups, tile, _epilogues.store_by_pair, (by_pair,), backward=backward)
         _routing.combine(by_pair, top_k_weights, out_range)
         del by_pair

@@ -62,7 +62,7 @@ def backward(
     if needs_x:  # the weights as one matrix, so that both parts of d_x meet in one fp32 sum
         both = _padding.weight(torch.stack([w_gate, w_up])).view(1, 2 * inner, -1)
         d_x = x.new_empty((tokens, both.shape[2]))
-        _gemm.launch(d_projections, (both,), None, plan.d_x, _epilogues.store_by_pair, (d_x,), backward=True)
+        _gemm.launch(d_projections, (both,), None, plan.d_x, _epilogues.store_rows, (d_x,), backward=True)
         gradients.append(_padding.undone(d_x, x.shape))
         del both
     if needs_weights:

@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fkverify.kernels import _host
 from fkverify.kernels._math import in_vectors
-from fkverify.kernels.moe._blocks import Matrix, halves, load_rows
+from fkverify.kernels.moe._blocks import Matrix, halves, in_warp_order, load_rows, rows_in_warp_order
 from fkverify.kernels.moe._epilogues import Window
 from fkverify.kernels.moe._routing import Groups, Place, locate, tiles_needed
 from fkverify.kernels.moe._tiles import Tile
@@ -60,12 +60,19 @@ def _weight_block(
 
 
 @triton.jit
+def _rows_and_pairs(operands: _Operands, place: Place, row: tl.tensor) -> tl.tuple:
+    """Where each `row` of the tile lies in the sorted matrices, and its pair. Those past the last repeat it."""
+    rows = place.first_row + tl.minimum(row, place.rows - 1)
+    return rows, rows if operands.order is None else tl.load(operands.order + rows)
+
+
+@triton.jit
 def _multiply(
     operands: _Operands, x_blocks: tl.tensor, place: Place, ROWS: tl.constexpr, TILE: tl.constexpr, MODE: tl.constexpr
 ) -> tl.tuple:
     """The sums for each weight, and where they belong."""
-    rows = place.first_row + tl.minimum(tl.arange(0, ROWS), place.rows - 1)
-    pairs = rows if operands.order is None else tl.load(operands.order + rows)
+    row = tl.arange(0, ROWS)
+    rows, pairs = _rows_and_pairs(operands, place, row)
     x_rows = pairs // operands.top_k if MODE.gather else rows
     COLUMNS: tl.constexpr = 2 * TILE.columns if MODE.joined else TILE.columns
     first = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -81,7 +88,10 @@ def _multiply(
             second = tl.dot(x, blocks[1], second, "ieee")
     if MODE.joined:
         first, second = halves(first)
-    exists = tl.arange(0, ROWS) < place.rows
+    if TILE.tma and ROWS == 128:
+        first, second, row = in_warp_order(first), in_warp_order(second), rows_in_warp_order(ROWS)
+        rows, pairs = _rows_and_pairs(operands, place, row)
+    exists = row < place.rows
     return (first, second), Window(rows.to(tl.int64), exists, pairs.to(tl.int64), place.first_column, operands.columns)
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fkverify.kernels import _host
+from fkverify.kernels.moe._blocks import GROUP, from_register_order
 
 BAND = tl.constexpr(16)  # tiles of rows that take their turns on a weight tile while it is in the L2 cache
 FIELDS = tl.constexpr(4)  # of a tile: its expert, and its band's first tile, first row and number of rows
@@ -151,18 +152,22 @@ def combine_kernel(
     columns: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(columns, BLOCK)
+    across, width = tl.cdiv(columns, BLOCK), tl.cdiv(columns, GROUP) * GROUP
     token = (tl.program_id(0) // across).to(tl.int64)
     column = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for k in range(top_k):
-        term = tl.load(by_pair + (token * top_k + k) * columns + column, column < columns)
+        term = tl.load(by_pair + (token * top_k + k) * width + column, column < width)
         if weights is None:
             total += term
         else:
             weight = tl.load(weights + token * token_stride + k * k_stride.to(tl.int64)).to(tl.float32)
             total = tl.fma(term, weight, total)
-    tl.store(out + token * out_stride + column, total, column < columns)
+    tl.store(out + token * out_stride + column, from_register_order(total), column < columns)
+
+
+def new_by_pair(pairs: int, out: Tensor) -> Tensor:
+    return out.new_empty((pairs, _host.round_up(out.shape[1], GROUP.value)), dtype=torch.float32)
 
 
 def combine(by_pair: Tensor, weights: Tensor | None, out: Tensor) -> None:

@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     stages: int  # steps whose loads are under way at once
     piece: int = 256  # the most columns that the epilogue finishes at a time
     tma: bool = False  # whether Hopper's copy engine moves what need not be gathered
-    persistent: bool = False  # one program on each multiprocessor takes tile after tile
+    persistent: bool = False  # a program takes tile after tile, and loads for the next while it stores the last
     aligned: bool = True  # whether every row is whole 16-byte vectors
 
 
@@ -40,21 +40,21 @@ class BackwardPlan(NamedTuple):
 
 _MANY = float("inf")
 
+_HOPPER_GATE_UP = Tile(128, 128, 64, warps=8, stages=4, piece=32, tma=True)
+_HOPPER_BY_PAIR = Tile(128, 256, 64, warps=8, stages=4, piece=16, tma=True)
+
 # By the most rows that an expert has on average. Measured on an H100 (docs/performance.md).
 _HOPPER = {
     10: Plan(Tile(16, 32, 256, warps=4, stages=3), Tile(16, 64, 128, warps=4, stages=4)),
     24: Plan(Tile(32, 64, 128, warps=4, stages=3), Tile(32, 64, 128, warps=4, stages=4)),
     48: Plan(Tile(64, 64, 128, warps=4, stages=4, tma=True), Tile(64, 128, 128, warps=4, stages=4, tma=True)),
-    256: Plan(Tile(128, 128, 64, warps=8, stages=4, tma=True), Tile(128, 256, 64, warps=8, stages=4, tma=True)),
-    _MANY: Plan(
-        Tile(128, 128, 64, warps=8, stages=4, tma=True),
-        Tile(128, 256, 64, warps=8, stages=4, piece=32, tma=True, persistent=True),
-    ),
+    256: Plan(_HOPPER_GATE_UP, _HOPPER_BY_PAIR),
+    _MANY: Plan(_HOPPER_GATE_UP, _HOPPER_BY_PAIR._replace(persistent=True)),
 }
 _HOPPER_BACKWARD = BackwardPlan(
     d_activations=Tile(128, 256, 64, warps=8, stages=4, piece=32, tma=True),
-    d_x=Tile(128, 256, 64, warps=8, stages=4, piece=32, tma=True, persistent=True),
-    d_weights=Tile(128, 256, 64, warps=8, stages=3, tma=True),
+    d_x=_HOPPER_BY_PAIR._replace(persistent=True),
+    d_weights=Tile(128, 256, 64, warps=8, stages=3, tma=True, persistent=True),
 )
 # Those would be mostly empty with fewer rows an expert than this, or with a hidden or intermediate size below that.
 _FEWEST_HOPPER_ROWS, _NARROWEST_HOPPER_SIZE = 24, 128

@@ -19,6 +19,8 @@ from fkverify.kernels.moe._routing import BAND
 from fkverify.kernels.moe._tiles import Tile
 
 _ROOM = 64  # rows: the greatest depth of a tile that uses TMA
+# A persistent program takes up to this many tiles, as long as that leaves each multiprocessor this many programs.
+_MOST_TILES, _FEWEST_PROGRAMS = 4, 8
 
 
 def new_sorted(like: Tensor, rows: int, columns: int) -> Tensor:
@@ -40,7 +42,15 @@ def _tokens_of(tokens: tl.tensor, rows: tl.tensor, end: tl.tensor) -> tl.tensor:
     return rows if tokens is None else tl.load(tokens + rows, rows < end, other=0)
 
 
-@triton.jit(do_not_specialize=["token_stride", "pairs", "hidden", "columns"])
+@triton.jit
+def _locate(tile: tl.tensor, down: tl.tensor, across: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Down a band of tiles and then across it, so that neighbours find each other's loads in the L2 cache."""
+    band_start, in_band = tile // across // BAND * BAND, tile % (BAND * across)
+    height = tl.minimum(down - band_start, BAND)
+    return (band_start + in_band % height) * TILE.rows, in_band // height * TILE.columns
+
+
+@triton.jit(do_not_specialize=["token_stride", "pairs", "hidden", "columns", "programs"])
 def weight_gradient_kernel(
     by_token: tl.tensor,
     token_stride: tl.tensor,
@@ -51,43 +61,51 @@ def weight_gradient_kernel(
     pairs: tl.tensor,
     hidden: tl.tensor,
     columns: tl.tensor,
+    programs: tl.tensor,
     TILE: tl.constexpr,
     HIDDEN_FIRST: tl.constexpr,
 ) -> None:
-    """With no `ends` there is one expert, and row n is token n. With TMA, `by_row` is its `_windows`."""
+    """Each expert has `programs`, which take its tiles in turn. With no `ends` there is one expert, and row n is token
+    n. With TMA, `by_row` is its `_windows`, and `out` a descriptor too."""
     ROWS: tl.constexpr = TILE.rows
     COLUMNS: tl.constexpr = TILE.columns
     hidden, columns = in_vectors(hidden, True), in_vectors(columns, True)
     down, across = tl.cdiv(hidden, ROWS), tl.cdiv(columns, COLUMNS)
-    expert, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    # Down a band of tiles and then across it, so that neighbours find each other's loads in the L2 cache.
-    band_start, in_band = tile // across // BAND * BAND, tile % (BAND * across)
-    height = tl.minimum(down - band_start, BAND)
-    first_hidden, first_column = (band_start + in_band % height) * ROWS, in_band // height * COLUMNS
+    expert, first_tile = tl.program_id(0) // programs, tl.program_id(0) % programs
     if ends is None:
         start, end = 0, pairs
     else:
         start, end = tl.load(ends + expert), tl.load(ends + expert + 1)
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     token = _tokens_of(tokens, start + tl.arange(0, TILE.depth), end)
-    for first_row in range(start, end, TILE.depth):
-        rows = first_row + tl.arange(0, TILE.depth)
-        # A step ahead. Triton would give half of its stages to a load on which another load's address depends.
-        next_token = _tokens_of(tokens, rows + TILE.depth, end)
-        gathered = load_rows(Matrix(by_token, token_stride, 1, hidden), token, rows < end, first_hidden, ROWS, True)
-        if TILE.tma:
-            count = tl.minimum(end - first_row, TILE.depth)
-            block = by_row.load([first_row + count, TILE.depth - count, first_column]).reshape(TILE.depth, COLUMNS)
-        else:
-            block = load_rows(Matrix(by_row, columns, 1, columns), rows, rows < end, first_column, COLUMNS, True)
-        total = tl.dot(gathered.T, block, total, "ieee")
-        token = next_token
+    # All of these tiles have sums of one length, without which Triton would not flatten the loops.
+    for tile in tl.range(first_tile, down * across, programs, flatten=TILE.persistent):
+        first_hidden, first_column = _locate(tile, down, across, TILE)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for first_row in range(start, end, TILE.depth):
+            rows = first_row + tl.arange(0, TILE.depth)
+            # A step ahead. Triton would give half of its stages to a load on which another load's address depends.
+            next_row = tl.where(first_row + TILE.depth < end, first_row + TILE.depth, start)
+            next_token = _tokens_of(tokens, next_row + tl.arange(0, TILE.depth), end)
+            gathered = load_rows(Matrix(by_token, token_stride, 1, hidden), token, rows < end, first_hidden, ROWS, True)
+            if TILE.tma:
+                count = tl.minimum(end - first_row, TILE.depth)
+                block = by_row.load([first_row + count, TILE.depth - count, first_column]).reshape(TILE.depth, COLUMNS)
+            else:
+                block = load_rows(Matrix(by_row, columns, 1, columns), rows, rows < end, first_column, COLUMNS, True)
+            total = tl.dot(gathered.T, block, total, "ieee")
+            token = next_token
 
-    along_hidden = first_hidden.to(tl.int64) + tl.arange(0, ROWS)[:, None]
-    column = first_column.to(tl.int64) + tl.arange(0, COLUMNS)[None, :]
-    at = along_hidden * columns + column if HIDDEN_FIRST else column * hidden + along_hidden
-    tl.store(out + expert.to(tl.int64) * hidden * columns + at, total, (along_hidden < hidden) & (column < columns))
+        if TILE.tma and HIDDEN_FIRST:
+            out.store([expert, first_hidden, first_column], total.to(out.dtype).reshape(1, ROWS, COLUMNS))
+        elif TILE.tma:
+            out.store([expert, first_column, first_hidden], total.to(out.dtype).T.reshape(1, COLUMNS, ROWS))
+        else:
+            along_hidden = first_hidden.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+            column = first_column.to(tl.int64) + tl.arange(0, COLUMNS)[None, :]
+            at = along_hidden * columns + column if HIDDEN_FIRST else column * hidden + along_hidden
+            inside = (along_hidden < hidden) & (column < columns)
+            tl.store(out + expert.to(tl.int64) * hidden * columns + at, total, inside)
 
 
 def launch(
@@ -97,8 +115,14 @@ def launch(
     hidden, (pairs, columns) = by_token.shape[1], by_row.shape
     experts = 1 if ends is None else ends.shape[0] - 1
     out = by_token.new_empty((experts, hidden, columns) if hidden_first else (experts, columns, hidden))
-    tensors = by_token, by_token.stride(0), _windows(by_row, tile) if tile.tma else by_row, tokens, ends, out
-    arguments = *tensors, pairs, hidden, columns, _host.constant(tile), hidden_first
-    grid = (experts * _host.ceil_div(hidden, tile.rows) * _host.ceil_div(columns, tile.columns),)
+    block = [1, tile.rows, tile.columns] if hidden_first else [1, tile.columns, tile.rows]
+    source, sink = (_windows(by_row, tile), TensorDescriptor.from_tensor(out, block)) if tile.tma else (by_row, out)
+
+    tiles = _host.ceil_div(hidden, tile.rows) * _host.ceil_div(columns, tile.columns)
+    affordable = experts * tiles // (_FEWEST_PROGRAMS * _host.multiprocessors(out))
+    programs = _host.ceil_div(tiles, max(1, min(_MOST_TILES, affordable))) if tile.persistent else tiles
+    tensors = by_token, by_token.stride(0), source, tokens, ends, sink
+    arguments = *tensors, pairs, hidden, columns, programs, _host.constant(tile), hidden_first
+    grid = (experts * programs,)
     _host.launch(weight_gradient_kernel, grid, out, arguments, num_warps=tile.warps, num_stages=tile.stages)
     return out

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.integrations.moe import _default_apply_gate
 
 from fkverify.kernels.cross_entropy import cross_entropy
 from fkverify.kernels.moe import moe
 from fkverify.kernels.router import route, router_logits
 from fkverify.kernels.swiglu import swiglu
+from transformers.integrations.moe import _default_apply_gate
 
 
 def why_not_dtype(module: torch.nn.Module) -> str | None:

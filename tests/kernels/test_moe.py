@@ -9,7 +9,7 @@ from fkverify.checking.judge import Judge
 from fkverify.generating.space import Space
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.launches import intercept
-from fkverify.kernels.moe import MoE, _experts, _routing, gate_up, moe
+from fkverify.kernels.moe import MoE, _experts, _routing, _weight_gradient, gate_up, moe
 from fkverify.records import budgets, profiles
 from fkverify.running import devices
 from fkverify.targets import pytorch
@@ -100,6 +100,13 @@ def test_a_nan_stays_with_its_token_and_expert(device):
     _, d_x, d_w1, d_w2, d_weights = results(moe, (x, w1, w2, index, weights), d_out=d_out)
     assert d_w1[0].isfinite().all() and d_w2[0].isfinite().all() and d_w1[1].isnan().all() and d_w2[1].isnan().all()
     assert d_x.isnan().any(1).nonzero().tolist() == d_weights[:, 0].isnan().nonzero().tolist() == [[40]]
+
+
+def test_a_program_with_several_tiles_of_a_weights_gradient_gives_the_same_bits(device, monkeypatch):
+    arguments = problem(device, 140, 2, 136, 128, 1)  # two tiles an expert, and two steps to a sum
+    alone = results(moe, arguments, (1, 2))
+    monkeypatch.setattr(_weight_gradient, "_FEWEST_PROGRAMS", 0.001)
+    assert all(map(torch.equal, results(moe, arguments, (1, 2)), alone))
 
 
 def test_ranges_of_columns_give_the_same_bits(device, monkeypatch):
