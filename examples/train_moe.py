@@ -8,6 +8,7 @@ minutes; LIGER_FUSED_MOE_AUTOTUNE=0 turns it off.
 
 import argparse
 import copy
+import gc
 import re
 import sysconfig
 import time
@@ -99,6 +100,7 @@ def main():
     # Liger goes last, as it changes the library's classes for every model.
     for name, change in {"unpatched": id, "patched": lambda model: print(patch(model)), "Liger": with_liger}.items():
         change(model := new_model(SIZES, "cuda"))
+        gc.collect()  # the model before it, which would count towards the peak
         error = relative_error(gradients(model, data[0]), exact)
         torch.cuda.reset_peak_memory_stats()
         losses, seconds = train(model, data)

@@ -17,6 +17,8 @@ from fkverify.files import sources
 from fkverify.numerics import metrics
 from fkverify.references.model import Arithmetic, Piece
 
+PADDING_SCALES = (0.0, 1e-30)  # an input is multiplied by these, as padded tokens should cost no more than others
+
 
 @dataclass
 class Workload:
@@ -86,6 +88,11 @@ def of_op(
         },
         "exact": lambda: op.meaning.reference(Call({**tensors, **options}, sent, Arithmetic("compensated"), {})),
     }
+
+
+def scaled(name: str, scale: float) -> str:
+    """The end of the label of a workload in which one input is multiplied by `scale`."""
+    return "" if scale == 1 else f", {name} times {scale:g}"
 
 
 def freshly_compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,40 +1,72 @@
 """Aligned copies of tensors whose rows are not whole 16-byte vectors. They grow by zeros, which change no sum."""
 
-from __future__ import annotations
-
-import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from fkverify.kernels import _host
 
 _VECTOR = 8  # elements, as `_host.is_aligned` asks of every dtype
+_SIDE = 64  # of a program's square, which a transposed source serves as well as any
+_ONE = tl.constexpr(1)  # the only stride that is worth a kernel of its own
+
+_STRIDES = ["expert_stride", "half_stride", "row_stride", "column_stride"]
+
+
+@triton.jit(
+    do_not_specialize=[*_STRIDES, "halves", "rows", "columns", "new_rows", "new_columns"],
+    do_not_specialize_on_alignment=["source"],
+)
+def resize_kernel(
+    source: tl.tensor,
+    expert_stride: tl.tensor,
+    half_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    halves: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tensor,
+    new_rows: tl.tensor,
+    new_columns: tl.tensor,
+    SIDE: tl.constexpr,
+) -> None:
+    down, across = tl.cdiv(new_rows, SIDE), tl.cdiv(new_columns, SIDE)
+    square = tl.program_id(0).to(tl.int64)
+    matrix = square // across // down
+    row = square // across % down * SIDE + tl.arange(0, SIDE)[:, None]
+    column = square % across * SIDE + tl.arange(0, SIDE)[None, :]
+    start = source + matrix // halves * expert_stride + matrix % halves * half_stride
+    values = tl.load(start + row * row_stride + column * column_stride, (row < rows) & (column < columns), other=0.0)
+    tl.store(out + (matrix * new_rows + row) * new_columns + column, values, (row < new_rows) & (column < new_columns))
+
+
+def _resized(tensor: Tensor, rows: int, columns: int) -> Tensor:
+    """A contiguous copy of a matrix, or of up to two dimensions of them, each cut or grown to `rows` by `columns`."""
+    out, source = tensor.new_empty((*tensor.shape[:-2], rows, columns)), tensor[(None,) * (4 - tensor.dim())]
+    (experts, halves, *sizes), (*outer, row_stride, column_stride) = source.shape, source.stride()
+    inner = (row_stride, _ONE) if column_stride == 1 else (_ONE if row_stride == 1 else row_stride, column_stride)
+    grid = (experts * halves * _host.ceil_div(rows, _SIDE) * _host.ceil_div(columns, _SIDE),)
+    arguments = source, *outer, *inner, halves, *sizes, out, rows, columns, _SIDE
+    _host.launch(resize_kernel, grid, out, arguments, num_warps=8)
+    return out
 
 
 def size(count: int) -> int:
     return _host.round_up(count, _VECTOR)
 
 
-def _grown(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if tensor.shape == shape and _host.is_aligned(tensor):
-        return tensor
-    copy = tensor.new_empty(shape)
-    _corner(copy, tensor.shape).copy_(tensor)
-    copy[..., tensor.shape[-2] :, :].zero_()
-    copy[..., tensor.shape[-1] :].zero_()
-    return copy
-
-
-def _corner(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor[..., : shape[-2], : shape[-1]]
+def _grown(tensor: Tensor, rows: int) -> Tensor:
+    is_ready = tensor.shape[-2] == rows and _host.is_aligned(tensor)
+    return tensor if is_ready else _resized(tensor, rows, size(tensor.shape[-1]))
 
 
 def rows(matrix: Tensor) -> Tensor:
-    return _grown(matrix, (len(matrix), size(matrix.shape[1])))
+    return _grown(matrix, len(matrix))
 
 
 def weight(matrices: Tensor) -> Tensor:
-    *others, height, width = matrices.shape
-    return _grown(matrices, (*others, size(height), size(width)))
+    return _grown(matrices, size(matrices.shape[-2]))
 
 
 def gate_up_proj(both: Tensor) -> Tensor:
@@ -45,8 +77,4 @@ def gate_up_proj(both: Tensor) -> Tensor:
 
 def undone(padded: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Contiguous, with the last two sizes of `shape`."""
-    return (
-        padded
-        if padded.shape[-2:] == shape[-2:]
-        else _corner(padded, shape).clone(memory_format=torch.contiguous_format)
-    )
+    return padded if padded.shape[-2:] == shape[-2:] else _resized(padded, *shape[-2:])

@@ -295,6 +295,20 @@ def test_the_module_compiles_to_one_graph(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "hidden", "inner"), [(12, 136, 72), (700, 264, 136), (5000, 391, 263)])
+def test_both_passes_at_ragged_sizes(monkeypatch, tokens, hidden, inner):
+    """Small enough for compute-sanitizer. The last has more tiles than an H100 has multiprocessors."""
+    monkeypatch.setattr(_weight_gradient, "_FEWEST_PROGRAMS", 0.001)
+    x, w1, _, index, _ = arguments = problem("cuda", tokens, 8, hidden, inner)
+    index.clamp_(min=1)
+    assert max(errors(arguments)) < 2.6e-3
+    dense, d_out = (x, *w1[0].chunk(2)), x[:, :inner]
+    exact = results(pytorch.gate_up, [each.double() for each in dense], (0, 1, 2), d_out)
+    for got, wanted in zip(results(gate_up, dense, (0, 1, 2), d_out), exact, strict=True):
+        assert (got - wanted).norm() < 2.6e-3 * wanted.norm()
+
+
+@pytest.mark.gpu
 def test_a_cuda_graph_follows_the_routing():
     module, graph = MoE(64, 48, 6, 2, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
     module(x := torch.randn(200, 64, device="cuda", dtype=torch.bfloat16))

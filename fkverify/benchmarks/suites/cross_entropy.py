@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fkverify.benchmarks.timing import Timed
-from fkverify.benchmarks.workload import Workload, freshly_compiled, of_op
+from fkverify.benchmarks.workload import PADDING_SCALES, Workload, freshly_compiled, of_op, scaled
 from fkverify.declaring.regimes import torch_dtype
 from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
 from fkverify.targets import pytorch
@@ -30,9 +30,16 @@ def _inputs(rows: int, classes: int, dtype: str) -> dict[str, Tensor]:
 
 
 def _workload(
-    rows: int, classes: int, dtype: str = "bf16", options: bool = False, series: str = "", size: int = 0
+    rows: int,
+    classes: int,
+    dtype: str = "bf16",
+    options: bool = False,
+    series: str = "",
+    size: int = 0,
+    scale: float = 1.0,
 ) -> Workload:
     tensors = _inputs(rows, classes, dtype)
+    tensors["logits"] *= scale
     functions: dict[str, str | Callable[..., Tensor]] = {
         "ours": cross_entropy,
         "ours triton": partial(cross_entropy, backend="triton"),
@@ -48,7 +55,7 @@ def _workload(
     problem = of_op(
         "cross_entropy", tensors, _ALL_OPTIONS if options else {}, upstream, functions, destructive=("liger",)
     )
-    label = f"{rows} x {classes}{', softcap + z-loss + smoothing' if options else ''}"
+    label = f"{rows} x {classes}{', softcap + z-loss + smoothing' if options else ''}{scaled('logits', scale)}"
     return Workload(label=label, dtype=dtype, bytes=3 * tensors["logits"].nbytes, series=series, size=size, **problem)
 
 
@@ -89,6 +96,7 @@ def workloads(sweep: bool) -> Iterator[Workload]:
         yield _fused(8192, 128256, dtype)
     yield _workload(8192, 128256, options=True)
     yield from (_workload(8192, classes) for classes in (50257, 32000))
+    yield from (_workload(8192, 32000, scale=scale) for scale in PADDING_SCALES)
     yield from (_workload(rows, 128256) for rows in (1, 64))
     if sweep:
         yield _workload(8192, 128256, "fp16")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fkverify.benchmarks.workload import Workload, of_op
+from fkverify.benchmarks.workload import PADDING_SCALES, Workload, of_op, scaled
 from fkverify.kernels.router import Router, router_logits
 
 EXPERTS, HIDDEN = 128, 6144
@@ -40,8 +40,9 @@ def inputs(tokens: int, device: torch.device | str = "cuda") -> dict[str, Tensor
     return {"hidden": hidden, "weight": 0.02 * torch.randn(EXPERTS, HIDDEN, device=device)}
 
 
-def _workload(tokens: int, warm: bool = True, series: str = "") -> Workload:
+def _workload(tokens: int, warm: bool = True, series: str = "", scale: float = 1.0) -> Workload:
     tensors = inputs(tokens)
+    tensors["hidden"] *= scale
     functions: dict[str, Callable[..., Tensor]] = {
         "ours": split_once(tensors["weight"], 2),
         "ours, 3 terms": split_once(tensors["weight"], 3),
@@ -51,7 +52,7 @@ def _workload(tokens: int, warm: bool = True, series: str = "") -> Workload:
         "cast + cuBLAS fp32": partial(cublas, "ieee"),
     }
     return Workload(
-        label=f"{tokens} tokens, L2 {'warm' if warm else 'cold'}",
+        label=f"{tokens} tokens, L2 {'warm' if warm else 'cold'}{scaled('hidden', scale)}",
         dtype="bf16",
         bytes=sum(each.nbytes for each in tensors.values()) + 4 * tokens * EXPERTS,
         flops=2 * 2 * tokens * EXPERTS * HIDDEN,
@@ -66,3 +67,4 @@ def workloads(sweep: bool) -> Iterator[Workload]:
     more = (1, 2, 8, 12, 17, 32, 64, 256, 512, 1500, 2048, 3000, 4096, 8192, 17000, 32768, 65536) if sweep else ()
     yield from (_workload(tokens, series="tokens") for tokens in sorted((4, 16, 128, 1024, 16384, *more)))
     yield from (_workload(tokens, warm=False) for tokens in (4, 1024))
+    yield from (_workload(1024, scale=scale) for scale in PADDING_SCALES)

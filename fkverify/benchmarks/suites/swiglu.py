@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fkverify.benchmarks.workload import Workload, freshly_compiled, of_op
+from fkverify.benchmarks.workload import PADDING_SCALES, Workload, freshly_compiled, of_op, scaled
 from fkverify.declaring.regimes import torch_dtype
 from fkverify.kernels.swiglu import swiglu
 from fkverify.targets import ours, pytorch
@@ -23,10 +23,10 @@ def _workload(
     halves: bool = False,
     series: str = "",
     size: int = 0,
-    gate_scale: float = _GATE_SCALE,
+    scale: float = 1.0,
 ) -> Workload:
     gate, up, d_out = (torch.randn(rows, columns, device="cuda", dtype=torch_dtype(dtype)) for _ in range(3))
-    gate *= gate_scale
+    gate *= _GATE_SCALE * scale
     if halves:
         gate, up = torch.cat([gate, up], 1).chunk(2, 1)
     functions: dict[str, Any] = {
@@ -37,8 +37,7 @@ def _workload(
         "liger": "fkverify.targets.liger:swiglu",
         "liger cute": "fkverify.targets.liger:swiglu_cute",
     } | ({} if series else {"torch.compile": freshly_compiled(pytorch.swiglu)})
-    label = f"{rows} x {columns}{', halves of one tensor' if halves else ''}"
-    label += "" if gate_scale == _GATE_SCALE else f", gate times {gate_scale:g}"
+    label = f"{rows} x {columns}{', halves of one tensor' if halves else ''}{scaled('gate', scale)}"
     problem = of_op("swiglu", {"gate": gate, "up": up}, {}, d_out, functions, destructive=("liger", "liger cute"))
     return Workload(label=label, dtype=dtype, bytes=8 * d_out.nbytes, series=series, size=size, **problem)
 
@@ -57,7 +56,7 @@ def workloads(sweep: bool) -> Iterator[Workload]:
     yield _workload(8192, 14336)
     yield _workload(8192, 14335)
     yield _workload(8192, 14336, halves=True)
-    yield from (_workload(8192, 14336, gate_scale=scale) for scale in (0.0, 1e-30))  # as padded tokens give
+    yield from (_workload(8192, 14336, scale=scale) for scale in PADDING_SCALES)
     yield _workload(3072, 12288)
     yield _compiled(3072, 12288)
     yield _workload(256, 4096)
