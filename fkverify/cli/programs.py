@@ -1,1 +1,29 @@
 """`fkverify run`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fkverify.cli.shared import app
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    program: Annotated[str, typer.Argument(metavar="SCRIPT.py|-m MODULE")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The program's own.")] = None,
+    is_module: Annotated[bool, typer.Option("-m", help="The program is a module, such as pytest.")] = False,
+    arch: Annotated[str | None, typer.Option(help="sm_80, sm_89, sm_90 (the default), sm_100 or gfx942.")] = None,
+    configuration: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Autotuned kernels take this configuration, modulo their count.")
+    ] = 0,
+) -> None:
+    """Run a program that was written for a GPU, unmodified, in emulation. These flags go before it."""
+    from fkverify import programs
+
+    outcome = programs.run(program, arguments or (), is_module=is_module, arch=arch, configuration=configuration)
+    sys.stdout.flush()
+    print(f"\n{outcome}", file=sys.stderr)
+    raise typer.Exit(outcome.exit_code)

@@ -24,7 +24,7 @@ from fkverify.records.architectures import HardwareModel
 
 _machines: dict[tuple[Any, ...], Machine] = {}  # by mode, GPU and kernel
 _admissions: dict[tuple[Any, ...], Admission] = {}  # by GPU and kernel
-_faults: list[list[Exception]] = []  # of each open `noting_faults` block
+_faults: list[Callable[[Exception], None]] = []  # of each open `noting_faults` block
 _observers: list[Callable[[Specialised, Memory], None]] = []
 launches = 0  # in this process
 
@@ -64,11 +64,11 @@ def observed(observe: Callable[[Specialised, Memory], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def noting_faults() -> Iterator[list[Exception]]:
-    """Each error that a running kernel raised in this block, and not in one inside it."""
-    _faults.append(faults := list[Exception]())
+def noting_faults(note: Callable[[Exception], None]) -> Iterator[None]:
+    """Calls `note` with each error that a running kernel raises in this block, and not in one inside it."""
+    _faults.append(note)
     try:
-        yield faults
+        yield
     finally:
         _faults.pop()
 
@@ -79,7 +79,8 @@ def unswallowed() -> Iterator[None]:
 
     A GPU raises nothing for a stray access, so a fallback behind `except` would never run there.
     """
-    with noting_faults() as faults:
+    faults: list[Exception] = []
+    with noting_faults(faults.append):
         try:
             yield
         except Exception:
@@ -101,7 +102,7 @@ def _emulating(name: str) -> Iterator[None]:
             raise EmulationUnsupported(f"emulation failed on the kernel {name}: {one_line(error)}") from error
     except Exception as fault:
         if _faults:
-            _faults[-1].append(fault)
+            _faults[-1](fault)
         raise
 
 

@@ -8,23 +8,24 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import Any
 from unittest import mock
 
 import torch
 
 _TOLD_THE_TRUTH = frozenset({"torch", "triton", "fkverify", "safetensors"})
-_GPU = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 _REAL: Any = torch._C.TensorBase
 
 
 class _PosedDevice(str):
     """`cuda:0` to Python. torch reads a device from a string's characters, and those say "cpu"."""
 
-    type, index = _GPU.type, _GPU.index  # type: ignore[assignment]
+    type, index = GPU.type, GPU.index  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _PosedDevice) or other in (_GPU, torch.device("cuda"))
+        return isinstance(other, _PosedDevice) or other in (GPU, torch.device("cuda"))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -34,10 +35,10 @@ class _PosedDevice(str):
         return id(_PosedDevice)
 
     def __str__(self) -> str:
-        return str(_GPU)
+        return str(GPU)
 
     def __repr__(self) -> str:
-        return repr(_GPU)
+        return repr(GPU)
 
 
 POSED_DEVICE = _PosedDevice("cpu")
@@ -48,29 +49,34 @@ def is_a_targets(globals_: dict[str, Any]) -> bool:
     return str(globals_.get("__name__", "torch")).partition(".")[0] not in _TOLD_THE_TRUTH
 
 
-def mark(tensor: torch.Tensor, place: str) -> None:
-    """Notes that a program has the tensor's memory on the "host" or on the "gpu"."""
-    with contextlib.suppress(RuntimeError):  # sparse tensors and functorch's have no storage
-        _REAL.untyped_storage(tensor).fkverify_place = place
+class Place(Enum):
+    HOST = auto()
+    GPU = auto()
 
 
-def place_of(tensor: torch.Tensor) -> str | None:
-    """None for a tensor that was not marked, such as the result of an op."""
+def notes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Kept with the tensor's memory, so that its views share them."""
     try:
-        return getattr(_REAL.untyped_storage(tensor), "fkverify_place", None)
-    except RuntimeError:
-        return None
+        return vars(_REAL.untyped_storage(tensor))
+    except RuntimeError:  # sparse tensors and functorch's have no storage
+        return {}
+
+
+def place_of(tensor: torch.Tensor) -> Place | None:
+    """Where a whole program has put it. None if that is not known, as for the result of an op."""
+    return notes(tensor).get("place")
 
 
 def is_on_the_host(tensor: torch.Tensor) -> bool:
-    return place_of(tensor) == "host"
+    return place_of(tensor) is Place.HOST
 
 
-def _posing(name: str, answer: Any) -> property:
+def _posing(name: str, answer: Any, heeds_places: bool = False) -> property:
     real, is_cpu = getattr(_REAL, name).__get__, _REAL.is_cpu.__get__
 
     def ask(tensor: torch.Tensor) -> Any:
-        return answer if is_a_targets(sys._getframe(1).f_globals) and is_cpu(tensor) else real(tensor)
+        is_posed = is_a_targets(sys._getframe(1).f_globals) and is_cpu(tensor)
+        return answer if is_posed and not (heeds_places and is_on_the_host(tensor)) else real(tensor)
 
     return property(ask)
 
@@ -83,3 +89,15 @@ _PATCHES = {name: _posing(name, answer) for name, answer in ANSWERS.items()}
 def on_a_gpu() -> Iterator[None]:
     with mock.patch.multiple(torch.Tensor, **_PATCHES):  # type: ignore[call-overload]
         yield
+
+
+_PROGRAMS_PATCHES = {name: _posing(name, answer, True) for name, answer in (ANSWERS | {"device": GPU}).items()}
+
+
+def in_their_places() -> contextlib.AbstractContextManager[Any]:
+    """For a whole program, all of whose calls of torch are translated: its device is a true `torch.device`."""
+    return mock.patch.multiple(torch.Tensor, **_PROGRAMS_PATCHES)  # type: ignore[call-overload]
+
+
+def posed_device() -> Any:
+    return GPU if vars(torch.Tensor).get("device") is _PROGRAMS_PATCHES["device"] else POSED_DEVICE

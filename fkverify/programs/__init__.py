@@ -1,1 +1,72 @@
 """Runs a program that was written for a GPU, unmodified, in emulation."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from unittest import mock
+
+from fkverify.errors import CannotVerify, one_line
+from fkverify.programs.outcome import Outcome
+from fkverify.programs.watching import watched
+from fkverify.running import devices
+
+
+@contextlib.contextmanager
+def _as_python_would(program: str, arguments: Sequence[str], is_module: bool) -> Iterator[None]:
+    folder = os.getcwd() if is_module else str(Path(program).resolve().parent)
+    with mock.patch.multiple(sys, argv=[program, *arguments], path=[folder, *sys.path]):
+        if is_module and not importlib.util.find_spec(program.partition(".")[0] or "?"):
+            raise CannotVerify(f"there is no module named {program!r}")
+        if not is_module and not Path(program).exists():
+            raise CannotVerify(f"there is no file {program}; fkverify's own flags go before it, and a module needs -m")
+        yield
+
+
+def _print_traceback(error: BaseException) -> None:
+    """From the program's first frame on."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        trace = trace.tb_next
+    traceback.print_exception(type(error), error, trace)
+
+
+def _execute(program: str, is_module: bool, outcome: Outcome) -> None:
+    try:
+        if is_module:
+            runpy.run_module(program, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(program, run_name="__main__")
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            outcome.failure = f"exited with {int(ending.code)}" if ending.code else None
+            outcome.inconclusive = ending.code not in (0, 1)  # as argparse and pytest use the higher codes
+        elif ending.code is not None:
+            outcome.failure = f"exited with: {ending.code}"
+    except KeyboardInterrupt:
+        outcome.failure, outcome.inconclusive = "was interrupted", True
+    except BaseException as error:
+        _print_traceback(error)
+        outcome.failure = f"raised {one_line(error)}"
+        outcome.inconclusive = isinstance(error, ImportError | SyntaxError | CannotVerify)
+
+
+def run(
+    program: str,
+    arguments: Sequence[str] = (),
+    *,
+    is_module: bool = False,
+    arch: str | None = None,
+    configuration: int = 0,
+) -> Outcome:
+    """As `python PROGRAM` or `python -m PROGRAM` would, in this process."""
+    outcome = Outcome(str(devices.load("cpu", arch).arch))
+    with _as_python_would(program, arguments, is_module), watched(outcome, configuration):
+        _execute(program, is_module, outcome)
+    return outcome

@@ -15,6 +15,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from fkverify.hooks import tensors
 from fkverify.hooks.posing import callers
+from fkverify.hooks.tensors import Place
 
 _CPU = torch.device("cpu")
 _REAL: Any = torch._C.TensorBase
@@ -25,6 +26,7 @@ _FACTORIES = {
     *(name for name in vars(torch) if name.endswith(("_like", "_window"))),
     *("normal", "from_dlpack", "from_file"),
 }
+_SHARING_MEMORY = ("as_tensor", "asarray", "from_dlpack")  # with their argument, where they can
 _FACTORY_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
 _LEGACY_TYPES = [f"{kind}Tensor" for kind in "Double Float Half BFloat16 Long Int Short Char Byte Bool".split()]  # noqa: SIM905
 
@@ -48,12 +50,12 @@ def means_the_gpu(device: Any) -> bool:
 class Placement:
     """What becomes of the tensors that a target makes and moves. Here every tensor counts as being on the GPU."""
 
-    def made(self, tensor: Tensor, by: str, on_gpu: bool | None, source: Any) -> Tensor:
-        """`by` names the function, and `source` is its first argument. `on_gpu` is None if no device was given."""
+    def made(self, tensor: Tensor, by: str, place: Place | None) -> Tensor:
+        """`by` names the function that made it."""
         return tensor
 
-    def moved(self, tensor: Tensor, result: Tensor, to_gpu: bool | None) -> Tensor:
-        """`result` is what the CPU made of `tensor.to(...)`: the tensor itself, unless its dtype changed."""
+    def moved(self, tensor: Tensor, result: Tensor, device: Any) -> Tensor:
+        """`result` is what the CPU made of the move to `device`: the tensor itself, unless its dtype changed."""
         return result
 
 
@@ -62,10 +64,23 @@ _placements: list[Placement] = []
 
 def _is_posing() -> bool:
     """For the caller's caller. The verifier's own "cuda" is a real GPU."""
-    return bool(_placements) and (
-        torch.compiler.is_dynamo_compiling()
-        or not sys._getframe(2).f_globals.get("__name__", "").startswith("fkverify.")
-    )
+    return bool(_placements) and not sys._getframe(2).f_globals.get("__name__", "").startswith("fkverify.")
+
+
+def _is_asked_by_a_target() -> bool:
+    """torch's own code knows that every tensor is on the CPU, so its "cpu" does not mean the host."""
+    return tensors.is_a_targets(sys._getframe(2).f_globals)
+
+
+def _gpu_is_the_default() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(getattr(mode, "means_the_gpu", False) for mode in modes)
+
+
+def _default_place(sources: list[Tensor]) -> Place | None:
+    if sources:
+        return tensors.place_of(sources[0])
+    return Place.GPU if _gpu_is_the_default() else Place.HOST
 
 
 @functools.cache
@@ -74,42 +89,44 @@ def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
     def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
         if not _placements:
             return make(*args, **kwargs)
-        on_gpu = None if kwargs.get("device") is None else means_the_gpu(kwargs["device"])
-        if kwargs.pop("pin_memory", False):  # kernels can reach it
-            on_gpu = True
-        if on_gpu:
+        device, pinned = kwargs.get("device"), kwargs.pop("pin_memory", False)
+        if on_gpu := means_the_gpu(device):
             kwargs["device"] = _CPU
-        if torch.compiler.is_dynamo_compiling():
-            return make(*args, **kwargs)
-        return _placements[-1].made(make(*args, **kwargs), make.__name__, on_gpu, args[0] if args else None)
+        tensor = make(*args, **kwargs)
+        if torch.compiler.is_compiling() or type(tensor) is not Tensor or kwargs.get("out") is not None:
+            return tensor
+        sources = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if make.__name__ in _SHARING_MEMORY:
+            return tensor if device is None else _placements[-1].moved(tensor, tensor, device)
+        place = Place.GPU if on_gpu else _default_place(sources) if device is None else Place.HOST
+        if place is Place.HOST and (pinned or not _is_asked_by_a_target()):  # kernels can reach pinned memory
+            place = None
+        return _placements[-1].made(tensor, make.__name__, place)
 
     return on_the_cpu
 
 
 def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not _is_posing():
-        return _REAL.to(tensor, *args, **kwargs)
     device = kwargs.get("device", args[0] if args else None)
+    if device is None or isinstance(device, torch.dtype | type) or not _is_posing():
+        return _REAL.to(tensor, *args, **kwargs)
     if isinstance(device, Tensor):
-        to_gpu = not tensors.is_on_the_host(device)
-    else:
-        to_gpu = None if device is None or isinstance(device, torch.dtype | type) else means_the_gpu(device)
-        if to_gpu and "device" in kwargs:
-            kwargs["device"] = _CPU
-        elif to_gpu:
-            args = (_CPU, *args[1:])
-    return _placements[-1].moved(tensor, _REAL.to(tensor, *args, **kwargs), to_gpu)
+        device = _CPU if tensors.is_on_the_host(device) else tensors.GPU
+    elif means_the_gpu(device):
+        args, kwargs = (args, kwargs | {"device": _CPU}) if "device" in kwargs else ((_CPU, *args[1:]), kwargs)
+    result = _REAL.to(tensor, *args, **kwargs)
+    return _placements[-1].moved(tensor, result, device) if means_the_gpu(device) or _is_asked_by_a_target() else result
 
 
 def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
     if not _is_posing() or not means_the_gpu("cuda" if device is None else device):
         return _REAL.cuda(tensor, device, non_blocking, **kwargs)
-    return _placements[-1].moved(tensor, _REAL.to(tensor, _CPU, **kwargs), to_gpu=True)
+    return _placements[-1].moved(tensor, _REAL.to(tensor, _CPU, **kwargs), "cuda")
 
 
 def _cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result = _REAL.cpu(tensor, *args, **kwargs)
-    return _placements[-1].moved(tensor, result, to_gpu=False) if _is_posing() else result
+    return _placements[-1].moved(tensor, result, _CPU) if _placements and _is_asked_by_a_target() else result
 
 
 def _pin_memory(tensor: Tensor, *args: Any) -> Tensor:
@@ -118,7 +135,7 @@ def _pin_memory(tensor: Tensor, *args: Any) -> Tensor:
 
 def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if isinstance(dtype, type) and issubclass(dtype, _LegacyType):
-        return _placements[-1].moved(tensor, _REAL.type(tensor, dtype.on_cpu), to_gpu=True)
+        return _placements[-1].moved(tensor, _REAL.type(tensor, dtype.on_cpu), "cuda")
     return _REAL.type(tensor, dtype, *args, **kwargs)
 
 
@@ -164,7 +181,7 @@ class _LegacyType(metaclass=_StandIn):
     """Such as `torch.cuda.FloatTensor`."""
 
     def __new__(cls, *args: Any) -> Any:
-        return cls.on_cpu(*args)
+        return _placements[-1].made(cls.on_cpu(*args), cls.__name__, Place.GPU)
 
 
 _LEGACY = {name: _StandIn(name, (_LegacyType,), {"on_cpu": getattr(torch, name)}) for name in _LEGACY_TYPES}
@@ -188,11 +205,6 @@ def _init_default_device(context: Any, device: Any) -> None:
     """For `torch.set_default_device("cuda")` and `with torch.device("cuda")`."""
     context.means_the_gpu = means_the_gpu(device)
     _INIT_DEFAULT_DEVICE(context, _CPU if context.means_the_gpu else device)
-
-
-def gpu_is_the_default() -> bool:
-    modes = torch.overrides._get_current_function_mode_stack()
-    return any(getattr(mode, "means_the_gpu", False) for mode in modes)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,83 @@
+"""Emulates a GPU for a whole program, and notes its kernels and their faults."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+
+from fkverify.emulation import as_on_a_gpu, launcher
+from fkverify.emulation.formats import Array
+from fkverify.emulation.memory import Memory
+from fkverify.errors import DeviceAssertion, OutOfBounds
+from fkverify.hooks import activity, autotuning, tensors, whole_program
+from fkverify.hooks.launches import Specialised
+from fkverify.programs import memory
+from fkverify.programs.outcome import Fault, KernelUse, Kind, Outcome
+
+_WHERE = re.compile(r"\(kernel .*\)$")  # as the machine ends its messages
+
+
+class _Watcher:
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
+    def _note(self, kind: Kind, message: str) -> None:
+        where = _WHERE.search(message)
+        key = kind, where[0] if where else message
+        if key in self._outcome.faults:
+            self._outcome.faults[key].times += 1
+        else:
+            test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+            self._outcome.faults[key] = Fault(kind, message, test or None)
+
+    def raised(self, error: Exception) -> None:
+        kinds = {OutOfBounds: Kind.STRAY, DeviceAssertion: Kind.ASSERTION}
+        self._note(kinds.get(type(error), Kind.UNSUPPORTED), str(error))
+
+    def skipped_a_benchmark(self) -> None:
+        self._outcome.benchmarks_skipped += 1
+
+    def launching(self, kernel: Specialised, launch_memory: Memory) -> None:
+        name, code = kernel.kernel.__name__, kernel.kernel.fn.__code__
+        source = f"{code.co_filename}:{code.co_firstlineno}"
+        self._outcome.kernels.setdefault((name, source), KernelUse(name, source)).launches += 1
+        lines: set[str] = set()  # each counts once for the launch
+
+        def loaded(argument: str, tensor: Tensor, values: Array, where: Callable[[], str]) -> None:
+            if memory.is_unwritten(tensor, values) and (line := where()) not in lines:
+                lines.add(line)
+                what = f"`{argument}`, a tensor of shape {list(tensor.shape)}"
+                self._note(Kind.UNINITIALISED, f"load of what was never written to {what} (kernel {name}, {line})")
+
+        launch_memory.on_load = loaded
+
+
+def _describe_configurations(outcome: Outcome, seen: activity.Activity, chosen: dict[str, str]) -> None:
+    for kernel in outcome.kernels.values():
+        if kernel.name in chosen:
+            count = len(seen.configurations[kernel.name])
+            kernel.configurations = f"of {count} autotune configurations it ran {chosen[kernel.name]}"
+
+
+@contextlib.contextmanager
+def watched(outcome: Outcome, configuration: int = 0) -> Iterator[None]:
+    """A stray access or a failed assertion stops its launch and is raised. After an uninitialised read it goes on."""
+    watcher = _Watcher(outcome)
+    with (
+        as_on_a_gpu(outcome.arch, memory.Tracked()),
+        tensors.in_their_places(),
+        whole_program.without_benchmarks(watcher.skipped_a_benchmark),
+        whole_program.noting_what_needs_a_gpu(watcher.raised),
+        autotuning.choosing(configuration, resets=True) as chosen,
+        activity.observed() as seen,
+        launcher.noting_faults(watcher.raised),
+        launcher.observed(watcher.launching),
+    ):
+        try:
+            yield
+        finally:
+            _describe_configurations(outcome, seen, chosen)
