@@ -1,6 +1,7 @@
 """How wrong is a GPU kernel, and is that within its budget?
 
 Names are imported on first use: the pytest plugin loads this package in every run, and must not load torch.
+Under `fkverify run -m pytest` it is imported before pytest, which would warn of that but for: PYTEST_DONT_REWRITE
 """
 
 import importlib

@@ -116,6 +116,7 @@ class Machine:
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
         self._memory = memory
+        memory.where = lambda: self.module.where(self._running)
         count = math.prod(grid)
         programs = order.permutation(count) if self._shuffles else np.arange(count)
         body = self.module.functions[self.module.kernel]
@@ -149,6 +150,7 @@ class Machine:
     def _execute(self, op: Operation, frame: Frame, args: Values) -> Any:
         try:
             if op.name in self._stateful:
+                self._running = op
                 return self._stateful[op.name](op, frame, args)
             if id(op) not in self._pure:
                 self._pure[id(op)] = operations.build(op, self.hardware)

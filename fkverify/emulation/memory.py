@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,9 @@ def _range_number(address: Any) -> Any:
 class Memory:
     def __init__(self) -> None:
         self._arguments: list[_Argument] = []
+        # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
+        self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
+        self.where: Callable[[], str] = str  # the line of the operation that is running; the machine sets it
 
     def map(self, name: str, tensor: torch.Tensor) -> int:
         """Gives the tensor's first element an address."""
@@ -90,6 +94,8 @@ class Memory:
             raise OutOfBounds(f"misaligned {verb} of {element} in `{name}`")
         elements = raw[: raw.size - raw.size % dtype.itemsize].view(dtype)
         indices = (addresses - base) >> (dtype.itemsize.bit_length() - 1)  # quicker than a division
+        if self.on_load and verb == "load":
+            self.on_load(name, tensor, elements.take(indices), self.where)
         return [_Access(slice(None), elements, indices)]
 
     def _gather(self, addresses: Array, element: str) -> Array:

@@ -1,0 +1,137 @@
+"""`fkverify run` on programs that were written for a GPU."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+KERNEL = """\
+import sys, torch, triton, triton.language as tl
+
+@triton.jit
+def double(x, out, n):
+    at = tl.arange(0, 8)
+    values = tl.load(x + at, mask=at < n)
+    tl.device_assert(values >= 0, "negative")
+    tl.store(out + at, values * 2, mask=at < n)
+
+x = torch.ones(4, device="cuda")
+"""
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    """One path for all, so that the kernel is compiled once."""
+    return tmp_path_factory.mktemp("programs") / "program.py"
+
+
+@pytest.fixture
+def run(command, script):
+    def run(body, *arguments, flags=()):
+        script.write_text(KERNEL + textwrap.dedent(body))
+        return command("run", *flags, script, *arguments)
+
+    return run
+
+
+def test_a_sound_program_gets_its_arguments_and_ends_with_its_kernels(run, script):
+    before = sys.argv, list(sys.path), torch.Tensor.cuda
+    body = "for _ in range(2): double[(1,)](x, x, 4)\nprint(__name__, sys.argv[1:], x.tolist(), x.device)"
+    code, out, err = run(body, "--help", "-m", "--arch")
+    assert (code, out) == (0, "__main__ ['--help', '-m', '--arch'] [4.0, 4.0, 4.0, 4.0] cuda:0\n")
+    assert f"emulated sm_90: 1 kernel, 2 launches\n      2  double  {script}:3\nNo fault found." in err
+    assert (sys.argv, sys.path, torch.Tensor.cuda) == before
+
+
+FAULTS = {
+    "stray": ("double[(1,)](x, x, 5)", "stray access: load at offset 4 of `x`", 6),
+    "assertion": ("double[(1,)](-x, x, 4, debug=True)", "device assertion: device-side assertion failed: negative", 7),
+    "unwritten": (
+        "half = torch.empty_like(x); half[:3] = 1; double[(1,)](half, x, 4)",
+        "uninitialised read: load of what was never written to `x`",
+        6,
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_exit_1_with_its_line_even_if_the_program_swallows_it(run, script, fault):
+    launch, message, line = FAULTS[fault]
+    code, _, err = run(f"for _ in range(2):\n    try:\n        {launch}\n    except Exception:\n        pass")
+    assert code == 1 and f"FAIL  {message}" in err and f"{script}:{line})\n      2 times" in err
+
+
+def test_memory_that_torch_or_a_kernel_wrote_or_that_is_masked_off_may_be_read(run):
+    body = """
+        by_torch, by_kernel = x.new_empty(4), torch.empty(4, device="cuda")
+        by_torch[:3] = float("nan")
+        double[(1,)](by_torch, by_kernel, 3)
+        double[(1,)](by_kernel, x, 3)
+    """
+    assert run(body)[0] == 0
+
+
+def test_host_and_gpu_hold_their_own_copies_and_a_kernel_refuses_the_hosts(run):
+    body = """
+        for host in (torch.ones(4), torch.ones(4) * 1):
+            there = host.cuda()
+            before = there.cpu()
+            double[(1,)](there, there, 4)
+            print(host[0].item(), before[0].item(), there[0].item(), before.device, there.to("cuda") is there)
+        double[(1,)](x, torch.zeros(4), 4)
+    """
+    code, out, err = run(body)
+    assert out == "1.0 1.0 2.0 cpu True\n" * 2
+    assert code == 1 and "`out` cannot be accessed from Triton" in err and "runpy" not in err
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "message"),
+    [
+        ("", 2, "no Triton kernel ran"),
+        ("double[(1,)](x, x, 4); assert x[0] == 3", 1, "the program raised AssertionError"),
+        ("double[(1,)](x, x, 4); sys.exit(0)", 0, "No fault found."),
+        ("double[(1,)](x, x, 4); sys.exit(5)", 2, "the program exited with 5"),
+        ("import no_such_module", 2, "No module named 'no_such_module'"),
+        ("double[(1,)](x, x, 4)\ntry: torch.cuda.CUDAGraph()\nexcept Exception: pass", 2, "program.py:12)"),
+        ("triton.testing.do_bench(lambda: double[(1,)](x, x, 4))", 0, "1 benchmark not run"),
+    ],
+)
+def test_how_a_program_ends(run, body, code, message):
+    ended, _, err = run(body)
+    assert ended == code and message in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.py"], "there is no file absent.py"),
+        (["-m", "absent"], "there is no module named 'absent'"),
+        (["--arch", "sm_9", "absent.py"], "unknown architecture 'sm_9'"),
+    ],
+)
+def test_bad_usage_is_named(command, arguments, message):
+    code, _, err = command("run", *arguments)
+    assert code == 2 and message in err
+
+
+def test_a_librarys_own_gpu_tests_run_and_a_fault_names_its_test(tmp_path):
+    tests = """
+        import pytest
+        pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+        def test_sound():
+            double[(1,)](x, x, 4)
+            assert x.sum() == 8
+
+        @pytest.mark.xfail
+        def test_stray():
+            double[(1,)](x, x, 5)
+    """
+    (tmp_path / "test_library.py").write_text(KERNEL + textwrap.dedent(tests))
+    command = [sys.executable, "-m", "fkverify", "run", "-m", "pytest", "-q", "-W", "error::pytest.PytestWarning"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 passed, 1 xfailed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 1 and "first in test_library.py::test_stray" in done.stderr
