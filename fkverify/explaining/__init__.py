@@ -1,1 +1,7 @@
-"""Which source lines lose a kernel's accuracy."""
+"""Names the lines of source that lose a kernel its accuracy."""
+
+from fkverify.explaining.account import Account
+from fkverify.explaining.cases import lines_of_case
+from fkverify.explaining.examples import explain
+
+__all__ = ["Account", "explain", "lines_of_case"]

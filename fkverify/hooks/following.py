@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fkverify.hooks.tensors import is_a_targets
 
-__all__ = ["following", "is_custom", "name_of", "tree_flatten", "tree_unflatten", "unwatched", "written_arguments"]
+__all__ = ["following", "is_custom", "last_node", "name_of", "running_node", "tree_flatten", "tree_unflatten"]
+__all__ += ["unwatched", "without_out", "written_arguments"]
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -52,8 +53,8 @@ def without_out(op: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return op.overloadpacket if outs else op, {name: value for name, value in kwargs.items() if name not in outs}
 
 
-def forward_of_backward() -> tuple[str, int] | None:
-    """While autograd runs a node: its name, and the number that `next_node` gave before its forward op."""
+def running_node() -> tuple[str, int] | None:
+    """While autograd runs a node: its name and its number."""
     node = torch._C._current_autograd_node()
     return node and (node.name(), node._sequence_nr())
 
