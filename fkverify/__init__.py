@@ -21,6 +21,7 @@ _HOMES = {
     "capture": "generating.captures",
     "check": "checking.verify",
     "emulate": "emulation",
+    "explain": "explaining",
     "replay": "checking.verify",
     "sweep": "sweeps",
     "ulp_error": "numerics.metrics",
@@ -36,6 +37,7 @@ __all__ = [
     "capture",
     "check",
     "emulate",
+    "explain",
     "replay",
     "sweep",
     "ulp_error",
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from fkverify.declaring.op import Op
     from fkverify.emulation import emulate
     from fkverify.errors import CannotVerify, Unsupported
+    from fkverify.explaining import explain
     from fkverify.generating.captures import capture
     from fkverify.numerics.metrics import assert_ulp, ulp_error
     from fkverify.records.runs import Run

@@ -40,7 +40,8 @@ class Account:
         lines = self.of(output)
         shown = [line for line in lines[:_MOST_SHOWN] if line.share >= SMALLEST_SHOWN]
         width = max((len(line.where) for line in shown), default=0)
-        table = [f"{output}: relative RMS error {self.errors[output]:.1e}"]
+        error = self.errors[output]
+        table = [f"{output}: " + ("no element is finite" if math.isnan(error) else f"relative RMS error {error:.1e}")]
         for line in shown:
             figures = f"{percent(line.share):>4}  {line.error:7.1e}" if line.error < math.inf else "   not finite"
             table += [f"  {figures}  {line.where:{width}}  {line.text}", f"{'':{width + 19}}{line.cause}"]
@@ -68,19 +69,20 @@ def _note(charge: Charge) -> str:
 
 def _lines(name: str, found: Shares, error: float) -> list[Line]:
     by_place: dict[Place, list[Charge]] = defaultdict(list)
-    for charge in shares.charges(found):
+    all_charges = found.sizes({charge: charge.part for charge in shares.charges(found)})
+    for charge in all_charges:
         by_place[charge.origin.places[0]].append(charge)
     parts = {place: Part() for place in by_place}
     for place, charges in by_place.items():
         for charge in charges:
             parts[place].add(charge.part)
-    sizes = {place: size for place, part in parts.items() if (size := found.size(part))}
+    sizes = {place: size for place, size in found.sizes(parts).items() if size}
     # The sum is 1 to first order. It is more where roundings are too large for that, and less where the trail is lost.
     explained = sum(part.along for part in parts.values())
     all_squares = sum(size**2 for size in sizes.values())
     lines = []
     for place, size in sizes.items():
-        costliest = max(by_place[place], key=lambda charge: found.size(charge.part))
+        costliest = max(by_place[place], key=all_charges.__getitem__)
         line = Line(
             file=place.file,
             line=place.line,
@@ -107,16 +109,17 @@ def _add_result(account: Account, tape: Tape, name: str, taped: Array, exact: Ar
     if line := nonfinite.first_line(tape, name, taped):
         account.lines.append(line)
     elif not np.isfinite(taped.real).all():
-        account.notes.append(f"{name} has a NaN or an infinity that no rounding made: an input's, a constant or an exact one")
+        account.notes.append(f"{name} has a NaN or an infinity that is an input's or a constant")
     taped, exact = taped.ravel(), exact.ravel()
     is_finite = np.isfinite(taped.real) & np.isfinite(exact)
     taped, exact = taped[is_finite], exact[is_finite]
     difference = taped.real - exact
     size = _norm(difference)
-    account.errors[name] = error = size and size / (_norm(exact) or size)
     if not size:
+        account.errors[name] = math.nan if is_finite.size and not is_finite.any() else 0.0
         return
-    found = shares.of(tape, taped, difference / size)
+    account.errors[name] = error = size / (_norm(exact) or size)
+    found = shares.of(tape, taped, difference / size, size)
     account.lines += (lines := _lines(name, found, error))
     if (explained := sum(line.share for line in lines)) < _MOSTLY:
         account.notes.append(
@@ -139,7 +142,9 @@ def of(
     call = prepare()
     with roundings_off() as off:
         results = call()
-    floats = {name: result for name, result in results.items() if isinstance(result, Tensor) and is_float_tensor(result)}
+    floats = {
+        name: result for name, result in results.items() if isinstance(result, Tensor) and is_float_tensor(result)
+    }
     exact = {name: off.value(result).numpy() for name, result in floats.items() if only is None or name in only}
     call = prepare()
     with Tape(sys._getframe(), most_elements).active() as tape:

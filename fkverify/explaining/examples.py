@@ -15,6 +15,7 @@ from fkverify.emulation import launcher
 from fkverify.errors import CannotVerify
 from fkverify.explaining import account
 from fkverify.explaining.account import Account
+from fkverify.hooks import following
 from fkverify.running import devices
 
 
@@ -65,9 +66,10 @@ def _copied(value: Any, storages: dict[Any, Any]) -> Any:
 
 
 def _upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Normal values that every dtype of 16 bits holds, so that both runs get the same."""
+    """They are inputs, so their own rounding is no error."""
     generator = torch.Generator().manual_seed(0)
-    return [(torch.randn(x.shape, generator=generator, dtype=torch.float32) * 32).round().div(32).to(x.dtype) for x in outputs]
+    with following.unwatched():
+        return [torch.randn(x.shape, generator=generator, dtype=torch.float32).to(x.dtype) for x in outputs]
 
 
 def _call(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], before: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,9 +16,14 @@ from fkverify.records.lines import Line
 OVERFLOW, INVALID, PASSED_ON = "overflow", "invalid operation", "not finite on entry"
 
 
-def _worst(elements: Array) -> complex:
-    """A NaN, or else the largest."""
-    return complex(elements[np.abs(elements.real).argmax()])
+def _worst_operands(step: Step, number: int) -> Iterator[complex]:
+    """Of each operand, among the elements that this one was made from: a NaN, or else the largest. With its number."""
+    index = tuple(map(int, np.unravel_index(number - step.start, step.result.shape)))
+    for at, operand in enumerate(step.operands):
+        values, numbers = (step.taken_for(index, at, x) for x in (operand.values, operand.numbers()))
+        if values.size:
+            worst = np.abs(values).argmax()
+            yield complex(values[worst], numbers[worst])
 
 
 def _made(tape: Tape, element: complex) -> tuple[Step, str, float, list[float]]:
@@ -29,8 +35,7 @@ def _made(tape: Tape, element: complex) -> tuple[Step, str, float, list[float]]:
     found = None
     while element.imag:
         step = tape.step_of(int(element.imag))
-        index = np.unravel_index(int(element.imag) - step.start, step.result.shape)
-        operands = [_worst(x) for x in step.operands_of(tuple(map(int, index))) if x.size]
+        operands = list(_worst_operands(step, int(element.imag)))
         values = [x.real for x in operands]
         alike = [x for x in operands if (math.isnan if math.isnan(element.real) else math.isinf)(x.real)]
         if not alike:

@@ -25,9 +25,18 @@ AT_FULL_PRECISION = (ROUNDING, APPROXIMATE, TENSOR_CORE)
 SUMS = ("add", "sub", "fma", "fms", "fnma")
 _TRITON = f"{Path(triton.__file__).parent}/"
 _VERBS = {"sub": "subtract", "mul": "multiply", "div": "divide", "rcp": "reciprocal", "fmod": "remainder"}
-_VERBS |= dict.fromkeys(("fma", "fms", "fnma"), "multiply-add") | dict.fromkeys(("from signed", "from unsigned"), "cast")
+_VERBS |= dict.fromkeys(("fma", "fms", "fnma"), "multiply-add") | dict.fromkeys(
+    ("from signed", "from unsigned"), "cast"
+)
 _CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
-_NOT_THE_TARGETS = ("torch.", "triton.", "contextlib.", "fkverify.emulation.", "fkverify.hooks.", "fkverify.explaining.")
+_NOT_THE_TARGETS = (
+    "torch.",
+    "triton.",
+    "contextlib.",
+    "fkverify.emulation.",
+    "fkverify.hooks.",
+    "fkverify.explaining.",
+)
 _NOT_THE_TARGETS += ("fkverify.running.",)
 
 
@@ -36,7 +45,7 @@ class Place(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 IN_TORCH = Place("(PyTorch)", 0)

@@ -34,7 +34,9 @@ def with_functions(lines: list[Line]) -> list[Line]:
     """Gives each the source of its function, unless an earlier one has it."""
     given: list[Line] = []
     for line in lines:
-        is_shown = any(each.file == line.file and 0 <= line.line - each.source_start < len(each.source) for each in given)
+        is_shown = any(
+            each.file == line.file and 0 <= line.line - each.source_start < len(each.source) for each in given
+        )
         if line.text and not is_shown:
             span = _function_around(line)
             source = [linecache.getline(line.file, number).rstrip() for number in span]

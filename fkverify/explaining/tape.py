@@ -1,13 +1,19 @@
-"""Runs a target as a GPU would, and writes down every operation on floats."""
+"""Runs a target as a GPU would, and writes down every operation on floats.
+
+A float travels as a complex number: itself in the real part, and its number on the tape in the imaginary one. So it
+keeps its number through whatever merely moves it: a select, a transpose, a store and a load.
+"""
 
 from __future__ import annotations
 
 import bisect
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fkverify.emulation.formats import Array
@@ -21,10 +27,10 @@ from fkverify.emulation.unrounded.torch_ops import TorchCall
 from fkverify.errors import EmulationUnsupported
 from fkverify.explaining import origins
 from fkverify.explaining.origins import Origin, Place
-from fkverify.explaining.steps import Dot, Elementwise, Step, TorchOp
+from fkverify.explaining.steps import Dot, Elementwise, Operand, Step, TorchOp, finite
 from fkverify.hooks import following
 
-MOST_ELEMENTS = 1 << 27  # of all steps together. Each takes about 32 bytes, so 4 GiB.
+MOST_ELEMENTS = 1 << 27  # of all steps together. Each takes 8 to 16 bytes.
 _FEW = 256  # floats whose bits a kernel may keep in memory, as a record of a row
 _TIMES_A_SIGN = Formula("mul", FUNCTIONS["mul"])
 _origins: dict[Site, Origin] = {}  # sites live as long as their machines, which are kept
@@ -41,10 +47,10 @@ def _origin(site: Site) -> Origin:
 
 
 def _difference(rounded: Array, exact: Array) -> Array | None:
-    lost = rounded - exact
-    if not lost.any():
-        return None
-    return lost if np.isfinite(lost.sum()) else np.where(np.isfinite(lost), lost, 0.0)
+    """In fp32 if that holds it well: the tape's size is most of its cost."""
+    lost = finite(np.asarray(rounded - exact))
+    largest = max(lost.max(initial=0.0), -lost.min(initial=0.0))
+    return None if not largest else lost.astype(np.float32) if 2.0**-64 < largest < 2.0**127 else lost
 
 
 class Tape(Follower):
@@ -56,7 +62,7 @@ class Tape(Follower):
         super().__init__()
         self.steps: list[Step] = []
         self.size = 1
-        self.made_by: dict[int, Step] = {}  # by the id of a result
+        self._results: dict[int, tuple[weakref.ref[Array], Step]] = {}  # by their ids
         self._root, self._most_elements = root, most_elements
         self._forward_places: dict[int, tuple[Place, ...]] = {}  # by autograd's number for a node
         self._last_read: Array = np.empty(0)  # the floats whose bits a kernel read last
@@ -65,33 +71,47 @@ class Tape(Follower):
     def step_of(self, number: int) -> Step:
         return self.steps[bisect.bisect_right(self.steps, number, key=lambda step: step.start) - 1]
 
-    def _add(self, kind: type[Step], origin: Origin, rounded: Array, exact: Array, args: Values, *rest: Any) -> Array:
+    def _operand(self, x: Array, is_double: bool) -> Operand:
+        if x.dtype.kind != "c":
+            return Operand(x, None)
+        result, step = self._results.get(id(x), (None, None))
+        if result and step and result() is x:
+            return Operand(step.result, step)
+        numbers = x.imag.astype(np.int32)
+        return Operand(x.real.astype(np.float64 if is_double else np.float32), numbers if numbers.any() else None)
+
+    def _add(
+        self, kind: type[Step], origin: Origin, rounded: Array, exact: Array, operands: list[Operand], *rest: Any
+    ) -> Array:
         """The result with its numbers. One that is exact and comes of inputs alone needs none."""
         lost = _difference(rounded, exact)
-        traced = [at for at, x in enumerate(args) if id(x) in self.made_by or (x.dtype.kind == "c" and x.imag.any())]
-        if lost is None and not traced:
+        if lost is None and all(operand.source is None for operand in operands):
             return self.widen(rounded)
-        shape = rounded.shape if lost is None else lost.shape
-        result = np.empty(shape, self.wide)
-        result.real, result.imag = rounded, np.arange(self.size, self.size + result.size, dtype=float).reshape(shape)
-        self.steps.append(step := kind(origin, self.size, result, lost, args, traced, *rest))
-        self.made_by[id(result)] = step
-        self.size += result.size
+        start, self.size = self.size, self.size + rounded.size
         if self.size > self._most_elements:
-            raise TooLarge(f"to explain this call takes more than {self._most_elements:,} results: give smaller tensors")
+            raise TooLarge(f"this call computes over {self._most_elements:,} floats: explain it on smaller tensors")
+        self.steps.append(step := kind(origin, start, rounded, lost, operands, *rest))
+        result = np.empty(rounded.shape, self.wide)
+        result.real, result.imag = rounded, np.arange(start, self.size, dtype=np.int32).reshape(rounded.shape)
+        self._results[id(result)] = weakref.ref(result), step
         return result
 
     def compute(self, site: Site, args: Values, as_on_a_gpu: Callable[[Values], Array]) -> Array:
         assert site.formula
         if site.op.name == "arith.extf":
             return args[0]
-        rounded, exact = as_on_a_gpu(args), site.formula.function(*(x.real for x in args))
+        if is_dot := site.formula.name == "dot":
+            args = [expand(args[0], site.op.types[0]), expand(args[1], site.op.types[1]), args[2]]
+        is_double = any(kind.element == "f64" for kind in site.op.types)
+        operands = [self._operand(x, is_double) for x in args]
+        values = [operand.values for operand in operands]
+        rounded = as_on_a_gpu(values)
+        exact = site.formula.function(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in values))
         if rounded.shape != exact.shape:
             rounded, exact = np.broadcast_arrays(rounded, exact)
-        if site.formula.name == "dot":
-            whole = [expand(args[0], site.op.types[0]), expand(args[1], site.op.types[1]), args[2]]
-            return self._add(Dot, _origin(site), rounded, exact, whole)
-        return self._add(Elementwise, _origin(site), rounded, exact, args, site.formula)
+        if is_dot:
+            return self._add(Dot, _origin(site), rounded, exact, operands)
+        return self._add(Elementwise, _origin(site), rounded, exact, operands, site.formula)
 
     def read_bits(self, site: Site, x: Array) -> None:
         self._last_read = x
@@ -102,8 +122,8 @@ class Tape(Follower):
         """A float that comes back from its bits as it was, or with another sign, still has its errors."""
         before = self._last_read
         if before.shape == x.shape and (np.abs(before.real) == np.abs(x)).all():
-            signs = self.widen(np.where(before.real == x, 1.0, -1.0))
-            return self._add(Elementwise, _origin(site), x, before.real * signs.real, [before, signs], _TIMES_A_SIGN)
+            operands = [self._operand(before, site.element == "f64"), Operand(np.where(before.real == x, 1, -1), None)]
+            return self._add(Elementwise, _origin(site), x, x, operands, _TIMES_A_SIGN)
         if not self._by_value or x.size > _FEW:
             return self.widen(x)
         is_a_power = (np.frexp(x)[0] == 0.5).ravel()  # such a one is made of an exponent, and is equal by chance
@@ -124,13 +144,15 @@ class Tape(Follower):
     def settle(self, call: TorchCall, args: Values, exact: list[Any], returned: Any) -> Any:
         (places, node), kept = self._torch_places(), call.detached()
         source = float_format(call.floats[-1].dtype) if call.floats else None
+        operands = [self._operand(x, tensor.element_size() > 4) for x, tensor in zip(args, call.floats, strict=True)]
         for position, (result, wide) in enumerate(zip(call.results(returned), exact, strict=True)):
             if not isinstance(result, Tensor):
                 continue
             if format := float_format(result.dtype):
                 origin = origins.of_torch_op(call.name, places, source, format, node)
+                rounded = result.to(torch.float64 if format.bits > 32 else torch.float32, copy=True).numpy()
                 with np.errstate(all="ignore"):
-                    values = self._add(TorchOp, origin, result.double().numpy(), wide.numpy(), args, kept, position)
+                    values = self._add(TorchOp, origin, rounded, wide.numpy(), operands, kept, position)
                 self.shadows.write(result, values)
             else:
                 self.shadows.note_write(result.untyped_storage(), None)

@@ -30,6 +30,7 @@ _BITS_OF_A_ROUND_NUMBER = 3
 _SMALLEST_MASK = 2.0**13  # a constant as large stands for infinity, and its digits do not matter
 # A float that is rebuilt from another's bits, and is so near it but not equal, is that one rounded: to fp8 at worst.
 _AS_NEAR_AS_A_ROUNDING = 2.0**-3
+_COMPARED = 1024  # elements, of a larger tile
 
 
 class Unrounded(Follower):
@@ -87,11 +88,12 @@ class Unrounded(Follower):
 
     def from_bits(self, site: Site, x: Array) -> Array:
         if x.shape == self._last_read.shape:
-            before, after = np.abs(self._last_read), np.abs(x)
+            some = slice(None, None, x.size // _COMPARED + 1)
+            before, after = np.abs(self._last_read.ravel()[some]), np.abs(x.ravel()[some])
             is_normal = np.isfinite(before) & (after != 0) & (before != 0)
             change = np.abs(after[is_normal] / before[is_normal] - 1)
             is_power_of_two = np.frexp(after[is_normal])[0] == 0.5  # an exponent was taken, and no value
-            if change.any() and np.median(change) <= _AS_NEAR_AS_A_ROUNDING and not is_power_of_two.all():
+            if not is_power_of_two.all() and change.any() and np.median(change) <= _AS_NEAR_AS_A_ROUNDING:
                 self.lose(f"a rounding by operations on bits, at {site.where()}")
         return self.widen(x)
 

@@ -97,7 +97,9 @@ def _rounded_operands(op: Operation, args: Values) -> Values:
     each_has_a_type = len(op.types) > len(args)
     elements = [op.types[at if each_has_a_type else 0].element for at in range(len(args))]
     dtypes = [np.float64 if element == "f64" else np.float32 for element in elements]
-    return [x.real.astype(dtype) if _is_wide(x) else x for x, dtype in zip(args, dtypes, strict=True)]
+    return [
+        x.real.astype(dtype, order="C", copy=False) if _is_wide(x) else x for x, dtype in zip(args, dtypes, strict=True)
+    ]
 
 
 class FollowedMemory(ShadowedMemory):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fkverify.emulation.formats import Array, format_of, is_float, round_to
+from fkverify.emulation.formats import Array, format_of, held, is_float, round_to
 from fkverify.emulation.memory import Memory
 from fkverify.emulation.unrounded.shadows import Shadows
 from fkverify.errors import EmulationUnsupported
@@ -89,7 +89,8 @@ class ShadowedMemory(Memory):
             return
         format, (addresses, values) = format_of(element), _active(pointers, mask, values)
         shadows = [(self._shadows.of(m.storage, format), m, lanes) for m, lanes in self._by_storage(addresses)]
-        super().store(element, addresses, round_to(np.ascontiguousarray(values.real), element))
+        # By way of fp32, which is quicker. With roundings off, nothing rests on the last bit of what the storage holds.
+        super().store(element, addresses, round_to(values.real.astype(held(element)), element))
         for shadow, (start, storage), lanes in shadows:
             shadow.write((addresses[lanes] - start) // (format.bits // 8), values[lanes])
             self._shadows.note_write(storage, format)
