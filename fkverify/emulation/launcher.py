@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +27,7 @@ _machines: dict[tuple[Any, ...], Machine] = {}  # by mode, GPU and kernel
 _admissions: dict[tuple[Any, ...], Admission] = {}  # by GPU and kernel
 _faults: list[Callable[[Exception], None]] = []  # of each open `noting_faults` block
 _observers: list[Callable[[Specialised, Memory], None]] = []
+_rehearsers: list[Callable[[Specialised, Callable[[], None]], None]] = []
 launches = 0  # in this process
 
 
@@ -61,6 +63,16 @@ def observed(observe: Callable[[Specialised, Memory], None]) -> Iterator[None]:
         yield
     finally:
         _observers.pop()
+
+
+@contextlib.contextmanager
+def rehearsed(rehearse: Callable[[Specialised, Callable[[], None]], None]) -> Iterator[None]:
+    """Calls `rehearse` before each launch, with a function that runs it unobserved. It must put the tensors back."""
+    _rehearsers.append(rehearse)
+    try:
+        yield
+    finally:
+        _rehearsers.pop()
 
 
 @contextlib.contextmanager
@@ -127,27 +139,40 @@ def _prepared(kernel: Specialised, gpu: Architecture, hardware: HardwareModel) -
     return _machines[mode.name, code], _admissions[code]
 
 
-def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architecture.DEFAULT) -> Compiled:
-    """`order` shuffles the programs of a kernel that uses atomics."""
-    global launches
-    if gpu.hardware is None:
-        raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
-    kernel, name, mode = launch.specialise(gpu.target), launch.kernel.__name__, modes.current()
-    if launch.warmup:
-        return Compiled(launch, kernel)
-    launches += 1
-    machine, admission = _prepared(kernel, gpu, gpu.hardware)
-    grid, memory = _grid(launch, kernel, gpu.hardware), mode.memory()
-    admission.require(kernel, programs=math.prod(grid))
-
+def _execute(
+    kernel: Specialised,
+    machine: Machine,
+    grid: tuple[int, int, int],
+    order: np.random.Generator,
+    observers: list[Callable[[Specialised, Memory], None]],
+) -> None:
+    name, mode = kernel.kernel.__name__, modes.current()
     with _emulating(name):
+        memory = mode.memory()
         values = list(_machine_arguments(kernel, memory))
         kinds = machine.module.parameter_types
         if len(values) != len(kinds):
             raise EmulationUnsupported(f"emulation cannot pass the arguments of {name}")
         with np.errstate(all="ignore"):
             arguments = [mode.scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
-        for observe in _observers:
+        for observe in observers:
             observe(kernel, memory)
         machine.launch(grid, arguments, memory, order)
+
+
+def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architecture.DEFAULT) -> Compiled:
+    """`order` shuffles the programs of a kernel that uses atomics."""
+    global launches
+    if gpu.hardware is None:
+        raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
+    kernel, hardware = launch.specialise(gpu.target), gpu.hardware
+    if launch.warmup:
+        return Compiled(launch, kernel)
+    launches += 1
+    machine, admission = _prepared(kernel, gpu, hardware)
+    grid = _grid(launch, kernel, hardware)
+    admission.require(kernel, programs=math.prod(grid))
+    for rehearse in _rehearsers:
+        rehearse(kernel, lambda: _execute(kernel, _prepared(kernel, gpu, hardware)[0], grid, copy.deepcopy(order), []))
+    _execute(kernel, machine, grid, order, _observers)
     return Compiled(launch, kernel)

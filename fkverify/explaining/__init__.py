@@ -3,5 +3,6 @@
 from fkverify.explaining.account import Account
 from fkverify.explaining.cases import lines_of_case
 from fkverify.explaining.examples import explain
+from fkverify.explaining.launches import watching
 
-__all__ = ["Account", "explain", "lines_of_case"]
+__all__ = ["Account", "explain", "lines_of_case", "watching"]
