@@ -52,7 +52,7 @@ def _of_launch(kernel: Specialised, run: Callable[[], None]) -> Account:
         return call
 
     try:
-        with launcher.noting_faults():  # the launch itself will raise them again
+        with launcher.noting_faults(lambda error: None):  # the launch itself will raise them again
             return account.of(prepare, most_elements=_MOST_ELEMENTS)
     except (CannotVerify, OutOfBounds, DeviceAssertion) as error:
         return Account(notes=[str(error)])

@@ -90,13 +90,13 @@ def summed_products(a, dtype):
 
 
 def test_each_lines_error_is_what_it_alone_would_cost_and_a_helper_names_its_caller():
-    x = randn(ROWS, N)
-    before = launcher.launches
-    first, second, *_ = (account := fkverify.explain(by_rows(two_casts), (x,))).lines
-    assert launcher.launches - before <= 3  # the two runs, and emulation's own probe
+    x, launched = randn(ROWS, N), []
+    with launcher.observed(lambda kernel, memory: launched.append(kernel.kernel.__name__)):
+        first, second, *_ = (account := fkverify.explain(by_rows(two_casts), (x,))).lines
+    assert launched.count("row_kernel") == 2
     exact = (8 * x.double()).norm()
-    assert first.error == pytest.approx(((x * 3).bfloat16().double() - 3 * x.double()).norm() / exact, rel=0.05)
-    assert second.error == pytest.approx(((x * 5).half().double() - 5 * x.double()).norm() / exact, rel=0.3)
+    assert first.error == pytest.approx(float(((x * 3).bfloat16() - 3 * x.double()).norm() / exact), rel=0.05)
+    assert second.error == pytest.approx(float(((x * 5).half() - 5 * x.double()).norm() / exact), rel=0.3)
     source, start = inspect.getsourcelines(two_casts.fn)
     assert (first.file, first.kind, first.operation) == (__file__, "narrowing cast", "fp32 to bf16")
     assert first.text == "return x.to(tl.bfloat16).to(tl.float32)" and first.callers[0] == f"{__file__}:{start + 2}"
