@@ -1,0 +1,162 @@
+"""The exact results of one case, each element with the error that the yardstick usually has there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fkverify.declaring import plain as plain_form
+from fkverify.declaring.meaning import Call, Meaning, Plain
+from fkverify.numerics.inequality import Tolerance
+from fkverify.numerics.yardstick.limits import MeasuredLimits, as_rows
+from fkverify.numerics.yardstick.spread import Spread
+from fkverify.numerics.yardstick.steps import Rounded, Shaken
+from fkverify.numerics.yardstick.wide import Wide
+from fkverify.records import dtypes
+from fkverify.records.budgets import Limit
+from fkverify.records.results import Relative
+from fkverify.references.model import Exact, U
+
+# A result that fails is held against more draws, since a few may have been small by chance. Each entry is a number of
+# draws, and the share of the elements that must be far over their limit for further draws to be pointless.
+_ROUNDS = ((1, math.inf), (4, 0.25), (12, 0.01), (32, 0.0))
+_FAR_OVER = 2
+_FEW = 16  # so many elements may follow from one tie that no draw has broken yet
+# A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
+_PAST_THE_FARTHEST = 1.5
+
+
+def is_quantised(result: Tensor) -> bool:
+    return not result.is_floating_point() or dtypes.is_quantised(dtypes.short_name(result.dtype))
+
+
+def _rms(values: Tensor) -> float:
+    largest = float(values.abs().max()) if values.numel() else 0.0
+    return largest * float((values / largest).square().mean().sqrt()) if largest else 0.0
+
+
+def relative_rms(got: Tensor, exact: Tensor) -> float:
+    """Over the elements that are numbers on both sides."""
+    both = got.double().isfinite() & exact.isfinite()
+    size = _rms(exact[both])
+    return _rms((got.double() - exact)[both]) / size if size else 0.0
+
+
+class Measuring:
+    """`call.results` are the target's. Nothing runs until it is needed."""
+
+    def __init__(self, meaning: Meaning, plain: Plain, call: Call, device: torch.device) -> None:
+        self._meaning, self._plain, self._call, self._device = meaning, plain, call, device
+        self._dtype = call.arithmetic.storage
+
+    def _run(self, mode: Wide) -> dict[str, Tensor]:
+        return plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results)
+
+    @cached_property
+    def exact(self) -> dict[str, Tensor]:
+        return self._run(Wide(self._device, self._dtype))
+
+    @cached_property
+    def _rounded(self) -> dict[str, Tensor]:
+        return self._run(Rounded(self._device, self._dtype, self._dtype))
+
+    @cached_property
+    def _as_written(self) -> dict[str, Tensor]:
+        try:
+            return plain_form.as_written(self._meaning, self._plain, self._call, self._call.results)
+        except RuntimeError:  # PyTorch lacks some ops in narrow dtypes
+            return self._rounded
+
+    @cached_property
+    def _has_a_nan(self) -> bool:
+        tensors = (value for value in self._call.arguments.values() if isinstance(value, Tensor))
+        return any(bool(tensor.double().isnan().any()) for tensor in tensors)
+
+    def relative(self, name: str) -> Relative | None:
+        """The target's error beside the yardstick's, which is at least that of storing the result."""
+        got, exact = self._call.results[name], self.exact[name].double()
+        if is_quantised(got) or not got.numel():
+            return None
+        yardstick = max(relative_rms(result, exact) for result in (self._rounded[name], exact.to(got.dtype)))
+        return Relative(error=relative_rms(got, exact), yardstick=yardstick)
+
+    def _exact(self, name: str, got: Tensor, scale: Tensor) -> Exact:
+        """Where the reference gives no number, exactly or as it is written, a kernel may give anything."""
+        if not got.is_floating_point():
+            return Exact(self.exact[name], scale)
+        value = self.exact[name].double()
+        undefined = value.isnan()
+        if not self._has_a_nan:  # it is then the plain formula's, such as 0 / 0
+            value = value.masked_fill(undefined, 0.0)
+        if bool((~got.double().isfinite() & value.isfinite() & ~undefined).any()):
+            undefined |= ~self._as_written[name].double().isfinite() & ~got.double().isfinite()
+        return Exact(value, scale.masked_fill(undefined, math.inf), nan_allowed=undefined)
+
+    def _refined(
+        self,
+        results: Mapping[str, Tensor],
+        limits: Mapping[str, Limit],
+        draw: Callable[[int], dict[str, Tensor]],
+        usual: Callable[[Spread, Tensor], Tensor],
+        rounds: tuple[tuple[int, float], ...],
+    ) -> dict[str, Exact]:
+        spreads, found, drawn = {name: Spread(self.exact[name]) for name in results}, {}, 0
+        for draws, pointless in rounds:
+            for number in range(drawn, draws):
+                drawn_results = draw(number)
+                for name, spread in spreads.items():
+                    spread.add(drawn_results[name])
+            drawn = draws
+            for name, spread in list(spreads.items()):
+                got, limit = results[name], limits[name]
+                if is_quantised(got):
+                    scale = spread.largest() * (_PAST_THE_FARTHEST / (U * max(limit.cond, 1)))
+                else:
+                    scale = usual(spread, got) / U
+                found[name] = self._exact(name, got, scale)
+                if _is_settled(found[name], got, limit, pointless):
+                    del spreads[name]
+            if not spreads:
+                break
+        return found
+
+    def of_rounding(self, limits: Mapping[str, Limit]) -> dict[str, Exact]:
+        """For the `measured` budget, of the results that `limits` names."""
+
+        def draw(number: int) -> dict[str, Tensor]:
+            if number == 0:
+                return self._rounded
+            return self._run(Shaken(self._device, self._dtype, self._dtype, number, as_hardware=True))
+
+        results = {name: self._call.results[name] for name in limits}
+        return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS)
+
+    def of_constants(self, unrounded: Mapping[str, Tensor], limit: Limit, approximates: float) -> dict[str, Exact]:
+        """For results with their roundings off: what fp32 steps would lose bounds what fp32 constants do."""
+
+        def draw(number: int) -> dict[str, Tensor]:
+            return self._run(Shaken(self._device, self._dtype, torch.float32, number, as_hardware=False))
+
+        def usual(spread: Spread, got: Tensor) -> Tensor:
+            size = spread.exact.abs().nan_to_num(0.0, 0.0)
+            of_rows = as_rows(size).square().mean(1, keepdim=True).sqrt() if size.numel() else size
+            size = torch.maximum(as_rows(size), of_rows).reshape(size.shape) if size.numel() else size
+            return spread.usual(torch.float32) + size * (approximates / limit.rms)
+
+        return self._refined(unrounded, dict.fromkeys(unrounded, limit), draw, usual, ((0, math.inf), *_ROUNDS))
+
+
+def _is_settled(exact: Exact, got: Tensor, limit: Limit, pointless: float) -> bool:
+    """Whether it passes, or fails too widely for chance."""
+    if not got.numel():
+        return True
+    tolerance = Tolerance(exact, got.dtype, limit)
+    error = tolerance.error(got)
+    shares = (error.abs() / tolerance.allowed).masked_fill_(~error.isfinite(), 0.0)  # no draw excuses a NaN
+    if not bool((shares > 1).any()) and (is_quantised(got) or not MeasuredLimits(tolerance, limit).fail(error)):
+        return True
+    return not is_quantised(got) and int((shares > _FAR_OVER).sum()) > max(pointless * got.numel(), _FEW)

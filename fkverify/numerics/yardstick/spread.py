@@ -1,0 +1,60 @@
+"""From a few draws of a result's errors to the usual error of each element."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fkverify.numerics import metrics
+from fkverify.numerics.yardstick.limits import as_rows
+from fkverify.references.model import U
+
+_UNIFORM_RMS = 12**-0.5  # of one rounding, in ULP
+_FLUSHED = torch.finfo(torch.float32).tiny
+# An element's own draws count only where they stand out: twice the RMS is passed by one normal draw in twenty.
+_STANDS_OUT = 2
+
+
+def _pooled(squares: Tensor) -> Tensor:
+    """The RMS of an element's row, and more in a column that is worse than the others."""
+    table = as_rows(squares)
+    rows = table.nanmean(1, keepdim=True)
+    columns = (table / rows).nanmean(0, keepdim=True).nan_to_num_(1.0).clamp_min_(1)
+    return torch.fmax(rows * columns, table / _STANDS_OUT**2).sqrt_().reshape(squares.shape)
+
+
+class Spread:
+    """Of one result."""
+
+    def __init__(self, exact: Tensor) -> None:
+        self.exact, self.draws = exact.double(), 0
+        self._squares, self._largest = torch.zeros_like(self.exact), torch.zeros_like(self.exact)
+
+    def add(self, drawn: Tensor) -> None:
+        drawn = drawn.double()
+        error = torch.where(drawn == self.exact, 0.0, drawn - self.exact).abs_().nan_to_num_(math.inf, math.inf)
+        self._squares += error.square()
+        self._largest = torch.maximum(self._largest, error)
+        self.draws += 1
+
+    def largest(self) -> Tensor:
+        """For a quantised result, whose elements are exact but for those near a tie."""
+        return self._largest
+
+    def usual(self, dtype: torch.dtype) -> Tensor:
+        """An RMS. It is at least that of rounding to `dtype`, and infinite where a draw was not a number."""
+        if not self.exact.numel():
+            return self._squares
+        known = self._squares.isfinite() & (self.exact.abs() <= torch.finfo(dtype).max)
+
+        def where_known(squares: Tensor) -> Tensor:
+            return squares.masked_fill(~known, math.nan)
+
+        drawn = _pooled(where_known(self._squares / max(self.draws, 1)))
+        stored = _pooled(where_known((_UNIFORM_RMS * metrics.ulp(self.exact, dtype)).square()))
+        # What fp32 would lose beside the typical element is no error, even where the exact result is 0.
+        unseen = U * where_known(self.exact.abs()).nanmedian().nan_to_num(0.0)
+        usual = torch.maximum(drawn, stored).nan_to_num_(0.0).clamp_min_(unseen + _FLUSHED)
+        return usual.masked_fill_(~self._squares.isfinite(), math.inf)

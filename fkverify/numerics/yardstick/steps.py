@@ -1,0 +1,259 @@
+"""Runs of a reference in which each step loses what it would in a narrow dtype.
+
+`Rounded` is the yardstick itself. One run is one draw of each element's error, and may be exact by luck. So `Shaken`
+gives further draws, in which each rounding is a random error of the same size.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.hooks.decompositions import decomposition
+from fkverify.hooks.dispatch import tree_map_only, writes_in_place
+from fkverify.numerics.bounds import tables
+from fkverify.numerics.yardstick.wide import Wide, name_of
+from fkverify.references.model import U
+
+_FP32 = torch.finfo(torch.float32)
+# Fused ops that are taken as their steps, so that what cancels inside them shows.
+_FUSED = re.compile(r"norm|softmax|logsumexp|loss|entropy|^var|^std|^add(b?mm|mv)$|^baddbmm$|^glu|^mv$|^dot$")
+# Ops that add up terms, each of which is an element or a product of elements.
+_SUMS = frozenset({*tables.SUMS, *tables.MATRIX_PRODUCTS, *tables.INDEXED_SUMS, "convolution", "convolution_backward"})
+_UNORDERED = frozenset({"topk", "sort", "kthvalue"})  # PyTorch does not say which of equal elements these choose
+_EXACT = frozenset(
+    {
+        *tables.MOVES,
+        *tables.SELECTIONS,
+        *(name for name, roundings in tables.ROUNDINGS.items() if not roundings),
+        *("index_copy", "index_fill", "masked_select", "masked_scatter", "take", "diag_embed", "diagonal_backward"),
+        *("convert_element_type", "complex", "copysign", "nan_to_num", "max_pool2d_with_indices", "im2col"),
+    }
+)
+_MEAN_ULP = 0.75  # in eps: a ULP is between eps / 2 and eps of a value, and this is its RMS
+# In a chain of n additions, each with an RMS error of 0.42 u of a partial sum that grows as the root of its length.
+_CHAIN = 0.3
+_TIE_BREAK = 2.0**-40  # far below any rounding, and far above float64's own
+# How far the argument of a jump is moved: three roundings, and an approximate division and product in fp32.
+_JUMP_ROUNDINGS, _JUMP_FP32_EPS = 3, 8
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, list | tuple):
+        for value in values:
+            yield from _tensors(value)
+
+
+def _on_floats(change: Callable[[Tensor], Tensor], args: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: change(tensor) if tensor.dtype == torch.float64 else tensor, args)
+
+
+def _only_moves(name: str, args: list[Any]) -> bool:
+    if name in ("index_put", "_index_put_impl"):
+        return not any(args[3:4])  # `accumulate`
+    return name in _EXACT or name.endswith("_like") or name.startswith(("new_", "empty"))
+
+
+class _Steps(Wide):
+    """A step is in `dtype` if a narrow input went into it. Others, such as a table of angles, are in fp32."""
+
+    def __init__(self, device: torch.device, nominal: torch.dtype, dtype: torch.dtype) -> None:
+        super().__init__(device, nominal)
+        self._dtype, self._inside_a_function = dtype, False
+        self._narrow: weakref.WeakSet[Any] = weakref.WeakSet()  # of storages
+
+    def take(self, tensor: Tensor) -> Tensor:
+        copy = super().take(tensor)
+        if tensor.element_size() <= 2 and tensor.dtype != torch.bool:
+            self._narrow.add(copy.untyped_storage())
+        return copy
+
+    def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        """One step that is not taken apart."""
+        raise NotImplementedError
+
+    def lose(self, result: Tensor, dtype: torch.dtype) -> None:
+        """Rounds in place."""
+        raise NotImplementedError
+
+    def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        is_narrow = any(tensor.untyped_storage() in self._narrow for tensor in _tensors(args))
+        dtype = self._dtype if is_narrow and not self._inside_a_function else torch.float32
+        name = name_of(op)
+        result = self._taken_apart(name, op, args, kwargs, dtype)
+        if result is NotImplemented:
+            result = self.compute(name, op, args, kwargs, dtype)
+        if is_narrow:
+            self._narrow.update(tensor.untyped_storage() for tensor in _tensors(result))
+        return result
+
+    def _taken_apart(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        """An elementwise function such as `gelu` is one step, which has fp32 steps inside it."""
+        is_function = torch.Tag.pointwise in op.tags and name not in tables.ROUNDINGS and name not in _EXACT
+        if not (is_function or _FUSED.search(name) or op.namespace == "prims") or writes_in_place(op):
+            return NotImplemented
+        if not any(tensor.dtype == torch.float64 for tensor in _tensors(args)) or name == "convert_element_type":
+            return NotImplemented
+        if (steps := decomposition(op)) is None or (op.namespace == "prims" and is_function):
+            return NotImplemented
+        outer, self._inside_a_function = self._inside_a_function, self._inside_a_function or is_function
+        try:
+            with self:  # torch leaves a mode while the mode handles an op
+                result = steps(*args, **kwargs)
+        finally:
+            self._inside_a_function = outer
+        if is_function and dtype != torch.float32:
+            for _, tensor in self.fresh(op, args, result):
+                self.lose(tensor, dtype)
+        return result
+
+    @staticmethod
+    def fresh(op: Any, args: list[Any], result: Any) -> Iterator[tuple[int, Tensor]]:
+        """The floats that an op has computed, as real numbers, each with its place among the op's tensors."""
+        given = () if writes_in_place(op) else [tensor.untyped_storage() for tensor in _tensors(args)]
+        for place, tensor in enumerate(_tensors(result)):
+            if tensor.dtype in (torch.float64, torch.complex128) and tensor.untyped_storage() not in given:
+                yield place, torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class Rounded(_Steps):
+    """Each step's result is rounded. It overflows only where fp32 would, since a kernel may hold it in fp32."""
+
+    def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        if _only_moves(name, args):
+            return op(*args, **kwargs)
+        if dtype == torch.float32 and name in _SUMS and not writes_in_place(op) and not kwargs.get("dtype"):
+            return self._summed_in_fp32(op, args, kwargs)
+        result = op(*args, **kwargs)
+        for _, tensor in self.fresh(op, args, result):
+            self.lose(tensor, dtype)
+        return result
+
+    def _summed_in_fp32(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Each addition is a step too. On the CPU, where no setting turns it into TF32."""
+        on_cpu = _on_floats(Tensor.float, tree_map_only(Tensor, Tensor.cpu, args))
+        return tree_map_only(Tensor, self._argument, op(*on_cpu, **kwargs))
+
+    def lose(self, result: Tensor, dtype: torch.dtype) -> None:
+        rounded = result.to(dtype).double()
+        if dtype == torch.float16 and bool((overflowed := rounded.isinf()).any()):
+            fraction, exponent = result.float().double().frexp()
+            rounded = torch.where(overflowed, fraction.half().double().ldexp(exponent), rounded)
+        result.copy_(rounded)
+
+
+class Shaken(_Steps):
+    """Draw number `draw`. With `as_hardware`, fp32 sums are long chains and fp32 functions are approximate."""
+
+    def __init__(
+        self, device: torch.device, nominal: torch.dtype, dtype: torch.dtype, draw: int, as_hardware: bool
+    ) -> None:
+        super().__init__(device, nominal, dtype)
+        self._random = torch.Generator(device).manual_seed(draw)
+        self._as_hardware, self._has_jumped = as_hardware, False
+        self._direction = 1 if draw % 2 else -1
+
+    def _noise(self, like: Tensor) -> Tensor:
+        """Uniform, of width 1."""
+        return torch.rand(like.shape, generator=self._random, dtype=torch.float64, device=like.device).sub_(0.5)
+
+    def _untied(self, tensor: Tensor) -> Tensor:
+        return tensor * self._noise(tensor).mul_(_TIE_BREAK).add_(1)
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """Where a maximum is tied or a clamp is met, either side's gradient is right."""
+        copy = super().take(tensor)
+        return copy.copy_(self._untied(copy)) if tensor.requires_grad and copy.dtype == torch.float64 else copy
+
+    def _shake(self, result: Tensor, width: Tensor) -> None:
+        result.addcmul_(self._noise(result), width.nan_to_num_(0.0, 0.0))
+        result.copy_(torch.where(result.abs() > _FP32.max, result * math.inf, result))
+
+    @staticmethod
+    def _ulp(size: Tensor, dtype: torch.dtype) -> Tensor:
+        """At least what a subnormal loses, or a flush to zero. An exact 0 loses nothing."""
+        info = torch.finfo(dtype)
+        least = max(info.tiny * info.eps, 2 * _FP32.tiny)
+        return (size * (_MEAN_ULP * info.eps)).clamp_min_(least).masked_fill_(size == 0, 0.0)
+
+    def lose(self, result: Tensor, dtype: torch.dtype) -> None:
+        self._shake(result, self._ulp(result.abs(), dtype))
+
+    def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        if name in tables.JUMPS or name in tables.CASTS:
+            return op(*self._past_ties(op, args, kwargs, dtype), **kwargs)
+        if name in _UNORDERED and not kwargs.get("stable"):
+            return op(*_on_floats(lambda x: self._untied(x) + _FP32.tiny**2 * self._noise(x), args), **kwargs)
+        if _only_moves(name, args):
+            return op(*args, **kwargs)
+        if name in _SUMS and not any(tensor.is_complex() for tensor in _tensors(args)):
+            return self._sum(name, op, args, kwargs, dtype)
+        is_elementwise = torch.Tag.pointwise in op.tags
+        if not is_elementwise and not writes_in_place(op):  # its own steps are unseen, but cost about this
+            args = _on_floats(lambda x: x + self._noise(x) * self._ulp(x.abs(), dtype).nan_to_num_(0.0, 0.0), args)
+        operands = _on_floats(Tensor.clone, args) if writes_in_place(op) else args
+        result = op(*args, **kwargs)
+        for _, tensor in self.fresh(op, args, result):
+            width = self._ulp(tensor.abs(), dtype)
+            if is_elementwise and tensor is result:
+                width = self._of_elementwise(name, operands, tensor, width)
+            self._shake(tensor, width)
+        return result
+
+    def _of_elementwise(self, name: str, operands: list[Any], result: Tensor, width: Tensor) -> Tensor:
+        if name in ("add", "sub", "mul"):
+            for operand in _tensors(operands[:2]):  # adding 0, as autograd does for every slice, is exact
+                width.masked_fill_(result == operand, 0.0)
+            if self._has_jumped:  # so is adding a zero point to whole numbers
+                width.masked_fill_((result.frac() == 0) & (result.abs() <= 256), 0.0)
+        elif self._as_hardware:
+            error = tables.ROUNDINGS.get(name, tables.UNLISTED_ROUNDINGS) * result.abs()
+            if name in tables.ABSOLUTE and not operands[0].is_complex():
+                error += tables.ABSOLUTE[name](operands[0], result)
+            width = torch.maximum(width, 2 * U * error)
+        return width
+
+    def _sum(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        """Its terms may have been rounded, so a sum that cancels by chance is no more exact than its neighbours."""
+        squares = list(_tensors(op(*_on_floats(Tensor.square, args), **kwargs)))
+        is_chain = self._as_hardware and dtype == torch.float32
+        counts = list(_tensors(op(*_on_floats(torch.ones_like, args), **kwargs))) if is_chain else []
+        result = op(*args, **kwargs)
+        for place, tensor in self.fresh(op, args, result):
+            norm, count = squares[place].abs().sqrt_(), counts[place] if is_chain else 0
+            if name == "mean":
+                terms = args[0].numel() // max(tensor.numel(), 1)
+                norm, count = norm / max(terms, 1) ** 0.5, count * terms
+            size = torch.maximum(norm, tensor.abs())
+            chain = size * count**0.5 * (_CHAIN * U * 12**0.5)  # an RMS, as the width of a uniform error
+            self._shake(tensor, torch.maximum(self._ulp(size, dtype), chain))
+        return result
+
+    def _past_ties(self, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> list[Any]:
+        """Before a rounding to integers or to fp8, odd draws move all values up and even draws move them down."""
+        place = tables.CASTS.get(name := name_of(op), 0)
+        source, target = args[place], args[0].dtype if name == "copy" else kwargs.get("dtype")
+        is_cast = target is not None and target != torch.bool and not target.is_complex and target != torch.float64
+        if not isinstance(source, Tensor) or source.dtype != torch.float64 or (name in tables.CASTS and not is_cast):
+            return args
+        self._has_jumped = True
+        reach = _JUMP_ROUNDINGS * torch.finfo(dtype).eps / 2 + _JUMP_FP32_EPS * _FP32.eps
+        moved = source + self._direction * reach * source.abs()
+        if is_cast:
+            limits = torch.finfo(target) if target.is_floating_point else torch.iinfo(target)
+            moved = torch.where(source.abs() <= limits.max, moved.clamp(limits.min, limits.max), source)
+        landed = source.to(target).double() if is_cast else source.round()
+        moved = torch.where(landed == source, source, moved)
+        if place == 0 and writes_in_place(op):
+            moved = source.copy_(moved)
+        return [*args[:place], moved, *args[place + 1 :]]

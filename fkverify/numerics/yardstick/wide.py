@@ -1,0 +1,91 @@
+"""Runs any PyTorch code in float64 and on one device, whatever dtypes and devices it names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fkverify.errors import CannotVerify
+from fkverify.hooks.dispatch import TorchDispatchMode
+
+_WIDER = {
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
+    **dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
+}  # a cast to fp8 or to an integer is an op's meaning, and stays
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
+
+
+def name_of(op: Any) -> str:
+    """In aten, without the underscore that ends an in-place op."""
+    return str(op.overloadpacket.__name__).removesuffix("_")
+
+
+@contextlib.contextmanager
+def as_a_reference() -> Iterator[None]:
+    """What it makes itself, such as `torch.arange(n) / n`, is float64, and attention is taken step by step."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def _scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """PyTorch's fp8 product, with a scale for each tensor or for each row and column. It has no float64 form."""
+    product = (a.double() * a_scale) @ (b.double() * b_scale)
+    return product if bias is None else product + bias
+
+
+class Wide(TorchDispatchMode):
+    """`nominal` is the case's dtype: a reference that reads a float's 16 bits gets those of that format."""
+
+    def __init__(self, device: torch.device, nominal: torch.dtype) -> None:
+        super().__init__()
+        self.device, self.nominal = device, nominal
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """An input's copy, for the reference to run on."""
+        return widened(tensor.detach().to(self.device)).clone()
+
+    def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.view.dtype:
+            return self._reinterpreted(*args)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise CannotVerify(f"the reference draws random numbers ({op}): pass them in, or call .eval() on a module")
+        args = [self._argument(argument) for argument in args]
+        kwargs = {name: self._argument(argument) for name, argument in (kwargs or {}).items()}
+        if name_of(op) == "_scaled_mm":
+            with self:  # torch leaves a mode while the mode handles an op
+                return _scaled_product(*args[:5])
+        return self.step(op, args, kwargs)
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return widened(value if value.device == self.device else value.to(self.device))
+        if isinstance(value, list | tuple):
+            return [self._argument(item) for item in value]
+        if isinstance(value, torch.dtype):
+            return _WIDER.get(value, value)
+        return self.device if isinstance(value, torch.device) else value
+
+    def _reinterpreted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A float that is read as bits is first rounded to the format of that width."""
+        if tensor.dtype == torch.float64:
+            if dtype.is_floating_point:
+                return tensor.view(torch.float64)
+            half = self.nominal if self.nominal.itemsize == 2 else torch.bfloat16
+            tensor = tensor.to({2: half, 4: torch.float32, 8: torch.float64}.get(dtype.itemsize, self.nominal))
+        return widened(tensor.view(dtype))
