@@ -12,6 +12,7 @@ from fkverify._version import __version__ as __version__
 
 _HOMES = {
     "CannotVerify": "errors",
+    "Contract": "records.contracts",
     "Op": "declaring.op",
     "Run": "records.runs",
     "Unsupported": "errors",
@@ -20,6 +21,7 @@ _HOMES = {
     "audit": "auditing",
     "capture": "generating.captures",
     "check": "checking.verify",
+    "compare": "checking.verify",
     "emulate": "emulation",
     "explain": "explaining",
     "replay": "checking.verify",
@@ -28,6 +30,7 @@ _HOMES = {
 }
 __all__ = [
     "CannotVerify",
+    "Contract",
     "Op",
     "Run",
     "Unsupported",
@@ -36,6 +39,7 @@ __all__ = [
     "audit",
     "capture",
     "check",
+    "compare",
     "emulate",
     "explain",
     "replay",
@@ -45,13 +49,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fkverify.auditing import assert_no_fp64, audit
-    from fkverify.checking.verify import check, replay
+    from fkverify.checking.verify import check, compare, replay
     from fkverify.declaring.op import Op
     from fkverify.emulation import emulate
     from fkverify.errors import CannotVerify, Unsupported
     from fkverify.explaining import explain
     from fkverify.generating.captures import capture
     from fkverify.numerics.metrics import assert_ulp, ulp_error
+    from fkverify.records.contracts import Contract
     from fkverify.records.runs import Run
     from fkverify.sweeps import sweep
 

@@ -35,7 +35,7 @@ _TABLE: dict[str, tuple[str, dict[str, str]]] = {
     "generate": ("generating.space", {}),
     "histogram": ("records.histogram", {}),
     "hooks.sources": ("hooks.rewriting", {}),
-    "judge": ("checking.judge", {"numerics.samples": "SMALLEST_SAMPLE"}),
+    "judge": ("checking.judge", {"numerics.samples": "SMALLEST_SAMPLE", "checking.accuracy": "error_problems"}),
     "known": ("reporting.known", {}),
     "measure": ("numerics.tally", {}),
     "metrics": ("numerics.metrics", {}),

@@ -13,6 +13,10 @@ class EmulationUnsupported(CannotVerify):
     """The kernel, or this release of Triton, needs something that emulation cannot do faithfully."""
 
 
+class Rejected(CannotVerify):
+    """The reference does not take a case's sizes, or costs too much on them. Such a case is left out."""
+
+
 class CannotSave(CannotVerify):
     """The work is done, and its file cannot be written. `run` is what was found."""
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fkverify.checking.judge import Judge, Outcome, Problem
+from fkverify.checking.judge import Judge
+from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring.choice import Pins
 from fkverify.generating.tensors import materialise
 from fkverify.records import budgets
@@ -23,7 +24,7 @@ def _spell(values: object) -> str:
 
 def _relaxed_would_pass(judge: Judge, case: Case, problem: Problem, others: Sequence[Problem]) -> bool:
     """A looser budget is no cure for a wrong NaN or infinity, nor where it only waives the elements."""
-    if problem.kind not in _ABOUT_ROUNDING or judge.budget.name == "relaxed":
+    if problem.kind not in _ABOUT_ROUNDING or judge.budget.name in ("relaxed", budgets.MEASURED):
         return False
     if any(other.kind == "nonfinite" and other.output == problem.output for other in others):
         return False
@@ -43,6 +44,10 @@ def finding(
     notes = [f"{'smallest case' if is_shrunk else 'case'}: {case.describe(defaults, spelled)}"]
     if case.between:
         notes.append(f"it passes alone, and fails beside this other call: {case.between.describe(defaults)}")
+    if frozen := [name for name in judge.op.meaning.gradients if name not in case.requires_grad]:
+        if any(name.startswith("gradients") for name in needs or {}) and case.requires_grad:
+            notes.append(f"it fails when {', '.join(frozen)} {'is' if len(frozen) == 1 else 'are'} frozen")
+    notes += [f"autotune configuration of {kernel}: {chosen}" for kernel, chosen in outcome.configurations.items()]
     if case.may_refuse:
         notes.append("these shapes do not match: the right answer is an error, or the broadcast result")
     if kind == "crash" and outcome.failure and outcome.failure.declined:

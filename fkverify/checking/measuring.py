@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fkverify.declaring import plain as plain_form
 from fkverify.declaring.meaning import Call, Meaning, Plain
+from fkverify.declaring.op import Op
+from fkverify.errors import CannotVerify
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.yardstick.limits import MeasuredLimits, as_rows
 from fkverify.numerics.yardstick.spread import Spread
@@ -25,6 +27,7 @@ from fkverify.references.model import Exact, U
 # draws, and the share of the elements that must be far over their limit for further draws to be pointless.
 _ROUNDS = ((1, math.inf), (4, 0.25), (12, 0.01), (32, 0.0))
 _FAR_OVER = 2
+_ONE_DIGIT = 12  # the built-in budget allows one element so many times the usual error
 _FEW = 16  # so many elements may follow from one tie that no draw has broken yet
 # A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
 _PAST_THE_FARTHEST = 1.5
@@ -52,13 +55,25 @@ class Measuring:
     def __init__(self, meaning: Meaning, plain: Plain, call: Call, device: torch.device) -> None:
         self._meaning, self._plain, self._call, self._device = meaning, plain, call, device
         self._dtype = call.arithmetic.storage
+        self._wide = Wide(device, self._dtype)
+
+    @staticmethod
+    def of(op: Op, call: Call, device: torch.device) -> Measuring:
+        if (plain := op.plain) is None:
+            raise CannotVerify(f"the budget `measured` needs {op.name} in plain PyTorch: give it a target `torch`")
+        return Measuring(op.meaning, plain, call, device)
 
     def _run(self, mode: Wide) -> dict[str, Tensor]:
-        return plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results)
+        return plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
 
     @cached_property
     def exact(self) -> dict[str, Tensor]:
-        return self._run(Wide(self._device, self._dtype))
+        return self._run(self._wide)
+
+    def casts(self) -> frozenset[str]:
+        """The quantised formats that are the reference's meaning."""
+        names = map(dtypes.short_name, [*(result.dtype for result in self.exact.values()), *self._wide.casts])
+        return frozenset(filter(dtypes.is_quantised, names))
 
     @cached_property
     def _rounded(self) -> dict[str, Tensor]:
@@ -83,6 +98,17 @@ class Measuring:
             return None
         yardstick = max(relative_rms(result, exact) for result in (self._rounded[name], exact.to(got.dtype)))
         return Relative(error=relative_rms(got, exact), yardstick=yardstick)
+
+    def lost_share(self) -> float:
+        """Of the float result that has most: the elements in which the yardstick has no digit left."""
+        shares = [0.0]
+        for name, exact in self.exact.items():
+            if exact.dtype == torch.float64 and exact.numel():
+                (spread := Spread(exact)).add(self._rounded[name])
+                largest = exact.abs().nan_to_num(0.0, 0.0).max().clamp_min(torch.finfo(self._dtype).tiny)
+                is_lost = (spread.usual(self._dtype) * _ONE_DIGIT > largest) & (exact != 0) | exact.isnan()
+                shares.append(float(is_lost.double().mean()))
+        return max(shares)
 
     def _exact(self, name: str, got: Tensor, scale: Tensor) -> Exact:
         """Where the reference gives no number, exactly or as it is written, a kernel may give anything."""

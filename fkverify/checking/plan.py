@@ -7,6 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from fkverify.checking import tempering
 from fkverify.checking.judge import Judge
+from functools import partial
+from fkverify.files import codec
+from fkverify.records.contracts import PROMISING
+from fkverify.comparing.declaration import Declaration
+from fkverify.comparing.space import ExampleSpace
 from fkverify.declaring.choice import Choice, Extent
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify, unknown
@@ -22,8 +27,7 @@ def wanted_dtypes(op: Op, wanted: object) -> list[str]:
     """Of one dtype or several, in any spelling. None is all of the op's."""
     if wanted is None:
         return list(op.meaning.dtypes)
-    given = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
-    names = list(dict.fromkeys(map(dtypes.parse, given)))
+    names = dtypes.parse_all(wanted)
     for name in names:
         if name not in op.meaning.dtypes:
             raise CannotVerify(unknown(f"dtype of {op.name}", name, op.meaning.dtypes))
@@ -48,19 +52,22 @@ class Part:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     judge: Judge
-    op_source: str
+    op_source: str = ""
     profile: Profile
     seed: int
-    shard: int
-    shards: int
+    shard: int = 0
+    shards: int = 1
     dtypes: list[str]
-    captured: list[Case]  # if there are any, none is generated
+    captured: list[Case] = field(default_factory=list)  # if there are any, none is generated
+    declaration: Declaration | None = None  # of a comparison, in place of `op_source`
 
     def space(self, dtype: str) -> Space:
         judge = self.judge
-        return Space(judge.op, judge.target.options, dtype, self.profile, self.seed, on_gpu=not judge.device.emulated)
+        make = partial(ExampleSpace, declaration=self.declaration) if self.declaration else Space
+        subject = judge.op, judge.target.options, dtype
+        return make(*subject, self.profile, self.seed, on_gpu=not judge.device.emulated, contract=judge.contract)
 
-    def part(self, dtype: str, taken: list[str]) -> Part:
+    def part(self, dtype: str, taken: list[str], configurations: int = 1) -> Part:
         """`taken` are the dtypes that will run, among which `quick` deals its cases."""
         space, mine = self.space(dtype), slice(self.shard, None, self.shards)
         if self.captured:
@@ -68,7 +75,7 @@ class Plan:
         if dtype in taken:
             stand_ins = journal.current().once(("stand-ins", dtype), lambda: tempering.stand_ins(self.judge, space))
             dealt_among = tuple(name for name in space.op.meaning.dtypes if name in taken)
-            space = replace(space, dealt_among=dealt_among, stand_ins=stand_ins)
+            space = replace(space, dealt_among=dealt_among, stand_ins=stand_ins, configurations=configurations)
         return Part(space, choices=space.choices()[mine])
 
     def record(self, part: Part) -> Check:
@@ -87,4 +94,6 @@ class Plan:
             shards=self.shards,
             cases=len(digests),
             digest=sum(digests) % DIGEST_RANGE,
+            contract=None if judge.contract == PROMISING else codec.encode(judge.contract),
+            comparison=self.declaration.record() if self.declaration else None,
         )

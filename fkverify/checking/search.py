@@ -9,10 +9,11 @@ import torch
 
 from fkverify.checking.accommodation import Accommodation, StandIn
 from fkverify.checking.findings import finding
-from fkverify.checking.judge import Judge, Outcome, Problem
+from fkverify.checking.judge import Judge
+from fkverify.checking.problems import Outcome, Problem
 from fkverify.checking.trials import Trials
 from fkverify.declaring.choice import Choice, Extent
-from fkverify.errors import CannotVerify
+from fkverify.errors import CannotVerify, Rejected
 from fkverify.generating import shrink
 from fkverify.generating.space import Space
 from fkverify.numerics.samples import SMALLEST_SAMPLE
@@ -87,7 +88,10 @@ class Search:
 
     def visit(self, choice: Choice) -> float:
         """Checks one choice, or its stand-in if the target declines it. Returns the largest share of a budget used."""
-        self._visited.append(case := self.space.case(choice))
+        try:
+            self._visited.append(case := self.space.case(choice))
+        except Rejected:  # only a search draws such a one
+            return 0.0
         outcome = self._outcome(choice)
         failure = outcome.failure if outcome and not case.may_refuse else None
         if outcome and failure and failure.declined:
@@ -144,7 +148,13 @@ class Search:
         for row in outcome.rows if outcome.problems or not is_harsh else ():
             self.run.add_row(row)
         for output in outcome.without_backward:
-            self._gap("backward", f"`{output}` has no grad_fn")
+            # An example that asks for a gradient is not verified without any.
+            is_asked = case.example is not None and any(not name.startswith("self.") for name in case.requires_grad)
+            has_none = all(row.output in self.space.op.meaning.output_names for row in outcome.rows)
+            advice = "; for the forward pass alone, leave requires_grad off" if is_asked and has_none else ""
+            self._gap("backward", f"`{output}` has no grad_fn{advice}", blocking=bool(advice))
+        for what, reason in outcome.notes.items():
+            self._gap(what, reason)
         if outcome.failure and outcome.failure.cause is Cause.NO_GPU and not case.may_refuse:
             self._gap("some cases", f"PyTorch needs a GPU for them: {outcome.failure.reason}", blocking=True)
             return _without_crash(outcome.problems)

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from fkverify.checking.judge import Judge, reference_call
+from fkverify.checking.accuracy import reference_call
+from fkverify.checking.judge import Judge
+from fkverify.checking.measuring import Measuring
 from fkverify.declaring.choice import Pins
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
 from fkverify.numerics.inequality import Tolerance
-from fkverify.records.budgets import Limit
+from fkverify.records.budgets import MEASURED, Limit
 from fkverify.records.dtypes import torch_dtype
 from fkverify.references.model import Piece
 
@@ -32,6 +34,8 @@ def _waived_share(judge: Judge, space: Space, pins: Pins) -> float:
     )
     limit = Limit(max_ulp=0.5, cond=1, rms=0, bias=0, arithmetic=arithmetic)
     call = reference_call(op, case, materialise(op, case), arithmetic, bool(case.requires_grad), {})
+    if arithmetic == MEASURED:
+        return Measuring.of(op, call, torch.device("cpu")).lost_share()
     waived, elements = Counter[str](), Counter[str]()
     with torch.no_grad():
         for piece in op.meaning.reference(call):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fkverify.checking.findings import finding
-from fkverify.checking.judge import Judge, Outcome, Problem
+from fkverify.checking.judge import Judge
+from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring.choice import Choice, Pins
 from fkverify.generating.space import Space
 from fkverify.records.cases import Case
@@ -49,6 +50,14 @@ class Trials:
         self._outcomes: dict[int, Outcome] = {}
         self._lethal: list[_Lethal] = []
         self._deaths: list[Problem] = []
+
+    @property
+    def configurations(self) -> int:
+        """The most that one autotuned kernel has, of those that ran so far."""
+        return max([1, *(outcome.activity.most_configurations for outcome in self._outcomes.values())])
+
+    def unpromised(self) -> list[Problem]:
+        return [problem for outcome in self._outcomes.values() for problem in outcome.unpromised]
 
     def of_case(self, case: Case) -> Outcome:
         """A death is reported here and not shrunk, once for each way of dying."""

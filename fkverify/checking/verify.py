@@ -1,4 +1,4 @@
-"""`check` and `replay`."""
+"""`check` and `compare`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from fkverify.declaring.choice import Choice
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.generating import captures
+from fkverify.hooks import activity
 from fkverify.records import budgets, profiles
 from fkverify.records.cases import Case
 from fkverify.records.results import Gap
@@ -28,91 +29,39 @@ from fkverify.running.refusals import Cause
 from fkverify.storing import context, environment, journal
 from fkverify.storing.recording import PathLike, Progress, load_to_replay, recorded
 
+import sys
+from collections.abc import Mapping
+from fkverify.checking import causes, replaying
+from fkverify.checking.checker import carry_out
+from fkverify.checking.replaying import replay as replay
+from fkverify.comparing import subjects
+from fkverify.comparing.declaration import Declaration
+from fkverify.records import dtypes as formats
+from fkverify.records.contracts import Contract
+from fkverify.records.results import NO_KERNEL
+from fkverify.records.profiles import Profile
+
 _SEEDS = 1 << 24
 
 
-class _Checker:
-    """Takes a plan through its cases, into a run."""
+def _start(
+    run: Run, profile: str | None, device: object, arch: str | Iterable[str] | None, seed: int | None
+) -> tuple[list[devices.Device], Profile, int]:
+    names = [arch] if arch is None or isinstance(arch, str) else list(arch) or [None]
+    places = list(dict.fromkeys(devices.load(device, name) for name in names))
+    effort = profiles.load(profile or context.profile or profiles.DEFAULT)
+    if seed is None:
+        seed = journal.current().once("seed", lambda: secrets.randbelow(_SEEDS)) if effort.searched else 0
+    if seed < 0:
+        raise CannotVerify(f"the seed must be 0 or more, not {seed}")
+    run.environment = {**environment.describe(places[0].label), "profile": effort.name, "seed": seed}
+    return places, effort, seed
 
-    def __init__(self, plan: Plan, run: Run, progress: Progress) -> None:
-        self.plan, self.judge, self.run, self.progress = plan, plan.judge, run, progress
-        self.trials = Trials(plan.judge, run)
 
-    def gap(self, what: str, reason: str, **where: Any) -> None:
-        self.run.add_gap(Gap(self.judge.op.name, self.judge.target.name, what, reason, **where))
-
-    @contextlib.contextmanager
-    def emulating(self, dtype: str) -> Iterator[None]:
-        """What emulation lacks costs one dtype. Each starts with a fresh order of programs, so that it stands alone."""
-        try:
-            with self.judge.device.active():
-                yield
-        except EmulationUnsupported as error:
-            self.gap(f"dtype {dtype}", str(error), dtype=dtype, device=self.judge.device.label, blocking=True)
-
-    def taken_dtypes(self) -> list[str]:
-        taken = []
-        for dtype in self.plan.dtypes:
-            with self.emulating(dtype):
-                if (
-                    self.plan.captured
-                    or not Search(self.judge, self.plan.space(dtype), self.run, self.trials).refuses_dtype()
-                ):
-                    taken.append(dtype)
-        return taken
-
-    def search(self, part: Part, search: Search) -> None:
-        space, done = part.space, 0
-        searched = 0 if part.captured else space.profile.searched
-
-        def step() -> None:
-            nonlocal done
-            done += 1
-            self.progress(f"{space.op.name} {space.dtype}", done, len(part.choices) + len(part.captured) + searched)
-
-        def visit(choice: Choice) -> float:
-            step()
-            return search.visit(choice)
-
-        for case in part.captured:
-            step()
-            search.visit_captured(case)
-        for choice in part.choices:
-            visit(choice)
-        if part.choices and self.plan.shard == 0:
-            self.run.findings += interleaving.findings(self.judge, space, self.trials)
-        if part.choices and searched:
-            space.explore(searched, lambda choice: visit(space.tempered(choice)))
-        search.conclude()
-
-    def check_all(self) -> None:
-        op, target, device = self.judge.op, self.judge.target, self.judge.device
-        for option in op.meaning.defaults:
-            if option not in target.options:
-                self.gap(f"option {option}", "the target's signature does not name it")
-        if unable := op.why_not_runnable(target.source, has_gpu=not device.emulated):
-            return self.gap("accuracy", f"not run: {unable}", device=device.label)
-        for what, reason in op.cases.untried.items():
-            self.gap(what, reason)
-        try:
-            taken = self.taken_dtypes()
-            parts = [self.plan.part(dtype, taken) for dtype in self.plan.dtypes]
-            if not device.emulated:
-                small = (case for part in parts for case in part.small_cases())
-                precompile.for_this_gpu(op, target, small)
-            for part in parts:
-                self.run.checks.append(planned := self.plan.record(part))
-                refused = planned.cases
-                if planned.dtype in taken:
-                    search = Search(self.judge, part.space, self.run, self.trials)
-                    with self.emulating(planned.dtype):
-                        self.search(part, search)
-                    refused = search.refused
-                self.run.checks[-1] = replace(planned, refused=refused)
-        except CannotGoOn as stop:
-            if not self.run.checks:  # a replay needs one
-                self.run.checks.append(self.plan.record(Part(self.plan.space(self.plan.dtypes[0]))))
-            self.gap("the remaining cases", str(stop), device=device.label, blocking=True)
+def _contract(given: object) -> Contract:
+    if not isinstance(given, Contract | None):
+        raise CannotVerify(f"the contract must be an fkverify.Contract, not a {type(given).__name__}")
+    return given or Contract()
 
 
 def check(
@@ -120,6 +69,7 @@ def check(
     target: str | Callable[..., Any] | None = None,
     *,
     budget: PathLike | None = None,
+    contract: Contract | None = None,
     profile: str | None = None,
     dtypes: object = None,
     device: object = None,
@@ -132,29 +82,28 @@ def check(
 ) -> Run:
     """Checks every property of `target` on generated cases of `op`, and returns all that it found.
 
-    `budget` is "strict" (the default for kernels that are not ours), "relaxed" or a TOML file. `dtypes` is one dtype
-    or several. With `shard=(i, n)` only every n-th case runs. `inputs` is a file of real tensors (see `capture`) to
+    `budget` is "strict" (the default for kernels that are not ours), "relaxed", "measured" or a TOML file. `dtypes`
+    and `arch` are one or several. With `shard=(i, n)` only every n-th case runs. `inputs` is a file of real tensors (see `capture`) to
     check on instead of generated cases. Bad usage raises `CannotVerify`.
     """
     run = Run()
     with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
-        (first, *others) = [arch] if arch is None or isinstance(arch, str) else arch
-        where, effort = devices.load(device, first), profiles.load(profile or context.profile or profiles.DEFAULT)
-        if seed is None:
-            seed = journal.current().once("seed", lambda: secrets.randbelow(_SEEDS)) if effort.searched else 0
-        if seed < 0 or not 0 <= shard[0] < shard[1]:
-            raise CannotVerify(
-                f"the seed must be 0 or more, and a shard (i, n) have 0 <= i < n; got {seed} and {shard}"
-            )
-        run.environment = {**environment.describe(where.label), "profile": effort.name, "seed": seed}
+        places, effort, seed = _start(run, profile, device, arch, seed)
+        if not 0 <= shard[0] < shard[1]:
+            raise CannotVerify(f"a shard (i, n) must have 0 <= i < n; got {shard}")
 
         # The op's file may import the kernels, and they may ask for a GPU.
-        stack.enter_context(where.active())
+        stack.enter_context(places[0].active())
         stack.enter_context(captures.read_once())
         declared = ops.load(op)
         names, kernel = wanted_dtypes(declared, dtypes), targets.load(declared, target)
         limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
         limits.require_selectors_known(declared.name, declared.meaning.results, ops.NAMES)
+        promised, meaning = _contract(contract).promising_the_unsaid(), declared.meaning
+        sent = map(meaning.name_of_gradient, meaning.output_names)
+        promised.require_known([*meaning.positional, *meaning.optional_tensors, *sent])
+        if promised.keep:
+            raise CannotVerify("`keep` is for an example's values; give a declared op's tensor its own `values`")
         captured = []
         if inputs is not None:
             captured = captures.cases(declared, inputs, None if dtypes is None else names, kernel.options)
@@ -162,7 +111,7 @@ def check(
         elif dtypes is None:
             names = list(declared.catalogue.target_dtypes.get(kernel.source, names))
         plan = Plan(
-            judge=Judge(declared, kernel, limits, where),
+            judge=Judge(declared, kernel, limits, places[0], promised),
             op_source=op if isinstance(op, str) else declared.source,
             profile=effort,
             seed=seed,
@@ -172,58 +121,51 @@ def check(
             captured=captured,
         )
 
-        def step(what: str, done: int, total: int) -> None:
-            checkpoint()
-            journal.current().keep(run)
-            progress(what, done, total)
-
-        with fallbacks.noticed(run, declared.name, kernel.name, kernel.function, where):
-            _Checker(plan, run, step).check_all()
-        for other in others:
-            _Checker(
-                replace(plan, judge=replace(plan.judge, device=devices.load(device, other))), run, step
-            ).check_all()
+        carry_out(plan, places, kernel.function, run, checkpoint, progress)
     return run
 
 
-def _replay_case(judge: Judge, case: Case, run: Run) -> None:
-    outcome = judge(case)
-    if outcome.failure and outcome.failure.cause is Cause.NO_GPU:
-        reason = f"PyTorch needs a GPU for them: {outcome.failure.reason}"
-        run.add_gap(Gap(judge.op.name, judge.target.name, "some cases", reason, case.dtype, blocking=True))
-    else:
-        run.findings += [finding(judge, case, problem, outcome=outcome) for problem in outcome.problems]
-    for row in outcome.rows:
-        run.add_row(row)
-    journal.current().keep(run)
-
-
-def replay(
-    run: PathLike | Run,
+def compare(
+    kernel: Any,
+    reference: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
     *,
-    only: str | None = None,
-    target: str | Callable[..., Any] | None = None,
-    budget: PathLike | None = None,
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    contract: Contract | None = None,
+    budget: PathLike = budgets.MEASURED,
+    profile: str | None = None,
+    dtypes: object = None,
     device: object = None,
+    arch: str | Iterable[str] | None = None,
+    seed: int | None = None,
     json: PathLike | None = None,
+    progress: Progress = lambda what, done, total: None,
 ) -> Run:
-    """Runs the cases of a run's findings again, on the target as it is now. With no finding, each row's worst case.
+    """Checks `kernel` against `reference`, which is the same function in plain PyTorch. Either may be a module.
 
-    `only` is the id of one finding or row. This imports the code that the run names.
+    `args` is an example of their arguments, or a function of the `sizes` that makes one. Its float values are varied
+    within what it shows of their domain, and `requires_grad` says which gradients to check. `dtypes` take the place
+    of its narrowest. The profile is "ci" unless pytest names another. Bad usage raises `CannotVerify`.
     """
-    stored, again = load_to_replay(run, only, json), Run()
-    with recorded(again, json), captures.read_once(), (where := devices.load(device)).active():
-        again.environment = dict(environment.describe(where.label))
-        for (op_name, target_name), distinct in stored.cases_to_replay(only).items():
-            asked = next((one for one in stored.checks if (one.op, one.target) == (op_name, target_name)), None)
-            if asked is None or not (target or asked.target_source):
-                raise CannotVerify(f"the run does not say where to import {target_name} from: give --target")
-            op = ops.load(asked.op_source)
-            kernel, limits = targets.load(op, target or asked.target_source), budgets.load(budget or asked.budget)
-            limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
-            with fallbacks.noticed(again, op.name, kernel.name, kernel.function, where):
-                for case in distinct.values():
-                    _replay_case(Judge(op, kernel, limits, where), case, again)
-                    if where.lost():
-                        return again
-    return again
+    run, caller = Run(), sys._getframe(1).f_globals.get("__name__", "")
+    with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
+        places, effort, seed = _start(run, profile, device, arch, seed)
+        promised, limits = _contract(contract), budgets.load(budget or budgets.MEASURED)
+        stack.enter_context(places[0].active())
+        subject = subjects.of(kernel, reference, args, kwargs, sizes, caller)
+        declaration = Declaration(subject, promised, seed, formats.parse_all(dtypes))
+        op = declaration.op
+        limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
+        judge = Judge(op, declaration.target, limits, places[0], promised)
+        plan = Plan(judge=judge, profile=effort, seed=seed, dtypes=list(op.meaning.dtypes), declaration=declaration)
+        replaying.remember(declaration)
+        try:
+            with activity.observed() as seen:
+                carry_out(plan, places, subject.kernel, run, checkpoint, progress)
+        finally:
+            run.findings = causes.merged(run.findings)
+        if subject.only_pytorch and not seen.launches and run.rows:
+            gap = Gap(op.name, subject.target, NO_KERNEL, "the solution only calls PyTorch", device=places[0].label)
+            run.not_covered = [gap, *(other for other in run.not_covered if other.key != gap.key)]
+    return run

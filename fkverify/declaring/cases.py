@@ -22,7 +22,7 @@ class Axis:
     An `option` axis has the name of its option, and is left at its first value for a target that does not name it.
     """
 
-    kind: Literal["size", "values", "option", "layout", "feature"]
+    kind: Literal["size", "values", "option", "layout", "feature", "configuration"]
     values: Sequence[Any]
     usual: Any = ...  # its value while other axes are explored, if that is not the first
     any_size: bool = False  # whether sizes that are not listed are valid too, for a target that declines these
@@ -50,7 +50,7 @@ class Cases:
 
     axes: Mapping[str, Axis]
     draft: Callable[[Choice, str, int], Draft]  # of a choice, a dtype and the most elements a tensor should have
-    fill: Callable[[Case, np.random.RandomState], dict[str, np.ndarray[Any, Any]]]  # the values of a case's tensors
+    fill: Callable[[Case, np.random.RandomState], Mapping[str, Any]]  # the values of a case's tensors: arrays or tensors
     crossings: Sequence[Mapping[str, Sequence[Any]]] = ()  # axes whose every combination is a case
     samples: Sequence[Pins] = ()  # the cases on which RMS error and bias are limited
     essential: Sequence[Pins] = ()  # large cases that every profile runs, since an option has no effect without them

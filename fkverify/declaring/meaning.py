@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from functools import cached_property
@@ -76,6 +76,9 @@ class Call(NamedTuple):
     results: dict[str, Tensor]  # the target's own, for an op with several right answers
 
 
+Plain = Callable[[dict[str, Any]], Sequence[Tensor]]  # an op in plain PyTorch: from arguments by name to its outputs
+
+
 def free_name(wanted: str, taken: Collection[str]) -> str:
     """For a name that the verifier makes up. The op's own names come first, so that it may use any."""
     return free_name(f"{wanted}'", taken) if wanted in taken else wanted
@@ -92,6 +95,7 @@ class Meaning:
     pairwise: Callable[[Any, Any], Any] | None = None
     # Whether a target may be for inference. Gradients that it refuses or lacks are then not covered, and no finding.
     backward_optional: bool = False
+    plain: Plain | None = None  # if the reference is made from one
 
     @cached_property
     def positional(self) -> tuple[str, ...]:

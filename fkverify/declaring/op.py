@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fkverify.declaring import derived, flat
 from fkverify.declaring.cases import Cases
 from fkverify.declaring.catalogue import Catalogue
-from fkverify.declaring.meaning import Meaning
+from fkverify.declaring.meaning import Meaning, Plain
 from fkverify.files import sources, spelling
 from fkverify.records.cases import Case
 
@@ -54,6 +55,21 @@ class Op:
     def source(self) -> str:
         """What `ops.load` can find it by in another process, if anything."""
         return sources.global_name(self, self.home) or self.name
+
+    @property
+    def plain(self) -> Plain | None:
+        """The op in plain PyTorch. For one that is declared by hand, that is its target `torch`."""
+        if self.meaning.plain or "torch" not in self.catalogue.targets:
+            return self.meaning.plain
+        given, positional = self.catalogue.targets["torch"], self.meaning.positional
+        function = sources.load(given) if isinstance(given, str) else given
+        keywords = self.meaning.defaults.keys() & inspect.signature(function).parameters.keys()
+
+        def outputs(arguments: dict[str, Any]) -> Sequence[Any]:
+            returned = function(*(arguments[name] for name in positional), **{key: arguments[key] for key in keywords})
+            return returned if isinstance(returned, tuple | list) else [returned]
+
+        return outputs
 
     def bind(self, case: Case, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument of a case's call, by name. Targets and the reference are all called from this."""

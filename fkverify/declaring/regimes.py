@@ -56,6 +56,30 @@ UPSTREAM = ("ones", "normal", "loss scale", "small", "with zeros")
 MILDER_UPSTREAM = {"loss scale": ("loss scale to 256",)}
 
 
+def as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
+    """What is finite stays so."""
+    tensor = torch.from_numpy(np.array(values))
+    if dtype.is_floating_point:
+        limit = torch.finfo(dtype).max
+        tensor = torch.where(tensor.isfinite(), tensor.clamp(-limit, limit), tensor).float()
+    return tensor.to(dtype)
+
+
+def with_zero_rows(rng: np.random.RandomState, values: Array) -> Array:
+    """As padding gives: the first row and a quarter of the others, and the first 128 elements of the last."""
+    rows = np.array(values).reshape(-1, values.shape[-1]) if values.ndim and values.size else np.zeros((0, 0))
+    if len(rows) > 1:
+        rows[(rng.uniform(size=len(rows)) < 0.25) & (np.arange(len(rows)) < len(rows) - 1)] = rows[0] = 0
+    rows[-1:, : min(128, (rows.shape[1] + 1) // 2)] = 0
+    return rows.reshape(values.shape) if rows.size else values
+
+
+def with_outliers(rng: np.random.RandomState, values: Array, factor: float) -> Array:
+    """One element in a hundred, and at least one."""
+    chances = rng.uniform(size=values.shape)
+    return np.where((chances < 0.01) | (chances == chances.min(initial=1)), factor * values, values)
+
+
 def draw(regime: str, rng: np.random.RandomState, shape: Shape, dtype: str) -> Array:
     if regime not in COMMON:
         raise CannotVerify(unknown("value regime", regime, COMMON))

@@ -20,7 +20,10 @@ from fkverify.declaring.cases import Axis
 from fkverify.declaring.choice import Choice, Extent, Pins
 from fkverify.declaring.meaning import Role, free_name
 from fkverify.declaring.op import Op
+from fkverify.errors import Rejected
 from fkverify.records.cases import FAR, LAYOUTS, Case, Recipe, stored_option
+from fkverify.records.contracts import PROMISING, Contract
+from fkverify.records.dtypes import torch_dtype
 from fkverify.records.profiles import Profile
 
 _NEVER_DEALT = 8  # a list as short as this runs in every dtype
@@ -28,7 +31,7 @@ _UNCAPPED = 1 << 30  # elements
 _SEEDS = range(64)  # Hypothesis mixes constants from the user's source into wider ranges, which would change the cases
 
 
-def _layout_axis(tensor: str) -> str:
+def layout_axis(tensor: str) -> str:
     return f"{tensor} layout"  # no argument's name has a space
 
 
@@ -45,6 +48,9 @@ class Space:
     dealt_among: tuple[str, ...] = ()  # the dtypes that will run, if not all of the op's
     # By axis and value: what takes the place of a value that the budget cannot judge, in all its cases but one.
     stand_ins: Mapping[tuple[str, Any], Any] = field(default_factory=dict)
+    contract: Contract = PROMISING  # other layouts and empty tensors are among its cases only if they are promised
+    configurations: int = 1  # the most that one of the target's autotuned kernels has
+    left_out: dict[str, str] = field(default_factory=dict, compare=False)  # by `choices`: what, and why
 
     def _is_unnamed(self, name: str) -> bool:
         return name in self.op.meaning.defaults and name not in self.options
@@ -53,11 +59,27 @@ class Space:
     def _gradients_axis(self) -> str:
         return free_name("gradients", self.op.cases.axes)
 
+    @cached_property
+    def _configuration_axis(self) -> str:
+        return free_name("autotune configuration", self.op.cases.axes)
+
+    @cached_property
+    def _wanted_gradients(self) -> dict[str, list[str]]:
+        """By the values of their axis. A user's op also gets each input frozen by itself."""
+        names = list(self.op.meaning.gradients)
+        alone = {name: [name] for name in names if len(names) > 1}
+        frozen = names if len(names) > 2 and self.op.meaning.plain else ()
+        all_but = {f"all but {name}": [other for other in names if other != name] for name in frozen}
+        return {"all": names, **({"none": []} if names else {}), **alone, **all_but}
+
     def _upstream_axis(self, output: str) -> str:
         return free_name(self.op.meaning.name_of_gradient(output), self.op.cases.axes)
 
     @cached_property
     def axes(self) -> dict[str, Axis]:
+        return self._axes()
+
+    def _axes(self) -> dict[str, Axis]:
         """The op's own, each tensor's layout, each upstream gradient's values, and which gradients are wanted."""
         meaning, own = self.op.meaning, self.op.cases.axes
         axes = {
@@ -67,11 +89,13 @@ class Space:
         sent = [output.name for output in meaning.outputs if output.role is Role.OUTPUT and meaning.gradients]
         upstream = [self._upstream_axis(output) for output in sent]
         optional = [name for name in meaning.optional_tensors if name in self.options]
-        axes |= {_layout_axis(name): Axis("layout", LAYOUTS) for name in (*meaning.positional, *optional, *upstream)}
+        axes |= {layout_axis(name): Axis("layout", LAYOUTS) for name in (*meaning.positional, *optional, *upstream)}
         milder = regimes.MILDER_UPSTREAM if any(axis.milder for axis in own.values()) else {}
         axes |= {name: Axis("values", regimes.UPSTREAM, usual="normal", milder=milder) for name in upstream}
-        alone = meaning.gradients if len(meaning.gradients) > 1 else ()
-        axes[self._gradients_axis] = Axis("feature", ("all", "none", *alone) if meaning.gradients else ("all",))
+        axes[self._gradients_axis] = Axis("feature", tuple(self._wanted_gradients))
+        if self.configurations > 1:  # None is the autotuner's own choice, which in emulation is the first
+            numbers = range(0 if self.on_gpu else 1, self.configurations)
+            axes[self._configuration_axis] = Axis("configuration", (None, *numbers))
         return axes
 
     def usual(self, pins: Pins | None = None, extent: Extent | None = None) -> Choice:
@@ -81,13 +105,13 @@ class Space:
         return replace(choice, extent=extent or choice.extent)
 
     def case(self, chosen: Pins) -> Case:
-        choice, differentiable = Choice.of(chosen, self.axes), list(self.op.meaning.gradients)
+        choice = Choice.of(chosen, self.axes)
         most = self.profile.elements if choice.extent is Extent.CAPPED else _UNCAPPED
         draft = self.op.cases.draft(choice, self.dtype, most)
         aliases = draft.aliases or {}
 
         def laid_out(name: str, recipe: Recipe) -> Recipe:
-            return recipe.laid_out(choice.get(_layout_axis(aliases.get(name, name)), "contiguous"))
+            return recipe.laid_out(choice.get(layout_axis(aliases.get(name, name)), "contiguous"))
 
         def upstream(output: str, shape: list[int]) -> Recipe:
             axis = self._upstream_axis(output)
@@ -100,11 +124,12 @@ class Space:
             tensors={name: laid_out(name, recipe) for name, recipe in draft.tensors.items()},
             upstream={name: upstream(name, shape) for name, shape in draft.outputs.items()},
             options={name: stored_option(value) for name, value in draft.options.items() if name in self.options},
-            requires_grad={"all": differentiable, "none": []}.get(wanted, [wanted]),
+            requires_grad=list(self._wanted_gradients.get(wanted, ())),
             seed=(self.seed * len(_SEEDS) + choice.seed) % 2**32,
             aliases=aliases,
             may_refuse=draft.may_refuse,
             sample=choice.extent is Extent.SAMPLE,
+            configuration=choice.get(self._configuration_axis),
         )
 
     @cached_property
@@ -188,7 +213,7 @@ class Space:
             return []
         recipes = self.case(self.usual()).tensors
         fitting = (name for name in self.op.meaning.positional if recipes[name].laid_out(FAR).layout == FAR)
-        return [{_layout_axis(name): FAR} for name in fitting]
+        return [{layout_axis(name): FAR} for name in fitting]
 
     def _systematic(self) -> Iterator[Choice]:
         cases = self.op.cases
@@ -221,13 +246,57 @@ class Space:
     def tempered(self, choice: Choice) -> Choice:
         return choice | {name: mild for (name, harsh), mild in self.stand_ins.items() if choice[name] == harsh}
 
+    def promised(self, choice: Choice) -> Choice:
+        """The nearest choice that the contract covers."""
+        for name, axis in self.axes.items():
+            if axis.kind == "layout" and not self.contract.strided:
+                choice |= {name: axis.base}
+            elif axis.kind == "size" and not choice[name] and not self.contract.empty:
+                choice |= {name: axis.base}
+        return choice
+
+    def strided_axes(self) -> list[str]:
+        """The layout axes of float tensors. A kernel that misreads an index may take its GPU down."""
+        recipes = self.case(self.usual()).tensors.items()
+        indices = [layout_axis(name) for name, recipe in recipes if not torch_dtype(recipe.dtype).is_floating_point]
+        return [name for name, axis in self.axes.items() if axis.kind == "layout" and name not in indices]
+
+    def empty(self) -> list[Pins]:
+        return [{name: 0} for name, axis in self.axes.items() if axis.kind == "size" and 0 in axis.values]
+
+    def _configured(self, choices: list[Choice]) -> list[Choice]:
+        """Every autotune configuration runs the usual case and a sample, and they take turns at the other cases.
+
+        Each is a kernel to compile, so `quick` takes a few.
+        """
+        if self.configurations == 1:
+            return choices
+        axis = self._configuration_axis
+        numbers = list(self.axes[axis].values)
+        if self.profile.deals:
+            numbers = list(dict.fromkeys([numbers[0], numbers[len(numbers) // 2], numbers[-1]]))
+        few = [choices[0], *[choice for choice in choices[1:] if choice.extent is Extent.SAMPLE][-1:]]
+        turns = itertools.cycle(numbers[:1] if self.profile.deals else numbers)
+        return [
+            *(choice | {axis: number} for choice in few for number in numbers),
+            *(choice | {axis: next(turns)} for choice in choices[1:]),
+        ]
+
+    def _candidates(self) -> list[Choice]:
+        return [*self._systematic(), *self._drawn()]
+
     def choices(self) -> list[Choice]:
         """The same list for the same seed, with no case twice."""
         # A harsh value still has one small case, in which it may cause a NaN, a crash or a stray access.
         harsh = [self.usual({name: value}) for name, value in self.stand_ins]
         unique: dict[int, Choice] = {}
-        for choice in [*map(self.tempered, [*self._systematic(), *self._drawn()]), *harsh]:
-            unique.setdefault(self.case(choice).digest(), choice)
+        for choice in [*self._configured([self.promised(self.tempered(one)) for one in self._candidates()]), *harsh]:
+            try:
+                unique.setdefault(self.case(choice).digest(), choice)
+            except Rejected as error:
+                if not unique:  # the usual case
+                    raise
+                self.left_out.setdefault("sizes that the reference rejects", str(error))
         return list(unique.values())
 
 

@@ -17,10 +17,8 @@ from fkverify.records.dtypes import torch_dtype
 
 def _rounded(values: Any, recipe: Recipe) -> Tensor:
     """With the repeats that a stride of 0 implies."""
-    dtype, tensor = torch_dtype(recipe.dtype), torch.from_numpy(np.array(values))
-    if dtype.is_floating_point:
-        limit = torch.finfo(dtype).max
-        tensor = torch.where(tensor.isfinite(), tensor.clamp(-limit, limit), tensor).float()
+    dtype = torch_dtype(recipe.dtype)
+    tensor = values if isinstance(values, Tensor) else regimes.as_tensor(values, dtype)
     first = tuple(slice(None) if stride else slice(1) for stride in recipe.strides)
     return tensor.to(dtype)[first].expand(recipe.filled_shape).contiguous()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fkverify.numerics import metrics
-from fkverify.records.budgets import Limit
+from fkverify.records.budgets import MEASURED, Limit
 from fkverify.references.model import Exact, U
 
 
@@ -17,7 +17,7 @@ class Tolerance:
     """What a limit allows each element of a result in `dtype`."""
 
     def __init__(self, exact: Exact, dtype: torch.dtype, limit: Limit) -> None:
-        self._reference, self.dtype = exact, dtype
+        self._reference, self.dtype, self._limit = exact, dtype, limit
         self.exact, self.scale = exact.value.double(), exact.scale.expand_as(exact.value)
         self._unbounded: Tensor | None = None  # None saves the usual case some passes
         if not bool(self.scale.isfinite().all()):
@@ -59,5 +59,8 @@ class Tolerance:
         A result that cancels to 0 is held to a bound that is larger than itself, and is checked all the same. So the
         yardstick is the largest result nearby, and at least 1.
         """
-        largest = self.exact.abs().nan_to_num_(0.0, 0.0).max().clamp_min(1)
+        largest = self.exact.abs().nan_to_num_(0.0, 0.0).max()
+        # A measured bound is in proportion to its case, however small, so there the least is what may underflow.
+        underflow = self._limit.cond * torch.finfo(self.dtype).tiny if self.dtype.is_floating_point else 1
+        largest = largest.clamp_min(2 * underflow if self._limit.arithmetic == MEASURED and underflow < 1 else 1)
         return (self.allowed > largest) & self.bounded

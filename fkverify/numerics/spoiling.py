@@ -7,12 +7,13 @@ import math
 
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.samples import SampleLimits
+from fkverify.numerics.yardstick.limits import MeasuredLimits
 
 # From below fp32's precision up to 100%, in steps that print well.
 _ERRORS = [*(float(f"{digits}e{power}") for power in range(-8, 0) for digits in (1, 1.5, 2, 3, 5, 7)), 1.0]
 
 
-def smallest_caught(tolerance: Tolerance, sample: SampleLimits | None) -> float:
+def smallest_caught(tolerance: Tolerance, sample: SampleLimits | MeasuredLimits | None) -> float:
     """The smallest relative error that fails if every element has it, whether too large or too small.
 
     The copy is rounded to the result's dtype, as a kernel's would be. Infinite if even 100% would pass. Integers

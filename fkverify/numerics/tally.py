@@ -12,7 +12,9 @@ from torch import Tensor
 from fkverify.numerics import metrics, samples, spoiling
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.samples import SampleLimits
+from fkverify.numerics.yardstick.limits import Excess, MeasuredLimits
 from fkverify.records import dtypes
+from fkverify.records.budgets import MEASURED
 from fkverify.records.histogram import ERRORS, INPUTS, Bins
 from fkverify.records.results import SUM_UNIT, Row, Worst, Worth
 from fkverify.references.model import Exact, Piece
@@ -36,7 +38,11 @@ class Tally:
 
     def __init__(self, row: Row, got: Tensor, sample: bool) -> None:
         self._row, self._got = row, got
-        self._sample = sample and not dtypes.is_quantised(row.output_dtype)  # those are exact but for ties
+        is_rounded = not dtypes.is_quantised(row.output_dtype)  # the others are exact but for ties
+        self._has_yardstick = is_rounded and row.budget.arithmetic == MEASURED  # it then comes in one piece
+        self._sample = sample and is_rounded and not self._has_yardstick
+        self._is_kept_whole = sample and is_rounded
+        self.excess: Excess | None = None  # over the yardstick's error
         self._counts = torch.zeros(2 * ERRORS.last + 1, dtype=torch.int64, device=got.device)
         self._curve = torch.full((2 * INPUTS.last + 1,), -1.0, dtype=torch.float64, device=got.device)
         self._kept: list[Tensor] = []  # some exact values over their scales, to be spoiled
@@ -60,6 +66,8 @@ class Tally:
         row.elements += got.numel()
         row.waived += int(tolerance.waived.sum())
         row.loose += int(tolerance.loose.sum())
+        if self._has_yardstick:
+            self.excess = MeasuredLimits(tolerance, row.budget).worst(error)
         if self._sample:
             units = samples.in_units(tolerance, error)
             row.sampled += units.numel()
@@ -106,7 +114,7 @@ class Tally:
         # An error shows first where the bound is tightest. A sample is kept whole, for its RMS error and bias.
         size = tolerance.exact.abs() if self._got.is_floating_point() else 1
         tightness = (size / tolerance.allowed).masked_fill_(~tolerance.bounded, -1).flatten()
-        count = len(tightness) if self._sample else min(len(tightness), _SPOILED)
+        count = len(tightness) if self._is_kept_whole else min(len(tightness), _SPOILED)
         tightest, at = tightness.topk(count, sorted=False)
         exact, scale = (values.flatten()[at[tightest >= 0]] for values in (tolerance.exact, tolerance.scale))
         self._kept.append(torch.stack([exact, scale]).cpu())
@@ -129,10 +137,13 @@ class Tally:
     @cached_property
     def _finished_row(self) -> Row:
         counts, curve = enumerate(self._counts.tolist(), -ERRORS.last), enumerate(self._curve.tolist(), -INPUTS.last)
+        kept, is_whole = self._kept_tolerance, self._has_yardstick and self._is_kept_whole
+        limits = MeasuredLimits(kept, self._row.budget) if is_whole else self.sample_limits
         return replace(
             self._row,
             cases=1,
-            worth=Worth(spoiling.smallest_caught(self._kept_tolerance, self.sample_limits), *self._constants),
+            budget_used=max(self._row.budget_used, self.excess.share if self.excess else 0.0),
+            worth=Worth(spoiling.smallest_caught(kept, limits), *self._constants),
             histogram={str(index): count for index, count in counts if count},
             max_ulp_by_input={str(index): float(f"{value:.4g}") for index, value in curve if value >= 0},
         )

@@ -13,11 +13,13 @@ from fkverify.files import codec, disk, spelling
 from fkverify.records import dtypes
 
 FORMAT = 1
-ARITHMETICS = ("compensated", "fp32", "split", "eager")  # from the tightest to the loosest
+MEASURED = "measured"  # an arithmetic whose scales are measured on the reference, and not derived
+ARITHMETICS = ("compensated", "fp32", "split", "eager", MEASURED)  # from the tightest to the loosest
 _HERE = Path(__file__).parent
 BUILT_IN = {
     "strict": _HERE / "strict.toml",
     "relaxed": _HERE / "relaxed.toml",
+    MEASURED: _HERE / "measured.toml",
     "ours": _HERE.parent / "properties" / "budgets.toml",
 }
 _SELECTORS = ("op", "target", "output", "dtype", "output_dtype", "gpu")
@@ -110,8 +112,8 @@ class _File:
 
     def __post_init__(self) -> None:
         self.extends = self.extends and self.extends.strip().lower()
-        if self.extends not in (None, "strict", "relaxed"):
-            raise ValueError(f"extends must be 'strict' or 'relaxed', not {self.extends!r}")
+        if self.extends not in (None, "strict", "relaxed", MEASURED):
+            raise ValueError(f"extends must be 'strict', 'relaxed' or 'measured', not {self.extends!r}")
 
 
 @dataclass
@@ -166,7 +168,7 @@ def _spell(key: dict[str, str]) -> str:
 
 
 def load(budget: str | os.PathLike[str]) -> Budget:
-    """`strict`, `relaxed`, `ours`, or the path of a TOML file."""
+    """`strict`, `relaxed`, `measured`, `ours`, or the path of a TOML file."""
     name = os.fspath(budget)
     path = BUILT_IN.get(name.lower(), Path(name))
     if not path.exists():

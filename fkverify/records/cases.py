@@ -14,6 +14,7 @@ from fkverify.errors import CannotVerify
 from fkverify.files import codec
 
 LAYOUTS = ("contiguous", "sliced", "transposed", "stepped", "expanded", "misaligned")
+GIVEN = "given"  # the strides of a user's example
 FAR = "far"  # the last row starts past element 2**31
 HUGE = "huge"  # contiguous, and only its last row has values: memory that is never touched costs nothing
 MOST_ELEMENTS = 1 << 31
@@ -85,7 +86,7 @@ class Recipe:
 
     def laid_out(self, layout: str) -> Recipe:
         shape, strides = self.shape, _row_major(self.shape)
-        if self.layout == HUGE:
+        if self.layout == HUGE or layout == GIVEN:
             return self
         if layout == "misaligned":
             return replace(self, strides=strides, offset=1, layout=layout)
@@ -123,6 +124,8 @@ class Case:
     sample: bool = False  # enough independent errors for the limits on RMS and bias
     file: str | None = None  # where the values come from, if they are not generated
     between: Case | None = None  # another call, made after this one's forward pass and before its backward pass
+    example: str | None = None  # the id of the comparison that it belongs to
+    configuration: int | None = None  # which of its configurations each autotuned kernel runs, if not its own choice
 
     @property
     def elements(self) -> int:
@@ -131,9 +134,8 @@ class Case:
 
     @property
     def plain(self) -> bool:
-        return all(
-            recipe.layout in ("contiguous", HUGE) for recipe in [*self.tensors.values(), *self.upstream.values()]
-        )
+        recipes = [*self.tensors.values(), *self.upstream.values()]
+        return all(recipe.layout in ("contiguous", GIVEN, HUGE) for recipe in recipes)
 
     def option(self, name: str, candidates: Iterable[Any]) -> Any:
         """Its value. One that is stored by name is found again among the op's `candidates`."""
@@ -147,7 +149,7 @@ class Case:
 
     def made_plain(self) -> Case:
         tensors, upstream = (
-            {name: recipe.laid_out("contiguous") for name, recipe in recipes.items()}
+            {name: one if one.layout == GIVEN else one.laid_out("contiguous") for name, one in recipes.items()}
             for recipes in (self.tensors, self.upstream)
         )
         return replace(self, tensors=tensors, upstream=upstream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -67,6 +68,12 @@ def parse(dtype: object) -> str:
     if short_name(dtype) not in FLOATS:
         raise CannotVerify(unknown("dtype", str(dtype), FLOATS))
     return short_name(dtype)
+
+
+def parse_all(wanted: object) -> list[str]:
+    """Of None, one dtype or several."""
+    given = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
+    return [] if wanted is None else list(dict.fromkeys(map(parse, given)))
 
 
 def torch_dtype(name: str) -> torch.dtype:

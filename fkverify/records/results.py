@@ -40,6 +40,10 @@ def emulated_arch(device: str) -> str | None:
     return (arch or architectures.DEFAULT) if kind == EMULATED else None
 
 
+def _worse(relative: Relative) -> tuple[float, float]:
+    return relative.times, relative.error
+
+
 def _short_hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 
@@ -72,6 +76,18 @@ class Worth:
         )
 
 
+@dataclass(frozen=True)
+class Relative:
+    """Relative RMS errors on one ordinary case. The yardstick is the reference with each of its steps rounded."""
+
+    error: float
+    yardstick: float
+
+    @property
+    def times(self) -> float:
+        return self.error / self.yardstick if self.yardstick else math.inf if self.error else 1.0
+
+
 @dataclass
 class Row:
     """The errors of one output over all cases of one dtype."""
@@ -102,6 +118,7 @@ class Row:
     # Release 0.1.0 did not measure these.
     loose: int = 0  # elements whose bound is finite, but larger than 1 and than every result of their case
     worth: Worth | None = None
+    relative: Relative | None = None  # of the sample case that is worst beside its yardstick
 
     def __post_init__(self) -> None:
         for key in [*self.histogram, *self.max_ulp_by_input]:
@@ -163,6 +180,7 @@ class Row:
             max(self, other, key=Row._rank),
             max_ulp=max(self.max_ulp, other.max_ulp),
             worth=self.worth.merged(other.worth) if self.worth else other.worth,
+            relative=max(filter(None, (self.relative, other.relative)), key=_worse, default=None),
             histogram={key: counts[key] for key in sorted(counts, key=int)},
             max_ulp_by_input={
                 key: max(mine.get(key, 0.0), theirs.get(key, 0.0)) for key in sorted(mine | theirs, key=int)
@@ -185,6 +203,7 @@ class Finding:
     needs: list[str] = field(default_factory=list)  # what is left of the case after shrinking, sizes apart
     id: str = ""
     lines: list[Line] = field(default_factory=list)  # of an emulated accuracy finding: the costliest, first
+    also: list[str] = field(default_factory=list)  # further outputs that have the same fault
 
     def __post_init__(self) -> None:
         detail = self.case.digest() if self.case else self.message
@@ -210,6 +229,17 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """What `compare` was given. A source is empty if the thing cannot be imported."""
+
+    id: str  # of the example's structure. Its cases have it too.
+    reference: str
+    inputs: str  # a file, or the source of a function
+    sizes: dict[str, list[int]]
+    saved: str  # the arguments that were given in Python, encoded; empty if they are too large
+
+
+@dataclass(frozen=True)
 class Check:
     """What was asked for: enough to replay it, and to tell whether two runs had the same cases."""
 
@@ -227,6 +257,8 @@ class Check:
     cases: int = 0
     digest: int = 0
     refused: int = 0  # of the cases, those that the target declined
+    contract: dict[str, Any] | None = None  # the fields of a `Contract`, unless it promises everything
+    comparison: Comparison | None = None  # in place of `op_source`, for a run of `compare`
 
 
 @dataclass(frozen=True)
@@ -295,6 +327,7 @@ class Results:
     not_covered: list[Gap] = field(default_factory=list)
     audits: list[Audited] = field(default_factory=list)
     sweeps: list[Swept] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)  # breaches of what a contract leaves unsaid
 
     def why_unverified(self) -> str | None:
         """Why this run cannot pass even without a finding."""
@@ -320,16 +353,23 @@ class Results:
     def ok(self) -> bool:
         return self.exit_code == 0
 
-    def cases_to_replay(self, only: str | None = None) -> dict[tuple[str, str], dict[int, Case]]:
-        """Those of the findings, or else each row's worst: by op and target, and then by digest."""
-        failed = [(found.id, found.op, found.target, found.case) for found in self.findings if found.case]
-        worst = [(row.id, row.op, row.target, row.worst.case) for row in self.rows if row.worst and row.worst.case]
-        chosen = (failed or worst) if only is None else [entry for entry in failed + worst if entry[0] == only]
+    def cases_by_device(self, only: str | None = None) -> dict[tuple[str, str, str], dict[int, Case]]:
+        """Those of the findings, or else each row's worst: by op, target and device, and then by digest."""
+        failed = [(found, found.case) for found in self.findings if found.case]
+        worst = [(row, row.worst.case) for row in self.rows if row.worst and row.worst.case]
+        chosen = (failed or worst) if only is None else [entry for entry in (*failed, *worst) if entry[0].id == only]
         if not chosen:
             raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")
+        cases: dict[tuple[str, str, str], dict[int, Case]] = {}
+        for source, case in chosen:
+            cases.setdefault((source.op, source.target, source.device), {}).setdefault(case.digest(), case)
+        return cases
+
+    def cases_to_replay(self, only: str | None = None) -> dict[tuple[str, str], dict[int, Case]]:
+        """The same, whatever their device."""
         cases: dict[tuple[str, str], dict[int, Case]] = {}
-        for _, op, target, case in chosen:
-            cases.setdefault((op, target), {}).setdefault(case.digest(), case)
+        for (op, target, _), distinct in self.cases_by_device(only).items():
+            cases.setdefault((op, target), {}).update(distinct)
         return cases
 
     def add_row(self, row: Row) -> None:

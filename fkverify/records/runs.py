@@ -80,11 +80,13 @@ def merge(runs: Iterable[Run]) -> Run:
         whole.sweeps += run.sweeps
         whole.audits += run.audits
         whole.findings += run.findings
+        whole.warnings += run.warnings
         whole.not_covered += run.not_covered
         for row in run.rows:
             rows[row.key] = rows[row.key].merged(row) if row.key in rows else row
     whole.rows = [rows[key] for key in sorted(rows)]
     whole.sweeps, whole.audits = _distinct(whole.sweeps, repr), _distinct(whole.audits, repr)
     whole.findings = _distinct(whole.findings, lambda finding: finding.id)
+    whole.warnings = _distinct(whole.warnings, lambda warning: (warning.op, warning.target, warning.message))
     whole.not_covered = _distinct(whole.not_covered, lambda gap: gap.key)
     return whole

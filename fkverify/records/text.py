@@ -7,7 +7,11 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fkverify.records.results import NO_KERNEL, Audited, Finding, Gap, Results, Row, Swept
+from fkverify.records.results import EMULATED, NO_KERNEL, Audited, Finding, Gap, Results, Row, Swept, emulated_arch
+from fkverify.records.budgets import MEASURED
+
+
+MOST_ULPS = 1e4  # past this, a count of ULPs says only that the exact value is near 0
 
 
 def printable(text: str) -> str:
@@ -23,6 +27,19 @@ def percent(share: float) -> str:
     if 1 < share < 1.01:  # never "100%" for a failure
         return f"{max(share, 1.001):.1%}"
     return f"{share:.0%}" if share < 100 else "unbounded" if share == math.inf else f"{share:.2g}x"
+
+
+def times(multiple: float) -> str:
+    return f"{multiple:.2g}x" if multiple < 10 else f"{multiple:,.0f}x" if multiple < 1e6 else "over 1,000,000x"
+
+
+def ulps(value: float) -> str:
+    return number(value) if value < MOST_ULPS else f">{MOST_ULPS - 1:.0f}"
+
+
+def beside_pytorch(row: Row) -> tuple[str, str]:
+    """Its relative RMS error on ordinary values, and that as a multiple of the yardstick's."""
+    return (f"{row.relative.error:.1e}", times(row.relative.times)) if row.relative else ("-", "-")
 
 
 def share(part: float) -> str:
@@ -54,20 +71,26 @@ def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int) -> s
     return "\n".join("  ".join(line).rstrip() for line in aligned)
 
 
+def device(label: str) -> str:
+    return f"{EMULATED} {arch}" if (arch := emulated_arch(label)) else label
+
+
 def rows(measured: Sequence[Row]) -> str:
-    header = "op", "target", "output", "dtype", "device", "cases", "max ULP", "99.9%", "RMS", "bias", "budget used"
-    figures = (
-        [
-            *row.key,
-            str(row.cases),
-            *map(number, (row.max_ulp, row.p999_ulp, row.rms, row.bias)),
-            percent(row.budget_used),
-            share(row.waived_share),
-            caught(row),
-        ]
+    """What a reader can act on comes first. ULPs are left out where the budget does not count in them."""
+    header = ["op", "target", "output", "dtype", "device", "cases", "error", "vs PyTorch", "catches", "waived"]
+    lines = [
+        [*row.key[:-1], device(row.device), str(row.cases), *beside_pytorch(row), caught(row), share(row.waived_share)]
         for row in measured
-    )
-    return table((*header, "waived", "catches"), list(figures), left=5)
+    ]
+    if any(row.budget.arithmetic != MEASURED for row in measured):
+        header += ["max ULP", "99.9%", "RMS", "bias"]
+        for line, row in zip(lines, measured, strict=True):
+            line += [ulps(row.max_ulp), ulps(row.p999_ulp), number(row.rms), number(row.bias)]
+    if any(row.over_budget for row in measured):
+        header.append("over budget")
+        for line, row in zip(lines, measured, strict=True):
+            line.append(f"{row.over_budget:,}")
+    return table(header, lines, left=5)
 
 
 def sweep_cells(each: Swept) -> list[str]:
@@ -131,7 +154,7 @@ def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
 def findings(found: Sequence[Finding], path: str | None = None) -> list[str]:
     blocks = []
     for first, *others in grouped(found):
-        title = [first.op, first.target, first.output, first.dtype, first.device]
+        title = [first.op, first.target, ", ".join([first.output, *first.also]), first.dtype, device(first.device)]
         lines = [f"{first.kind}: {first.message}", *first.notes]
         if also := dict.fromkeys(each.dtype for each in others if each.dtype != first.dtype):
             lines.append(f"also in {', '.join(also)}")
@@ -139,6 +162,10 @@ def findings(found: Sequence[Finding], path: str | None = None) -> list[str]:
             lines.append(f"replay: {replay_command(path, first.id)}")
         blocks.append("\n      ".join(map(printable, ["  ".join(["FAIL", *filter(None, title)]), *lines])))
     return blocks
+
+
+def warnings(found: Sequence[Finding]) -> list[str]:
+    return [printable(f"WARN  {warning.op}  {warning.message}") for warning in found]
 
 
 def gaps(not_covered: Sequence[Gap]) -> list[str]:
@@ -173,13 +200,14 @@ def verdict(run: Results) -> str:
     line = f"VERIFIED: {'; '.join(filter(None, claims))}" if any(claims) else "MEASURED: no limit was given"
     if without := dict.fromkeys(gap.target or gap.op for gap in run.not_covered if gap.what == NO_KERNEL):
         line += f"; but {', '.join(without)} ran no Triton kernel, so this says nothing of one"
-    return printable(line)
+    return printable(f"{line}; {count(len(run.warnings), 'warning')}" if run.warnings else line)
 
 
 def summary(run: Results, path: str | None = None) -> str:
     tables = rows(run.rows) if run.rows else "", audits(run.audits) if run.audits else ""
     sections = [
         *findings(run.findings, path),
+        "\n".join(warnings(run.warnings)),
         *tables,
         sweeps(run.sweeps) if run.sweeps else "",
         "\n".join(gaps(run.not_covered)),

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fkverify import ops, targets
-from fkverify.checking.judge import reference_call
+from fkverify.checking.accuracy import reference_call
 from fkverify.emulation.unrounded import roundings_off
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
+from fkverify.declaring import masking, regimes
 from fkverify.declaring.cases import Cases, Draft
 from fkverify.declaring.choice import Choice, Pins
 from fkverify.declaring.derived import values
@@ -14,9 +16,13 @@ from fkverify.declaring.derived.definition import Definition
 from fkverify.declaring.derived.long_cases import LongCases
 from fkverify.declaring.regimes import Array
 from fkverify.records.cases import Case, Recipe
+from fkverify.records.dtypes import torch_dtype
+
+_MOST_ELEMENTS = 1 << 21  # of an input, even in a large case: deriving bounds keeps some 30 float64 tensors like it
 
 
 def _draft(definition: Definition, outputs: Sequence[str], choice: Choice, dtype: str, most: int) -> Draft:
+    most = min(most, _MOST_ELEMENTS)
     forms = definition.forms(choice, most=most)
     return Draft(
         tensors=definition.recipes(choice, dtype, most),
@@ -25,16 +31,23 @@ def _draft(definition: Definition, outputs: Sequence[str], choice: Choice, dtype
     )
 
 
-def _fill(definition: Definition, case: Case, rng: np.random.RandomState) -> dict[str, Array]:
+def _fill(definition: Definition, case: Case, rng: np.random.RandomState) -> dict[str, Tensor]:
     def draw(name: str, recipe: Recipe) -> Array:
-        if name in definition.integers:
+        given = definition.ranges.get(name)
+        if name in definition.integers and isinstance(given, Sequence):
+            return rng.randint(int(given[0]), int(given[1]), recipe.shape)
+        if name in definition.integers and given is None:
             return rng.randint(0, max(1, int(recipe.values.removeprefix("below "))), recipe.shape)
-        if (given := definition.ranges.get(name)) is None:
+        if given is None:
             return values.draw(recipe, rng)
         drawn = given(rng, recipe.shape) if callable(given) else rng.uniform(*given, recipe.shape)
         return np.broadcast_to(drawn, recipe.shape)
 
-    return {name: draw(name, recipe) for name, recipe in case.tensors.items()}
+    drawn = {
+        name: regimes.as_tensor(draw(name, recipe), torch_dtype(recipe.dtype)) for name, recipe in case.tensors.items()
+    }
+    options = {name: case.option(name, definition.options[name].values) for name in case.options}
+    return masking.as_the_case_says(case, lambda tensors: definition.plain({**options, **tensors}), drawn, rng)
 
 
 def _nearest(definition: Definition, *, last: int, second: int, rest: int) -> Pins:
@@ -54,7 +67,7 @@ def cases_of(definition: Definition, outputs: Sequence[str] | None) -> Cases:
         axes=definition.axes,
         draft=partial(_draft, definition, definition.output_names(outputs)),
         fill=partial(_fill, definition),
-        crossings=[{definition.values_axis: values.REGIMES[1:], **long_rows}],
+        crossings=[{definition.values_axis: values.ON_LONG_ROWS, **long_rows}],
         samples=[_nearest(definition, last=sample_width, second=64, rest=3)],
         essential=list(long_cases.past_options()),
         large=[_nearest(definition, last=4096, second=64, rest=2), *long_cases.many_rows()],

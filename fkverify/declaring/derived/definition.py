@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from fkverify.declaring.cases import Axis
 from fkverify.declaring.choice import Pins
 from fkverify.declaring.derived import values
 from fkverify.declaring.meaning import free_name
-from fkverify.errors import CannotVerify, unknown
+from fkverify.errors import CannotVerify, Rejected, unknown
 from fkverify.records import dtypes as formats
 from fkverify.records.cases import Recipe
 
@@ -25,6 +26,8 @@ from fkverify.records.cases import Recipe
 _OUTER = Axis("size", (1, 0, 2, 3, 7, 16, 33, 64, 129, 257), usual=7, any_size=True)
 _WIDTHS = (1, 2, 3, 7, 16, 31, 64, 65, 128, 129, 255, 431, 1024, 1025, 2049, 4096, 7168, 14336)
 _INNER = Axis("size", _WIDTHS, usual=65, any_size=True)
+_ROUND_SIZES = {_OUTER.usual: 16, _INNER.usual: 128}
+_INDEX_FORMATS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 _DIMENSION = re.compile(r"(?P<fixed>\d+)|(?:(?P<factor>\d+)\*)?(?P<size>[A-Za-z_]\w*)")
 _EXAMPLE_ELEMENTS = 1 << 16
 
@@ -70,7 +73,7 @@ class Definition:
             raise
         except Exception as error:
             shapes = ", ".join(f"{name} {list(each.shape)}" for name, each in zip(self.shapes, tensors, strict=True))
-            raise CannotVerify(
+            raise Rejected(
                 f"the reference of {self.name} raised {type(error).__name__} on {shapes}: {error}; "
                 "if it takes only some sizes, list them in `sizes`"
             ) from error
@@ -78,6 +81,12 @@ class Definition:
         if not results or not all(isinstance(result, Tensor) for result in results):
             raise CannotVerify(f"the reference of {self.name} must return a tensor, or a tuple of them")
         return results
+
+    def plain(self, arguments: Mapping[str, Any]) -> list[Tensor]:
+        return self.call([arguments[name] for name in self.shapes], self.chosen_options(arguments))
+
+    def index_dtype(self, tensor: str) -> str:
+        return self.dtypes.get(tensor, "int64")
 
     def recipes(self, pins: Pins, dtype: str, most: int) -> dict[str, Recipe]:
         """With sizes that give way, the outer ones first, until no tensor has more than `most` elements."""
@@ -93,7 +102,8 @@ class Definition:
 
         def recipe(tensor: str) -> Recipe:
             if (limit := self.integers.get(tensor)) is not None:
-                return Recipe.of(shape(tensor), "int64", f"below {sizes[limit] if isinstance(limit, str) else limit}")
+                below = f"below {sizes[limit] if isinstance(limit, str) else limit}"
+                return Recipe.of(shape(tensor), self.index_dtype(tensor), "given" if tensor in self.ranges else below)
             regime = "given" if tensor in self.ranges else pins.get(self.values_axis, values.AXIS.base)
             return Recipe.of(shape(tensor), self.dtypes.get(tensor, dtype), regime)
 
@@ -159,6 +169,28 @@ def _option_axis(parameter: inspect.Parameter, listed: Sequence[Any]) -> Axis:
     return Axis("option", [first, *(value for value in listed if value != first)])
 
 
+def _format(dtype: object, is_index: bool) -> str:
+    name = formats.short_name(dtype)
+    known = _INDEX_FORMATS if is_index else (*formats.FLOATS, "float8_e4m3fn", "float8_e5m2")
+    if name not in known:
+        raise CannotVerify(unknown("dtype of integers" if is_index else "dtype", str(dtype), known))
+    return name
+
+
+def _with_usual_sizes_that_it_takes(definition: Definition) -> Definition:
+    """The usual sizes are odd. A reference that rejects them gets round ones, the inner sizes first."""
+    candidates, sizes = [definition], dict(definition.sizes)
+    for name, axis in reversed(definition.sizes.items()):
+        if axis.any_size:
+            sizes[name] = replace(axis, usual=_ROUND_SIZES[axis.usual])
+            candidates.append(replace(definition, sizes=dict(sizes)))
+    for candidate in candidates:
+        with contextlib.suppress(Rejected):
+            candidate.forms({})
+            return candidate
+    return definition
+
+
 def define(
     name: str,
     function: Callable[..., Any],
@@ -182,7 +214,7 @@ def define(
     size_axes = _size_axes(tensors, sizes, integers)
     if clash := size_axes.keys() & options.keys():
         raise CannotVerify(f"a size cannot be called {clash.pop()!r}, since an option is")
-    return Definition(
+    definition = Definition(
         name=name,
         function=function,
         shapes=tensors,
@@ -190,5 +222,6 @@ def define(
         options={option: _option_axis(parameters[option], listed) for option, listed in options.items()},
         ranges=ranges,
         integers=integers,
-        dtypes={tensor: formats.parse(dtype) for tensor, dtype in dtypes.items()},
+        dtypes={tensor: _format(dtype, tensor in integers) for tensor, dtype in dtypes.items()},
     )
+    return _with_usual_sizes_that_it_takes(definition)

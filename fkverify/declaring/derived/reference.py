@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fkverify.declaring import plain
 from fkverify.declaring.derived.definition import Definition, require_known
 from fkverify.declaring.meaning import Argument, Call, Meaning, Result, Role
 from fkverify.numerics.bounds import Bounds, wide
@@ -20,17 +20,6 @@ from fkverify.references.model import Arithmetic, Exact, Piece
 # Products of four numbers of this size fit fp32. So a step that overflows is an `exp` or a division by what
 # underflowed, and those have stable forms.
 _ORDINARY = 2.0**31
-
-
-@contextlib.contextmanager
-def _float64_by_default() -> Iterator[None]:
-    """For what a reference makes itself, such as `torch.zeros(n)` and `torch.arange(n) / n`."""
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def _exact(result: Tensor, scale: Tensor, inputs: list[Tensor], arithmetic: Arithmetic) -> Exact:
@@ -49,19 +38,14 @@ def _exact(result: Tensor, scale: Tensor, inputs: list[Tensor], arithmetic: Arit
     return Exact(value, scale, against, nan_allowed)
 
 
-def _evaluate(definition: Definition, meaning: Meaning, call: Call) -> Iterator[Piece]:
-    tensors, upstream = wide({name: call.arguments[name] for name in definition.shapes}), wide(call.upstream)
-    leaves = [tensors[name].requires_grad_() for name in meaning.gradients if upstream]
-    with torch.enable_grad(), _float64_by_default(), Bounds(call.arithmetic) as bounds:
-        returned = definition.call(list(tensors.values()), definition.chosen_options(call.arguments))
-        results = dict(zip(meaning.output_names, returned, strict=True))
-        if sent := [name for name, result in results.items() if result.requires_grad]:
-            outputs, seeds = [results[name] for name in sent], [upstream[name] for name in sent]
-            gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
-            results |= dict(zip((result.name for result in meaning.gradients.values()), gradients, strict=True))
-    inputs = [tensor.detach().double() for tensor in tensors.values()]
+def bounded(meaning: Meaning, call: Call) -> Iterator[Piece]:
+    """The reference of an op that has a plain form."""
+    assert meaning.plain is not None
+    inputs = [value.detach().double() for value in call.arguments.values() if isinstance(value, Tensor)]
+    bounds = Bounds(call.arithmetic, inputs[0].device)
+    results = plain.results_of(meaning, meaning.plain, call, wide, plain.under(bounds), call.results or None)
     for name, result in results.items():
-        yield Piece(name, (), _exact(result.detach(), bounds.of(result), inputs, call.arithmetic))
+        yield Piece(name, (), _exact(result, bounds.of(result), inputs, call.arithmetic))
 
 
 def _formats(definition: Definition, position: int, case: Case) -> tuple[str, ...]:
@@ -78,7 +62,7 @@ def meaning_of(definition: Definition, outputs: Sequence[str] | None, differenti
     require_known("tensor", differentiable or (), list(definition.shapes))
 
     def tensor(name: str) -> Argument:
-        role, format = (Role.INPUT, definition.dtypes.get(name)) if name in floats else (Role.INDEX, "int64")
+        role, format = (Role.INPUT, definition.dtypes.get(name)) if name in floats else (Role.INDEX, definition.index_dtype(name))
         return Argument(
             name, role, format=format, differentiable=name in (floats if differentiable is None else differentiable)
         )
@@ -92,6 +76,7 @@ def meaning_of(definition: Definition, outputs: Sequence[str] | None, differenti
         name=definition.name,
         arguments=(*map(tensor, definition.shapes), *options),
         outputs=tuple(output(*named) for named in enumerate(definition.output_names(outputs))),
-        reference=lambda call: _evaluate(definition, meaning, call),
+        reference=lambda call: bounded(meaning, call),
+        plain=definition.plain,
     )
     return meaning

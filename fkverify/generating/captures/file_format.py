@@ -70,6 +70,12 @@ def _load(path: Path) -> tuple[Any, Any]:
         raise CannotVerify(f"cannot read {path} as {kind} file: {why[:_LONGEST_CAUSE]}") from None
 
 
+def entries_of(path: Path) -> Any:
+    """What the file holds, with its options if it is a capture of one call. A `.pt` file may hold a tuple."""
+    entries, header = _load(path)
+    return entries | header.get("options", {}) if isinstance(entries, dict) else entries
+
+
 def _read(path: Path) -> Contents:
     entries, raw_header = _load(path)
     if not isinstance(entries, dict) or not all(isinstance(name, str) for name in entries):

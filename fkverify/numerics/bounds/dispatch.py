@@ -16,6 +16,8 @@ from fkverify.numerics.bounds.rules import Rules
 from fkverify.numerics.bounds.store import Store, is_float, is_quantised
 from fkverify.references.model import Arithmetic
 
+_ADVICE = "use the budget `measured`, which needs none, or write it with simpler ops"
+
 
 def _in_float64(value: Any) -> Any:
     """The reference's own casts, such as `.float()` and `.to(x.dtype)`, must not round. One to fp8 is its meaning."""
@@ -50,9 +52,10 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 class Bounds(TorchDispatchMode):
     """Run a reference within this mode, and then ask for the bounds `of` its results."""
 
-    def __init__(self, arithmetic: Arithmetic) -> None:
+    def __init__(self, arithmetic: Arithmetic, device: torch.device | None = None) -> None:
+        """With a `device`, what the reference makes or keeps on another is moved there."""
         super().__init__()
-        self.arithmetic, self._store = arithmetic, Store()
+        self.arithmetic, self._store, self._device = arithmetic, Store(), device
         self._rules = Rules(arithmetic, self._store)
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ class Bounds(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         written = args[0] if writes_in_place(op) else None  # the caller's own tensor, before it is widened
-        args, kwargs = tree_map(_in_float64, (args, kwargs or {}))
+        args, kwargs = tree_map(lambda value: _in_float64(self._moved(value)), (args, kwargs or {}))
         name = op.overloadpacket.__name__.removesuffix("_")
         if op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags:
             return _view(op, args, kwargs)
@@ -69,6 +72,8 @@ class Bounds(TorchDispatchMode):
         if takes_only_a_shape or not any(map(self._may_have_error, tree_leaves(args))):
             return op(*args, **kwargs)
 
+        if any(isinstance(leaf, Tensor) and leaf.is_complex() for leaf in tree_leaves(args)) or "complex" in name:
+            raise CannotVerify(f"no error bound can be derived through complex numbers: {_ADVICE}")
         pure = op if written is None else _out_of_place(op)
         result = pure(*args, **kwargs)
         # Of several results, as from `sort`, the first float is the one that has a bound.
@@ -82,6 +87,11 @@ class Bounds(TorchDispatchMode):
             result = bounded = written.copy_(bounded)
         self._store.signed(bounded).copy_(bound.nan_to_num(nan=math.inf, posinf=math.inf, neginf=math.inf))
         return result
+
+    def _moved(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and self._device:
+            return value.to(self._device)
+        return (self._device or value) if isinstance(value, torch.device) else value
 
     def _may_have_error(self, value: object) -> bool:
         return is_float(value) or self._store.is_bounded_integer(value)
@@ -110,5 +120,5 @@ class Bounds(TorchDispatchMode):
         with self:  # torch leaves a mode while the mode handles an op
             result = NotImplemented if steps is None else steps(*args, **kwargs)
         if result is NotImplemented:
-            raise CannotVerify(f"no error bound can be derived through {op}: write it with simpler ops")
+            raise CannotVerify(f"no error bound can be derived through {op}: {_ADVICE}")
         return result

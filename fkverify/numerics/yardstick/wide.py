@@ -52,6 +52,7 @@ class Wide(TorchDispatchMode):
     def __init__(self, device: torch.device, nominal: torch.dtype) -> None:
         super().__init__()
         self.device, self.nominal = device, nominal
+        self.casts: set[torch.dtype] = set()  # what the reference has cast to, other than float64
 
     def take(self, tensor: Tensor) -> Tensor:
         """An input's copy, for the reference to run on."""
@@ -67,6 +68,8 @@ class Wide(TorchDispatchMode):
             raise CannotVerify(f"the reference draws random numbers ({op}): pass them in, or call .eval() on a module")
         args = [self._argument(argument) for argument in args]
         kwargs = {name: self._argument(argument) for name, argument in (kwargs or {}).items()}
+        if op is torch.ops.aten._to_copy.default or op is torch.ops.aten.copy_.default:
+            self.casts.add(kwargs.get("dtype") or args[0].dtype)
         if name_of(op) == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
                 return _scaled_product(*args[:5])

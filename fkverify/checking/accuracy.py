@@ -1,0 +1,142 @@
+"""Measures one case's results against the reference, under a budget."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fkverify.checking.measuring import Measuring
+from fkverify.checking.problems import Problem
+from fkverify.declaring.meaning import Call
+from fkverify.declaring.op import Op
+from fkverify.numerics.tally import Tally
+from fkverify.records import dtypes, text
+from fkverify.records.budgets import MEASURED, Budget, Limit
+from fkverify.records.cases import Case
+from fkverify.records.dtypes import torch_dtype
+from fkverify.records.results import Row, Worst
+from fkverify.references.model import Arithmetic, Piece, Wrong
+
+# An integer is equal, or one that a tie admits. The scale of such a tie already has its margin.
+_INTEGER_LIMIT = Limit(max_ulp=0.51, cond=1, rms=0, bias=0, arithmetic="fp32")
+
+
+def reference_call(
+    op: Op, case: Case, values: dict[str, Tensor], arithmetic: str, backward: bool, results: dict[str, Tensor]
+) -> Call:
+    return Call(
+        arguments=op.bind(case, values),
+        upstream={name: values[op.meaning.name_of_gradient(name)] for name in case.upstream} if backward else {},
+        arithmetic=Arithmetic("fp32" if arithmetic == MEASURED else arithmetic, torch_dtype(case.dtype)),
+        results=results,
+    )
+
+
+def _element(worst: Worst) -> str:
+    return f"at {worst.index}: got {worst.got:.9g}, exact {worst.exact:.9g}"
+
+
+def _over_budget(tally: Tally, share: float, worst: Worst) -> str:
+    """In ULPs only while they mean something: near 0, a tiny error is very many."""
+    row, error = tally.row(), abs(worst.got - worst.exact)
+    if worst.ulp < text.MOST_ULPS and row.budget.arithmetic != MEASURED:
+        size = f"{worst.ulp:.4g} ULP, budget {worst.ulp / share:.3g}"
+    else:
+        size = f"an error of {error:.3g}, budget {error / share:.3g}"
+    return f"{size}, in {row.over_budget - tally.nonfinite} of {row.elements} elements; worst {_element(worst)}"
+
+
+def error_problems(tally: Tally) -> list[Problem]:
+    row, problems = tally.row(), []
+    if tally.worst_finite and not torch_dtype(row.output_dtype).is_floating_point:
+        message = f"{row.over_budget} of {row.elements} elements differ; worst {_element(tally.worst_finite[1])}"
+        return [Problem("choice", row.output, message)]
+    if tally.first_nonfinite:
+        message = f"a NaN or infinity is wrong or missing in {tally.nonfinite} of {row.elements} elements"
+        problems.append(Problem("nonfinite", row.output, f"{message}; first {_element(tally.first_nonfinite)}"))
+    variety = "gross" if tally.gross and row.budget.arithmetic != MEASURED else ""
+    if (excess := tally.excess) and excess.share > 1 and row.worst:
+        part, worst = f" in {excess.where}" if excess.where else "", (tally.worst_finite or (0, row.worst))[1]
+        size = f"{text.times(excess.times)} PyTorch's error{part}, budget {text.times(excess.times / excess.share)}"
+        problems.append(Problem("budget", row.output, f"{size}; worst {_element(worst)}", variety))
+    elif tally.worst_finite:
+        problems.append(Problem("budget", row.output, _over_budget(tally, *tally.worst_finite), variety))
+    if (sample := tally.sample_limits) and row.rms is not None and row.bias is not None:
+        unit = f"over {row.sampled} elements, in units of ulp + 2**-24 * scale"
+        if sample.rms_is_over(row.rms):
+            problems.append(Problem("rms", row.output, f"RMS error {row.rms:.3g}, budget {row.budget.rms:g}, {unit}"))
+        if sample.bias_is_over(row.bias):
+            side = "away from" if row.bias > 0 else "toward"
+            message = f"bias {abs(row.bias):.3g} {side} zero, budget {row.budget.bias:g}, {unit}"
+            problems.append(Problem("bias", row.output, message))
+    return problems
+
+
+@dataclass
+class Accuracy:
+    """Of `results`, which a target gave for `values`."""
+
+    op: Op
+    target: str
+    budget: Budget
+    device: str
+    case: Case
+    values: dict[str, Tensor]
+    results: dict[str, Tensor]
+
+    def call(self, arithmetic: str, names: Collection[str]) -> Call:
+        backward = any(name not in self.op.meaning.output_names for name in names)
+        return reference_call(self.op, self.case, self.values, arithmetic, backward, self.results)
+
+    @cached_property
+    def measuring(self) -> Measuring:
+        device = next(iter(self.values.values())).device
+        return Measuring.of(self.op, self.call(MEASURED, self.results), device)
+
+    def _empty_row(self, name: str, got: Tensor) -> Row:
+        output_dtype = dtypes.short_name(got.dtype)
+        subject = self.op.name, self.target, name, self.case.dtype
+        if got.is_floating_point():
+            limit = self.budget.limit(*subject, "fp32" if output_dtype == "fp64" else output_dtype, self.device)
+        else:
+            limit = replace(_INTEGER_LIMIT, arithmetic=self.budget.arithmetic(*subject, self.case.dtype, self.device))
+        return Row(*subject, device=self.device, budget=limit, output_dtype=output_dtype)
+
+    def _pieces(self, arithmetic: str, limits: Mapping[str, Limit]) -> Iterable[Piece | Wrong]:
+        if arithmetic == MEASURED:
+            return (Piece(name, (), exact) for name, exact in self.measuring.of_rounding(limits).items())
+        return self.op.meaning.reference(self.call(arithmetic, limits))
+
+    def tallies(self) -> tuple[list[Tally], list[Problem]]:
+        """And the reference's objections to choices. Its extra memory does not grow with a built-in op's tensors."""
+        wrong: list[Problem] = []
+        rows: dict[str, dict[str, Row]] = {}  # by arithmetic, for each of which the reference runs once
+        for name, got in self.results.items():
+            row = self._empty_row(name, got)
+            rows.setdefault(row.budget.arithmetic, {})[name] = row
+        everything: list[Tally] = []
+        for arithmetic, group in rows.items():
+            tallies = {name: Tally(row, self.results[name], self.case.sample) for name, row in group.items()}
+            for piece in self._pieces(arithmetic, {name: row.budget for name, row in group.items()}):
+                if isinstance(piece, Wrong):
+                    wrong = [Problem("choice", *piece)]
+                elif piece.output in tallies:
+                    tallies[piece.output].add(piece)
+            everything += tallies.values()
+        # A reference that judges a choice itself gives no numbers for it.
+        return [tally for tally in everything if tally.is_measured], wrong
+
+    def judged(self) -> tuple[list[Row], list[Problem]]:
+        with torch.no_grad():
+            tallies, problems = self.tallies()
+            for tally in tallies:
+                problems += error_problems(tally)
+                if (row := tally.row()).worst:
+                    row.worst.case = self.case
+                if self.case.sample and self.op.plain:
+                    row.relative = self.measuring.relative(row.output)
+        return [tally.row() for tally in tallies], problems

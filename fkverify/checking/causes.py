@@ -1,0 +1,58 @@
+"""One finding for each cause, across outputs and dtypes, the worst first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fkverify.records.results import Finding
+
+# From the worst. Memory comes first, since a stray access may be the cause of all else.
+_ORDER = ("out-of-bounds", "crash", "unwritten", "shape", "dtype", "logic", "nonfinite", "choice", "budget")
+_WRONG_VALUES = ("logic", "nonfinite", "choice", "budget", "rms", "bias")
+_EXPLAINS_VALUES = ("out-of-bounds", "unwritten", "logic")
+_MOST_TOLD = 3  # of the further cases in which it shows
+
+
+def _rank(finding: Finding) -> tuple[int, int]:
+    return _ORDER.index(finding.kind) if finding.kind in _ORDER else len(_ORDER), len(finding.needs)
+
+
+def _conditions(finding: Finding) -> set[str]:
+    """What it needs besides values: which inputs are frozen, a layout, an autotune configuration."""
+    return {need for need in finding.needs if not need.partition(": ")[0].endswith(" values") and need[:2] != "d_"}
+
+
+def _explains(cause: Finding, other: Finding) -> bool:
+    if cause.device != other.device and cause.kind != other.kind:
+        return False
+    if not _conditions(cause) <= _conditions(other) and (cause.kind != other.kind or not _conditions(other)):
+        return False
+    if cause.kind == other.kind:
+        return cause.kind != "crash" or cause.message[:40] == other.message[:40]
+    if cause.kind not in (*_EXPLAINS_VALUES, *_WRONG_VALUES) or other.kind not in _WRONG_VALUES:
+        return False
+    # An ordinary error does not make a NaN, so that is a fault of its own unless the same case shows both.
+    if other.kind == "nonfinite" or cause.kind == "nonfinite":
+        return set(cause.needs) <= set(other.needs) and (cause.kind != "logic" or cause.needs == other.needs)
+    return True
+
+
+def merged(findings: Sequence[Finding]) -> list[Finding]:
+    causes: list[tuple[Finding, list[Finding]]] = []
+    for finding in sorted(findings, key=_rank):
+        effects = next((effects for cause, effects in causes if _explains(cause, finding)), None)
+        if effects is None:
+            causes.append((finding, []))
+        else:
+            effects.append(finding)
+    for cause, effects in causes:
+        cause.also = list(dict.fromkeys(other.output for other in effects if other.output != cause.output))
+        if dtypes := dict.fromkeys(other.dtype for other in effects if other.dtype != cause.dtype):
+            cause.notes.append(f"also in {', '.join(dtypes)}")
+        if devices := dict.fromkeys(other.device for other in effects if other.device != cause.device):
+            cause.notes.append(f"also on {', '.join(devices)}")
+        further = (", ".join(other.needs) for other in effects if not set(cause.needs) <= set(other.needs))
+        if cases := list(dict.fromkeys(needs or "the example itself" for needs in further)):
+            more = f"; and {len(cases) - _MOST_TOLD} more" if len(cases) > _MOST_TOLD else ""
+            cause.notes.append(f"it also fails with {'; with '.join(cases[:_MOST_TOLD])}{more}")
+    return [cause for cause, _ in causes]

@@ -1,0 +1,149 @@
+"""Takes a plan through its cases, into a run."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fkverify import ops, targets
+from fkverify.checking import interleaving
+from fkverify.checking.findings import finding
+from fkverify.checking.judge import Judge
+from fkverify.checking.plan import Part, Plan, wanted_dtypes
+from fkverify.checking.search import Search
+from fkverify.checking.trials import CannotGoOn, Trials
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.op import Op
+from fkverify.errors import CannotVerify, EmulationUnsupported
+from fkverify.generating import captures
+from fkverify.records import budgets, profiles
+from fkverify.records.cases import Case
+from fkverify.records.results import Gap
+from fkverify.records.runs import Run
+from fkverify.running import devices, fallbacks, precompile
+from fkverify.running.devices import Device
+from fkverify.running.refusals import Cause
+from fkverify.storing import context, environment, journal
+from fkverify.storing.recording import PathLike, Progress, load_to_replay, recorded
+
+from fkverify.checking import promises
+from fkverify.records.results import Finding
+
+class Checker:
+    def __init__(self, plan: Plan, run: Run, progress: Progress) -> None:
+        self.plan, self.judge, self.run, self.progress = plan, plan.judge, run, progress
+        self.trials = Trials(plan.judge, run)
+
+    def gap(self, what: str, reason: str, **where: Any) -> None:
+        self.run.add_gap(Gap(self.judge.op.name, self.judge.target.name, what, reason, **where))
+
+    def warn(self, warnings: Iterable[tuple[str, str]]) -> None:
+        """Once for each kind, whatever the dtype."""
+        for kind, message in warnings:
+            if all(known.kind != kind for known in self.run.warnings):
+                self.run.warnings.append(Finding(kind, self.judge.op.name, "", None, message, self.judge.target.name))
+
+    @contextlib.contextmanager
+    def emulating(self, dtype: str) -> Iterator[None]:
+        """What emulation lacks costs one dtype. Each starts with a fresh order of programs, so that it stands alone."""
+        try:
+            with self.judge.device.active():
+                yield
+        except EmulationUnsupported as error:
+            self.gap(f"dtype {dtype}", str(error), dtype=dtype, device=self.judge.device.label, blocking=True)
+
+    def taken_dtypes(self) -> list[str]:
+        taken = []
+        for dtype in self.plan.dtypes:
+            with self.emulating(dtype):
+                if (
+                    self.plan.captured
+                    or not Search(self.judge, self.plan.space(dtype), self.run, self.trials).refuses_dtype()
+                ):
+                    taken.append(dtype)
+        return taken
+
+    def search(self, part: Part, search: Search) -> None:
+        space, done = part.space, 0
+        searched = 0 if part.captured else space.profile.searched
+
+        def step() -> None:
+            nonlocal done
+            done += 1
+            self.progress(f"{space.op.name} {space.dtype}", done, len(part.choices) + len(part.captured) + searched)
+
+        def visit(choice: Choice) -> float:
+            step()
+            return search.visit(choice)
+
+        for case in part.captured:
+            step()
+            search.visit_captured(case)
+        for choice in part.choices:
+            visit(choice)
+        if part.choices and self.plan.shard == 0:
+            self.run.findings += interleaving.findings(self.judge, space, self.trials)
+            unsaid = promises.Unsaid(space, self.trials)
+            self.warn(unsaid.warnings())
+            for what, reason in unsaid.not_covered.items():
+                self.gap(what, reason)
+        if part.choices and searched:
+            space.explore(searched, lambda choice: visit(space.promised(space.tempered(choice))))
+        for what, reason in space.left_out.items():
+            self.gap(what, reason)
+        search.conclude()
+
+    def check_all(self) -> None:
+        op, target, device = self.judge.op, self.judge.target, self.judge.device
+        for option in op.meaning.defaults:
+            if option not in target.options:
+                self.gap(f"option {option}", "the target's signature does not name it")
+        if unable := op.why_not_runnable(target.source, has_gpu=not device.emulated):
+            return self.gap("accuracy", f"not run: {unable}", device=device.label)
+        for what, reason in op.cases.untried.items():
+            self.gap(what, reason)
+        for promise, what in promises.NOT_TRIED.items():
+            if getattr(self.judge.contract, promise) is False:
+                self.gap(what, f"the contract says {promise}=False")
+        try:
+            taken = self.taken_dtypes()
+            parts = [self.plan.part(dtype, taken, self.trials.configurations) for dtype in self.plan.dtypes]
+            if not device.emulated:
+                small = (case for part in parts for case in part.small_cases())
+                precompile.for_this_gpu(op, target, small)
+            for part in parts:
+                self.run.checks.append(planned := self.plan.record(part))
+                refused = planned.cases
+                if planned.dtype in taken:
+                    search = Search(self.judge, part.space, self.run, self.trials)
+                    with self.emulating(planned.dtype):
+                        self.search(part, search)
+                    refused = search.refused
+                self.run.checks[-1] = replace(planned, refused=refused)
+        except CannotGoOn as stop:
+            if not self.run.checks:  # a replay needs one
+                self.run.checks.append(self.plan.record(Part(self.plan.space(self.plan.dtypes[0]))))
+            self.gap("the remaining cases", str(stop), device=device.label, blocking=True)
+        self.warn(promises.of_all_cases(self.trials.unpromised(), self.judge.contract))
+
+
+def carry_out(
+    plan: Plan, places: Sequence[Device], function: Any, run: Run, checkpoint: Callable[[], None], progress: Progress
+) -> None:
+    """On each device. `function` is the user's own, in which to look for kernels that were never launched."""
+
+    def step(what: str, done: int, total: int) -> None:
+        checkpoint()
+        journal.current().keep(run)
+        progress(what, done, total)
+
+    for device in places:
+        judge = replace(plan.judge, device=device)
+        with device.active() if device != places[0] else contextlib.nullcontext():
+            with fallbacks.noticed(run, judge.op.name, judge.target.name, function, device):
+                Checker(replace(plan, judge=judge), run, step).check_all()
+
+

@@ -1,0 +1,136 @@
+"""Runs a run's cases again."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from fkverify import ops, targets
+from fkverify.checking import interleaving
+from fkverify.checking.findings import finding
+from fkverify.checking.judge import Judge
+from fkverify.checking.plan import Part, Plan, wanted_dtypes
+from fkverify.checking.search import Search
+from fkverify.checking.trials import CannotGoOn, Trials
+from fkverify.declaring.choice import Choice
+from fkverify.declaring.op import Op
+from fkverify.errors import CannotVerify, EmulationUnsupported
+from fkverify.generating import captures
+from fkverify.records import budgets, profiles
+from fkverify.records.cases import Case
+from fkverify.records.results import Gap
+from fkverify.records.runs import Run
+from fkverify.running import devices, fallbacks, precompile
+from fkverify.running.refusals import Cause
+from fkverify.storing import context, environment, journal
+from fkverify.storing.recording import PathLike, Progress, load_to_replay, recorded
+
+import collections
+from fkverify.comparing import subjects
+from fkverify.comparing.declaration import Declaration
+from fkverify.records.contracts import PROMISING, Contract
+from fkverify.records.results import EMULATED, Check, emulated_arch
+from fkverify.comparing.subject import Subject
+from fkverify.checking import causes
+
+# This process's latest comparisons, which it can replay even if they cannot be imported.
+_compared: collections.deque[tuple[str, Subject]] = collections.deque(maxlen=8)
+
+
+def remember(declaration: Declaration) -> None:
+    _compared.appendleft((declaration.id, declaration.subject))
+
+
+def _subject(asked: Check, target: Any) -> Subject:
+    stored = asked.comparison
+    assert stored is not None
+    if not (stored.reference and (target or asked.target_source) and (stored.saved or stored.inputs)):
+        for known_as, subject in _compared:
+            if (known_as, subject.target) == (stored.id, asked.target):
+                return replace(subject, kernel=target or subject.kernel) if not isinstance(target, str) else subject
+    return replace(subjects.of_check(asked, target), name=asked.op)
+
+
+def _judge(asked: Check, target: Any, budget: PathLike | None, where: devices.Device) -> tuple[Judge, Any]:
+    """And the user's own function."""
+    try:
+        contract = PROMISING if asked.contract is None else Contract(**asked.contract)
+    except TypeError as error:
+        raise CannotVerify(f"the run's contract is damaged: {error}") from None
+    if asked.comparison:
+        declaration = Declaration(_subject(asked, target), contract, asked.seed, [asked.dtype])
+        op, kernel, function = declaration.op, declaration.target, declaration.subject.kernel
+    elif target or asked.target_source:
+        kernel = targets.load(op := ops.load(asked.op_source), target or asked.target_source)
+        function = kernel.function
+    else:
+        raise CannotVerify(f"the run does not say where to import {asked.target} from: give --target")
+    limits = budgets.load(budget or asked.budget)
+    limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
+    return Judge(op, kernel, limits, where, contract), function
+
+
+def _asked(stored: Run, op: str, target: str, case: Case, device: str) -> Check:
+    """The check that a case came from, on that device if there is one."""
+    fitting = [
+        check
+        for check in stored.checks
+        if (check.op, check.target, check.comparison and check.comparison.id) == (op, target, case.example)
+    ]
+    if not fitting:
+        raise CannotVerify(f"the run does not say where to import {target} from: give --target")
+    return next((check for check in fitting if check.device == device), fitting[0])
+
+
+def _replay_case(judge: Judge, case: Case, run: Run) -> None:
+    outcome = judge(case)
+    if outcome.failure and outcome.failure.cause is Cause.NO_GPU:
+        reason = f"PyTorch needs a GPU for them: {outcome.failure.reason}"
+        run.add_gap(Gap(judge.op.name, judge.target.name, "some cases", reason, case.dtype, blocking=True))
+    else:
+        run.findings += [finding(judge, case, problem, outcome=outcome) for problem in outcome.problems]
+    for row in outcome.rows:
+        run.add_row(row)
+    journal.current().keep(run)
+
+
+def replay(
+    run: PathLike | Run,
+    *,
+    only: str | None = None,
+    target: str | Callable[..., Any] | None = None,
+    budget: PathLike | None = None,
+    device: object = None,
+    json: PathLike | None = None,
+) -> Run:
+    """Runs the cases of a run's findings again, on the target as it is now. With no finding, each row's worst case.
+
+    `only` is the id of one finding or row. This imports the code that the run names.
+    """
+    stored, again = load_to_replay(run, only, json), Run()
+    with recorded(again, json), captures.read_once(), (usual := devices.load(device)).active():
+        again.environment = dict(environment.describe(usual.label))
+        cases: dict[tuple[int, devices.Device], tuple[Check, list[Case]]] = {}
+        for (op, target_name, label), distinct in stored.cases_by_device(only).items():
+            arch = emulated_arch(label)
+            is_other_arch = arch and label != EMULATED and (device is None or usual.emulated)
+            where = devices.load("cpu", arch) if is_other_arch else usual
+            for case in distinct.values():
+                asked = _asked(stored, op, target_name, case, label)
+                if case not in (listed := cases.setdefault((id(asked), where), (asked, []))[1]):
+                    listed.append(case)
+        for (_, where), (asked, listed) in cases.items():
+            with where.active() if where != usual else contextlib.nullcontext():
+                judge, function = _judge(asked, target, budget, where)
+                with fallbacks.noticed(again, judge.op.name, judge.target.name, function, where):
+                    known = len(again.findings)
+                    for case in listed:
+                        _replay_case(judge, case, again)
+                        if where.lost():
+                            return again
+                if asked.comparison:
+                    again.findings[known:] = causes.merged(again.findings[known:])
+    return again

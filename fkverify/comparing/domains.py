@@ -1,0 +1,104 @@
+"""What an example shows about the values that a tensor may have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_ENOUGH = 8  # elements, from which a pattern is no chance
+_MASK_SIZE = 1e4  # a negative number as large stands for -inf
+_BELOW_ONE = 1 - 2.0**-8  # the nearest in bf16
+_MANY_ZEROS = 0.05  # a share that chance does not give: padding, or a triangle
+# How rows may be normalised: what is then 1 for each of them, and how to make it so.
+_NORMS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
+    "sum": (lambda x: x.sum(-1), lambda x: x / x.sum(-1, keepdim=True)),
+    "length": (lambda x: x.norm(dim=-1), lambda x: x / x.norm(dim=-1, keepdim=True)),
+    "log": (lambda x: x.exp().sum(-1), lambda x: x.log_softmax(-1)),
+}
+
+
+def _norm(x: Tensor, eps: float) -> str | None:
+    if not x.dim() or x.shape[-1] < 2:
+        return None
+    tolerance = max(4 * eps, 1e-4)
+    return next((name for name, (of, _) in _NORMS.items() if bool(((of(x) - 1).abs() < tolerance).all())), None)
+
+
+def _has_a_pattern(x: Tensor) -> bool:
+    """Halves or pairs that repeat, as in a table of angles; copies along an axis; symmetry; or a running sum."""
+    if x.numel() < _ENOUGH:
+        return False
+    if x.shape[-1] % 2 == 0 and (torch.equal(*x.chunk(2, -1)) or torch.equal(x[..., ::2], x[..., 1::2])):
+        return True
+    if x.dim() > 1 and x.shape[-1] == x.shape[-2] > 1 and torch.equal(x, x.mT):
+        return True
+    for axis in range(x.dim()):
+        if x.shape[axis] > 1 and (steps := x.diff(dim=axis)).numel() >= _ENOUGH:
+            rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
+            # A running sum may start again with each chunk.
+            if min(rises, falls) <= (max(rises, falls) / 12 if steps.numel() >= 8 * _ENOUGH else 0):
+                return True
+    return False
+
+
+def _is_a_code(x: Tensor, is_narrow: bool) -> bool:
+    """A mask, or whole numbers, or powers of two. fp8 has so few values that those may be chance."""
+    if x.numel() >= _ENOUGH / 2 and len(x.unique()) == 2:
+        return True
+    is_whole, is_power = bool((x.frac() == 0).all()), bool((x.frexp().mantissa == 0.5).all())
+    return x.numel() >= _ENOUGH and not is_narrow and (is_power or (is_whole and float(x.abs().max()) < 2**24))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Domain:
+    size: float = 1.0  # of a typical element. A power of two, so that another random example gives the same.
+    sign: int = 0
+    within_one: bool = False
+    norm: str | None = None
+    keeps_zeros: bool = False
+
+    @staticmethod
+    def of(example: Tensor) -> Domain | None:
+        """None if its values must stay as they are."""
+        if not example.is_floating_point() or not example.numel():
+            return None
+        x = example.double()
+        ordinary = x[x.isfinite() & (x > -_MASK_SIZE)] if _has_masks(x) else x
+        if not ordinary.numel() or (ordinary.numel() < x.numel() and len(ordinary.unique()) == 1):
+            return None
+        is_constant = bool((x == x.flatten()[0]).all())  # as a new module's weights are, which shows little
+        if not is_constant and (_is_a_code(x, example.element_size() == 1) or _has_a_pattern(x)):
+            return None
+        rms, zeros = float(ordinary.square().mean().sqrt()), float((x == 0).double().mean())
+        return Domain(
+            size=2.0 ** round(math.log2(rms)) if 0 < rms < math.inf else 1.0,
+            sign=0 if not rms else 1 if bool((ordinary >= 0).all()) else -1 if bool((ordinary <= 0).all()) else 0,
+            within_one=not is_constant and bool((ordinary.abs() <= 1).all()),
+            norm=None if is_constant else _norm(x, torch.finfo(example.dtype).eps),
+            keeps_zeros=_MANY_ZEROS < zeros < 1 and example.element_size() > 1,
+        )
+
+    def confine(self, values: Tensor, example: Tensor) -> Tensor:
+        """Both are float64."""
+        if self.sign and self.norm != "log":
+            values = self.sign * values.abs()
+        if self.within_one and not self.norm:
+            values = values.tanh().clamp(-_BELOW_ONE, _BELOW_ONE)
+        if self.keeps_zeros:
+            values = values.masked_fill(example == 0, 0.0)
+        if _has_masks(example):
+            values = torch.where(example.isfinite() & (example > -_MASK_SIZE), values, example)
+        if self.norm:
+            normalised = _NORMS[self.norm][1](values)
+            values = torch.where(normalised.isnan().any(-1, keepdim=True), example, normalised)
+        return values
+
+
+def _has_masks(x: Tensor) -> bool:
+    """Elements that are not finite, or that are all one hugely negative number."""
+    low = x[x <= -_MASK_SIZE]
+    return not bool(x.isfinite().all()) or (len(low) > 1 and len(low.unique()) == 1)

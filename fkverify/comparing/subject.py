@@ -1,0 +1,34 @@
+"""What is to be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    name: str
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    make: Callable[..., Arguments]  # an example, from a value for each of `sizes`
+    sizes: Mapping[str, list[int]] = field(default_factory=dict)
+    is_fixed: bool = False  # whether `make` always gives the same values
+    target: str  # the kernel's name in reports
+    # How another process finds them again. Each is empty if it cannot.
+    kernel_source: str = ""
+    reference_source: str = ""
+    inputs_source: str = ""
+    saved: str = ""
+    names: tuple[str, ...] = ()  # of the positional arguments, if the signatures do not say
+    output_names: tuple[str, ...] = ()
+    # A benchmark's inputs are often `rand`, which says nothing of the op's domain.
+    shows_domain: bool = True
+    # A benchmark builds both modules from one seed, and its solution may have derived other tensors from them.
+    keeps_parameters: bool = False
+    only_pytorch: bool = False  # whether its source is known to hold no kernel, unless in Triton
+    may_be_empty: bool = True
+    untried: Mapping[str, str] = field(default_factory=dict)  # what is left out, and why
