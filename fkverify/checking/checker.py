@@ -3,34 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fkverify import ops, targets
-from fkverify.checking import interleaving
-from fkverify.checking.findings import finding
-from fkverify.checking.judge import Judge
-from fkverify.checking.plan import Part, Plan, wanted_dtypes
+from fkverify.checking import interleaving, promises
+from fkverify.checking.plan import Part, Plan
 from fkverify.checking.search import Search
 from fkverify.checking.trials import CannotGoOn, Trials
 from fkverify.declaring.choice import Choice
-from fkverify.declaring.op import Op
-from fkverify.errors import CannotVerify, EmulationUnsupported
-from fkverify.generating import captures
-from fkverify.records import budgets, profiles
-from fkverify.records.cases import Case
-from fkverify.records.results import Gap
+from fkverify.errors import EmulationUnsupported
+from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
-from fkverify.running import devices, fallbacks, precompile
+from fkverify.running import fallbacks, precompile
 from fkverify.running.devices import Device
-from fkverify.running.refusals import Cause
-from fkverify.storing import context, environment, journal
-from fkverify.storing.recording import PathLike, Progress, load_to_replay, recorded
+from fkverify.storing import journal
+from fkverify.storing.recording import Progress
 
-from fkverify.checking import promises
-from fkverify.records.results import Finding
 
 class Checker:
     def __init__(self, plan: Plan, run: Run, progress: Progress) -> None:
@@ -142,8 +131,6 @@ def carry_out(
 
     for device in places:
         judge = replace(plan.judge, device=device)
-        with device.active() if device != places[0] else contextlib.nullcontext():
-            with fallbacks.noticed(run, judge.op.name, judge.target.name, function, device):
-                Checker(replace(plan, judge=judge), run, step).check_all()
-
-
+        active = device.active() if device != places[0] else contextlib.nullcontext()  # the first is already
+        with active, fallbacks.noticed(run, judge.op.name, judge.target.name, function, device):
+            Checker(replace(plan, judge=judge), run, step).check_all()

@@ -44,9 +44,9 @@ def finding(
     notes = [f"{'smallest case' if is_shrunk else 'case'}: {case.describe(defaults, spelled)}"]
     if case.between:
         notes.append(f"it passes alone, and fails beside this other call: {case.between.describe(defaults)}")
-    if frozen := [name for name in judge.op.meaning.gradients if name not in case.requires_grad]:
-        if any(name.startswith("gradients") for name in needs or {}) and case.requires_grad:
-            notes.append(f"it fails when {', '.join(frozen)} {'is' if len(frozen) == 1 else 'are'} frozen")
+    frozen = [name for name in judge.op.meaning.gradients if name not in case.requires_grad]
+    if frozen and case.requires_grad and any(name.startswith("gradients") for name in needs or {}):
+        notes.append(f"it fails when {', '.join(frozen)} {'is' if len(frozen) == 1 else 'are'} frozen")
     notes += [f"autotune configuration of {kernel}: {chosen}" for kernel, chosen in outcome.configurations.items()]
     if case.may_refuse:
         notes.append("these shapes do not match: the right answer is an error, or the broadcast result")

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from fkverify.checking import tempering
 from fkverify.checking.judge import Judge
-from functools import partial
-from fkverify.files import codec
-from fkverify.records.contracts import PROMISING
 from fkverify.comparing.declaration import Declaration
 from fkverify.comparing.space import ExampleSpace
 from fkverify.declaring.choice import Choice, Extent
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify, unknown
+from fkverify.files import codec
 from fkverify.generating.space import Space
 from fkverify.records import dtypes
 from fkverify.records.cases import Case
+from fkverify.records.contracts import PROMISING
 from fkverify.records.profiles import Profile
 from fkverify.records.results import DIGEST_RANGE, Check
 from fkverify.storing import journal

@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from fkverify import ops, targets
-from fkverify.checking import interleaving
+from fkverify.checking import causes
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
-from fkverify.checking.plan import Part, Plan, wanted_dtypes
-from fkverify.checking.search import Search
-from fkverify.checking.trials import CannotGoOn, Trials
-from fkverify.declaring.choice import Choice
-from fkverify.declaring.op import Op
-from fkverify.errors import CannotVerify, EmulationUnsupported
-from fkverify.generating import captures
-from fkverify.records import budgets, profiles
-from fkverify.records.cases import Case
-from fkverify.records.results import Gap
-from fkverify.records.runs import Run
-from fkverify.running import devices, fallbacks, precompile
-from fkverify.running.refusals import Cause
-from fkverify.storing import context, environment, journal
-from fkverify.storing.recording import PathLike, Progress, load_to_replay, recorded
-
-import collections
 from fkverify.comparing import subjects
 from fkverify.comparing.declaration import Declaration
-from fkverify.records.contracts import PROMISING, Contract
-from fkverify.records.results import EMULATED, Check, emulated_arch
 from fkverify.comparing.subject import Subject
-from fkverify.checking import causes
+from fkverify.errors import CannotVerify
+from fkverify.generating import captures
+from fkverify.records import budgets
+from fkverify.records.cases import Case
+from fkverify.records.contracts import PROMISING, Contract
+from fkverify.records.results import EMULATED, Check, Gap, emulated_arch
+from fkverify.records.runs import Run
+from fkverify.running import devices, fallbacks
+from fkverify.running.refusals import Cause
+from fkverify.storing import environment, journal
+from fkverify.storing.recording import PathLike, load_to_replay, recorded
 
 # This process's latest comparisons, which it can replay even if they cannot be imported.
 _compared: collections.deque[tuple[str, Subject]] = collections.deque(maxlen=8)

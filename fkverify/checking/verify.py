@@ -4,42 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fkverify import ops, targets
-from fkverify.checking import interleaving
-from fkverify.checking.findings import finding
-from fkverify.checking.judge import Judge
-from fkverify.checking.plan import Part, Plan, wanted_dtypes
-from fkverify.checking.search import Search
-from fkverify.checking.trials import CannotGoOn, Trials
-from fkverify.declaring.choice import Choice
-from fkverify.declaring.op import Op
-from fkverify.errors import CannotVerify, EmulationUnsupported
-from fkverify.generating import captures
-from fkverify.hooks import activity
-from fkverify.records import budgets, profiles
-from fkverify.records.cases import Case
-from fkverify.records.results import Gap
-from fkverify.records.runs import Run
-from fkverify.running import devices, fallbacks, precompile
-from fkverify.running.refusals import Cause
-from fkverify.storing import context, environment, journal
-from fkverify.storing.recording import PathLike, Progress, load_to_replay, recorded
-
-import sys
-from collections.abc import Mapping
 from fkverify.checking import causes, replaying
 from fkverify.checking.checker import carry_out
+from fkverify.checking.judge import Judge
+from fkverify.checking.plan import Plan, wanted_dtypes
 from fkverify.checking.replaying import replay as replay
 from fkverify.comparing import subjects
 from fkverify.comparing.declaration import Declaration
+from fkverify.declaring.op import Op
+from fkverify.errors import CannotVerify
+from fkverify.files import sources
+from fkverify.generating import captures
+from fkverify.hooks import activity
+from fkverify.records import budgets, profiles
 from fkverify.records import dtypes as formats
 from fkverify.records.contracts import Contract
-from fkverify.records.results import NO_KERNEL
 from fkverify.records.profiles import Profile
+from fkverify.records.results import NO_KERNEL, Gap
+from fkverify.records.runs import Run
+from fkverify.running import devices
+from fkverify.storing import context, environment, journal
+from fkverify.storing.recording import PathLike, Progress, recorded
 
 _SEEDS = 1 << 24
 
@@ -59,6 +49,7 @@ def _start(
 
 
 def _contract(given: object) -> Contract:
+    given = sources.load(given) if isinstance(given, str) else given
     if not isinstance(given, Contract | None):
         raise CannotVerify(f"the contract must be an fkverify.Contract, not a {type(given).__name__}")
     return given or Contract()
@@ -69,7 +60,7 @@ def check(
     target: str | Callable[..., Any] | None = None,
     *,
     budget: PathLike | None = None,
-    contract: Contract | None = None,
+    contract: Contract | str | None = None,
     profile: str | None = None,
     dtypes: object = None,
     device: object = None,
@@ -83,8 +74,8 @@ def check(
     """Checks every property of `target` on generated cases of `op`, and returns all that it found.
 
     `budget` is "strict" (the default for kernels that are not ours), "relaxed", "measured" or a TOML file. `dtypes`
-    and `arch` are one or several. With `shard=(i, n)` only every n-th case runs. `inputs` is a file of real tensors (see `capture`) to
-    check on instead of generated cases. Bad usage raises `CannotVerify`.
+    and `arch` are one or several. With `shard=(i, n)` only every n-th case runs. `inputs` is a file of real tensors
+    (see `capture`) to check on instead of generated cases. Bad usage raises `CannotVerify`.
     """
     run = Run()
     with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
@@ -132,7 +123,7 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     *,
     sizes: Mapping[str, Iterable[int]] | None = None,
-    contract: Contract | None = None,
+    contract: Contract | str | None = None,
     budget: PathLike = budgets.MEASURED,
     profile: str | None = None,
     dtypes: object = None,
@@ -151,8 +142,8 @@ def compare(
     run, caller = Run(), sys._getframe(1).f_globals.get("__name__", "")
     with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
         places, effort, seed = _start(run, profile, device, arch, seed)
-        promised, limits = _contract(contract), budgets.load(budget or budgets.MEASURED)
         stack.enter_context(places[0].active())
+        promised, limits = _contract(contract), budgets.load(budget or budgets.MEASURED)
         subject = subjects.of(kernel, reference, args, kwargs, sizes, caller)
         declaration = Declaration(subject, promised, seed, formats.parse_all(dtypes))
         op = declaration.op

@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from fkverify import ops, studies
-from fkverify.cli.shared import Arch, Budget, Device, Json, OpName, RunFiles, TargetName, Timeout, app, supervised
+from fkverify.cli.shared import (
+    Arch,
+    Budget,
+    ContractName,
+    Device,
+    Json,
+    OpName,
+    RunFiles,
+    TargetName,
+    Timeout,
+    app,
+    supervised,
+)
 from fkverify.records import text
 from fkverify.reporting import gate as gating
 from fkverify.reporting import known as known_findings
@@ -25,6 +37,7 @@ def check(
     dtype: Annotated[list[str] | None, typer.Option(help="fp32, bf16 or fp16; may be repeated.")] = None,
     device: Device = None,
     arch: Arch = None,
+    contract: ContractName = None,
     inputs: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Real tensors, safetensors or .pt, instead.")
     ] = None,
@@ -32,7 +45,7 @@ def check(
     json: Json = None,
     timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
-    """Check a kernel, forward and backward, on generated cases."""
+    """Check a kernel, forward and backward, on an op's cases. The budget is strict, unless the kernel is ours."""
     supervised(
         "check",
         op,
@@ -42,6 +55,7 @@ def check(
         dtypes=dtype or None,
         device=device,
         arch=arch or None,
+        contract=contract,
         inputs=inputs,
         seed=seed,
         json=json,

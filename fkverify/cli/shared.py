@@ -25,9 +25,12 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 OpName = Annotated[str, typer.Argument(metavar="OP", help=f"{', '.join(ops.NAMES)}, or path/file.py:NAME.")]
 _TARGET_HELP = "Ours by default; torch, torch-compile, liger, quack, package.module:function or path/file.py:function."
 TargetName = Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGET_HELP)]
-Budget = Annotated[str | None, typer.Option(help="strict (the default for others' kernels), relaxed, or a TOML file.")]
+Budget = Annotated[str | None, typer.Option(help="strict, relaxed, measured, or a TOML file.")]
 Device = Annotated[str | None, typer.Option(help="cuda, cuda:N, or cpu to emulate. Default: a GPU if there is one.")]
 Json = Annotated[Path | None, typer.Option(help="Write the run to this file.")]
+ContractName = Annotated[
+    str | None, typer.Option("--contract", metavar="file.py:NAME", help="An fkverify.Contract: what it promises.")
+]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long the target may take over one case.")]
 Arch = Annotated[
     list[str] | None,

@@ -135,7 +135,9 @@ class Declaration:
         if is_empty:
             first = next(iter(example.tensors.values()))
             for name, tensor in example.tensors.items():
-                if tensor.shape[:1] == first.shape[:1] and tensor.dim() >= min(first.dim(), 2 * tensor.is_floating_point()):
+                if tensor.shape[:1] == first.shape[:1] and tensor.dim() >= min(
+                    first.dim(), 2 * tensor.is_floating_point()
+                ):
                     example.tensors[name] = tensor[:0] if tensor.dim() else tensor
                 elif not tensor.is_floating_point():
                     raise Rejected(f"`{name}` may point into the rows that an empty case lacks")

@@ -121,12 +121,16 @@ class _Definition:
             shapes = self.shapes(self.bound(workload["axes"]))
             if all(list(tensor.shape) == shapes[name] for name, tensor in tensors.items()):
                 device = next(iter(tensors.values())).device
-                return [torch.empty(shapes[name], dtype=_dtype(spec), device=device) for name, spec in self.outputs.items()]
+                return [
+                    torch.empty(shapes[name], dtype=_dtype(spec), device=device) for name, spec in self.outputs.items()
+                ]
         raise NotImplementedError("no workload has these shapes")
 
 
 def _dtype(spec: Json) -> torch.dtype:
-    return torch_dtype(spec["dtype"].replace("float4_e2m1fn_x2", "float4_e2m1").replace("float4_e2m1", "float4_e2m1fn_x2"))
+    return torch_dtype(
+        spec["dtype"].replace("float4_e2m1fn_x2", "float4_e2m1").replace("float4_e2m1", "float4_e2m1fn_x2")
+    )
 
 
 def _random(shape: list[int], dtype: torch.dtype) -> torch.Tensor:

@@ -44,9 +44,9 @@ class _Problem:
         if isinstance(node, ast.Tuple | ast.List):
             names = name.strip("()").split(", ") if "," in name else [f"{name}[{at}]" for at in range(len(node.elts))]
             node.elts = [self._noted(*named) for named in zip(names, node.elts, strict=False)]
-        elif all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(node)):
-            if type(value := eval(ast.unparse(node))) is int:  # arithmetic on numbers, such as 1024 * 4
-                self._numbers[name] = node = ast.copy_location(ast.Constant(value), node)
+        is_arithmetic = all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(node))
+        if is_arithmetic and type(value := eval(ast.unparse(node))) is int:  # such as 1024 * 4
+            self._numbers[name] = node = ast.copy_location(ast.Constant(value), node)
         return node
 
     def load(self, sizes: Sizes) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def subject(solution: Path, path: Path) -> Subject:
         kernel=built.pop("new"),
         reference=built.popitem()[1],
         make=lambda: (tuple(names["get_inputs"]()), {}),
-        target=solution.name,
+        target=str(solution),
         kernel_source=str(solution),
         reference_source=str(path),
         shows_domain=False,

@@ -38,7 +38,9 @@ class Modules:
         }
         self.parameters = [f"self.{name}" for name in self._pairs if isinstance(ours[name], torch.nn.Parameter)]
         self.requires_grad = [
-            f"self.{name}" for name, other in self._pairs.items() if ours[name].requires_grad and theirs[other].requires_grad
+            f"self.{name}"
+            for name, other in self._pairs.items()
+            if ours[name].requires_grad and theirs[other].requires_grad
         ]
         self.unpaired = [name for name, tensor in ours.items() if tensor.requires_grad and name not in self._pairs]
 

@@ -12,7 +12,11 @@ from fkverify.errors import CannotVerify
 _ALL_ARE_TRIED = 12  # a list as short as this
 # Each side of a tile's edge, and a few that are near none.
 _EDGES = (1, 2, 3, 7, 100, 431, 1000, *(2**power + step for power in range(4, 21) for step in (-1, 0, 1)))
-_USUAL, _USUAL_COUNT, _LONGEST_COUNT = 67, 3, 32  # past one tile and odd; a size that stays small counts batches or heads
+_USUAL, _USUAL_COUNT, _LONGEST_COUNT = (
+    67,
+    3,
+    32,
+)  # past one tile and odd; a size that stays small counts batches or heads
 
 
 def chosen(sizes: Mapping[str, Any] | None) -> dict[str, list[int]]:

@@ -93,7 +93,9 @@ def of(kernel: Any, reference: Any, args: Any, kwargs: Any = None, allowed: Any 
     if suffixes == [".py", ".py"] and args is None:
         return kernelbench.subject(Path(kernel), Path(reference))
     if args is None:
-        raise CannotVerify("compare needs an example: a tuple of arguments, a file of them, or a function that makes one")
+        raise CannotVerify(
+            "compare needs an example: a tuple of arguments, a file of them, or a function that makes one"
+        )
     if not isinstance(kwargs := kwargs or {}, Mapping):
         raise CannotVerify(f"kwargs must be a dict, not a {type(kwargs).__name__}")
     kernel, target, kernel_source = _function(kernel, "kernel", caller)
@@ -130,7 +132,9 @@ def _require_sizes_fit(function: Function, chosen: Mapping[str, Any]) -> None:
         if signature := signature_of(function):
             signature.bind(**chosen)
     except TypeError as error:
-        raise CannotVerify(f"the sizes ({', '.join(chosen) or 'none'}) do not fit the maker of inputs: {error}") from None
+        raise CannotVerify(
+            f"the sizes ({', '.join(chosen) or 'none'}) do not fit the maker of inputs: {error}"
+        ) from None
 
 
 def of_check(check: Check, target: Any = None) -> Subject:
@@ -140,7 +144,9 @@ def of_check(check: Check, target: Any = None) -> Subject:
     if not (kernel := target or check.target_source):
         raise CannotVerify(f"the run does not say where to import {check.target} from: give --target")
     if not stored.reference:
-        raise CannotVerify(f"the run does not say where the reference of {check.op} is: name it at a module's top level")
+        raise CannotVerify(
+            f"the run does not say where the reference of {check.op} is: name it at a module's top level"
+        )
     if stored.reference.lower().endswith((".py", ".json")):
         return of(kernel, stored.reference, stored.inputs or None)
     if not stored.saved:

@@ -50,7 +50,9 @@ class Cases:
 
     axes: Mapping[str, Axis]
     draft: Callable[[Choice, str, int], Draft]  # of a choice, a dtype and the most elements a tensor should have
-    fill: Callable[[Case, np.random.RandomState], Mapping[str, Any]]  # the values of a case's tensors: arrays or tensors
+    fill: Callable[
+        [Case, np.random.RandomState], Mapping[str, Any]
+    ]  # the values of a case's tensors: arrays or tensors
     crossings: Sequence[Mapping[str, Sequence[Any]]] = ()  # axes whose every combination is a case
     samples: Sequence[Pins] = ()  # the cases on which RMS error and bias are limited
     essential: Sequence[Pins] = ()  # large cases that every profile runs, since an option has no effect without them

@@ -1,4 +1,4 @@
-"""Two regimes that only the reference can place: `-inf` where it is a mask, and NaN in the elements that are ignored."""
+"""Two regimes that only the reference can place: `-inf` where it is a mask, and NaN in elements that it ignores."""
 
 from __future__ import annotations
 

@@ -249,9 +249,9 @@ class Space:
     def promised(self, choice: Choice) -> Choice:
         """The nearest choice that the contract covers."""
         for name, axis in self.axes.items():
-            if axis.kind == "layout" and not self.contract.strided:
-                choice |= {name: axis.base}
-            elif axis.kind == "size" and not choice[name] and not self.contract.empty:
+            if (axis.kind == "layout" and not self.contract.strided) or (
+                axis.kind == "size" and not choice[name] and not self.contract.empty
+            ):
                 choice |= {name: axis.base}
         return choice
 

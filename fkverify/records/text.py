@@ -7,9 +7,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fkverify.records.results import EMULATED, NO_KERNEL, Audited, Finding, Gap, Results, Row, Swept, emulated_arch
 from fkverify.records.budgets import MEASURED
-
+from fkverify.records.results import EMULATED, NO_KERNEL, Audited, Finding, Gap, Results, Row, Swept, emulated_arch
 
 MOST_ULPS = 1e4  # past this, a count of ULPs says only that the exact value is near 0
 

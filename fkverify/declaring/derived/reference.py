@@ -62,7 +62,9 @@ def meaning_of(definition: Definition, outputs: Sequence[str] | None, differenti
     require_known("tensor", differentiable or (), list(definition.shapes))
 
     def tensor(name: str) -> Argument:
-        role, format = (Role.INPUT, definition.dtypes.get(name)) if name in floats else (Role.INDEX, definition.index_dtype(name))
+        role, format = (
+            (Role.INPUT, definition.dtypes.get(name)) if name in floats else (Role.INDEX, definition.index_dtype(name))
+        )
         return Argument(
             name, role, format=format, differentiable=name in (floats if differentiable is None else differentiable)
         )
