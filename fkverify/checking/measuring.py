@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fkverify.declaring import plain as plain_form
+from fkverify.declaring.derived.reference import ORDINARY
 from fkverify.declaring.meaning import Call, Meaning, Plain
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
@@ -86,10 +87,17 @@ class Measuring:
         except RuntimeError:  # PyTorch lacks some ops in narrow dtypes
             return self._rounded
 
+    def _inputs(self) -> Iterator[Tensor]:
+        return (value.double() for value in self._call.arguments.values() if isinstance(value, Tensor))
+
     @cached_property
     def _has_a_nan(self) -> bool:
-        tensors = (value for value in self._call.arguments.values() if isinstance(value, Tensor))
-        return any(bool(tensor.double().isnan().any()) for tensor in tensors)
+        return any(bool(tensor.isnan().any()) for tensor in self._inputs())
+
+    @cached_property
+    def _may_overflow(self) -> bool:
+        """Whether a product of inputs may, if a kernel takes them in another order. A mask is no factor."""
+        return any(bool(((tensor > ORDINARY) & tensor.isfinite()).any()) for tensor in self._inputs())
 
     def relative(self, name: str) -> Relative | None:
         """The target's error beside the yardstick's, which is at least that of storing the result."""
@@ -119,7 +127,8 @@ class Measuring:
         if not self._has_a_nan:  # it is then the plain formula's, such as 0 / 0
             value = value.masked_fill(undefined, 0.0)
         if bool((~got.double().isfinite() & value.isfinite() & ~undefined).any()):
-            undefined |= ~self._as_written[name].double().isfinite() & ~got.double().isfinite()
+            excused = self._may_overflow or ~self._as_written[name].double().isfinite()
+            undefined |= ~got.double().isfinite() & excused
         return Exact(value, scale.masked_fill(undefined, math.inf), nan_allowed=undefined)
 
     def _refined(

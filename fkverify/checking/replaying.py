@@ -42,7 +42,8 @@ def _subject(asked: Check, target: Any) -> Subject:
         for known_as, subject in _compared:
             if (known_as, subject.target) == (stored.id, asked.target):
                 return replace(subject, kernel=target or subject.kernel) if not isinstance(target, str) else subject
-    return replace(subjects.of_check(asked, target), name=asked.op)
+    subject = subjects.of_check(asked, target)
+    return replace(subject, name=asked.op, target=subject.target if target else asked.target)
 
 
 def _judge(asked: Check, target: Any, budget: PathLike | None, where: devices.Device) -> tuple[Judge, Any]:

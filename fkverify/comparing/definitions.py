@@ -14,7 +14,6 @@ from typing import Any
 
 import safetensors
 import torch
-from torch.utils import cpp_extension
 
 from fkverify.comparing.subject import Arguments, Subject
 from fkverify.errors import CannotVerify, one_line
@@ -165,6 +164,8 @@ def _entry_point(path: Path, solution: Json) -> Callable[..., Any]:
         return sources.load(f"{folder / file}:{name}")
     if not torch.cuda.is_available() or spec.get("binding") == "tvm-ffi":
         raise CannotVerify(f"{path} is in C++, which needs a GPU and a torch binding; emulation runs Triton")
+    from torch.utils import cpp_extension  # importing it warns where there is no CUDA
+
     options = spec.get("compile_options") or {}
     built = cpp_extension.load(
         folder.name.replace("-", "_"),

@@ -19,7 +19,7 @@ from fkverify.references.model import Arithmetic, Exact, Piece
 
 # Products of four numbers of this size fit fp32. So a step that overflows is an `exp` or a division by what
 # underflowed, and those have stable forms.
-_ORDINARY = 2.0**31
+ORDINARY = 2.0**31
 
 
 def _exact(result: Tensor, scale: Tensor, inputs: list[Tensor], arithmetic: Arithmetic) -> Exact:
@@ -28,9 +28,9 @@ def _exact(result: Tensor, scale: Tensor, inputs: list[Tensor], arithmetic: Arit
         return Exact(result, scale, against)
     value, nan_allowed = result.double(), None
     scale.masked_fill_(value.isnan(), math.inf)
-    has_huge_input = any(((tensor.abs() > _ORDINARY) & tensor.isfinite()).any() for tensor in inputs)
+    has_huge_input = any(((tensor.abs() > ORDINARY) & tensor.isfinite()).any() for tensor in inputs)
     if not (has_huge_input or arithmetic.stores_steps):
-        is_ordinary = value.abs() < min(_ORDINARY, torch.finfo(arithmetic.storage).max / 2)
+        is_ordinary = value.abs() < min(ORDINARY, torch.finfo(arithmetic.storage).max / 2)
         nan_allowed = scale.isinf() & ~is_ordinary
     if not any(tensor.isnan().any() for tensor in inputs):
         # A NaN is then the plain formula's, such as 0 / 0, and a kernel may do better.

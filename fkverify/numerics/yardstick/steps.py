@@ -68,6 +68,7 @@ class _Steps(Wide):
     def __init__(self, device: torch.device, nominal: torch.dtype, dtype: torch.dtype) -> None:
         super().__init__(device, nominal)
         self._dtype, self._inside_a_function = dtype, False
+        self._open: set[Any] = set()  # the ops that are being taken apart: a step may lead back to its own op
         self._narrow: weakref.WeakSet[Any] = weakref.WeakSet()  # of storages
 
     def take(self, tensor: Tensor) -> Tensor:
@@ -104,14 +105,16 @@ class _Steps(Wide):
             return NotImplemented
         if not any(tensor.dtype == torch.float64 for tensor in _tensors(args)) or name == "convert_element_type":
             return NotImplemented
-        if (steps := decomposition(op)) is None or (op.namespace == "prims" and is_function):
+        if op in self._open or (steps := decomposition(op)) is None or (op.namespace == "prims" and is_function):
             return NotImplemented
+        self._open.add(op)
         outer, self._inside_a_function = self._inside_a_function, self._inside_a_function or is_function
         try:
             with self:  # torch leaves a mode while the mode handles an op
                 result = steps(*args, **kwargs)
         finally:
             self._inside_a_function = outer
+            self._open.remove(op)
         if is_function and dtype != torch.float32:
             for _, tensor in self.fresh(op, args, result):
                 self.lose(tensor, dtype)
