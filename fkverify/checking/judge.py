@@ -99,13 +99,17 @@ class Judge:
         if known is not None:
             activity.report(known.activity)
             return known
-        own_choice = case.configuration is None and not self.device.emulated
-        choosing = contextlib.nullcontext({}) if own_choice else autotuning.choosing(case.configuration or 0)
-        with activity.observed() as seen, choosing as chosen:
+        with activity.observed() as seen, self._configured(case) as chosen:
             outcome = self._judge(key, case, self._on_device(case, values))
         outcome.activity, outcome.configurations = seen, dict(chosen)
         journal.current().note(key, outcome.plain(), start_afresh=outcome.fatal)
         return outcome
+
+    def _configured(self, case: Case) -> contextlib.AbstractContextManager[dict[str, str]]:
+        """On a GPU, an autotuner chooses for itself unless the case says otherwise."""
+        if case.configuration is None and not self.device.emulated:
+            return contextlib.nullcontext({})
+        return autotuning.choosing(case.configuration or 0)
 
     def _on_device(self, case: Case, values: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         values = {name: each.to(self.device.torch) for name, each in (values or materialise(self.op, case)).items()}

@@ -37,7 +37,7 @@ _SEEDS = 1 << 24
 def _start(
     run: Run, profile: str | None, device: object, arch: str | Iterable[str] | None, seed: int | None
 ) -> tuple[list[devices.Device], Profile, int]:
-    names = [arch] if arch is None or isinstance(arch, str) else list(arch) or [None]
+    names: list[str | None] = [arch] if arch is None or isinstance(arch, str) else [*arch] or [None]
     places = list(dict.fromkeys(devices.load(device, name) for name in names))
     effort = profiles.load(profile or context.profile or profiles.DEFAULT)
     if seed is None:

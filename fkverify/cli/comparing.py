@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -50,7 +50,13 @@ def compare(
     timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Compare a kernel with its PyTorch reference, on an example and on values that hurt. The budget is measured."""
-    options = {"contract": contract, "budget": budget, "profile": profile, "device": device, "seed": seed}
+    options: dict[str, Any] = {
+        "contract": contract,
+        "budget": budget,
+        "profile": profile,
+        "device": device,
+        "seed": seed,
+    }
     if Path(kernel).is_dir():
         flags = {**options, "inputs": inputs, "dtype": dtype, "arch": arch, "timeout": timeout}
         raise typer.Exit(folders.compare_all(Path(kernel), Path(reference), flags, json))

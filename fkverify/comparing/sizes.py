@@ -12,11 +12,8 @@ from fkverify.errors import CannotVerify
 _ALL_ARE_TRIED = 12  # a list as short as this
 # Each side of a tile's edge, and a few that are near none.
 _EDGES = (1, 2, 3, 7, 100, 431, 1000, *(2**power + step for power in range(4, 21) for step in (-1, 0, 1)))
-_USUAL, _USUAL_COUNT, _LONGEST_COUNT = (
-    67,
-    3,
-    32,
-)  # past one tile and odd; a size that stays small counts batches or heads
+_USUAL = 67  # odd, and past one tile
+_USUAL_COUNT, _LONGEST_COUNT = 3, 32  # a size that stays small counts batches or heads
 
 
 def chosen(sizes: Mapping[str, Any] | None) -> dict[str, list[int]]:
@@ -31,9 +28,9 @@ def _of_one(name: str, given: Any) -> list[int]:
     ends = [*listed[:1], *listed[-1:]] if is_range else listed
     if not ends or not all(isinstance(size, Integral) and int(size) >= 0 for size in ends):
         raise CannotVerify(f"the size {name} needs whole numbers to try, such as [64, 128] or range(1, 100): {given!r}")
-    allowed: Sequence[int] = listed[:: 1 if listed.step > 0 else -1] if is_range else sorted(set(map(int, listed)))
-    if len(allowed) <= _ALL_ARE_TRIED or not is_range:
-        return list(allowed)
+    if not is_range or len(given) <= _ALL_ARE_TRIED:
+        return sorted(set(map(int, listed)))
+    allowed: Sequence[int] = given if given.step > 0 else given[::-1]
     step = allowed[1] - allowed[0]
     places = {(edge - allowed[0] + step - 1) // step for edge in _EDGES}
     return [allowed[place] for place in sorted({0, len(allowed) - 1, *places}) if 0 <= place < len(allowed)]

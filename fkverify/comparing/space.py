@@ -122,7 +122,8 @@ class ExampleSpace(Space):
         for number in range(1, 1 + _DRAWN[not self.profile.deals] * bool(self._affordable)):
             pins = {name: rng.choice(sizes) for name, sizes in self._affordable.items()}
             while not self._is_affordable(pins):
-                pins[name] = self.axes[name := max(pins, key=lambda name: pins[name] / self.axes[name].base)].base
+                furthest = max(pins, key=lambda name: pins[name] / self.axes[name].base)
+                pins[furthest] = self.axes[furthest].base
             regime = rng.choice([values.EXAMPLE, values.EXAMPLE, *values.TOGETHER])
             drawn.append(replace(self.usual({**pins, **self._together(regime)}), seed=number))
         return drawn

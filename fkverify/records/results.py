@@ -355,8 +355,10 @@ class Results:
 
     def cases_by_device(self, only: str | None = None) -> dict[tuple[str, str, str], dict[int, Case]]:
         """Those of the findings, or else each row's worst: by op, target and device, and then by digest."""
-        failed = [(found, found.case) for found in self.findings if found.case]
-        worst = [(row, row.worst.case) for row in self.rows if row.worst and row.worst.case]
+        failed: list[tuple[Finding | Row, Case]] = [(found, found.case) for found in self.findings if found.case]
+        worst: list[tuple[Finding | Row, Case]] = [
+            (row, row.worst.case) for row in self.rows if row.worst and row.worst.case
+        ]
         chosen = (failed or worst) if only is None else [entry for entry in (*failed, *worst) if entry[0].id == only]
         if not chosen:
             raise CannotVerify(f"the run has no case{f' with the id {only!r}' if only else ''} to replay")

@@ -253,6 +253,7 @@ class Shaken(_Steps):
         reach = _JUMP_ROUNDINGS * torch.finfo(dtype).eps / 2 + _JUMP_FP32_EPS * _FP32.eps
         moved = source + self._direction * reach * source.abs()
         if is_cast:
+            assert target is not None
             limits = torch.finfo(target) if target.is_floating_point else torch.iinfo(target)
             moved = torch.where(source.abs() <= limits.max, moved.clamp(limits.min, limits.max), source)
         landed = source.to(target).double() if is_cast else source.round()
