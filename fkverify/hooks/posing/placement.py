@@ -16,6 +16,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from fkverify.hooks import tensors
 from fkverify.hooks.posing import callers
 from fkverify.hooks.tensors import Place
+from fkverify.hooks.untraced import untraced
 
 _CPU = torch.device("cpu")
 _REAL: Any = torch._C.TensorBase
@@ -62,9 +63,13 @@ class Placement:
 _placements: list[Placement] = []
 
 
-def _is_posing() -> bool:
+def is_posing() -> bool:
+    return bool(_placements)
+
+
+def _poses_for_the_caller() -> bool:
     """For the caller's caller. The verifier's own "cuda" is a real GPU."""
-    return bool(_placements) and not sys._getframe(2).f_globals.get("__name__", "").startswith("fkverify.")
+    return is_posing() and not sys._getframe(2).f_globals.get("__name__", "").startswith("fkverify.")
 
 
 def _is_asked_by_a_target() -> bool:
@@ -86,6 +91,7 @@ def _default_place(sources: list[Tensor]) -> Place | None:
 @functools.cache
 def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
+    @untraced
     def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
         if not _placements:
             return make(*args, **kwargs)
@@ -106,9 +112,10 @@ def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
     return on_the_cpu
 
 
+@untraced
 def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     device = kwargs.get("device", args[0] if args else None)
-    if device is None or isinstance(device, torch.dtype | type) or not _is_posing():
+    if device is None or isinstance(device, torch.dtype | type) or not _poses_for_the_caller():
         return _REAL.to(tensor, *args, **kwargs)
     if isinstance(device, Tensor):
         device = _CPU if tensors.is_on_the_host(device) else tensors.GPU
@@ -118,27 +125,32 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _placements[-1].moved(tensor, result, device) if means_the_gpu(device) or _is_asked_by_a_target() else result
 
 
+@untraced
 def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
-    if not _is_posing() or not means_the_gpu("cuda" if device is None else device):
+    if not _poses_for_the_caller() or not means_the_gpu("cuda" if device is None else device):
         return _REAL.cuda(tensor, device, non_blocking, **kwargs)
     return _placements[-1].moved(tensor, _REAL.to(tensor, _CPU, **kwargs), "cuda")
 
 
+@untraced
 def _cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result = _REAL.cpu(tensor, *args, **kwargs)
     return _placements[-1].moved(tensor, result, _CPU) if _placements and _is_asked_by_a_target() else result
 
 
+@untraced
 def _pin_memory(tensor: Tensor, *args: Any) -> Tensor:
-    return tensor.clone() if _is_posing() else _REAL.pin_memory(tensor, *args)
+    return tensor.clone() if _poses_for_the_caller() else _REAL.pin_memory(tensor, *args)
 
 
+@untraced
 def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if isinstance(dtype, type) and issubclass(dtype, _LegacyType):
         return _placements[-1].moved(tensor, _REAL.type(tensor, dtype.on_cpu), "cuda")
     return _REAL.type(tensor, dtype, *args, **kwargs)
 
 
+@untraced
 def _get_device(tensor: Tensor) -> int:
     is_posed = tensors.is_a_targets(sys._getframe(1).f_globals) and tensor.is_cpu and not tensors.is_on_the_host(tensor)
     return 0 if is_posed else _REAL.get_device(tensor)
@@ -149,7 +161,7 @@ def _record_stream(tensor: Tensor, stream: Any) -> None:
         _REAL.record_stream(tensor, stream)
 
 
-_METHODS = {
+METHODS = {
     **{name: _factory(getattr(_REAL, name)) for name in _FACTORY_METHODS},
     "to": _to,
     "cuda": _cuda,
@@ -216,7 +228,7 @@ def on_the_cpu(placement: Placement) -> Iterator[None]:
         callers.posed(torch.fft, factories),
         callers.replaced(torch.cuda, _LEGACY),
         callers.replaced(torch._C._dynamo.guards, strided),
-        mock.patch.multiple(Tensor, **_METHODS),  # type: ignore[call-overload]
+        mock.patch.multiple(Tensor, **METHODS),  # type: ignore[call-overload]
         mock.patch.object(DeviceContext, "__init__", _init_default_device),
     ):
         _placements.append(placement)

@@ -18,7 +18,7 @@ from fkverify.hooks.tensors import is_a_targets
 
 _CUDA_VERSION = "12.8"  # for a torch that was built without CUDA: the first release that supports sm_100
 _WITHOUT_EFFECT = (
-    *("init", "_lazy_init", "synchronize", "set_device", "set_device_index", "set_stream", "set_sync_debug_mode"),
+    *("init", "_lazy_init", "set_device", "set_device_index", "set_sync_debug_mode"),
     *("empty_cache", "ipc_collect", "_sleep", "set_per_process_memory_fraction"),
     *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats"),
 )
@@ -51,14 +51,18 @@ def _about_the_gpu(gpu: architecture.Architecture) -> dict[str, Any]:
 
 
 def _actions() -> dict[str, Callable[..., Any]]:
-    stream, generator = streams.Stream(), streams.Philox()
+    generator = streams.Philox()
     return {
         **dict.fromkeys(_WITHOUT_EFFECT, _constant(None)),
         **dict.fromkeys(_MEMORY_COUNTERS, _constant(0)),
         "memory_stats": lambda device=None: collections.defaultdict(int),
         "is_current_stream_capturing": _constant(False),
-        **dict.fromkeys(("current_stream", "default_stream"), _constant(stream)),
-        **dict.fromkeys(("stream", "device_of", "device_index", "_DeviceGuard"), _constant(contextlib.nullcontext())),
+        "current_stream": streams.current_stream,
+        "default_stream": streams.default_stream,
+        "set_stream": streams.set_stream,
+        "synchronize": streams.synchronize,
+        **dict.fromkeys(("stream", "StreamContext"), streams.on_stream),
+        **dict.fromkeys(("device_of", "device_index", "_DeviceGuard"), _constant(contextlib.nullcontext())),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), generator.manual_seed),
         "initial_seed": generator.initial_seed,
         "get_rng_state": lambda device=None: torch.get_rng_state(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from typing import Any
 
@@ -33,25 +34,71 @@ class Event:
     def synchronize(self) -> None: ...
 
 
-class Stream(contextlib.nullcontext[Any]):
-    device, device_index, cuda_stream, stream_id, priority = torch.device("cuda", 0), 0, 0, 0, 0
+class Stream:
+    device, device_index, priority = torch.device("cuda", 0), 0, 0
+    _numbers = itertools.count()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(self)
+        self.cuda_stream = self.stream_id = next(self._numbers)
+        self._earlier: list[Stream] = []
+
+    def __enter__(self) -> Stream:
+        self._earlier.append(current_stream())
+        set_stream(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        set_stream(self._earlier.pop())
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record(self)
         return event
 
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Stream) -> None:
+        self.wait_event(stream.record_event())
+
     def query(self) -> bool:
         return True
 
-    def wait_event(self, event: Event) -> None: ...
-
-    def wait_stream(self, stream: Stream) -> None: ...
-
     def synchronize(self) -> None: ...
+
+
+class _Gpu:
+    """Its methods are what `hooks.streams` watches."""
+
+    default = current = Stream()
+
+    def select(self, stream: Stream) -> None:
+        self.current = stream
+
+    def drain(self) -> None: ...
+
+
+GPU = _Gpu()
+
+
+def default_stream(device: Any = None) -> Stream:
+    return GPU.default
+
+
+def current_stream(device: Any = None) -> Stream:
+    return GPU.current
+
+
+def set_stream(stream: Stream | None) -> None:
+    GPU.select(stream or GPU.current)
+
+
+def on_stream(stream: Stream | None) -> contextlib.AbstractContextManager[Any]:
+    return stream or contextlib.nullcontext()
+
+
+def synchronize(device: Any = None) -> None:
+    GPU.drain()
 
 
 class Graph:
