@@ -12,6 +12,8 @@ from unittest import mock
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from fkverify.hooks.untraced import untraced
+
 _INDUCTORS_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
 _NO_LIMIT = 1 << 20
 
@@ -48,6 +50,7 @@ def launches() -> int:
 
 
 def _launching(run: Callable[..., Any]) -> Callable[..., Any]:
+    @untraced
     def noting(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         result = run(kernel, *args, **kwargs)
         report(Activity(launches=0 if kwargs.get("warmup") else 1))
@@ -57,6 +60,7 @@ def _launching(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tuning(run: Callable[..., Any]) -> Callable[..., Any]:
+    @untraced
     def noting(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         result = run(tuner, *args, **kwargs)
         ran = [config == tuner.best_config for config in tuner.configs]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -13,6 +13,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from fkverify.hooks import activity
+from fkverify.hooks.untraced import untraced
 
 _NEVER_CHOSEN = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # Triton's autotuner passes these over
 
@@ -53,23 +54,35 @@ def _reset_if_new(tuner: Any, config: Any, kwargs: dict[str, Any], tuned: set[An
         tuner.pre_hook({**arguments, **config.all_kwargs()}, reset_only=True)
 
 
-def run_chosen(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """With the first configuration, from the chosen one on, that the GPU takes."""
-    choice, name = _choices[-1] if _choices else _Choice(), tuner.base_fn.__name__
-    candidates = _candidates(tuner, args, kwargs)
+def first_taken(name: str | None, configs: list[Any], candidates: list[Any], launch: Callable[[Any], Any]) -> Any:
+    """Launches the first candidate, from the chosen one on, that the GPU takes. With a `name`, that is reported."""
+    choice = _choices[-1] if _choices else _Choice()
     start, tried = choice.number % len(candidates), []
-    if choice.tuned is not None and len(candidates) > 1:
-        _reset_if_new(tuner, candidates[start], kwargs, choice.tuned)
     try:
         for config in candidates[start:] + candidates[:start]:
             tried.append(config)
             with contextlib.suppress(*_NEVER_CHOSEN) if len(tried) < len(candidates) else contextlib.nullcontext():
-                return _launch(tuner, config, args, kwargs)
+                return launch(config)
+    finally:
+        if name:
+            activity.report(activity.Activity(configurations={name: [config in tried for config in configs]}))
+        if name and len(configs) > 1:
+            choice.chosen[name] = describe(tried[-1])
+
+
+@untraced
+def run_chosen(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    candidates = _candidates(tuner, args, kwargs)
+
+    def launch(config: Any) -> Any:
+        if _choices and _choices[-1].tuned is not None and len(candidates) > 1:
+            _reset_if_new(tuner, config, kwargs, _choices[-1].tuned)
+        return _launch(tuner, config, args, kwargs)
+
+    try:
+        return first_taken(tuner.base_fn.__name__, tuner.configs, candidates, launch)
     finally:
         tuner.nargs = None
-        activity.report(activity.Activity(configurations={name: [config in tried for config in tuner.configs]}))
-        if len(tuner.configs) > 1:
-            choice.chosen[name] = describe(tried[-1])
 
 
 def run_every(tuner: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Runs the real `torch.compile` and collects the Triton kernels that Inductor would compile. None of them runs."""
+"""Runs the real `torch.compile` and takes the Triton kernels that Inductor would compile: to audit or to emulate."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import contextlib
 import logging
 import types
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -20,13 +20,16 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.exc import InductorError
 from torch._inductor.runtime.hints import DeviceProperties
 from triton.backends.compiler import GPUTarget
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
 
-from fkverify.hooks import architecture, tensors
+from fkverify.errors import EmulationUnsupported, one_line
+from fkverify.hooks import architecture, autotuning, tensors
 from fkverify.hooks.launches import Specialised, backend_of
+from fkverify.hooks.untraced import untraced
+
+open_collections: list[list[Generated]] = []  # of each `collecting` block
 
 
 @dataclass
@@ -43,15 +46,40 @@ class Generated:
     def is_users(self) -> bool:
         return self.tuner.heuristic_type.name == "USER_AUTOTUNE"
 
-    def specialise(self, target: GPUTarget) -> Specialised:
-        kernel, meta, first = self.tuner.fn, self.tuner.triton_meta, self.tuner.configs[0]
-        values = {**meta["constants"], **first.kwargs}
+    def specialise(self, target: GPUTarget, chosen: Any = None) -> Specialised:
+        """With the types that Inductor declares, and by default its first configuration."""
+        kernel, meta, chosen = self.tuner.fn, self.tuner.triton_meta, chosen or self.tuner.configs[0]
+        values = {**meta["constants"], **chosen.kwargs}
         signature = {name: "constexpr" if name in values else meta["signature"][name] for name in kernel.arg_names}
         constants: dict[tuple[int, ...], Any] = {
             (index,): values[name] for index, name in enumerate(kernel.arg_names) if name in values
         }
-        options = backend_of(target).parse_options({"num_warps": first.num_warps, "num_stages": first.num_stages})
+        options = backend_of(target).parse_options({"num_warps": chosen.num_warps, "num_stages": chosen.num_stages})
         return Specialised(kernel, target, {}, options, signature, constants, dict(meta["configs"][0]))
+
+
+@dataclass
+class _Emulated(Generated):
+    """Takes the place of the compiled kernel in Inductor's wrapper."""
+
+    target: GPUTarget
+
+    @untraced
+    def run(self, *args: Any, stream: object = None) -> None:
+        def launch(chosen: Any) -> None:
+            kernel, meta = self.specialise(self.target, chosen), self.tuner.triton_meta
+            values, grid = self.tuner._interpret_args_grid(args, chosen)
+            names = [name for name, kind in meta["signature"].items() if kind != "constexpr"]
+            if len(names) != len(values):  # the wrapper passes some constants too
+                names = [name for name in meta["signature"] if name not in chosen.kwargs]
+            # Inductor checks its indices with assertions, and turns Triton's overflow checks off.
+            options = {"debug": self.tuner.inductor_meta.get("assert_indirect_indexing", True)}
+            options |= {"sanitize_overflow": False, "enable_fp_fusion": meta.get("enable_fp_fusion", True)}
+            kernel.options = replace(kernel.options, **options)
+            kernel.arguments = dict(zip(names, values, strict=True))
+            kernel.kernel.run(kernel, grid=grid, warmup=False)
+
+        autotuning.first_taken(self.name if self.is_users else None, self.tuner.configs, self.tuner.configs, launch)
 
 
 def vary_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,11 +111,10 @@ def _posed_attribute(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _triton_for_cpu_tensors() -> Iterator[None]:
-    """Has Inductor write Triton for CPU tensors, as it would for the default GPU."""
-    gpu = architecture.DEFAULT
+def _triton_for_cpu_tensors(gpu: architecture.Architecture) -> Iterator[None]:
+    """Has Inductor write Triton for CPU tensors, as it would for this GPU."""
     properties = {
-        "type": "cuda",
+        "type": gpu.target.backend,
         "index": 0,
         "multi_processor_count": gpu.multiprocessors,
         "cc": gpu.target.arch,
@@ -100,11 +127,43 @@ def _triton_for_cpu_tensors() -> Iterator[None]:
         mock.patch.object(torch._inductor.scheduler, "has_triton", lambda *args, **kwargs: True, create=True),
         mock.patch.object(CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda *args, **kwargs: None)),
         mock.patch.object(DeviceProperties, "create", classmethod(lambda cls, device: cls(**properties))),
-        contextlib.ExitStack() as stack,
     ):
-        for name in tensors.ANSWERS:
-            stack.enter_context(_posed_attribute(name))
         yield
+
+
+@contextlib.contextmanager
+def _taking_kernels(take: Callable[[Any], Any]) -> Iterator[None]:
+    """`take` gets each kernel's tuner, and returns what the wrapper will run. Inductor's caches keep none of it."""
+
+    def load(compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
+        return take(getattr(PyCodeCache.load(source), name))
+
+    with (
+        # A generated module starts by choosing Triton's driver, which is ours meanwhile.
+        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None),
+        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
+        config.patch(fx_graph_cache=False, compile_threads=1, autotune_local_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        mock.patch.object(AsyncCompile, "triton", load),
+    ):
+        try:
+            yield
+        finally:
+            PyCodeCache.cache_clear()
+
+
+@contextlib.contextmanager
+def emulating(gpu: architecture.Architecture) -> Iterator[None]:
+    """What Inductor compiles in this block, backward pass included, launches its kernels as a wrapper would."""
+    with (
+        _triton_for_cpu_tensors(gpu),
+        _taking_kernels(lambda tuner: _Emulated(tuner, gpu.target)),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        try:
+            yield
+        except InductorError as error:
+            raise EmulationUnsupported(f"Inductor cannot write Triton for CPU tensors: {one_line(error)}") from None
 
 
 @contextlib.contextmanager
@@ -121,29 +180,20 @@ def _quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collecting(on_gpu: bool) -> Iterator[list[Generated]]:
-    """Inductor's caches are off meanwhile, so nothing that was compiled here is ever run later."""
+    """None of the kernels runs, now or later."""
     found: list[Generated] = []
 
-    def collect(compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
-        found.append(Generated(getattr(PyCodeCache.load(source), name)))
+    def collect(tuner: Any) -> Any:
+        found.append(Generated(tuner))
         return types.SimpleNamespace(run=lambda *args, **kwargs: None)
 
-    with (
-        contextlib.nullcontext() if on_gpu else _triton_for_cpu_tensors(),
-        # A generated module starts by choosing Triton's driver, which is ours meanwhile.
-        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None),
-        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
-        _quietly(),
-        config.patch(fx_graph_cache=False, compile_threads=1),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-        mock.patch.object(AsyncCompile, "triton", collect),
-        # After a graph break a launch is eager, and Dynamo must not trace into what catches it.
-        mock.patch.object(JITFunction, "run", torch.compiler.disable(JITFunction.run)),
-        mock.patch.object(Autotuner, "run", torch.compiler.disable(Autotuner.run)),
-    ):
+    with _quietly(), _taking_kernels(collect), contextlib.ExitStack() as stack:
+        if not on_gpu:
+            stack.enter_context(_triton_for_cpu_tensors(architecture.DEFAULT))
+            for name in tensors.ANSWERS:
+                stack.enter_context(_posed_attribute(name))
+        open_collections.append(found)
+        stack.callback(open_collections.pop)
+        stack.callback(torch.compiler.reset)
         torch.compiler.reset()
-        try:
-            yield found
-        finally:
-            torch.compiler.reset()
-            PyCodeCache.cache_clear()
+        yield found

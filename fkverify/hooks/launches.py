@@ -24,6 +24,7 @@ from triton.runtime.cache import get_cache_manager
 
 from fkverify.errors import CannotVerify
 from fkverify.hooks import architecture, autotuning, descriptors, names, tensors
+from fkverify.hooks.untraced import untraced
 
 HOPPER = architecture.ARCHITECTURES["sm_90"].target
 _REAL_RUN = jit.JITFunction.run
@@ -102,6 +103,8 @@ class Launch:
 
     def specialise(self, target: GPUTarget = HOPPER) -> Specialised:
         """Types the arguments as Triton's own launcher would for this target."""
+        if self.args and isinstance(self.args[0], Specialised):  # Inductor declares its kernels' types
+            return self.args[0]
         kwargs = {**self.kwargs, "debug": self.kwargs.get("debug", self.kernel.debug) or triton.knobs.runtime.debug}
         bound, types, extra = _binder(self.kernel, id(self.kernel), target)(*self.args, **kwargs)
         options, signature, constants, hints = self.kernel._pack_args(backend_of(target), kwargs, bound, types, extra)
@@ -254,6 +257,7 @@ def intercept(
     """
     _probe()
 
+    @untraced
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if _on_gpu(args, kwargs) and not everything:
             with _active_driver(None):
@@ -262,6 +266,7 @@ def intercept(
             hook(*args, **kwargs)
         return handle(Launch(kernel, grid, args, kwargs, warmup)) if warmups or not warmup else None
 
+    @untraced
     def run_tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if _on_gpu(args, kwargs) and not everything:
             with _active_driver(None):

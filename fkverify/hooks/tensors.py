@@ -14,6 +14,8 @@ from unittest import mock
 
 import torch
 
+from fkverify.hooks.untraced import untraced
+
 _TOLD_THE_TRUTH = frozenset({"torch", "triton", "fkverify", "safetensors"})
 GPU = torch.device("cuda", 0)
 _REAL: Any = torch._C.TensorBase
@@ -74,6 +76,7 @@ def is_on_the_host(tensor: torch.Tensor) -> bool:
 def _posing(name: str, answer: Any, heeds_places: bool = False) -> property:
     real, is_cpu = getattr(_REAL, name).__get__, _REAL.is_cpu.__get__
 
+    @untraced
     def ask(tensor: torch.Tensor) -> Any:
         is_posed = is_a_targets(sys._getframe(1).f_globals) and is_cpu(tensor)
         return answer if is_posed and not (heeds_places and is_on_the_host(tensor)) else real(tensor)

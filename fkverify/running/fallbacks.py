@@ -25,8 +25,7 @@ def noticed(run: Run, op: str, target: str, function: Callable[..., Any], device
         run.add_gap(Gap(op, target, what, reason, device=device.label, blocking=blocking))
 
     measured = _measured(run)
-    # In emulation a compiled function is CPU code, however often it is compiled.
-    with activity.observed() as seen, contextlib.nullcontext() if device.emulated else activity.recompiling_freely():
+    with activity.observed() as seen, activity.recompiling_freely():
         yield
     for kernel, ran in seen.configurations.items():
         if not all(ran):
@@ -37,7 +36,6 @@ def noticed(run: Run, op: str, target: str, function: Callable[..., Any], device
     if device.emulated and (unseen := reach.why_unseen(function)):
         gap(NO_KERNEL, unseen, blocking=True)
     elif reach.is_compiled(function):
-        code = "its CPU code" if device.emulated else "PyTorch's own kernels"
-        gap(NO_KERNEL, f"torch.compile ran no Triton kernel, so these are the errors of {code}")
+        gap(NO_KERNEL, "torch.compile ran no Triton kernel, so these are the errors of PyTorch's own kernels")
     elif device.emulated:
         gap(NO_KERNEL, "it launched no Triton kernel, so these are the errors of PyTorch on the CPU")

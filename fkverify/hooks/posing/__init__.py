@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fkverify.hooks.architecture import Architecture
-from fkverify.hooks.posing import autocast, placement, queries
+from fkverify.hooks.posing import autocast, compiling, placement, queries
 from fkverify.hooks.posing.placement import Placement
 
 __all__ = ["Placement", "as_gpu"]
@@ -15,5 +15,10 @@ __all__ = ["Placement", "as_gpu"]
 @contextlib.contextmanager
 def as_gpu(gpu: Architecture, placing: Placement | None = None) -> Iterator[None]:
     """Enter it inside `emulate()`, which runs the kernels and has tensors say where they are."""
-    with queries.answered_as(gpu), placement.on_the_cpu(placing or Placement()), autocast.following_cuda():
+    with (
+        queries.answered_as(gpu),
+        placement.on_the_cpu(placing or Placement()),
+        autocast.following_cuda(),
+        compiling.for_the_gpu(gpu),
+    ):
         yield

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from fkverify.hooks.tensors import is_a_targets
+from fkverify.hooks.untraced import untraced
 
 # These hand on a device that a target gave them, or ask for a GPU on its behalf.
 _SERVING_TARGETS = ("torch.nn.", "torch.amp.", "torch.cuda.amp.", "torch.random", "torch.testing", "triton.testing")
@@ -27,6 +28,7 @@ def _sees_the_gpu(globals_: dict[str, Any]) -> bool:
 def _attribute(namespace: dict[str, Any], name: str, pose: Pose) -> property:
     original = namespace[name]
 
+    @untraced
     def read(module: ModuleType) -> Any:
         return pose(namespace[name]) if _sees_the_gpu(sys._getframe(1).f_globals) else namespace[name]
 

@@ -1,0 +1,65 @@
+"""`torch.compile` in emulation runs the Triton kernels that Inductor writes."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from fkverify.emulation import launcher
+from fkverify.errors import DeviceAssertion
+from fkverify.hooks import activity, autotuning
+from fkverify.running import devices
+
+pytestmark = pytest.mark.xdist_group("inductor")
+
+
+@triton.autotune([triton.Config({"STEP": step}) for step in (1, 2)], key=[])
+@triton.jit
+def _shift(x, out, n, one, scale, STEP: tl.constexpr):
+    at = tl.arange(0, 4) * one
+    tl.store(out + at, tl.load(x + at, mask=at < n) * scale + STEP, mask=at < n)
+
+
+def shift(x):
+    out = torch.empty_like(x)
+    _shift[(1,)](x, out, len(x), 1, 0.5)
+    return out
+
+
+def test_a_compiled_function_may_name_cuda_and_is_compiled_once(emulated):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    def shifted(x):
+        return x.to("cuda").cuda() + torch.ones(2, device="cuda") + torch.zeros(2, device=x.device) + x.new_ones(2)
+
+    assert [shifted(torch.ones(2)).tolist() for _ in range(2)] == [[3, 3]] * 2 and len(graphs) == 1
+
+
+def test_inductors_kernels_run_forward_and_backward_and_keep_their_assertions(emulated):
+    names, x = [], torch.linspace(-1, 1, 8, device="cuda", requires_grad=True)
+
+    def function(x, index):
+        return (x[index].exp() if x.is_cuda and torch.cuda.is_available() else x).sum()
+
+    compiled, index = torch.compile(function), torch.tensor([1, 1, 5])
+    with launcher.observed(lambda kernel, memory: names.append(kernel.kernel.__name__)):
+        ours = torch.autograd.grad(compiled(x, index), x)
+    torch.testing.assert_close(ours, torch.autograd.grad(function(x, index), x))
+    assert len(names) > 1 and all(name.startswith("triton_") for name in names)
+    with pytest.raises(DeviceAssertion, match="index out of bounds"):
+        compiled(x, index + 3)
+
+
+def test_a_users_kernel_in_a_graph_takes_the_chosen_configuration(emulated):
+    with activity.observed() as seen, autotuning.choosing(1):
+        assert torch.compile(shift, fullgraph=True)(torch.ones(3)).tolist() == [2.5] * 3
+    assert seen.configurations == {"_shift": [False, True]}
+
+
+def test_code_that_was_compiled_on_one_side_of_the_block_does_not_run_on_the_other():
+    compiled = torch.compile(lambda x: x + (1 if x.is_cuda else 2), backend="eager")
+    before = compiled(torch.zeros(()))
+    with devices.load("cpu").active():
+        inside = compiled(torch.zeros(()))
+    assert [before, inside, compiled(torch.zeros(()))] == [2, 1, 2]
