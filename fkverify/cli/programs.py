@@ -19,11 +19,16 @@ def run(
     configuration: Annotated[
         int, typer.Option(min=0, metavar="N", help="Autotuned kernels take this configuration, modulo their count.")
     ] = 0,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Name the lines that round, for each kernel's first launch.")
+    ] = False,
 ) -> None:
     """Run a program that was written for a GPU, unmodified, in emulation. These flags go before it."""
     from fkverify import programs
 
-    outcome = programs.run(program, arguments or (), is_module=is_module, arch=arch, configuration=configuration)
+    outcome = programs.run(
+        program, arguments or (), is_module=is_module, arch=arch, configuration=configuration, explain=explain
+    )
     sys.stdout.flush()
     print(f"\n{outcome}", file=sys.stderr)
     raise typer.Exit(outcome.exit_code)

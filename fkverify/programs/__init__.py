@@ -53,7 +53,7 @@ def _execute(program: str, is_module: bool, outcome: Outcome) -> None:
         outcome.failure, outcome.inconclusive = "was interrupted", True
     except BaseException as error:
         _print_traceback(error)
-        outcome.failure = f"raised {one_line(error)}"
+        outcome.failure, outcome.error = f"raised {one_line(error)}", error
         outcome.inconclusive = isinstance(error, ImportError | SyntaxError | CannotVerify)
 
 
@@ -64,9 +64,10 @@ def run(
     is_module: bool = False,
     arch: str | None = None,
     configuration: int = 0,
+    explain: bool = False,
 ) -> Outcome:
     """As `python PROGRAM` or `python -m PROGRAM` would, in this process."""
     outcome = Outcome(str(devices.load("cpu", arch).arch))
-    with _as_python_would(program, arguments, is_module), watched(outcome, configuration):
+    with _as_python_would(program, arguments, is_module), watched(outcome, configuration, explain):
         _execute(program, is_module, outcome)
     return outcome

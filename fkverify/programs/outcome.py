@@ -42,6 +42,7 @@ class Outcome:
     faults: dict[tuple[Kind, str], Fault] = field(default_factory=dict)
     benchmarks_skipped: int = 0
     failure: str | None = None  # how the program itself ended, if not well
+    error: BaseException | None = None  # what it raised
     inconclusive: bool = False  # that failure says nothing of its kernels: bad usage, or a missing module
 
     @property

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
+from fkverify import explaining
 from fkverify.emulation import as_on_a_gpu, launcher
 from fkverify.emulation.formats import Array
 from fkverify.emulation.memory import Memory
@@ -64,7 +65,7 @@ def _describe_configurations(outcome: Outcome, seen: activity.Activity, chosen: 
 
 
 @contextlib.contextmanager
-def watched(outcome: Outcome, configuration: int = 0) -> Iterator[None]:
+def watched(outcome: Outcome, configuration: int = 0, explain: bool = False) -> Iterator[None]:
     """A stray access or a failed assertion stops its launch and is raised. After an uninitialised read it goes on."""
     watcher = _Watcher(outcome)
     with (
@@ -76,8 +77,11 @@ def watched(outcome: Outcome, configuration: int = 0) -> Iterator[None]:
         activity.observed() as seen,
         launcher.noting_faults(watcher.raised),
         launcher.observed(watcher.launching),
+        explaining.watching() if explain else contextlib.nullcontext({}) as accounts,
     ):
         try:
             yield
         finally:
             _describe_configurations(outcome, seen, chosen)
+            for kernel in outcome.kernels.values():
+                kernel.account = str(accounts.get(kernel.name, ""))

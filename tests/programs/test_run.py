@@ -1,5 +1,6 @@
 """`fkverify run` on programs that were written for a GPU."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -61,6 +62,13 @@ def test_a_fault_is_exit_1_with_its_line_even_if_the_program_swallows_it(run, sc
     launch, message, line = FAULTS[fault]
     code, _, err = run(f"for _ in range(2):\n    try:\n        {launch}\n    except Exception:\n        pass")
     assert code == 1 and f"FAIL  {message}" in err and f"{script}:{line})\n      2 times" in err
+
+
+def test_on_request_a_kernel_is_explained_and_the_program_sees_no_difference(run):
+    body = "half = x.bfloat16(); double[(1,)](x / 3, half, 4); print(half[0].item())"
+    code, out, err = run(body, flags=["--explain"])
+    assert (code, out) == run(body)[:2] == (0, "0.66796875\n") and "1 kernel, 1 launch\n" in err
+    assert re.search(r"100%.*program.py:8.*tl.store", err)
 
 
 def test_memory_that_torch_or_a_kernel_wrote_or_that_is_masked_off_may_be_read(run):
