@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
 
-from fkverify import explaining
 from fkverify.emulation import as_on_a_gpu, launcher
 from fkverify.emulation.formats import Array
 from fkverify.emulation.memory import Memory
@@ -64,6 +63,14 @@ def _describe_configurations(outcome: Outcome, seen: activity.Activity, chosen: 
             kernel.configurations = f"of {count} autotune configurations it ran {chosen[kernel.name]}"
 
 
+def _explained(explain: bool) -> contextlib.AbstractContextManager[Mapping[str, object]]:
+    if not explain:
+        return contextlib.nullcontext({})
+    from fkverify import explaining  # it loads Hypothesis, and pytest warns of a plugin that is loaded already
+
+    return explaining.watching()
+
+
 @contextlib.contextmanager
 def watched(outcome: Outcome, configuration: int = 0, explain: bool = False) -> Iterator[None]:
     """A stray access or a failed assertion stops its launch and is raised. After an uninitialised read it goes on."""
@@ -77,7 +84,7 @@ def watched(outcome: Outcome, configuration: int = 0, explain: bool = False) -> 
         activity.observed() as seen,
         launcher.noting_faults(watcher.raised),
         launcher.observed(watcher.launching),
-        explaining.watching() if explain else contextlib.nullcontext({}) as accounts,
+        _explained(explain) as accounts,
     ):
         try:
             yield

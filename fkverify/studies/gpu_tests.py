@@ -1,0 +1,79 @@
+"""How many of a library's own GPU tests pass in emulation, as under `fkverify run -m pytest`.
+
+Each test runs in a fork, so that the ones with a GPU's sizes can be stopped.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator
+from pathlib import Path
+
+import pytest
+
+from fkverify.errors import CannotVerify, one_line
+from fkverify.programs.outcome import Outcome
+from fkverify.programs.watching import watched
+from fkverify.records import architectures
+from fkverify.studies import _capped
+from fkverify.studies._capped import Ending, Limits, Result
+
+_LIMITS = Limits(cpu_seconds=3, more_bytes=512 << 20)
+_CLAIM = 0.9  # of those that are neither skipped nor too large
+
+
+class _Forking:
+    """A plugin for pytest."""
+
+    def __init__(self, outcome: Outcome, show: Callable[[str], None]) -> None:
+        self._outcome, self._show = outcome, show
+        self._ending: Result | None = None  # in a fork: of its test, unless that passed
+        self.results: list[Result] = []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if not report.passed and not self._ending:
+            reason = one_line(call.excinfo.value) if call.excinfo else str(report.longrepr)
+            self._ending = Result(Ending.SKIPPED if report.skipped else Ending.FAILED, reason)
+        return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._add(report.nodeid, Result(Ending.FAILED, f"not collected: {report.longreprtext.splitlines()[-1]}"))
+
+    def _add(self, name: str, result: Result) -> None:
+        self.results.append(result)
+        self._show(f"{name}  {result.seconds:.1f} s  {result.ending.name.lower()}  {result.reason}".rstrip())
+
+    def _run(self, item: pytest.Item) -> Result:
+        self._outcome.kernels.clear()
+        self._outcome.faults.clear()
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        passed = Result(Ending.PASSED if self._outcome.kernels else Ending.NO_KERNEL)
+        return _capped.of_faults(self._outcome) or self._ending or passed
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        for item in session.items:
+            self._add(item.nodeid, _capped.run(functools.partial(self._run, item), _LIMITS))
+        return True
+
+
+def study(tests: str | None, show: Callable[[str], None]) -> bool:
+    if not tests or not Path(tests).exists():
+        raise CannotVerify(f"this study needs a folder or file of pytest's tests, and was given {tests or 'none'}")
+    _capped.warm_up()
+    outcome = Outcome(architectures.DEFAULT)
+    plugin = _Forking(outcome, show)
+    with watched(outcome):
+        pytest.main(
+            [tests, "-p", "no:cacheprovider", "--capture=no", "--tb=no", "-qq", "--disable-warnings"], plugins=[plugin]
+        )
+    counts = _capped.tally(plugin.results, show)
+    passed = counts[Ending.PASSED] + counts[Ending.NO_KERNEL]
+    ran = len(plugin.results) - counts[Ending.SKIPPED] - counts[Ending.TOO_LARGE]
+    show(f"{passed} of the {ran} that were neither skipped nor too large passed")
+    return counts[Ending.PASSED] > 0 and passed >= _CLAIM * ran
