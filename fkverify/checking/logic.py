@@ -31,6 +31,9 @@ _MOST_ELEMENTS, _LARGEST, _SMALLEST_RMS = 1 << 16, 2.0**12, 2.0**-12
 _BESIDE_FP32_STEPS = Limit(max_ulp=0.51, rms=10, cond=40, bias=0, arithmetic=MEASURED)
 # A hand-derived scale is the worst case of an fp32 kernel's roundings, its constants among them. As in `strict`.
 _BESIDE_A_SCALE = Limit(max_ulp=0.51, rms=0, cond=2, bias=0, arithmetic="fp32")
+# Such a scale is a stable formula's. One that cancels is the same function, and loses 32 roundings of its largest
+# input even in float64.
+_FLOAT64_ERROR = 2.0**-48
 
 
 @dataclass
@@ -92,10 +95,12 @@ def _by_hand(accuracy: Accuracy, results: dict[str, Tensor], approximates: float
         for name, got in results.items()
         if not is_quantised(got)
     }
+    floats = [value.double() for value in accuracy.values.values() if value.is_floating_point() and value.numel()]
+    unseen = _FLOAT64_ERROR / U * max(float(value.nan_to_num(0.0, 0.0, 0.0).abs().max()) for value in floats)
     for piece in accuracy.op.meaning.reference(call):
         if isinstance(piece, Piece) and piece.output in whole:
             value = whole[piece.output].value[piece.where] = piece.exact.value.double()
-            whole[piece.output].scale[piece.where] = piece.exact.scale + value.abs() * (approximates / U)
+            whole[piece.output].scale[piece.where] = piece.exact.scale + value.abs() * (approximates / U) + unseen
     return whole
 
 

@@ -76,7 +76,7 @@ def with_zero_rows(rng: np.random.RandomState, values: Array) -> Array:
 
 def with_outliers(rng: np.random.RandomState, values: Array, factor: float) -> Array:
     """One element in a hundred, and at least one."""
-    chances = rng.uniform(size=values.shape)
+    chances = np.asarray(rng.uniform(size=values.shape))
     return np.where((chances < 0.01) | (chances == chances.min(initial=1)), factor * values, values)
 
 

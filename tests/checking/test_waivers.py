@@ -101,9 +101,12 @@ def test_the_error_that_a_row_says_it_catches_is_caught(judged, dtype, budget):
     def outcome(error):
         return judged("swiglu", off_by(error), {"gradients": "none", "rows": 3}, dtype, budget)
 
+    def is_over_budget(error):
+        return any(problem.kind != "logic" for problem in outcome(error).problems)
+
     caught = outcome(0).rows[0].worth.caught
-    assert outcome(caught).problems and outcome(-caught).problems
-    assert not (outcome(caught / 2).problems and outcome(-caught / 2).problems)
+    assert is_over_budget(caught) and is_over_budget(-caught)
+    assert not (is_over_budget(caught / 2) and is_over_budget(-caught / 2))
 
 
 def test_worth_merges_to_the_sharpest_case():

@@ -17,7 +17,7 @@ REGIMES = ("normal", *ON_LONG_ROWS, "one offset", "outliers", "zero rows", maski
 _MILDER = {
     "large": (64, 16, 4, 2),
     "offset": (256, 32, 8, 2),
-    "one offset": (256, 32, 8, 2),
+    "one offset": (256, 32, 8, 2, 0.5),
     "outliers": (32, 8),
     "wide": (8, 2),
     "whole range": (2**48, 2**24, 2**12, 128, 16, 4),

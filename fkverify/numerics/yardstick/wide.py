@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fkverify.errors import CannotVerify
 from fkverify.hooks.dispatch import TorchDispatchMode
+from fkverify.numerics.bounds import tables
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
@@ -68,7 +69,7 @@ class Wide(TorchDispatchMode):
             raise CannotVerify(f"the reference draws random numbers ({op}): pass them in, or call .eval() on a module")
         args = [self._argument(argument) for argument in args]
         kwargs = {name: self._argument(argument) for name, argument in (kwargs or {}).items()}
-        if op is torch.ops.aten._to_copy.default or op is torch.ops.aten.copy_.default:
+        if name_of(op) in tables.CASTS:
             self.casts.add(kwargs.get("dtype") or args[0].dtype)
         if name_of(op) == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
