@@ -42,7 +42,7 @@ def study(folder: str | None, show: Callable[[str], None]) -> bool:
         results.append(result := _capped.run(functools.partial(_run, path), _LIMITS))
         show(f"{path.name:<44} {result.seconds:5.1f} s  {result.reason or 'ran to its end'}")
     counts = _capped.tally(results, show)
-    served = sum(counts[ending] for ending in (Ending.PASSED, Ending.NO_KERNEL, Ending.FAULT, Ending.REFUSED))
-    compiling = len(paths) - counts[Ending.OTHER_TRITON]
-    show(f"{served} of the {compiling} that this Triton compiles ran to their end or to a fault")
+    served = sum(counts[ending] for ending in (Ending.PASSED, Ending.FAULT, Ending.REFUSED))
+    compiling = len(paths) - counts[Ending.OTHER_TRITON] - counts[Ending.NO_KERNEL]
+    show(f"{served} of the {compiling} with a kernel that this Triton compiles ran to their end or to a fault")
     return compiling > 0 and served >= _CLAIM * compiling

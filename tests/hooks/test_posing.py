@@ -83,6 +83,18 @@ def test_autocast_for_cuda_narrows_and_reaches_custom_functions(emulated):
     assert (x @ x).dtype == torch.float32
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_product_of_16_bit_floats_may_keep_its_fp32_sum(emulated, dtype):
+    row, column = torch.tensor([[1, 2**-12]], dtype=dtype), torch.ones(2, 1, dtype=dtype)
+    with devices.load("cpu").active():  # blocks may nest
+        total = torch.mm(row, column, out_dtype=torch.float32)
+    assert total.item() == 1 + 2**-12
+    torch.addmm(total, row, column, out_dtype=torch.float32, alpha=2, out=total)
+    assert total.item() == 3 + 3 * 2**-12
+    with pytest.raises(RuntimeError):
+        torch.mm(row, column.float(), out_dtype=torch.float32)
+
+
 def test_the_verifier_gets_the_real_functions_and_nothing_outlasts_the_block(monkeypatch):
     def state():
         return torch.zeros, torch.cuda.is_available, torch.Tensor.to, torch.autocast.__enter__, type(torch.cuda)

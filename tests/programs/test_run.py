@@ -81,6 +81,15 @@ def test_memory_that_torch_or_a_kernel_wrote_or_that_is_masked_off_may_be_read(r
     assert run(body)[0] == 0
 
 
+def test_torchs_16_bit_products_round_once_and_have_gradients(run):
+    body = """
+        row = torch.tensor([[1, 2**-8, 2**-8, 2**-9]], device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        (total := row @ torch.ones(4, 1, device="cuda", dtype=torch.bfloat16)).backward()
+        print(total.dtype, total.item() - 1, row.grad.tolist())
+    """
+    assert run(body)[1] == f"torch.bfloat16 {2**-7} [[1.0, 1.0, 1.0, 1.0]]\n"
+
+
 def test_host_and_gpu_hold_their_own_copies_and_a_kernel_refuses_the_hosts(run):
     body = """
         for host in (torch.ones(4), torch.ones(4) * 1):

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fkverify.hooks.architecture import Architecture
-from fkverify.hooks.posing import autocast, compiling, placement, queries
+from fkverify.hooks.posing import autocast, compiling, placement, products, queries
 from fkverify.hooks.posing.placement import Placement
 
 __all__ = ["Placement", "as_gpu"]
@@ -15,10 +15,12 @@ __all__ = ["Placement", "as_gpu"]
 @contextlib.contextmanager
 def as_gpu(gpu: Architecture, placing: Placement | None = None) -> Iterator[None]:
     """Enter it inside `emulate()`, which runs the kernels and has tensors say where they are."""
+    is_nested = placement.is_posing()
     with (
         queries.answered_as(gpu),
         placement.on_the_cpu(placing or Placement()),
         autocast.following_cuda(),
+        contextlib.nullcontext() if is_nested else products.with_out_dtype(),
         compiling.for_the_gpu(gpu),
     ):
         yield
