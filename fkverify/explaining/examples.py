@@ -65,7 +65,7 @@ def _copied(value: Any, storages: dict[Any, Any]) -> Any:
     return value
 
 
-def _upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
+def upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
     """They are inputs, so their own rounding is no error."""
     generator = torch.Generator().manual_seed(0)
     with following.unwatched():
@@ -84,7 +84,7 @@ def _call(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], before: M
         leaves = {name: x for name, x in (inputs | parameters).items() if x.requires_grad}
         sent = [output for output in outputs.values() if output.requires_grad]
         if leaves and sent:
-            gradients = torch.autograd.grad(sent, list(leaves.values()), _upstream(sent), allow_unused=True)
+            gradients = torch.autograd.grad(sent, list(leaves.values()), upstream(sent), allow_unused=True)
             results |= {f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return results
 

@@ -25,19 +25,11 @@ AT_FULL_PRECISION = (ROUNDING, APPROXIMATE, TENSOR_CORE)
 SUMS = ("add", "sub", "fma", "fms", "fnma")
 _TRITON = f"{Path(triton.__file__).parent}/"
 _VERBS = {"sub": "subtract", "mul": "multiply", "div": "divide", "rcp": "reciprocal", "fmod": "remainder"}
-_VERBS |= dict.fromkeys(("fma", "fms", "fnma"), "multiply-add") | dict.fromkeys(
-    ("from signed", "from unsigned"), "cast"
-)
+_VERBS |= dict.fromkeys(("fma", "fms", "fnma"), "multiply-add")
+_VERBS |= dict.fromkeys(("from signed", "from unsigned"), "cast")
 _CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
-_NOT_THE_TARGETS = (
-    "torch.",
-    "triton.",
-    "contextlib.",
-    "fkverify.emulation.",
-    "fkverify.hooks.",
-    "fkverify.explaining.",
-)
-_NOT_THE_TARGETS += ("fkverify.running.",)
+_OURS = tuple(f"fkverify.{package}." for package in ("emulation", "hooks", "explaining", "running", "comparing"))
+_NOT_THE_TARGETS = ("torch.", "triton.", "contextlib.", *_OURS)
 
 
 class Place(NamedTuple):
@@ -61,13 +53,14 @@ class Origin:
 
 def _is_carried(op: Operation, module: Module) -> bool:
     """Whether its result goes round a loop, if need be by way of casts."""
-    names = set(op.results)
-    for other in module.operations():
-        if other.name in _CASTS and other.operands[0] in names:
-            names.update(other.results)
     loops = (loop for loop in module.operations() if loop.name in ("scf.for", "scf.while"))
     bodies = (block.operations for loop in loops for block in loop.regions[-1].values())
-    return any(any(inner is op for inner in body) and names.intersection(body[-1].operands) for body in bodies)
+    body = next((body for body in bodies if any(inner is op for inner in body)), [])
+    names = set(op.results)  # another loop may use the same ones
+    for other in body:
+        if other.name in _CASTS and other.operands[0] in names:
+            names.update(other.results)
+    return bool(body and names.intersection(body[-1].operands))
 
 
 def _dot(site: Site, format: Format) -> tuple[str, str]:

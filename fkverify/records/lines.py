@@ -15,9 +15,7 @@ class Line:
     line: int
     text: str  # the source at that line
     output: str
-    error: (
-        float  # the relative RMS error that its roundings add to the output; infinite if it makes a NaN or an infinity
-    )
+    error: float  # the relative RMS error that its roundings add; infinite if it makes a NaN or an infinity
     share: float  # of the square of the output's whole error
     operation: str = ""  # the costliest on the line
     kind: str = ""  # of loss
