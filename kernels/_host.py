@@ -22,6 +22,8 @@ _OLDEST_CUTE = (4, 7)  # as the `cute` extra in pyproject.toml
 _NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
 
+plans = _launcher.Memory()  # launches that are ready but for their tensors, by all that went into them
+
 
 def require_tensor(op: str, name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
     if not isinstance(value, torch.Tensor):

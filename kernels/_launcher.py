@@ -8,37 +8,72 @@ from __future__ import annotations
 
 from typing import Any
 
+import triton
 from torch import Tensor
+from triton.compiler import CompiledKernel
+from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 _ALIGNMENT = 16  # bytes: all that Triton asks of an address
 _MOST_KEYS = 4096  # each new size adds one, so a server would gather them for ever
-_compiled: dict[tuple[Any, ...], Any] = {}
+_SETTINGS = triton.knobs.runtime
 
 
-def key_of(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    key: list[Any] = []
+class Memory(dict[tuple[Any, ...], Any]):
+    """What was worked out for earlier calls."""
+
+    cache_clear = dict.clear
+
+    def keep(self, key: tuple[Any, ...], value: Any) -> Any:
+        if len(self) >= _MOST_KEYS:
+            self.clear()
+        self[key] = value
+        return value
+
+
+_compiled = Memory()
+
+
+def with_addresses(arguments: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...]:
+    """Also adds the arguments to `key`, in forms that hash without running Python code."""
+    passed = []
     for argument in arguments:
         kind = type(argument)
         if kind is int or argument is None:
             key.append(argument)
+        elif issubclass(kind, Tensor):
+            dtype, argument = argument.dtype, argument.data_ptr()
+            key.append((dtype, argument % _ALIGNMENT == 0))
         elif kind is tuple:
-            key.append(key_of(argument))
+            key.append((tuple, len(argument)))
+            argument = with_addresses(argument, key)
+        elif kind is constexpr:
+            key.append((kind, type(argument.value), argument.value))
+        elif kind is triton.JITFunction:
+            key.append(argument.fn)
         elif kind is TensorDescriptor:
             key.append((argument.base.dtype, *argument.block_shape))
-        elif issubclass(kind, Tensor):
-            key.append((argument.dtype, argument.data_ptr() % _ALIGNMENT == 0))
         else:  # with its type, as 1.0 and True equal 1
             key.append((kind, argument))
-    return tuple(key)
+        passed.append(argument)
+    return tuple(passed)
+
+
+def _is_profiled() -> bool:
+    """A profiler adds itself to Triton's chain of hooks, or takes the chain's place."""
+    hook = _SETTINGS.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
 
 
 def run(kernel: Any, grid: tuple[int, ...], device: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
     # With `run` in the key, a tool that replaces it sees the launches too.
-    key = kernel, type(kernel).run, device, key_of(arguments), *options.items()
-    if (compiled := _compiled.get(key)) is not None:
-        compiled[(*grid, 1, 1)](*arguments)
-    elif (compiled := kernel.run(*arguments, grid=grid, warmup=False, **options)) is not None:
-        if len(_compiled) >= _MOST_KEYS:
-            _compiled.clear()
-        _compiled[key] = compiled
+    parts = [kernel.fn, type(kernel).run, device, *options.items()]
+    passed, key = with_addresses(arguments, parts), tuple(parts)
+    if (known := _compiled.get(key)) is not None and not _is_profiled():
+        compiled, current_stream = known
+        sizes, no_hooks = (*grid, 1, 1)[:3], (None, None, None)
+        compiled.run(*sizes, current_stream(device), compiled.function, compiled.packed_metadata, *no_hooks, *passed)
+        return
+    compiled = kernel.run(*arguments, grid=grid, warmup=False, **options)
+    if isinstance(compiled, CompiledKernel):  # in emulation it is not
+        _compiled.keep(key, (compiled, triton.runtime.driver.active.get_current_stream))

@@ -12,13 +12,18 @@ from fkverify.kernels import _host
 PACKAGES = ("fkverify.kernels",)  # they lie inside the verifier's package, and are no part of the verifier
 
 
+def _nothing(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+    """An entry point may return a launch, to be called in its turn."""
+    return _nothing
+
+
 class _LaunchesNothing:
     """Stands for a module of CuTe DSL kernels, whatever its entry points are called."""
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
             raise AttributeError(name)
-        return lambda *args, **kwargs: None
+        return _nothing
 
 
 def _forget_the_gpu() -> None:

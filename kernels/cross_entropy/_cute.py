@@ -95,7 +95,6 @@ def _compiled(device: int, *variant: Any) -> Callable[..., None]:
     return partial(build(Variant(*variant)), anchor)
 
 
-@cache
 def tiling(few_rows: bool, classes: int, element_size: int) -> tuple[int, int, int]:
     """Blocks a row, threads a block, and vectors a block.
 
@@ -110,6 +109,21 @@ def tiling(few_rows: bool, classes: int, element_size: int) -> tuple[int, int, i
     return blocks, min(threads, WARP * _host.ceil_div(share, 2 * WARP)), share  # two vectors a thread, or more
 
 
+def _plan(problem: Problem) -> tuple[Callable[..., None], tuple[int, ...], tuple[float, ...]]:
+    """The kernel, the first of its `Arguments`, and its floats."""
+    logits, options, (cap, smoothing) = problem.logits, problem.options, problem.scalars()
+    (rows, classes), device = logits.shape, logits.get_device()
+    blocks, threads, vectors_per_block = tiling(rows <= _FEW_ROWS, classes, logits.element_size())
+    if rows * blocks >= 2**31:
+        raise ValueError(f"cross_entropy: {rows} rows of {classes} classes need more blocks than a GPU can launch")
+    variant = logits.dtype, cap is not None, options.label_smoothing > 0, problem.smoothing_weight() is not None
+    with _host.on_device(device):
+        kernel = _compiled(device, *variant)
+    reduces, mean = int(options.reduction != "none"), int(options.reduction == "mean")
+    numbers = *logits.stride(), rows, classes, options.ignore_index, reduces, mean, blocks, threads, vectors_per_block
+    return kernel, numbers, (*(cap or (1.0, 1.0)), *smoothing, float(options.lse_square_scale))
+
+
 def _launch(
     problem: Problem,
     state: Tensor,
@@ -118,30 +132,20 @@ def _launch(
     d_logits: Tensor | None = None,
     written_for: Tensor | None = None,
 ) -> None:
-    logits, target, weight, (ignore_index, reduction, epsilon, _, z_scale, _) = problem
-    (rows, classes), device = logits.shape, logits.get_device()
-    blocks, threads, vectors_per_block = tiling(rows <= _FEW_ROWS, classes, logits.element_size())
-    if rows * blocks >= 2**31:
-        raise ValueError(f"cross_entropy: {rows} rows of {classes} classes need more blocks than a GPU can launch")
+    logits, target, weight, options = problem
+    device = logits.get_device()
+    key = _plan, options, logits.dtype, device, logits.shape, logits.stride(), weight is None
+    kernel, numbers, floats = _host.plans.get(key) or _host.plans.keep(key, _plan(problem))
     if d_loss is not None and (d_loss.dim() > 1 or d_loss.dtype != torch.float32):
         d_loss = (d_loss.reshape(-1) if d_loss.dim() > 1 else d_loss).float()
-    numbers = (  # in the order of `Arguments`, which would take the host longer to build by keyword
-        *(logits.data_ptr(), *logits.stride(), target.data_ptr(), _address(weight), state.data_ptr()),
-        *(rows, classes, ignore_index, int(reduction != "none"), int(reduction == "mean")),
-        *(blocks, threads, vectors_per_block),
-        *(_address(loss), _address(d_loss), d_loss.stride(0) if d_loss is not None and d_loss.dim() else 0),
+    numbers += (  # in the order of `Arguments`, which would take the host longer to build by keyword
+        *[0 if tensor is None else tensor.data_ptr() for tensor in (logits, target, weight, state, loss, d_loss)],
+        d_loss.stride(0) if d_loss is not None and d_loss.dim() else 0,
         *((0, 0, 0) if d_logits is None else (d_logits.data_ptr(), *d_logits.stride())),
-        _address(written_for),
+        0 if written_for is None else written_for.data_ptr(),
     )
-    cap, smoothing = problem.scalars()
-    floats = *(cap or (1.0, 1.0)), *smoothing, float(z_scale)
-    variant = logits.dtype, cap is not None, epsilon > 0, problem.smoothing_weight() is not None
     with _host.on_device(device):
-        _compiled(device, *variant)(numbers, floats)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+        kernel(numbers, floats)
 
 
 def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:

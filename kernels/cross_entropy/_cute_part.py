@@ -23,12 +23,9 @@ PART_OFFSET = 1024  # bytes of shared memory before the part, for barriers and r
 class Arguments(NamedTuple):
     """The kernels' integers. A tensor is its address, or 0 if it is absent."""
 
-    logits: Any
+    # Those that follow from the logits' layout and the options come first.
     row_stride: Any
     step: Any
-    targets: Any
-    weights: Any
-    state: Any
     rows: Any
     classes: Any
     ignore_index: Any
@@ -37,6 +34,10 @@ class Arguments(NamedTuple):
     blocks: Any  # of a cluster
     threads: Any  # of a block
     vectors_per_block: Any
+    logits: Any
+    targets: Any
+    weights: Any
+    state: Any
     loss: Any  # if absent, `state` has the rows' records already
     d_loss: Any
     d_loss_step: Any

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,12 @@ def fused_tiling(classes: int, element_size: int) -> tuple[int, int, int]:
     return min(_triton.MOST_PARTS.value, 1 << (_host.ceil_div(classes, share) - 1).bit_length()), warps, loads
 
 
+@cache
+def _tiling(architecture: str, element_size: int, warps: int, loads: int, smooth: bool) -> Any:
+    threads = warps * (64 if architecture.startswith("gfx") else 32)
+    return tl.constexpr(Tiling(loads=loads, threads=threads, vector=_host.VECTOR_BYTES // element_size, smooth=smooth))
+
+
 class Problem(NamedTuple):
     logits: Tensor  # [rows, classes], with any strides
     target: Tensor  # int64 and contiguous
@@ -66,9 +73,8 @@ class Problem(NamedTuple):
     def tiling(self, warps: int, loads: int) -> tuple[Any, int]:
         """A kernel's TILING, and its warps."""
         warps = 1 if self.logits.shape[1] <= _NARROW else warps
-        warp_size = 64 if _host.architecture(self.logits).startswith("gfx") else 32
-        vector, smooth = _host.VECTOR_BYTES // self.logits.element_size(), self.options.label_smoothing > 0
-        return _host.constant(Tiling(loads=loads, threads=warps * warp_size, vector=vector, smooth=smooth)), warps
+        architecture, smooth = _host.architecture(self.logits), self.options.label_smoothing > 0
+        return _tiling(architecture, self.logits.element_size(), warps, loads, smooth), warps
 
     def row_tiling(self) -> tuple[Any, int]:
         return self.tiling(warps=row_warps(_host.architecture(self.logits), self.logits.element_size()), loads=2)

@@ -1,5 +1,6 @@
 """Cross-entropy's custom ops, their fakes, and autograd."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ _OPTIONS = (
     "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, float lse_square_scale, "
     'str backend="auto"'
 )
+_check_values = lru_cache(Options.check_values)
 
 
 def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
@@ -25,9 +27,9 @@ def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Opt
 def _checked_problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
     """For a forward pass. Its backward pass has the same inputs."""
     _host.require_gpu("cross_entropy", logits)
-    options.check_values()
-    classes = logits.shape[-1]
+    _check_values(options)
     if not target.is_cuda:  # on the host, the check costs no wait and can name the row
+        classes = logits.shape[-1]
         bad = ((target < 0) | (target >= classes)) & (target != options.ignore_index)
         if bad.any():
             where = bad.nonzero()[0].tolist()

@@ -16,7 +16,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from fkverify.kernels import _host, _math
 from fkverify.kernels._cute_math import Arithmetic, Pair, add_exponents, on_both, where_negative
-from fkverify.kernels.swiglu._matrix import Geometry, Scalars, are_vectors
+from fkverify.kernels.swiglu._matrix import Geometry, Launch, Scalars, are_vectors
 from fkverify.kernels.swiglu._triton import SATURATED
 
 _THREADS = 128  # of a block, as in `_triton`
@@ -161,10 +161,16 @@ def _compiled(dtype: torch.dtype, inputs: int, device: int) -> Callable[..., Non
     return partial(build(dtype, inputs, _host.gpu_architecture(device)), anchor)
 
 
-def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, scalars: Scalars) -> None:
-    rows, columns, strides = geometry
-    first, addresses = tensors[0], tuple(map(torch.Tensor.data_ptr, tensors))
-    device, vector = first.get_device(), _host.VECTOR_BYTES
-    aligned = reduce(or_, addresses) % vector == 0 and are_vectors(strides, vector // first.element_size())
+def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
+    (rows, columns, strides), device, vector = geometry, like.get_device(), _host.VECTOR_BYTES
+    has_whole_vectors = are_vectors(strides, vector // like.element_size())
     with _host.on_device(device):
-        _compiled(first.dtype, inputs, device)(addresses, strides, rows, columns, tuple(scalars), int(aligned))
+        kernel = _compiled(like.dtype, inputs, device)
+
+    def launch(tensors: tuple[torch.Tensor, ...], scalars: Scalars) -> None:
+        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
+        aligned = has_whole_vectors and reduce(or_, addresses) % vector == 0
+        with _host.on_device(device):
+            kernel(addresses, strides, rows, columns, tuple(scalars), int(aligned))
+
+    return launch

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,9 +22,11 @@ class Scalars(NamedTuple):
     exponent: Any
 
 
-@lru_cache(maxsize=256)
+Launch = Callable[[tuple[torch.Tensor, ...], Scalars], None]  # takes the inputs and then the outputs
+
+
 def are_vectors(strides: tuple[int, ...], elements: int) -> bool:
-    """Whether all rows are contiguous, and a multiple of `elements` apart. A small call cannot afford to look again."""
+    """Whether all rows are contiguous, and a multiple of `elements` apart."""
     return set(strides[1::2]) == {1} and not any(row_stride % elements for row_stride in strides[::2])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fkverify.kernels import _host
 from fkverify.kernels.swiglu import _backends
-from fkverify.kernels.swiglu._matrix import Scalars, as_matrices
+from fkverify.kernels.swiglu._matrix import Launch, Scalars, as_matrices
 
 _NO_MULTIPLIERS = Scalars(1.0, *math.frexp(1.0))
 
@@ -21,18 +21,27 @@ def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
     return Scalars(float(gate_multiplier), *math.frexp(gate_multiplier * down_multiplier))
 
 
-def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], scalars: Scalars) -> None:
-    tensors = inputs + outputs
+def _plan(backend: str, tensors: tuple[Tensor, ...], inputs: int) -> Launch:
     geometry = as_matrices(tensors)
-    if geometry is None:  # strided along three dimensions or more
-        results = tuple(output.contiguous() for output in outputs)
-        _launch(backend, tuple(tensor.contiguous() for tensor in inputs), results, scalars)
-        for output, result in zip(outputs, results, strict=True):
-            output.copy_(result)
-        return
+    if geometry is None:
+        return lambda tensors, scalars: _launch_on_copies(backend, tensors[:inputs], tensors[inputs:], scalars)
     module = _backends.choose(backend, tensors[0], geometry.strides)
-    if geometry.rows * geometry.columns:
-        module.launch(tensors, len(inputs), geometry, scalars)
+    return module.plan(tensors[0], inputs, geometry) if geometry.rows * geometry.columns else lambda *_: None
+
+
+def _launch_on_copies(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], scalars: Scalars) -> None:
+    """For tensors that are strided along three dimensions or more."""
+    results = tuple(output.contiguous() for output in outputs)
+    _launch(backend, tuple(tensor.contiguous() for tensor in inputs), results, scalars)
+    for output, result in zip(outputs, results, strict=True):
+        output.copy_(result)
+
+
+def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], scalars: Scalars) -> None:
+    first, tensors = inputs[0], inputs + outputs
+    key = _plan, backend, first.dtype, first.get_device(), first.shape, *map(Tensor.stride, tensors)
+    launch = _host.plans.get(key) or _host.plans.keep(key, _plan(backend, tensors, len(inputs)))
+    launch(tensors, scalars)
 
 
 def _new(like: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ last. Nothing underflows or overflows on the way, and the store rounds once.
 Errors, in u = 2**-24: the exponential 2.8, `1 + e` and its reciprocal 2.5, each product 1.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,7 +29,7 @@ from fkverify.kernels._math import (
     split_exponent,
     times_power,
 )
-from fkverify.kernels.swiglu._matrix import Geometry, Scalars
+from fkverify.kernels.swiglu._matrix import Geometry, Launch, Scalars
 
 # sigmoid(-2000) = 2**-2885 turns any product of four finite fp32 factors into zero.
 SATURATED = tl.constexpr(2000.0)
@@ -127,13 +126,17 @@ def _swiglu(
         PASS(matrices, scalars, _Tile(row, column, (row < rows) & (column < columns)))
 
 
-def launch(tensors: Sequence[torch.Tensor], inputs: int, geometry: Geometry, scalars: Scalars) -> None:
-    """The forward pass for 2 inputs, the backward for 3. The outputs follow them in `tensors`."""
+def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
+    """The forward pass for 2 inputs, the backward for 3."""
     rows, columns, strides = geometry
-    size = _TILE_BYTES // tensors[0].element_size()
+    size = _TILE_BYTES // like.element_size()
     tile_columns = size if rows == 1 or columns > size // 2 else _NARROW_TILE
     tile_rows, work = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
     across = _host.ceil_div(columns, tile_columns)
     grid = (_host.ceil_div(rows, tile_rows) * across,)
-    arguments = tuple(tensors), strides, rows, columns, across, *scalars, work, tile_rows, tile_columns
-    _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)
+
+    def launch(tensors: tuple[torch.Tensor, ...], scalars: Scalars) -> None:
+        arguments = tensors, strides, rows, columns, across, *scalars, work, tile_rows, tile_columns
+        _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)
+
+    return launch

@@ -1,12 +1,21 @@
 """A launch may reuse the compiled kernel of an earlier one only if Triton would."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fkverify.hooks.launches import intercept
-from fkverify.kernels import _launcher
+from fkverify.kernels import _launcher, _math
 from fkverify.kernels.swiglu import swiglu
+
+
+def key_of(arguments):
+    _launcher.with_addresses(arguments, key := [])
+    return tuple(key)
 
 
 def test_what_triton_tells_apart_has_another_key():
@@ -15,25 +24,47 @@ def test_what_triton_tells_apart_has_another_key():
         TensorDescriptor.from_tensor(each, [8, width]) for each in (block, block.half()) for width in (8, 16)
     )
     arguments = [1, 1.0, True, 16, 17, None, block, block.half(), block[:, 1:], *descriptors]
-    keys = [_launcher.key_of(wrapped) for each in arguments for wrapped in ((each,), ((each,),))]
+    arguments += [*map(tl.constexpr, (1, True, 2)), _math.reciprocal, _math.times_power]
+    keys = [key_of(wrapped) for each in arguments for wrapped in ((each,), ((each,),))]
     assert len(set(keys)) == len(keys)
-    assert _launcher.key_of((block, (block, 3))) == _launcher.key_of((block.clone(), (block[4:], 3)))
+    assert key_of((block, (block, 3))) == key_of((block.clone(), (block[4:], 3)))
 
 
-def test_a_launch_is_searched_for_once_and_the_keys_are_bounded(monkeypatch):
+@pytest.fixture
+def launches(emulated, monkeypatch):
+    """Launches a kernel with each of some arguments: those that Triton searched for, and those launched directly."""
     searched, relaunched = [], []
 
     class Kernel:
-        def run(self, size, **options):
-            searched.append(size)
-            return {(7, 1, 1): relaunched.append}
+        fn = None
 
-    monkeypatch.setattr(_launcher, "_compiled", {})
+        def run(self, argument, **options):
+            searched.append(argument)
+            return SimpleNamespace(run=lambda *passed: relaunched.append(passed[9]), function=0, packed_metadata=())
+
+    def launch(*arguments):
+        for argument in arguments:
+            _launcher.run(Kernel(), (7,), 0, (argument,), {})
+        return searched, relaunched
+
+    monkeypatch.setattr(_launcher, "_compiled", _launcher.Memory())
+    monkeypatch.setattr(_launcher, "CompiledKernel", SimpleNamespace)
+    return launch
+
+
+def test_a_launch_is_searched_for_once_and_the_keys_are_bounded(launches, monkeypatch):
     monkeypatch.setattr(_launcher, "_MOST_KEYS", 2)
-    kernel = Kernel()
-    for size in (1, 2, 1, 3, 1):
-        _launcher.run(kernel, (7,), 0, (size,), {})
-    assert (searched, relaunched) == ([1, 2, 3, 1], [1])
+    assert launches(1, 2, 1, 3, 1) == ([1, 2, 3, 1], [1])
+
+
+def test_a_repeated_launch_gets_its_own_addresses(launches):
+    first, second = torch.zeros(2, 8)
+    assert launches((first, 5), (second, 5))[1] == [(second.data_ptr(), 5)]
+
+
+def test_a_profiler_sees_every_launch(launches, monkeypatch):
+    monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [print])
+    assert launches(1, 1) == ([1, 1], [])
 
 
 @pytest.mark.gpu

@@ -94,3 +94,11 @@ def test_bad_arguments(device, change, error, words):
 def test_cpu_tensors_are_refused_outside_emulation():
     with pytest.raises(ValueError, match=r"fkverify\.emulate"):
         swiglu(torch.ones(2), torch.ones(2))
+
+
+def test_a_plan_serves_only_its_own_layout_and_takes_new_multipliers(device):
+    values = torch.randn(6, 6, device=device)
+    for gate in (values, values.T, values[:, :3], values[:3], values.half()):
+        for multiplier in (1.0, 2.0):
+            wanted = torch.nn.functional.silu(gate.float() * multiplier) * gate
+            torch.testing.assert_close(swiglu(gate, gate, multiplier), wanted.to(gate.dtype))
