@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -146,10 +147,12 @@ class Judge:
         if unsteady:
             outcome.problems += self._of_the_second_run(replace(accuracy, results=measurable | unsteady), problems)
         if not second.error and measurable.keys() == first.results.keys() and logic.applies(accuracy, self.target):
-            with journal.current().calling_target(key):
-                unrounded = logic.run_unrounded(accuracy, self.target, self.device)
-            logic.judge(accuracy, unrounded, self.contract.approximates, outcome)
+            logic.judge(accuracy, partial(self._unrounded, key, accuracy), self.contract.approximates, outcome)
         return outcome
+
+    def _unrounded(self, key: journal.Key, accuracy: Accuracy, nudge: int | None) -> logic.Unrounded:
+        with journal.current().calling_target(key):
+            return logic.run_unrounded(accuracy, self.target, self.device, nudge)
 
     def _measurable(
         self, case: Case, first: Execution, second: Execution, outcome: Outcome

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -34,6 +35,10 @@ _BESIDE_A_SCALE = Limit(max_ulp=0.51, rms=0, cond=2, bias=0, arithmetic="fp32")
 # Such a scale is a stable formula's. One that cancels is the same function, and loses 32 roundings of its largest
 # input even in float64.
 _FLOAT64_ERROR = 2.0**-48
+# A kernel's formula may make more of a constant's rounding than the reference's does, as one that computes a softmax
+# again from a saved log-sum-exp. So a result that fails is run with its constants nudged, in this many ways.
+_NUDGES = 2
+_NUDGED_MARGIN = 2  # a nudge is the most that a constant can be off, but two may cancel where their errors add up
 
 
 @dataclass
@@ -66,14 +71,14 @@ def applies(accuracy: Accuracy, target: Target) -> bool:
     )
 
 
-def run_unrounded(accuracy: Accuracy, target: Target, device: devices.Device) -> Unrounded:
+def run_unrounded(accuracy: Accuracy, target: Target, device: devices.Device, nudge: int | None = None) -> Unrounded:
     """On a host with a GPU too, this is emulated."""
     op, case = accuracy.op, accuracy.case
     keeps = accuracy.measuring.casts() if op.meaning.plain else frozenset()
     values = {name: tensor.cpu() for name, tensor in accuracy.values.items()}
     emulated = device if device.emulated else devices.load("cpu")
     try:
-        with contextlib.nullcontext() if device.emulated else emulated.active(), roundings_off(keeps) as off:
+        with contextlib.nullcontext() if device.emulated else emulated.active(), roundings_off(keeps, nudge) as off:
             run = execute(op, target, case, values, emulated, POISONS[0])
     except EmulationUnsupported as error:
         return Unrounded(unfollowed=str(error))
@@ -124,7 +129,17 @@ def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | No
     return Problem("logic", name, f"with roundings off it is {size}, where {within}; {pattern}")
 
 
-def judge(accuracy: Accuracy, unrounded: Unrounded, approximates: float, outcome: Outcome) -> None:
+def _less_its_constants(got: Tensor, exact: Exact, nudged: list[Tensor]) -> Tensor:
+    """Moved toward the exact result, by what the rounding of the kernel's constants explains."""
+    if is_quantised(got) or not nudged:
+        return got
+    explained = _NUDGED_MARGIN * torch.stack([(other - got).abs() for other in nudged]).amax(0)
+    return got - (got - exact.value).clamp(-explained, explained).nan_to_num_(0.0, 0.0, 0.0)
+
+
+def judge(accuracy: Accuracy, run: Callable[[int | None], Unrounded], approximates: float, outcome: Outcome) -> None:
+    """`run` is `run_unrounded`, and takes its `nudge`."""
+    unrounded = run(None)
     if unrounded.unfollowed:
         outcome.notes[NOT_COVERED] = f"with roundings off, emulation cannot follow {unrounded.unfollowed}"
         return
@@ -136,6 +151,14 @@ def judge(accuracy: Accuracy, unrounded: Unrounded, approximates: float, outcome
             limit, exacts = _BESIDE_A_SCALE, _by_hand(accuracy, unrounded.results, approximates)
         found = (_problem(name, unrounded.results[name], exact, limit) for name, exact in exacts.items())
         problems = [problem for problem in found if problem]
+    nudged = [run(nudge).results for nudge in range(_NUDGES if problems else 0)]
+
+    def is_unexplained(name: str) -> bool:
+        others = [results[name] for results in nudged if results]
+        got = _less_its_constants(unrounded.results[name], exacts[name], others)
+        return _problem(name, got, exacts[name], limit) is not None
+
+    problems = [problem for problem in problems if is_unexplained(problem.output)]
     meaning = accuracy.op.meaning
     if len(problems) == 1 and meaning.results[problems[0].output].of and len(exacts) > len(meaning.outputs) + 1:
         problems[0] = replace(problems[0], message=f"{problems[0].message}; the other gradients are right")

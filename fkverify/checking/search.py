@@ -161,7 +161,10 @@ class Search:
         return outcome.problems
 
     def _take(self, choice: Choice, outcome: Outcome) -> None:
-        for problem in self._record(self.space.case(choice), outcome, self.space.tempered(choice) != choice):
+        is_harsh = self.space.tempered(choice) != choice
+        if is_harsh:  # there, even a mask of -1e6 is another function than one of -inf
+            outcome = replace(outcome, problems=[problem for problem in outcome.problems if problem.kind != "logic"])
+        for problem in self._record(self.space.case(choice), outcome, is_harsh):
             self._report(choice, outcome, problem)
 
     def visit_captured(self, case: Case) -> None:

@@ -31,12 +31,20 @@ _SMALLEST_MASK = 2.0**13  # a constant as large stands for infinity, and its dig
 # A float that is rebuilt from another's bits, and is so near it but not equal, is that one rounded: to fp8 at worst.
 _AS_NEAR_AS_A_ROUNDING = 2.0**-3
 _COMPARED = 1024  # elements, of a larger tile
+_LOW_BITS = 0xFFF  # of an fp32 constant. If it was rounded, they are all zero in 1 case of 4096
+
+
+def _nudged(x: Array, nudge: int) -> Array:
+    """fp32 constants, each moved by as much as its rounding may have. Bit `nudge` of a constant says which way."""
+    bits = x.astype(np.float32).view(np.uint32)
+    step = np.where(bits >> nudge & 1, 2.0**-24, -(2.0**-24))
+    return x.astype(np.float64) * (1 + np.where((bits & _LOW_BITS != 0) & (np.abs(x) < 2.0**127), step, 0.0))
 
 
 class Unrounded(Follower):
-    def __init__(self, keeps: Collection[str]) -> None:
+    def __init__(self, keeps: Collection[str], nudge: int | None = None) -> None:
         super().__init__()
-        self._keeps = keeps
+        self._keeps, self._nudge = keeps, nudge
         self._last_read = np.empty(0)  # the floats whose bits a kernel read last
 
     def value(self, tensor: Tensor) -> Tensor:
@@ -67,9 +75,14 @@ class Unrounded(Follower):
                 self.shadows.note_write(result.untyped_storage(), None)
         return returned
 
-    def constant(self, x: Array, format: str, where: Callable[[], str]) -> None:
-        if FORMATS[format].bits >= 32 or format in self._keeps:
-            return
+    def constant(self, x: Array, format: str, where: Callable[[], str]) -> Array:
+        if FORMATS[format].bits < 32 and format not in self._keeps:
+            self._lose_if_rounded(x, format, where)
+        if FORMATS[format].bits == 32 and self._nudge is not None:
+            return _nudged(x, self._nudge)
+        return self.widen(x)
+
+    def _lose_if_rounded(self, x: Array, format: str, where: Callable[[], str]) -> None:
         x = x[np.abs(x) < _SMALLEST_MASK].astype(np.float64)
         is_small_integer = (x % 1 == 0) & (np.abs(x) < 128)  # which no 16-bit format makes of a fraction by chance
         rounded = x[(np.ldexp(np.frexp(x)[0], _BITS_OF_A_ROUND_NUMBER) % 1 != 0) & ~is_small_integer]
@@ -98,6 +111,11 @@ class Unrounded(Follower):
         return self.widen(x)
 
 
-def roundings_off(keeps: Collection[str] = frozenset()) -> contextlib.AbstractContextManager[Unrounded]:
-    """For use inside `emulate`. `keeps` names the quantised formats, such as "float8_e4m3fn", to which casts stay."""
-    return Unrounded(keeps).active()
+def roundings_off(
+    keeps: Collection[str] = frozenset(), nudge: int | None = None
+) -> contextlib.AbstractContextManager[Unrounded]:
+    """For use inside `emulate`. `keeps` names the quantised formats, such as "float8_e4m3fn", to which casts stay.
+
+    With `nudge`, a small number, the kernels' fp32 constants are moved by one rounding, to show what that costs.
+    """
+    return Unrounded(keeps, nudge).active()

@@ -89,8 +89,9 @@ class Follower(mode.Mode):
     def from_bits(self, site: Site, x: Array) -> Array:
         return self.widen(x)
 
-    def constant(self, x: Array, format: str, where: Callable[[], str]) -> None:
-        """`x` was rounded to its format before anything here could see it."""
+    def constant(self, x: Array, format: str, where: Callable[[], str]) -> Array:
+        """As a wide value. `x` was rounded to its format before anything here could see it."""
+        return self.widen(x)
 
     def _torch_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if following.is_custom(op):  # what it does inside comes here too, or shows as an unseen write

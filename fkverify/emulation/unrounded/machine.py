@@ -68,7 +68,7 @@ class Follower(Protocol):
 
     def from_bits(self, site: Site, x: Array) -> Array: ...
 
-    def constant(self, x: Array, format: str, where: Callable[[], str]) -> None: ...
+    def constant(self, x: Array, format: str, where: Callable[[], str]) -> Array: ...
 
 
 def _is_magic(value: float) -> bool:
@@ -167,9 +167,8 @@ class WideMachine(Machine):
         return not self._magic.isdisjoint(op.operands if len(op.operands) == 2 else op.operands[2:])
 
     def _constant(self, site: Site, usual: Step, frame: Frame, args: Values) -> Array:
-        value = usual(frame, args)
-        self._follower.constant(value, format_of(site.element).name, lambda: f"the kernel {self.module.kernel}")
-        return self._follower.widen(value)
+        format = format_of(site.element).name
+        return self._follower.constant(usual(frame, args), format, lambda: f"the kernel {self.module.kernel}")
 
     def _bitcast(self, site: Site, usual: Step, frame: Frame, args: Values) -> Array:
         (x,) = args
