@@ -18,7 +18,7 @@ from fkverify.records import architectures
 from fkverify.studies import _capped
 from fkverify.studies._capped import Ending, Limits, Result
 
-_LIMITS = Limits(cpu_seconds=3, more_bytes=512 << 20)
+_LIMITS = Limits(cpu_seconds=3, more_bytes=256 << 20)
 _CLAIM = 0.9  # of those that are neither skipped nor too large
 
 

@@ -104,6 +104,14 @@ def test_host_and_gpu_hold_their_own_copies_and_a_kernel_refuses_the_hosts(run):
     assert code == 1 and "`out` cannot be accessed from Triton" in err and "runpy" not in err
 
 
+GLUON = """
+from triton.experimental import gluon
+@gluon.jit
+def nothing(x): pass
+nothing[(1,)](x)
+"""
+
+
 @pytest.mark.parametrize(
     ("body", "code", "message"),
     [
@@ -113,6 +121,7 @@ def test_host_and_gpu_hold_their_own_copies_and_a_kernel_refuses_the_hosts(run):
         ("double[(1,)](x, x, 4); sys.exit(5)", 2, "the program exited with 5"),
         ("import no_such_module", 2, "No module named 'no_such_module'"),
         ("double[(1,)](x, x, 4)\ntry: torch.cuda.CUDAGraph()\nexcept Exception: pass", 2, "program.py:12)"),
+        (GLUON, 2, "emulation lacks Gluon"),
         ("triton.testing.do_bench(lambda: double[(1,)](x, x, 4))", 0, "1 benchmark not run"),
     ],
 )
