@@ -14,21 +14,47 @@ from unittest import mock
 
 import torch
 import triton.testing
+from triton._C.libtriton import amd, nvidia
 
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import importing
 from fkverify.hooks.posing import streams
 from fkverify.hooks.tensors import is_a_targets
 
-# Where work for a GPU starts that does not go through Triton's IR: module, class, function, and its name for users.
-_OTHER_COMPILERS = (
-    ("cutlass.base_dsl.dsl", "BaseDSL", "_func", "CuTe DSL"),
-    ("triton.experimental.gluon._runtime", "GluonJITFunction", "run", "Gluon"),
+# Where work for a GPU starts that emulation cannot do: module, function, and its name for users.
+_NEEDING_A_GPU = (
+    ("cutlass.base_dsl.dsl", "BaseDSL._func", "CuTe DSL"),
+    ("triton.experimental.gluon._runtime", "GluonJITFunction.run", "Gluon"),
+    ("triton.profiler", "start", "the Proton profiler"),
 )
 
 
-def _replacing(module: Any, owner: str, name: str, value: Any) -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(getattr(module, owner), name, value)
+def _replacing(module: Any, name: str, value: Any) -> contextlib.AbstractContextManager[Any]:
+    *owners, attribute = name.split(".")
+    return mock.patch.object(functools.reduce(getattr, owners, module), attribute, value)
+
+
+class _Blas:
+    """Triton's bindings of cuBLASLt and hipBLASLt, which its tutorials and tests take for a reference."""
+
+    def __init__(self, workspace: torch.Tensor) -> None: ...
+
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(a.float() @ b.float().T)
+
+    def gemm(
+        self, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, out: torch.Tensor, alpha: float, beta: float
+    ) -> None:
+        out.copy_(torch.addmm(c.float(), a.float(), b.float().T, alpha=alpha, beta=beta))
+
+    def __getattr__(self, name: str) -> Any:
+        raise EmulationUnsupported(f"emulation lacks `{name}` of Triton's BLAS bindings")
+
+
+@contextlib.contextmanager
+def with_tritons_blas() -> Iterator[None]:
+    with mock.patch.object(nvidia.cublas, "CublasLt", _Blas), mock.patch.object(amd.hipblas, "HipblasLt", _Blas):
+        yield
 
 
 def _is_the_programs(frame: FrameType) -> bool:
@@ -66,8 +92,8 @@ def noting_what_needs_a_gpu(note: Callable[[Exception], None]) -> Iterator[None]
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(streams.Graph, "__init__", refusing("CUDA graphs")))
-        for module, owner, name, what in _OTHER_COMPILERS:
-            patch = functools.partial(_replacing, owner=owner, name=name, value=refusing(what))
+        for module, name, what in _NEEDING_A_GPU:
+            patch = functools.partial(_replacing, name=name, value=refusing(what))
             stack.enter_context(importing.once_imported(module, patch))
         if not torch.cuda.is_available():
             stack.enter_context(mock.patch.object(torch.cuda, "_lazy_init", refusing("this call into CUDA")))

@@ -15,7 +15,7 @@ from fkverify.emulation.memory import Memory
 from fkverify.errors import DeviceAssertion, OutOfBounds
 from fkverify.hooks import activity, autotuning, tensors, whole_program
 from fkverify.hooks.launches import Specialised
-from fkverify.hooks.posing import products
+from fkverify.hooks.posing import widening
 from fkverify.programs import memory
 from fkverify.programs.outcome import Fault, KernelUse, Kind, Outcome
 
@@ -79,7 +79,8 @@ def watched(outcome: Outcome, configuration: int = 0, explain: bool = False) -> 
     with (
         as_on_a_gpu(outcome.arch, memory.Tracked()),
         tensors.in_their_places(),
-        products.quickly(),
+        widening.summed_in_fp32(),
+        whole_program.with_tritons_blas(),
         whole_program.without_benchmarks(watcher.skipped_a_benchmark),
         whole_program.noting_what_needs_a_gpu(watcher.raised),
         autotuning.choosing(configuration, resets=True) as chosen,

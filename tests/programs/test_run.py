@@ -90,6 +90,26 @@ def test_torchs_16_bit_products_round_once_and_have_gradients(run):
     assert run(body)[1] == f"torch.bfloat16 {2**-7} [[1.0, 1.0, 1.0, 1.0]]\n"
 
 
+def test_torchs_layer_norm_sums_its_gradients_in_fp32(run):
+    body = """
+        norm = torch.nn.LayerNorm(2, device="cuda", dtype=torch.bfloat16)
+        norm(torch.tensor([[1, 3]] * 1000, device="cuda", dtype=torch.bfloat16)).sum().backward()
+        print(norm.bias.grad.tolist(), norm.weight.grad.tolist())
+    """
+    assert run(body)[1] == "[1000.0, 1000.0] [-1000.0, 1000.0]\n"  # in bf16 a count stops at 256
+
+
+def test_tritons_binding_of_cublas_multiplies_by_the_transpose(run):
+    body = """
+        from triton._C.libtriton import nvidia
+        blas, a, out = nvidia.cublas.CublasLt(x), torch.tensor([[1.0, 2.0]]).cuda(), torch.empty(1, 1).cuda()
+        blas.matmul(a, a, out)
+        blas.gemm(a, a, out, out, 2.0, 3.0)
+        print(out.item())
+    """
+    assert run(body)[1] == "25.0\n"
+
+
 def test_host_and_gpu_hold_their_own_copies_and_a_kernel_refuses_the_hosts(run):
     body = """
         for host in (torch.ones(4), torch.ones(4) * 1):
@@ -121,6 +141,7 @@ nothing[(1,)](x)
         ("double[(1,)](x, x, 4); sys.exit(5)", 2, "the program exited with 5"),
         ("import no_such_module", 2, "No module named 'no_such_module'"),
         ("double[(1,)](x, x, 4)\ntry: torch.cuda.CUDAGraph()\nexcept Exception: pass", 2, "program.py:12)"),
+        ("import triton.profiler as proton; proton.start()", 2, "emulation lacks the Proton profiler"),
         (GLUON, 2, "emulation lacks Gluon"),
         ("triton.testing.do_bench(lambda: double[(1,)](x, x, 4))", 0, "1 benchmark not run"),
     ],
