@@ -42,8 +42,8 @@ def _add(out, VALUE: tl.constexpr):
     tl.store(out, tl.load(out) + VALUE)
 
 
-def operands():
-    return torch.ones(3, 64, 64, dtype=torch.float16), torch.zeros(64, 64), 2, 64
+def operands(device="cpu"):
+    return torch.ones(3, 64, 64, dtype=torch.float16, device=device), torch.zeros(64, 64, device=device), 2, 64
 
 
 def tuned(**options):
@@ -51,8 +51,10 @@ def tuned(**options):
     return triton.autotune(configs, key=[], **options)(_add)
 
 
-def test_a_pipeline_too_deep_for_shared_memory_is_refused_as_triton_would(emulated):
-    x, out, *sizes = operands()
+def test_a_pipeline_too_deep_for_shared_memory_is_refused_as_triton_would(device):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the sizes are Hopper's")
+    x, out, *sizes = operands(device)
     with pytest.raises(OutOfResources, match="shared memory, Required: 262144, Hardware limit: 232448"):
         _products[(1,)](x, out, *sizes, num_stages=16)
     assert not out.any()

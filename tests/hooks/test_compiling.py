@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
@@ -63,3 +64,28 @@ def test_code_that_was_compiled_on_one_side_of_the_block_does_not_run_on_the_oth
     with devices.load("cpu").active():
         inside = compiled(torch.zeros(()))
     assert [before, inside, compiled(torch.zeros(()))] == [2, 1, 2]
+
+
+FUSED = {
+    "swiglu": lambda x, weight: F.silu(x) * weight,
+    "rms_norm": lambda x, weight: F.rms_norm(x, weight.shape, weight),
+    "softmax": lambda x, weight: (x * weight).softmax(-1),
+    "cross_entropy": lambda x, weight: F.cross_entropy(x * weight, torch.arange(64, device=x.device), reduction="none"),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FUSED)
+def test_a_compiled_function_gives_the_gpus_bits(name):
+    def results(where):
+        with devices.load(where).active():
+            torch.manual_seed(0)
+            inputs = [torch.randn(shape).bfloat16().cuda().requires_grad_() for shape in ((64, 512), (512,))]
+            out = torch.compile(FUSED[name])(*inputs)
+            gradients = torch.autograd.grad(out, inputs, torch.randn(out.shape).bfloat16().cuda())
+            return torch.cat([tensor.detach().cpu().flatten() for tensor in (out, *gradients)])
+
+    # Another order of an fp32 sum seldom moves a bf16 result. One more rounding to bf16 would move a quarter of them.
+    equal = results("cpu") == results("cuda")
+    print(f"{name}: {equal.sum()} of {equal.numel()} are equal")
+    assert equal.float().mean() > 0.99
