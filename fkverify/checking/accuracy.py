@@ -57,14 +57,17 @@ def error_problems(tally: Tally) -> list[Problem]:
         return [Problem("choice", row.output, message)]
     if tally.first_nonfinite:
         message = f"a NaN or infinity is wrong or missing in {tally.nonfinite} of {row.elements} elements"
-        problems.append(Problem("nonfinite", row.output, f"{message}; first {_element(tally.first_nonfinite)}"))
+        first = tally.first_nonfinite
+        problems.append(Problem("nonfinite", row.output, f"{message}; first {_element(first)}", element=first))
     variety = "gross" if tally.gross and row.budget.arithmetic != MEASURED else ""
     if (excess := tally.excess) and excess.share > 1 and row.worst:
         part, worst = f" in {excess.where}" if excess.where else "", (tally.worst_finite or (0, row.worst))[1]
         size = f"{text.times(excess.times)} PyTorch's error{part}, budget {text.times(excess.times / excess.share)}"
-        problems.append(Problem("budget", row.output, f"{size}; worst {_element(worst)}", variety))
+        element = worst if excess.where else None
+        problems.append(Problem("budget", row.output, f"{size}; worst {_element(worst)}", variety, element))
     elif tally.worst_finite:
-        problems.append(Problem("budget", row.output, _over_budget(tally, *tally.worst_finite), variety))
+        share, worst = tally.worst_finite
+        problems.append(Problem("budget", row.output, _over_budget(tally, share, worst), variety, worst))
     if (sample := tally.sample_limits) and row.rms is not None and row.bias is not None:
         unit = f"over {row.sampled} elements, in units of ulp + 2**-24 * scale"
         if sample.rms_is_over(row.rms):

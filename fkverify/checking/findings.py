@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fkverify.checking import blame
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring.choice import Pins
@@ -36,7 +37,7 @@ def _relaxed_would_pass(judge: Judge, case: Case, problem: Problem, others: Sequ
 def finding(
     judge: Judge, case: Case, problem: Problem, needs: Pins | None = None, outcome: Outcome | None = None
 ) -> Finding:
-    """`outcome` is the one that has the problem. A note may cost one more run of the case."""
+    """`outcome` is the one that has the problem. The notes and lines may cost a few more runs of the case."""
     kind, outcome = problem.kind, outcome or Outcome(fatal=judge.device.lost())
     tensors, defaults = materialise(judge.op, case), dict(judge.op.meaning.defaults)
     spelled = {name: _spell(tensor.tolist()) for name, tensor in tensors.items() if 0 < tensor.numel() <= _SPELLED_OUT}
@@ -58,6 +59,9 @@ def finding(
             notes.append("passes on contiguous tensors")
         elif _relaxed_would_pass(judge, case, problem, outcome.problems):
             notes.append("passes at --budget relaxed")
+    blamed = blame.of(judge, case, problem, outcome)
+    if blamed.is_not_rounding:
+        notes.append("rounding is not the cause: the error stays with roundings off")
     return Finding(
         kind=kind,
         op=judge.op.name,
@@ -69,4 +73,5 @@ def finding(
         device=judge.device.label,
         notes=notes,
         needs=[f"{name}: {value}" for name, value in (needs or {}).items()],
+        lines=blamed.lines,
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fkverify.hooks.activity import Activity
 from fkverify.numerics import metrics
-from fkverify.records.results import Row
+from fkverify.records.results import Row, Worst
 from fkverify.running.refusals import Failure
 
 
@@ -18,6 +18,7 @@ class Problem:
     output: str
     message: str = field(compare=False)
     variety: str = ""  # tells apart problems of one kind that are unlikely to have one cause
+    element: Worst | None = field(default=None, compare=False)  # the one that shows it, unless it is of the whole
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from fkverify.comparing import subjects
 from fkverify.comparing.declaration import Declaration
 from fkverify.comparing.subject import Subject
 from fkverify.errors import CannotVerify
+from fkverify.explaining import Account
+from fkverify.explaining.cases import of_case, title
 from fkverify.generating import captures
 from fkverify.records import budgets
 from fkverify.records.cases import Case
@@ -126,3 +128,17 @@ def replay(
                 if asked.comparison:
                     again.findings[known:] = causes.merged(again.findings[known:])
     return again
+
+
+def explained(stored: Run, only: str | None, target: str | None, arch: str | None) -> Iterator[tuple[str, Account]]:
+    """A title and an account for each case that `replay` would run. One that was emulated is so for the same GPU."""
+    for (op, target_name, label), distinct in stored.cases_by_device(only).items():
+        where = devices.load("cpu", arch or emulated_arch(label))
+        for case in distinct.values():
+            with where.active(), captures.read_once():
+                judge, _ = _judge(_asked(stored, op, target_name, case, label), target, "strict", where)
+                try:
+                    account = of_case(judge.op, judge.target, case, where)
+                except CannotVerify as error:  # a crash's case, say, among others that can be explained
+                    account = Account(notes=[str(error)])
+            yield title(judge.op, judge.target, case, where), account

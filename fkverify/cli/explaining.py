@@ -33,12 +33,15 @@ def explain(
         raise CannotVerify("--only names a finding or a row, so it goes with a run's file, RUN.json")
     run = recording.load_to_replay(Path(subject), only, None) if is_run else None
 
+    from fkverify.checking import replaying
     from fkverify.explaining import cases
 
+    if run is None:
+        accounts = cases.of_op(subject, target, dtype, arch, inputs)
+    else:
+        accounts = replaying.explained(run, only, target, arch)
     explained = 0
-    for title, account in (
-        cases.of_run(run, only, target, arch) if run is not None else cases.of_op(subject, target, dtype, arch, inputs)
-    ):
+    for title, account in accounts:
         print(f"{text.printable(title)}\n\n{account}\n", flush=True)
         explained += bool(account.errors)
     if not explained:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,6 +32,7 @@ class Account:
     lines: list[Line] = field(default_factory=list)  # of all results together, the costliest first
     errors: dict[str, float] = field(default_factory=dict)  # by result: the relative RMS error of its finite elements
     notes: list[str] = field(default_factory=list)  # what it leaves out
+    is_all_followed: bool = True
 
     def of(self, output: str) -> list[Line]:
         return [line for line in self.lines if line.output == output]
@@ -130,27 +131,20 @@ def _add_result(account: Account, tape: Tape, name: str, taped: Array, exact: Ar
         account.notes.append(f"errors are not followed through {origin.operation} at {short(str(origin.places[0]))}")
 
 
-def of(
-    prepare: Callable[[], Callable[[], Mapping[str, object]]],
-    only: Collection[str] | None = None,
-    most_elements: int = MOST_ELEMENTS,
-) -> Account:
+def of(prepare: Callable[[], Callable[[], Mapping[str, object]]], most_elements: int = MOST_ELEMENTS) -> Account:
     """Inside `emulate`. `prepare` makes fresh inputs, and gives the call on them, which returns its results by name.
 
-    The call is made twice: with its roundings off, and then as on a GPU. `only` names the results to explain.
+    The call is made twice: with its roundings off, and then as on a GPU.
     """
     call = prepare()
     with roundings_off() as off:
         results = call()
-    floats = {
-        name: result for name, result in results.items() if isinstance(result, Tensor) and is_float_tensor(result)
-    }
-    exact = {name: off.value(result).numpy() for name, result in floats.items() if only is None or name in only}
+    exact = {name: off.value(x).numpy() for name, x in results.items() if isinstance(x, Tensor) and is_float_tensor(x)}
     call = prepare()
     with Tape(sys._getframe(), most_elements).active() as tape:
         results = call()
 
-    account = Account()
+    account = Account(is_all_followed=not (off.unfollowed or tape.unfollowed))
     for name, values in exact.items():
         result = results.get(name)
         if isinstance(result, Tensor) and result.shape == values.shape:

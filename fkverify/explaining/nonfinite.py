@@ -71,6 +71,6 @@ def first_line(tape: Tape, name: str, output: Array) -> Line | None:
         share=1.0,
         operation=f"{step.origin.operation} {made}",
         kind=kind,
-        note=f"so {name}{index or ''} is {element.real} ({count})",
+        note=f"so {name}{index} is {element.real} ({count})" if index else "",
         callers=list(map(str, callers)),
     )

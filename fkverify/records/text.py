@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fkverify.records.budgets import MEASURED
+from fkverify.records.lines import describe
 from fkverify.records.results import EMULATED, NO_KERNEL, Audited, Finding, Gap, Results, Row, Swept, emulated_arch
 
 MOST_ULPS = 1e4  # past this, a count of ULPs says only that the exact value is near 0
@@ -157,6 +158,7 @@ def findings(found: Sequence[Finding], path: str | None = None) -> list[str]:
         lines = [f"{first.kind}: {first.message}", *first.notes]
         if also := dict.fromkeys(each.dtype for each in others if each.dtype != first.dtype):
             lines.append(f"also in {', '.join(also)}")
+        lines += describe(first.lines)
         if path and first.case:
             lines.append(f"replay: {replay_command(path, first.id)}")
         blocks.append("\n      ".join(map(printable, ["  ".join(["FAIL", *filter(None, title)]), *lines])))

@@ -9,11 +9,8 @@ import triton
 import triton.language as tl
 
 import fkverify
-from fkverify import explaining, ops, targets
+from fkverify import explaining
 from fkverify.emulation import launcher
-from fkverify.generating.space import Space
-from fkverify.records import profiles
-from fkverify.running import devices
 
 ROWS, N = 64, 64
 
@@ -186,19 +183,6 @@ def test_watching_a_program_leaves_its_results_alone(emulated):
 def twice_rounded(gate, up):
     silu = torch.nn.functional.silu(gate)
     return (silu.float() * up.float()).to(gate.dtype)
-
-
-def test_a_findings_lines_carry_their_function_once(emulated):
-    op = ops.load("swiglu")
-    space = Space(op, (), "bf16", profiles.load("quick"), 0)
-    lines = explaining.lines_of_case(
-        op, targets.load(op, twice_rounded), space.case(space.usual()), devices.load("cpu"), "out"
-    )
-    source, start = inspect.getsourcelines(twice_rounded)
-    assert {line.line for line in lines} == {start + 1, start + 2}
-    assert [line.source for line in lines] == [[text.rstrip() for text in source], []] and lines[
-        0
-    ].source_start == start
 
 
 def test_the_command_explains_an_op_and_a_runs_finding(command, checked, tmp_path):

@@ -1,0 +1,69 @@
+"""The lines of source behind an accuracy finding, in emulation."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fkverify.checking.judge import Judge
+from fkverify.checking.problems import Outcome, Problem
+from fkverify.errors import CannotVerify
+from fkverify.explaining import account, cases, source
+from fkverify.records.cases import Case
+from fkverify.records.lines import SMALLEST_SHOWN, Line
+from fkverify.storing import journal
+
+_KINDS = ("budget", "rms", "bias", "nonfinite")
+_MOST_LINES = 5
+# Half a GiB and a few seconds, beside a check's other workers. An element seldom takes fewer than 8 operations.
+_MOST_ON_THE_TAPE, _MOST_ELEMENTS = 1 << 24, 1 << 21
+
+
+@dataclass(frozen=True)
+class Blame:
+    lines: list[Line] = field(default_factory=list)  # the costliest first
+    is_not_rounding: bool = False
+
+
+def _blame(judge: Judge, case: Case, problem: Problem) -> Blame:
+    """A fault in one element is explained there: over the whole result, the honest roundings could outweigh it."""
+    whole, element, values = cases.call_of(judge.op, judge.target, case, judge.device), problem.element, list[float]()
+    shape = judge.op.meaning.results[problem.output].shape_in(case)
+
+    def call() -> dict[str, Tensor]:
+        result = whole().get(problem.output)
+        if not isinstance(result, Tensor) or list(result.shape) != shape:
+            return {}
+        if element:
+            result = result.detach()[tuple(element.index)]
+            values.append(float(result))  # first with roundings off
+        return {problem.output: result}
+
+    found = account.of(lambda: call, _MOST_ON_THE_TAPE)
+    lines = [line for line in found.lines if line.share >= SMALLEST_SHOWN]
+    if problem.kind == "nonfinite":
+        lines = [line for line in lines if line.error == math.inf]
+    elif element and values and abs(values[0] - element.exact) > abs(element.got - element.exact) / 2:
+        return Blame(is_not_rounding=found.is_all_followed)
+    return Blame(source.with_functions(lines[:_MOST_LINES]))
+
+
+def of(judge: Judge, case: Case, problem: Problem, outcome: Outcome) -> Blame:
+    """Nothing is blamed on a GPU, beside a wrong formula, or if the case cannot be explained."""
+    is_wrong_formula = any(other.kind == "logic" and other.output == problem.output for other in outcome.problems)
+    is_small = case.elements <= _MOST_ELEMENTS
+    if problem.kind not in _KINDS or is_wrong_formula or not (judge.device.emulated and is_small):
+        return Blame()
+    key = "blame", judge.op.name, judge.target.name, judge.budget.name, judge.device.label, case.digest(), problem
+
+    def attempt() -> Blame:
+        try:
+            with journal.current().calling_target(key):
+                return _blame(judge, case, problem)
+        except CannotVerify:
+            return Blame()
+
+    known = journal.current().once(key, attempt)
+    return known if isinstance(known, Blame) else Blame()  # or else it cost a worker its life
