@@ -18,6 +18,8 @@ from fkverify.running import devices
 # The collector would spend a tenth of the time walking torch's objects. On a GPU, garbage may hold scarce memory.
 if not torch.cuda.is_available():
     gc.set_threshold(20_000)
+    # Before any test pretends a GPU, so that autograd starts no threads and the commands can fork their workers.
+    torch.ones((), requires_grad=True).backward()
 
 
 def _has_hopper_and_cute():

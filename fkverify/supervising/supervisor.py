@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from unittest import mock
 
 from fkverify.errors import CannotVerify
@@ -37,9 +38,19 @@ _PRELOADED = ("torch", "triton", "hypothesis")  # seconds of imports, which no f
 _GRACE = 5.0  # seconds for a worker that is told to stop to send what it has
 
 
+def _has_autograd_threads() -> bool:
+    """A first backward pass starts one for each GPU, even for those that an audit only pretends."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # a thread may end meanwhile
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
+
+
 def _start_method() -> str:
-    """A process that has asked for a GPU cannot hand it to a fork. That takes a program that calls `cli.main`."""
-    return "spawn" if "torch" in sys.modules and sys.modules["torch"].cuda.is_available() else "fork"
+    """A fork can use neither its parent's GPU nor its autograd threads. A caller of `cli.main` may have both."""
+    has_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_available()
+    return "spawn" if has_gpu or _has_autograd_threads() else "fork"
 
 
 def _death(exit_code: int) -> Death:

@@ -90,7 +90,7 @@ def test_a_one_pass_variance_is_found():
 def test_a_wrong_integer_output_is_a_finding(judged):
     op = Op.from_reference("two", *OPS["two_outputs"][:2])
     outcome = judged(op, lambda x: (x.logsumexp(-1), (x >= 0).sum(-1)), {"values": "ties"}, "fp32")
-    assert {problem.kind for problem in outcome.problems} == {"choice"}
+    assert {problem.kind for problem in outcome.problems} == {"choice", "logic"}
 
 
 @pytest.mark.parametrize(

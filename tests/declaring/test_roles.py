@@ -29,17 +29,17 @@ def test_an_option_may_have_any_name(name):
 
 
 def test_an_option_may_be_a_dtype_and_replays(tmp_path):
-    def cast(x, to=torch.float32):
+    def cast(x, to=torch.float16):
         return (x * 3).to(to)
 
-    op = Op.from_reference("cast", cast, ROWS, {"to": [torch.float32, torch.float16]}, sizes=SIZES, differentiable=[])
+    op = Op.from_reference("cast", cast, ROWS, {"to": [torch.float16, torch.float32]}, sizes=SIZES, differentiable=[])
     assert fkverify.check(op, cast, **QUICK).ok
-    run = fkverify.check(op, lambda x, to=torch.float32: x * 3, **QUICK, json=tmp_path / "run.json")
-    assert run.findings[0].kind == "dtype" and "to=torch.float16" in run.findings[0].notes[0]
+    run = fkverify.check(op, lambda x, to=torch.float16: cast(x), **QUICK, json=tmp_path / "run.json")
+    assert run.findings[0].kind == "dtype" and "to=torch.float32" in run.findings[0].notes[0]
     stored = fkverify.Run.load(tmp_path / "run.json").findings[0].case
-    assert op.bind(stored, {"x": None})["to"] is torch.float16
+    assert op.bind(stored, {"x": None})["to"] is torch.float32
     with pytest.raises(CannotVerify, match="no longer among"):
-        stored.option("to", [torch.float32])
+        stored.option("to", [torch.float16])
 
 
 def test_a_backward_kernel_may_be_an_op(judged):
@@ -75,7 +75,7 @@ def test_our_ops_have_the_formats_that_they_declare(name):
 
 
 def test_the_tables_agree_with_torch_and_each_other():
-    assert tuple(model.KINDS) == budgets.ARITHMETICS
+    assert (*model.KINDS, budgets.MEASURED) == budgets.ARITHMETICS
     for name, format in dtypes.FORMATS.items():
         dtype = dtypes.torch_dtype(name)
         assert (dtypes.short_name(dtype), dtype.is_floating_point) == (name, format.is_float)

@@ -93,6 +93,21 @@ def test_sigterm_keeps_what_was_found_and_leaves_no_worker(write):
         os.kill(int(Path("pid").read_text()), 0)
 
 
+def test_a_program_may_call_a_command_after_autograd_has_started_threads(write):
+    write("pass")
+    Path("mine.py").write_text(Path("mine.py").read_text().replace(", differentiable=[]", ""))
+    program = f"""\
+import sys, torch, fkverify.cli
+with torch._subclasses.FakeTensorMode():
+    torch.ones(1, device="cuda")
+torch.ones((), requires_grad=True).backward()
+sys.exit(fkverify.cli.main({list(CHECK[:5])}))
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_a_swept_function_that_hangs_is_no_pass(tmp_path, command):
     (tmp_path / "slow.py").write_text("import time\ndef exp(x): time.sleep(1e6)")
     code, _, error = command("sweep", f"{tmp_path / 'slow.py'}:exp", "--timeout=0.2")
