@@ -125,10 +125,8 @@ def execute(
         other = between and (replace(between[0], requires_grad=[]), between[1])
         run = _execute(op, target, replace(case, requires_grad=[]), values, device, poison, other)
         run.without_backward = [] if run.error else list(op.meaning.output_names)
-    elif missing := [
-        name for name, result in run.results.items() if result is None and name not in op.meaning.output_names
-    ]:
-        run.results = {name: result for name, result in run.results.items() if name not in missing}
+    elif any(result is None and name not in op.meaning.output_names for name, result in run.results.items()):
+        run.results = {name: result for name, result in run.results.items() if name in op.meaning.output_names}
         run.without_backward = list(op.meaning.output_names)
     return run
 

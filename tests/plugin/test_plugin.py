@@ -59,7 +59,7 @@ def project(tmp_path):
 
 def test_workers_merge_to_the_rows_of_a_serial_run(project):
     (done, serial), (_, parallel) = project(HEAD + SHARDS), project(HEAD + SHARDS, "-n2")
-    assert done.returncode == 0 and "budget used" in done.stdout and "VERIFIED" in done.stdout
+    assert done.returncode == 0 and "catches" in done.stdout and "VERIFIED" in done.stdout
     assert serial.ok and serial == parallel and serial.environment["profile"] == "quick"
 
 

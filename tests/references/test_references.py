@@ -150,7 +150,7 @@ def test_gate_up_and_moe(operands):
 
 @settings(seeded, max_examples=10)  # mpmath takes two forward passes for each number
 @given(matrices("th", "ih", "ih", "hi", "tk", "ti", "th"))
-@example([[[(-1.5) ** (at % 3 - row) + column for column in range(2)] for row in range(2)] for at in range(7)])
+@example([[[(-1.5) ** (at % 3 + 1 - row) + column for column in range(2)] for row in range(2)] for at in range(7)])
 def test_the_gradients_of_gate_up_and_moe(operands):
     x, gate, up, down, weights, d_activations, d_out = operands
     pieces = moe_gradients.gate_up(*(tensor(each).float() for each in (x, gate, up, d_activations)))
