@@ -4,7 +4,7 @@ set -uo pipefail
 unset GH_TOKEN # a job may have set one, and the tests under review have no use for it
 out=${FK_OUTPUT:-fkverify-results}
 mkdir -p "$out"
-rm -f "$out/run.json" "$out/report.html" "$out/comment.md"
+rm -f "$out/run.json" "$out/report.html" "$out/comment.md" "$out/annotations.txt"
 
 # The run file is what counts: pytest's status is 0 if a test ends the process with 0.
 # What the tests print is not for the runner to obey.
@@ -15,7 +15,7 @@ IFS=$' \t\r\n' read -d '' -ra tests <<< "${FK_TESTS:-}"
 python -m pytest -m accuracy --fk-profile="${FK_PROFILE:-ci}" --fk-json="$out/run.json" "${tests[@]}"
 python -m fkverify report "$out/run.json" -o "$out/report.html"
 
-options=()
+options=(--annotations "$out/annotations.txt")
 [[ -z ${FK_BASELINE:-} ]] || options+=(--baseline "$FK_BASELINE")
 [[ -z ${FK_KNOWN:-} ]] || options+=(--known "$FK_KNOWN")
 python -m fkverify gate "$out/run.json" "${options[@]}" > "$out/comment.md" 2> "$out/error.txt"
@@ -25,4 +25,5 @@ if ((status > 1)); then
 fi
 tee -a "${GITHUB_STEP_SUMMARY:-/dev/null}" < "$out/comment.md"
 echo "::$pause::"
+if ((status == 1)); then cat "$out/annotations.txt"; fi
 exit "$status"

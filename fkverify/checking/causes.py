@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fkverify.records import text
 from fkverify.records.results import Finding
 
 # From the worst. Memory comes first, since a stray access may be the cause of all else.
@@ -47,10 +48,12 @@ def merged(findings: Sequence[Finding]) -> list[Finding]:
             effects.append(finding)
     for cause, effects in causes:
         cause.also = list(dict.fromkeys(other.output for other in effects if other.output != cause.output))
-        if dtypes := dict.fromkeys(other.dtype for other in effects if other.dtype != cause.dtype):
-            cause.notes.append(f"also in {', '.join(dtypes)}")
-        if devices := dict.fromkeys(other.device for other in effects if other.device != cause.device):
-            cause.notes.append(f"also on {', '.join(devices)}")
+        cause.also_in = list(dict.fromkeys(other.dtype for other in effects if other.dtype != cause.dtype))
+        cause.also_on = list(dict.fromkeys(other.device for other in effects if other.device != cause.device))
+        if cause.also_in:
+            cause.notes.append(f"also in {', '.join(cause.also_in)}")
+        if cause.also_on:
+            cause.notes.append(f"also on {', '.join(map(text.device, cause.also_on))}")
         further = (", ".join(other.needs) for other in effects if not set(cause.needs) <= set(other.needs))
         if cases := list(dict.fromkeys(needs or "the example itself" for needs in further)):
             more = f"; and {len(cases) - _MOST_TOLD} more" if len(cases) > _MOST_TOLD else ""

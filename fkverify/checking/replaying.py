@@ -21,7 +21,6 @@ from fkverify.explaining.cases import of_case, title
 from fkverify.generating import captures
 from fkverify.records import budgets
 from fkverify.records.cases import Case
-from fkverify.records.contracts import PROMISING, Contract
 from fkverify.records.results import EMULATED, Check, Gap, emulated_arch
 from fkverify.records.runs import Run
 from fkverify.running import devices, fallbacks
@@ -50,10 +49,7 @@ def _subject(asked: Check, target: Any) -> Subject:
 
 def _judge(asked: Check, target: Any, budget: PathLike | None, where: devices.Device) -> tuple[Judge, Any]:
     """And the user's own function."""
-    try:
-        contract = PROMISING if asked.contract is None else Contract(**asked.contract)
-    except TypeError as error:
-        raise CannotVerify(f"the run's contract is damaged: {error}") from None
+    contract = asked.promised()
     if asked.comparison:
         declaration = Declaration(_subject(asked, target), contract, asked.seed, [asked.dtype])
         op, kernel, function = declaration.op, declaration.target, declaration.subject.kernel

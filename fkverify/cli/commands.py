@@ -21,6 +21,8 @@ from fkverify.cli.shared import (
     app,
     supervised,
 )
+from fkverify.errors import CannotVerify
+from fkverify.files import disk
 from fkverify.records import text
 from fkverify.reporting import gate as gating
 from fkverify.reporting import known as known_findings
@@ -151,14 +153,22 @@ def gate(
     margin: Annotated[
         float, typer.Option(help="By how much an error may grow, as a fraction.")
     ] = gating.DEFAULT_MARGIN,
+    annotations: Annotated[
+        Path | None, typer.Option(metavar="FILE.txt", help="Write GitHub's commands that mark the failing lines here.")
+    ] = None,
 ) -> None:
     """Decide whether a change may merge. Prints Markdown for a pull-request comment or a job summary."""
+    from fkverify.reporting import annotations as annotating
     from fkverify.reporting import render
 
+    if annotations and annotations.suffix.lower() != ".txt":
+        raise CannotVerify(f"the annotations' file must end in .txt, and {annotations} does not")
     accepted = known_findings.load(known) if known else []
     before = gating.load(baseline) if baseline else None
     decision = gating.decide(gating.load(files), before, accepted, margin, built_in_ops=ops.NAMES)
     print(render.comment(decision, str(files[0]) if len(files) == 1 else None), end="")
+    if annotations:
+        disk.write_text(annotations, annotating.commands(decision.failures, Path.cwd()))
     raise typer.Exit(decision.exit_code)
 
 

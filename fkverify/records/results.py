@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from fkverify.errors import CannotVerify
 from fkverify.records import architectures, histogram
 from fkverify.records.budgets import Limit
 from fkverify.records.cases import Case
+from fkverify.records.contracts import PROMISING, Contract
 from fkverify.records.lines import Line
 
 FORMAT = 1
@@ -204,10 +206,17 @@ class Finding:
     id: str = ""
     lines: list[Line] = field(default_factory=list)  # of an emulated accuracy finding: the costliest, first
     also: list[str] = field(default_factory=list)  # further outputs that have the same fault
+    also_in: list[str] = field(default_factory=list)  # further dtypes
+    also_on: list[str] = field(default_factory=list)  # further devices
 
     def __post_init__(self) -> None:
         detail = self.case.digest() if self.case else self.message
         self.id = _short_hash(self.kind, self.op, self.target, self.output, self.dtype, self.device, detail)
+
+    def row_keys(self) -> list[tuple[str, ...]]:
+        """Of the rows that it speaks for."""
+        places = [self.output, *self.also], [self.dtype, *self.also_in], [self.device, *self.also_on]
+        return list(itertools.product([self.op], [self.target], *places))
 
 
 @dataclass(frozen=True)
@@ -259,6 +268,12 @@ class Check:
     refused: int = 0  # of the cases, those that the target declined
     contract: dict[str, Any] | None = None  # the fields of a `Contract`, unless it promises everything
     comparison: Comparison | None = None  # in place of `op_source`, for a run of `compare`
+
+    def promised(self) -> Contract:
+        try:
+            return PROMISING if self.contract is None else Contract(**self.contract)
+        except TypeError as error:
+            raise CannotVerify(f"the run's contract is damaged: {error}") from None
 
 
 @dataclass(frozen=True)

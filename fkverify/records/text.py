@@ -97,7 +97,7 @@ def sweep_cells(each: Swept) -> list[str]:
     at = ", ".join(f"{value:.9g}" for value in each.at)
     figures = f"{each.inputs:,}", f"{each.max_ulp:.4g}", at, number(each.max_relative), f"{each.flushed:,}"
     used = "-" if each.budget_used is None else percent(each.budget_used)
-    return [f"{each.name} {each.target}".strip(), each.dtype, each.device, each.bound or "none", *figures, used]
+    return [f"{each.name} {each.target}".strip(), each.dtype, device(each.device), each.bound or "none", *figures, used]
 
 
 SWEEP_HEADER = "sweep", "dtype", "device", "bound", "inputs", "max ULP", "at", "max relative", "flushed", "bound used"

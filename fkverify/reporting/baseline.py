@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 from fkverify.errors import CannotVerify
 from fkverify.records import text
-from fkverify.records.budgets import ARITHMETICS, Limit
+from fkverify.records.contracts import Contract
 from fkverify.records.results import DIGEST_RANGE, Check, Finding, Row, Swept
 from fkverify.records.runs import Run
+from fkverify.reporting import loosening
 
 # A figure has grown if it is past (1 + margin) times the baseline's and has also risen by this:
-_NOISE = {"budget_used": 0.05, "rms": 0.01, "bias": 0.02, "max_ulp": 0.05}
+_NOISE = {"budget_used": 0.05, "rms": 0.01, "bias": 0.02, "max_ulp": 0.05, "times": 0.1}
 _WORDS = {
-    "budget_used": "the share of the budget used",
+    "budget_used": "the worst error, as a share of its limit,",
+    "times": "the error, as a multiple of PyTorch's,",
     "rms": "the RMS error",
     "bias": "the bias",
     "max_ulp": "max ULP",
@@ -59,12 +61,20 @@ def _unnamed_options(run: Run, key: Subject) -> set[str]:
     return {gap.what for gap in run.not_covered if (gap.op, gap.target) == key[:2] and gap.what.startswith("option ")}
 
 
+def _contracts(run: Run) -> dict[Subject, list[Contract]]:
+    contracts = defaultdict(list)
+    for check in run.checks:
+        contracts[subject(check)].append(check.promised())
+    return dict(contracts)
+
+
 def _why_cases_differ(run: Run, baseline: Run) -> dict[Subject, str | None]:
-    """For each subject that both checked. A difference that no change of signature explains is an error."""
+    """For each subject that both checked. A difference that no change of signature or contract explains is an error."""
     if _devices(run) and _devices(baseline) - _devices(run):
         theirs, ours = (", ".join(sorted(_devices(each))) for each in (baseline, run))
         raise CannotVerify(f"the baseline is from another kind of device: {theirs}, and this run is from {ours}")
     now, reasons = cases_of(run), dict[Subject, str | None]()
+    promised, promised_before = _contracts(run), _contracts(baseline)
     for key, before in cases_of(baseline).items():
         if key not in now:
             continue
@@ -72,6 +82,8 @@ def _why_cases_differ(run: Run, baseline: Run) -> dict[Subject, str | None]:
             reasons[key] = None
         elif changed := _unnamed_options(run, key) ^ _unnamed_options(baseline, key):
             reasons[key] = f"the target gained or lost {', '.join(sorted(changed))}, so it has other cases"
+        elif set(promised[key]) != set(promised_before[key]):
+            reasons[key] = "its contract changed, so it has other cases"
         else:
             theirs, ours = (
                 ", ".join(f"{profile} with seed {seed}" for profile, seed, _ in sorted(cases))
@@ -82,13 +94,14 @@ def _why_cases_differ(run: Run, baseline: Run) -> dict[Subject, str | None]:
     return reasons
 
 
-def _loosened(before: Limit, now: Limit) -> str:
-    def rank(limit: Limit, name: str) -> float:
-        return ARITHMETICS.index(limit.arithmetic) if name == "arithmetic" else getattr(limit, name)
-
-    names = (each.name for each in fields(Limit) if rank(now, each.name) > rank(before, each.name))
-    changes = ", ".join(f"{name} from {getattr(before, name)} to {getattr(now, name)}" for name in names)
-    return changes and f"the budget was loosened: {changes}"
+def loosened_contracts(run: Run, baseline: Run) -> list[Finding]:
+    """Once for each target, whatever its dtypes and devices."""
+    now, found = _contracts(run), dict[tuple[str, str, str], None]()
+    for key, before in _contracts(baseline).items():
+        # Of several checks of one subject, any may keep the promise.
+        changes = ([loosening.of_contract(old, new) for new in now.get(key, ())] for old in before)
+        found |= {(*key[:2], messages[0]): None for messages in changes if messages and all(messages)}
+    return [Finding("loosened", op, "", None, message, target=target) for op, target, message in found]
 
 
 def _comparable_figures(before: Row, now: Row) -> list[str]:
@@ -97,7 +110,12 @@ def _comparable_figures(before: Row, now: Row) -> list[str]:
         return []
     same_bound = (now.budget.max_ulp, now.budget.cond) == (before.budget.max_ulp, before.budget.cond)
     sampled = [name for name in ("rms", "bias") if None not in (getattr(before, name), getattr(now, name))]
-    return ["budget_used" if same_bound else "max_ulp", *sampled]
+    relative = ["times"] if before.relative and now.relative else []
+    return [*relative, "budget_used" if same_bound else "max_ulp", *sampled]
+
+
+def _figure(item: Row | Swept, name: str) -> float:
+    return getattr(item.relative if name == "times" and isinstance(item, Row) else item, name)
 
 
 def _is_from_first_release(run: Run) -> bool:
@@ -123,9 +141,10 @@ class Comparison:
     def _growth(self, before: Row | Swept, now: Row | Swept, names: Sequence[str]) -> None:
         grown = []
         for name in names:
-            old, new = getattr(before, name), getattr(now, name)
+            old, new = _figure(before, name), _figure(now, name)
             if abs(new) > max(abs(old) * (1 + self.margin), abs(old) + _NOISE[name]):
-                grown.append(f"{_WORDS[name]} from {text.number(old)} to {text.number(new)}")
+                shown = text.ulps if name == "max_ulp" else text.number
+                grown.append(f"{_WORDS[name]} from {shown(old)} to {shown(new)}")
         if grown:
             self.findings.append(about(now, "growth", f"{'; '.join(grown)}: more than the margin of {self.margin:.0%}"))
 
@@ -144,7 +163,9 @@ class Comparison:
         if not figures:
             self._leave_out(now.key, "its errors, because the budget counts another arithmetic")
         elif "budget_used" not in figures:
-            self._leave_out(now.key, "the share of the budget used, because the budget changed; max ULP was compared")
+            self._leave_out(
+                now.key, "its worst error as a share of its limit, because the budget changed; max ULP was compared"
+            )
         if figures and (before.rms is None) != (now.rms is None):
             self._leave_out(now.key, "RMS error and bias, which only one of the two runs measured")
 
@@ -155,7 +176,7 @@ class Comparison:
             if now is None:
                 self.findings.append(about(before, "coverage", "the baseline measures this, and this run does not"))
                 continue
-            if loosened := _loosened(before.budget, now.budget):
+            if loosened := loosening.of_budget(before.budget, now.budget):
                 self.findings.append(about(now, "loosened", loosened))
             if why := reasons.get(subject(now), "a run does not say which cases it had"):
                 self._leave_out(now.key, why, blocking=True)
@@ -199,7 +220,7 @@ class Comparison:
                 message = "the baseline holds this sweep to a bound, and this run does not"
                 self.findings.append(about(before, "coverage", message))
                 continue
-            if before.limit and now.limit and (loosened := _loosened(before.limit, now.limit)):
+            if before.limit and now.limit and (loosened := loosening.of_budget(before.limit, now.limit)):
                 self.findings.append(about(now, "loosened", loosened))
             if now.inputs < before.inputs:
                 message = f"{now.inputs:,} inputs were swept, and {before.inputs:,} in the baseline"

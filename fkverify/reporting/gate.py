@@ -12,7 +12,7 @@ from fkverify.records.results import Finding
 from fkverify.records.runs import Run
 from fkverify.reporting import known as known_findings
 from fkverify.reporting import shortfalls
-from fkverify.reporting.baseline import Comparison, about, cases_of, compare
+from fkverify.reporting.baseline import Comparison, about, cases_of, compare, loosened_contracts
 from fkverify.reporting.known import Known
 from fkverify.reporting.shortfalls import Shortfall
 
@@ -53,18 +53,20 @@ def load(paths: Sequence[Path]) -> Run:
 
 def _exceeded(run: Run) -> Iterator[Finding]:
     """A row is judged for itself, whatever the list of findings says."""
-    explained = {(each.op, each.target, each.output, each.dtype, each.device) for each in run.findings}
+    explained = {key for finding in run.findings for key in finding.row_keys()}
     for row in run.rows:
         if (row.budget_used > 1 or row.over_budget) and row.key not in explained:
-            yield about(row, "budget", f"{text.percent(row.budget_used)} of the budget is used")
+            yield about(row, "budget", f"the worst error is {text.percent(row.budget_used)} of its limit")
 
 
 def _compare(run: Run, baseline: Run, margin: float) -> Comparison:
     """A baseline that is of no use must not hide the run's own findings."""
+    loosened = loosened_contracts(run, baseline)
     try:
         comparison = compare(run, baseline, margin)
     except CannotVerify as error:
-        return Comparison(margin, not_compared=[str(error)], obstacles=[str(error)])
+        return Comparison(margin, findings=loosened, not_compared=[str(error)], obstacles=[str(error)])
+    comparison.findings[:0] = loosened
     comparison.obstacles = [f"cannot compare {line}; make a new baseline" for line in comparison.obstacles]
     return comparison
 

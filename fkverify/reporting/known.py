@@ -15,6 +15,7 @@ from fkverify.records.runs import Run
 FORMAT = 1
 # The `output` of these names a kernel or an argument, which a run without the finding need not mention.
 _NOT_ABOUT_AN_OUTPUT = {"fp64", "tf32", "input-modified"}
+_ROW_KEY = ("op", "target", "output", "dtype", "gpu")
 
 
 @dataclass
@@ -44,11 +45,12 @@ class Known:
         self.other_ops: list[str] = []
 
     def covers(self, finding: Finding) -> bool:
-        key = {name: getattr(finding, name) for name in ("kind", "op", "target", "output", "dtype")}
+        """A finding in several outputs, dtypes or GPUs must be selected in all, or a new fault could hide in it."""
+        keys = (dict(zip(_ROW_KEY, key, strict=True), kind=finding.kind) for key in finding.row_keys())
         needs_match = self.needs is None or {each.lower() for each in self.needs} == {
             each.lower() for each in finding.needs
         }
-        return needs_match and budgets.selects(self.selectors, {**key, "gpu": finding.device})
+        return needs_match and all(budgets.selects(self.selectors, key) for key in keys)
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {' or '.join(wanted)}" for name, wanted in self.selectors.items())
@@ -79,7 +81,7 @@ def _outputs_by_op(run: Run) -> Iterable[tuple[str, set[str]]]:
     yield from ((each.op, set()) for each in (*run.checks, *run.audits, *run.not_covered))  # type: ignore[attr-defined]
     yield from ((sweep.name, set()) for sweep in run.sweeps)
     seen = [(row.op, row.output, row.worst.case if row.worst else None) for row in run.rows]
-    seen += [(finding.op, finding.output, finding.case) for finding in run.findings if finding.case]
+    seen += [(each.op, output, each.case) for each in run.findings if each.case for output in (each.output, *each.also)]
     for op, output, case in seen:
         yield op, {output, *case.upstream, *(f"d_{name}" for name in case.tensors)} if case else {output}
 

@@ -11,10 +11,11 @@ import jinja2
 
 from fkverify.errors import CannotVerify
 from fkverify.files import disk
-from fkverify.records import dtypes, runs, text
-from fkverify.records.results import EMULATED, Finding, Row
+from fkverify.records import dtypes, lines, runs, text
+from fkverify.records.budgets import MEASURED
+from fkverify.records.results import Finding, Row, emulated_arch
 from fkverify.records.runs import Run
-from fkverify.reporting import charts
+from fkverify.reporting import charts, listings
 from fkverify.reporting.gate import Decision
 
 _COMMENT_CHARACTERS = 50_000  # GitHub refuses a comment of more than 65536
@@ -43,6 +44,19 @@ def fenced(content: str) -> str:
     return f"{_ticks(content, 3)}text\n{content}\n{_ticks(content, 3)}"
 
 
+def headline(row: Row) -> tuple[str, str]:
+    """The one figure for a row's cell, and a smaller one. Without a yardstick, it is the 99.9th percentile in ULPs."""
+    error, times = text.beside_pytorch(row)
+    return (times, error) if row.relative else (f"{text.ulps(row.p999_ulp)} ULP", "")
+
+
+def limit(row: Row) -> str:
+    budget = row.budget
+    if budget.arithmetic == MEASURED:
+        return f"{text.times(budget.rms)} PyTorch's error"
+    return f"{text.number(budget.max_ulp)} ULP + {text.number(budget.cond)} u of the {budget.arithmetic} scale"
+
+
 @cache
 def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -53,8 +67,10 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(code=code, cell=cell, fenced=fenced, number=text.number, percent=text.percent)
-    environment.globals.update(text=text, charts=charts, EMULATED=EMULATED)
+    environment.filters.update(code=code, cell=cell, fenced=fenced, number=text.number, ulps=text.ulps)
+    environment.filters.update(device=text.device, share=lines.percent)
+    environment.tests.update(emulated=emulated_arch)
+    environment.globals.update(text=text, charts=charts, MEASURED=MEASURED, headline=headline, limit=limit)
     return environment
 
 
@@ -74,10 +90,10 @@ class Report:
         )
         self.devices = {device: sum(each == device for each, _ in self.columns) for device, _ in self.columns}
         by_key = {row.key: row for row in self.rows}
-        lines = dict.fromkeys((row.op, row.output, row.target) for row in self.rows)
+        subjects = dict.fromkeys((row.op, row.output, row.target) for row in self.rows)
         self.matrix = {
             (op, output, target): [by_key.get((op, target, output, dtype, device)) for device, dtype in self.columns]
-            for op, output, target in sorted(lines, key=lambda line: (line[0], line[1].startswith("d_"), *line[1:]))
+            for op, output, target in sorted(subjects, key=lambda line: (line[0], line[1].startswith("d_"), *line[1:]))
         }
         self.budgets = {(check.op, check.target): check.budget for check in self.run.checks}
         self._homes = {_identity(row): path for path, run in reversed(files) for row in run.rows}
@@ -92,10 +108,14 @@ class Report:
         path = self._homes.get(_identity(item))
         return "" if path is None else text.replay_command(path, item.id)
 
-    def findings(self) -> list[str]:
+    def findings(self) -> list[tuple[str, list[listings.Listing]]]:
+        """Each one's text, and its source."""
         return [
-            text.findings(group)[0]
-            + (f"\n      replay: {text.printable(self.replay(group[0]))}" if group[0].case else "")
+            (
+                text.findings(group)[0]
+                + (f"\n      replay: {text.printable(self.replay(group[0]))}" if group[0].case else ""),
+                listings.of(group[0].lines),
+            )
             for group in text.grouped(self.run.findings)
         ]
 

@@ -45,7 +45,8 @@ def of(run: Run) -> list[Shortfall]:
             excused = (op, target, dtype) in refused and (op, target, device) in measured_targets
             shortfalls.append(Shortfall(key, output="", measured=most, planned=cases, blocking=not excused))
             continue
-        outputs = {each.output for each in run.findings if subject(each) == key and each.kind in _UNMEASURED}
+        unmeasured = (row for finding in run.findings if finding.kind in _UNMEASURED for row in finding.row_keys())
+        outputs = {row[2] for row in unmeasured if (*row[:2], *row[3:]) == key}
         for output in sorted(outputs):
             if (ran := measured[key].get(output, 0)) < cases:
                 shortfalls.append(Shortfall(key, output=output, measured=ran, planned=cases, blocking=False))

@@ -46,7 +46,7 @@ IDENTITY = "(tl.arange(0, 32)[:, None] == tl.arange(0, 32)[None, :]).to(tl.float
 
 @pytest.fixture(scope="module")
 def propose(tmp_path_factory, source_copy):
-    """Commits a kernel on a branch, and returns the Action's exit status and job summary."""
+    """Commits a kernel on a branch, and returns the Action's exit status, job summary and annotations."""
     home = tmp_path_factory.mktemp("user")
     repository, venv, summary = home / "repository", home / "venv", home / "summary.md"
     clean = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PYTHONPATH", "GIT"))}
@@ -87,7 +87,7 @@ def propose(tmp_path_factory, source_copy):
         summary.write_text("")
         settings = {**environment, "FK_PROFILE": "quick", "FK_OUTPUT": str(home / "results"), **inputs}
         done = subprocess.run(["bash", ROOT / ".github/gate.sh"], cwd=repository, env=settings, capture_output=True)
-        return done.returncode, summary.read_text()
+        return done.returncode, summary.read_text() + done.stdout.decode().rpartition("::\n")[2]
 
     repository.mkdir()
     git("init")
@@ -109,7 +109,7 @@ def test_an_unchanged_kernel_passes(propose):
         (
             SILU,
             SILU + "    silu = silu.to(tl.bfloat16).to(tl.float32)\n",
-            ["ULP, budget 0.51", "passes at --budget relaxed"],
+            ["ULP, budget 0.51", "passes at --budget relaxed", "\n::error file=my_kernels.py,line=8,"],
         ),
         (
             SILU,

@@ -79,7 +79,7 @@ def with_row(run, **changes):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda run: with_row(run, budget_used=1.001), "100.1% of the budget"),
+        (lambda run: with_row(run, budget_used=1.001), "100.1% of its limit"),
         (lambda run: with_row(run, square_sum=run.rows[0].square_sum * 2), "the RMS error from"),
         (lambda run: with_row(run, error_sum=run.rows[0].sampled << 20), "the bias from"),
         (lambda run: with_row(run, budget=replace(run.rows[0].budget, cond=9.0)), "loosened: cond from 1.0 to 9.0"),
@@ -213,7 +213,7 @@ def crashing(run, cases):
 def test_a_failing_baseline_is_still_compared(gate, passing):
     before = crashing(with_row(passing, budget_used=0.2), 50)
     code, out = gate(passing, before)
-    assert code == 1 and "the share of the budget used from 0.2" in out
+    assert code == 1 and "as a share of its limit, from 0.2" in out
 
 
 def test_a_waived_share_that_grows_fails(gate, passing):

@@ -45,7 +45,7 @@ def test_markdown_has_every_section_and_keeps_text_as_text(files, tmp_path, comm
     assert page.startswith("<h1>fkverify: <code>FAILED")
     assert re.findall("<h2>(.*?)<", page) == [
         "Findings",
-        "Budget used",
+        "Accuracy",
         "Errors",
         "Worst cases",
         "Sweeps",
@@ -56,7 +56,7 @@ def test_markdown_has_every_section_and_keeps_text_as_text(files, tmp_path, comm
     assert (
         "a|b" in page
         and "<code>NVIDIA H100</code> <code>bf16</code>" in page
-        and "<code>emulated</code> <code>bf16</code>" in page
+        and "<code>emulated sm_90</code> <code>bf16</code>" in page
     )
     for html in (page, rendered(command("gate", *files)[1])):
         assert not re.search(r"img|\*\*c|@f|\[d\]|# g", re.sub(r"(?s)<code.*?</code>", "", html))

@@ -1,0 +1,25 @@
+"""The source of a finding's functions, with each line's share beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fkverify.records.lines import Line
+
+
+@dataclass(frozen=True)
+class Listing:
+    file: str
+    rows: list[tuple[int, str, Line | None]]  # a line's number, its text, and its cost if it has one
+
+
+def of(lines: Sequence[Line]) -> list[Listing]:
+    """The function with the costliest line is first."""
+    costs = {(line.file, line.line): line for line in lines}
+
+    def listing(first: Line) -> Listing:
+        numbered = enumerate(first.source, first.source_start)
+        return Listing(first.file, [(number, text, costs.get((first.file, number))) for number, text in numbered])
+
+    return [listing(line) for line in lines if line.source]
