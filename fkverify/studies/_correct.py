@@ -64,6 +64,13 @@ def _sigmoid(x: Tensor, by_sign: bool) -> Tensor:
     return torch.where(x < 0, e, 1.0) / (1 + e)
 
 
+def _beside_the_largest(x: Tensor, scoring: str) -> Tensor:
+    """Each row's scores, times a factor that keeps them from all underflowing."""
+    exponent = torch.where(x < 0, x, 0.0) if scoring == "sigmoid" else x
+    scores = torch.exp(exponent - exponent.detach().amax(1, keepdim=True))
+    return scores / (1 + torch.exp(torch.where(x < 0, x, -x))) if scoring == "sigmoid" else scores
+
+
 class Version:
     """`total` is its order of summation, and `other_form` picks the second of two stable formulas."""
 
@@ -121,8 +128,10 @@ class Version:
         scores = _sigmoid(x, self.other_form) if scoring == "sigmoid" else terms / self.total(terms)[:, None]
         key = (x if self.other_form else scores) if bias is None else scores + bias
         indices = key.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        weights = scores.gather(1, indices)
-        return (weights / self.total(weights)[:, None] if renormalize else weights).float(), indices
+        if not renormalize:
+            return scores.gather(1, indices).float(), indices
+        weights = _beside_the_largest(x.gather(1, indices), scoring)
+        return (weights / self.total(weights)[:, None]).float(), indices
 
     def _activations(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
         x = x.to(self.dtype)  # once, so that its gradient is rounded once

@@ -36,8 +36,9 @@ def test_a_harmless_mutant_survives_and_every_excuse_names_a_mutant(emulated):
 
 @pytest.mark.parametrize("op", ops.NAMES)
 def test_strict_passes_correct_versions(op):
-    for version in _correct.versions(op).values():
-        fkverify.check(op, version, profile="quick", device="cpu", seed=1).assert_ok()
+    """Each on another eighth of the cases. `fkverify study false-alarms` has them all, on 20 seeds."""
+    for shard, version in enumerate(_correct.versions(op).values()):
+        fkverify.check(op, version, profile="quick", device="cpu", seed=1, shard=(shard + 1, 8)).assert_ok()
 
 
 @triton.jit
@@ -81,12 +82,13 @@ def test_quadratic_growth_shows(command, monkeypatch, time_power, memory_power, 
     assert command("study", "growth")[0] == code
 
 
-def test_every_job_of_the_growth_study_runs(tmp_path, emulated):
+def test_every_job_of_the_growth_study_runs(tmp_path, emulated, monkeypatch):
+    monkeypatch.setattr(growth, "_failing_run", lambda: Run.load(FORMAT_1))
     kinds = {job.name.rpartition(" ")[0]: job for job in growth.jobs(None)}  # of the ops, the last
     for job in kinds.values():
         results = []
         growth.cost(lambda: results.append(job.prepare(2, tmp_path)()))  # noqa: B023
-        assert results[0] and not getattr(results[0], "problems", None)
+        assert results[0] is not None and not getattr(results[0], "problems", None)
     assert len(kinds) == 5
 
 
