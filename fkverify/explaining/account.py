@@ -83,7 +83,8 @@ def _lines(name: str, found: Shares, error: float) -> list[Line]:
     all_squares = sum(size**2 for size in sizes.values())
     lines = []
     for place, size in sizes.items():
-        costliest = max(by_place[place], key=all_charges.__getitem__)
+        costliest, *others = sorted(by_place[place], key=all_charges.__getitem__, reverse=True)
+        sizable = [costliest, *(other for other in others if all_charges[other] > all_charges[costliest] / 2)]
         line = Line(
             file=place.file,
             line=place.line,
@@ -91,7 +92,7 @@ def _lines(name: str, found: Shares, error: float) -> list[Line]:
             output=name,
             error=float(error * size / max(explained, 1.0)),
             share=float(size**2 / (all_squares if explained >= _MOSTLY else max(all_squares, 1.0))),
-            operation=costliest.origin.operation,
+            operation=", and ".join(dict.fromkeys(charge.origin.operation for charge in sizable)),
             kind=costliest.kind,
             note=_note(costliest),
             callers=list(map(str, costliest.origin.places[1:])),

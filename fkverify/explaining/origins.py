@@ -60,7 +60,7 @@ def _is_carried(op: Operation, module: Module) -> bool:
     for other in body:
         if other.name in _CASTS and other.operands[0] in names:
             names.update(other.results)
-    return bool(body and names.intersection(body[-1].operands))
+    return bool(body and body[-1].name == "scf.yield" and names.intersection(body[-1].operands))
 
 
 def _dot(site: Site, format: Format) -> tuple[str, str]:

@@ -17,7 +17,7 @@ class Line:
     output: str
     error: float  # the relative RMS error that its roundings add; infinite if it makes a NaN or an infinity
     share: float  # of the square of the output's whole error
-    operation: str = ""  # the costliest on the line
+    operation: str = ""  # the costliest on the line, and any that cost about as much
     kind: str = ""  # of loss
     note: str = ""
     callers: list[str] = field(default_factory=list)  # of a helper, as "file:line", from the inside out

@@ -117,6 +117,27 @@ def test_the_kind_of_loss(target, args, text, kind):
     assert text in first.text and first.kind == kind and first.share > 0.5
 
 
+@triton.jit
+def loop_kernel(x, out, rows):
+    total = tl.zeros([64], tl.float32)
+    for row in range(rows):
+        total = (total + tl.load(x + row * 64 + tl.arange(0, 64))).to(tl.bfloat16).to(tl.float32)
+    for row in range(rows):
+        tl.store(out + row * 64 + tl.arange(0, 64), total / (row + 3))
+
+
+def test_a_cast_in_a_loop_is_an_accumulator_only_if_it_goes_round():
+    def launch(x):
+        loop_kernel[(1,)](x, out := torch.empty_like(x), len(x))
+        return out
+
+    lines = fkverify.explain(launch, (randn(ROWS, N, dtype=torch.bfloat16),)).lines
+    assert [(line.text[:5], line.kind) for line in lines] == [
+        ("total", "narrow accumulator"),
+        ("tl.st", "narrowing cast"),
+    ]
+
+
 def test_a_nan_is_traced_past_the_masks_infinities_to_the_overflow():
     x = randn(2, N)
     x[1, 3] = 100
