@@ -18,6 +18,8 @@ from fkverify.explaining.account import Account
 from fkverify.hooks import following
 from fkverify.running import devices
 
+_SEED = 0x5EED0FD0  # of the gradients that are sent back. From a common seed, they would be the example's own values.
+
 
 def _named_tensors(name: str, value: object) -> dict[str, Tensor]:
     if isinstance(value, Tensor):
@@ -67,7 +69,7 @@ def _copied(value: Any, storages: dict[Any, Any]) -> Any:
 
 def upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
     """They are inputs, so their own rounding is no error."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(_SEED)
     with following.unwatched():
         return [torch.randn(x.shape, generator=generator, dtype=torch.float32).to(x.dtype) for x in outputs]
 

@@ -151,6 +151,8 @@ class TorchOp(Step):
         with torch.inference_mode(False), torch.enable_grad():
             floats[at].requires_grad_()
             result = self.call.in_float64(floats, for_autograd=True)[self.position]
+            if not result.requires_grad:  # this operand is only overwritten, as `out=` is
+                return None
             (gradient,) = torch.autograd.grad(result, floats[at], torch.from_numpy(weights.copy()), allow_unused=True)
         return None if gradient is None else gradient.numpy()
 

@@ -131,12 +131,15 @@ class Tape(Follower):
         found = [value if is_power else self._by_value.get(value, value) for value, is_power in values]
         return np.array(found, self.wide).reshape(x.shape)
 
+    def _torch_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not following.running_node() and (node := following.last_node()) not in self._forward_places:
+            self._forward_places[node] = origins.calling_places(self._root)
+        return super()._torch_op(op, args, kwargs)
+
     def _torch_places(self) -> tuple[tuple[Place, ...], str]:
         """An op of autograd's own is charged to the line of its forward op. With it comes the name of its node."""
         places, running = origins.calling_places(self._root), following.running_node()
-        if running is None:
-            self._forward_places.setdefault(following.last_node(), places)
-        elif not places:
+        if running and not places:
             name, number = running
             return self._forward_places.get(number, ()), name
         return places, ""

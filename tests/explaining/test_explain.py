@@ -164,6 +164,20 @@ def test_torchs_ops_and_their_gradients_are_charged_to_the_forward_line():
     assert backward.text == "return narrow.float().sin()" and backward.share > 0.2
 
 
+def test_errors_pass_a_product_that_overwrites_a_computed_tensor():
+    def product(a):
+        narrow = (a / 3).half().float()
+        return torch.mm(narrow, a, out=a * 0.3)
+
+    account = fkverify.explain(product, (randn(16, 16),))
+    assert account.lines[0].text.startswith("narrow =") and not account.notes
+
+
+def test_the_gradient_that_is_sent_back_is_not_the_example():
+    x = torch.randn(8, N, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    assert fkverify.explain(lambda x: x / x.norm(dim=1, keepdim=True), (x,)).errors["d_x"] < 1e-6
+
+
 def test_a_kernel_that_works_in_place_is_explained_on_a_copy():
     def in_place(x):
         row_kernel[(len(x),)](x, x, two_casts)
