@@ -2,10 +2,17 @@
 
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only", "writes_in_place"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only", "unwatched_tolist", "writes_in_place"]
+
+
+def unwatched_tolist(tensor: torch.Tensor) -> Any:
+    """`tolist` asks for a copy on the host, and reads it as one wherever a mode has put it."""
+    with _disable_current_modes():
+        return torch._C.TensorBase.tolist(tensor)
 
 
 def writes_in_place(op: Any) -> bool:

@@ -52,5 +52,7 @@ def narrow_offsets(module: Module) -> list[Frames]:
             found |= dict.fromkeys(operands[1].wraps_at)
         # Names are reused in sibling regions. What a loop or a reduction yields is taken as bounded.
         values |= dict.fromkeys(op.bound, _Value())
+        if op.name == "scf.for":  # a persistent program counts its tiles from its own number
+            values[op.bound[0]] = _Value(index=operands[0].index)
         values |= dict.fromkeys(op.results, _Value() if op.regions else _value(op, operands, number))
     return [module.source_lines(operations[number]) for number in found]

@@ -6,10 +6,12 @@ import torch.nn.functional as F
 
 from fkverify import ops, targets
 from fkverify.checking.judge import Judge
+from fkverify.declaring.plain import under
 from fkverify.generating.space import Space
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.launches import intercept
 from fkverify.kernels.moe import MoE, _experts, _routing, _weight_gradient, gate_up, moe
+from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import budgets, profiles
 from fkverify.running import devices
 from fkverify.targets import pytorch
@@ -352,3 +354,9 @@ def test_gradients_of_weights_past_2_31_elements(tokens):
     _, *gradients = results(moe, (x, *big, index + 1024, weights), (1, 2))
     for got, wanted in zip(gradients, results(moe, small, (1, 2))[1:], strict=True):
         assert torch.equal(got[-1], wanted[0]) and not got[:-1].any()
+
+
+@pytest.mark.gpu
+def test_the_yardstick_can_list_the_experts_that_are_used():
+    with under(Wide(torch.device("cuda"), torch.bfloat16)):  # which keeps even a copy for the host on the GPU
+        assert torch.tensor([3, 1, 3]).unique().tolist() == [1, 3]

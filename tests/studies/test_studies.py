@@ -47,11 +47,19 @@ def copy_rows(source, sink, stride, WIDE: tl.constexpr):
     tl.store(sink + row * stride, tl.load(source + row))
 
 
+@triton.jit
+def copy_rows_in_turn(source, sink, stride, WIDE: tl.constexpr):
+    for job in range(tl.program_id(0), 2, tl.num_programs(0)):
+        row = job.to(tl.int64) if WIDE else job
+        tl.store(sink + row * 3, tl.load(source + row))
+
+
+@pytest.mark.parametrize("kernel", [copy_rows, copy_rows_in_turn], ids=["one row", "persistent"])
 @pytest.mark.parametrize("wide", [False, True])
-def test_a_32_bit_offset_is_found(wide):
+def test_a_32_bit_offset_is_found(kernel, wide):
     seen = []
     with intercept(lambda launch: seen.append(ttir.parse(launch.specialise().ttir()))):
-        copy_rows[(2,)](torch.ones(2), torch.ones(6), 3, wide)
+        kernel[(2,)](torch.ones(2), torch.ones(6), 3, wide)
     assert len(narrow_offsets(seen[0])) == (not wide)
 
 

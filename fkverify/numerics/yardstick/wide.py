@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fkverify.errors import CannotVerify
-from fkverify.hooks.dispatch import TorchDispatchMode
+from fkverify.hooks.dispatch import TorchDispatchMode, unwatched_tolist
 from fkverify.numerics.bounds import tables
 
 _WIDER = {
@@ -35,7 +36,7 @@ def as_a_reference() -> Iterator[None]:
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), mock.patch.object(Tensor, "tolist", unwatched_tolist):
             yield
     finally:
         torch.set_default_dtype(previous)
