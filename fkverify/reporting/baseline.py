@@ -68,6 +68,13 @@ def _contracts(run: Run) -> dict[Subject, list[Contract]]:
     return dict(contracts)
 
 
+def _maker_of_other_cases(run: Run, baseline: Run) -> str:
+    for package in ("fkverify", "hypothesis"):
+        if (theirs := baseline.environment.get(package)) != (ours := run.environment.get(package)):
+            return f"{package} {theirs} made them, and this run has {ours}"
+    return "the op or the target's signature has changed"
+
+
 def _why_cases_differ(run: Run, baseline: Run) -> dict[Subject, str | None]:
     """For each subject that both checked. A difference that no change of signature or contract explains is an error."""
     if _devices(run) and _devices(baseline) - _devices(run):
@@ -89,7 +96,7 @@ def _why_cases_differ(run: Run, baseline: Run) -> dict[Subject, str | None]:
                 ", ".join(f"{profile} with seed {seed}" for profile, seed, _ in sorted(cases))
                 for cases in (before, now[key])
             )
-            why = f"{theirs}, not {ours}" if theirs != ours else "another op, fkverify or Hypothesis made them"
+            why = f"{theirs}, not {ours}" if theirs != ours else _maker_of_other_cases(run, baseline)
             raise CannotVerify(f"the baseline has other cases for {' '.join(key)} ({why}); make a new baseline")
     return reasons
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from fkverify.records.cases import FAR, HUGE, Recipe
 
 POISONS = (0xFF, 0x7B)  # bytes: a NaN in every float dtype, and a huge finite number
-_GUARD = 1 << 15  # bytes
+_GUARD = 1 << 15  # bytes on each side: a block of 8192 fp32 elements that lacks its mask
+_LARGEST_GUARDED = 1 << 30  # bytes; poisoning more would commit pages that the target may never touch
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -54,15 +55,19 @@ class Arena:
         """Whether anything outside the tensor was written. Looking at the gaps between its elements erases it."""
         if self._sparse:
             return False
-        parts = self._bytes[:_GUARD], self._bytes[_GUARD + self._size :]
         if gaps_too:
             self._distinct(bits(self.tensor.data)).fill_(_pattern(self._poison, self.tensor.element_size()))
-        return torch.stack((self._bytes if gaps_too else torch.cat(parts)).aminmax()).tolist() != [self._poison] * 2
+            outside = self._bytes
+        else:
+            outside = torch.cat([self._bytes[:_GUARD], self._bytes[_GUARD + self._size :]])
+        lowest, highest = torch.stack(outside.aminmax()).tolist()  # one wait for the device
+        return not lowest == highest == self._poison
 
 
 _REAL: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name) for name in ("empty", "empty_like", "empty_strided")
 }
+# The open blocks of `guarded_allocations`, the innermost last: each one's device, poison and arenas.
 _watching: list[tuple[torch.device | None, int, list[Arena]]] = []
 
 
@@ -82,11 +87,12 @@ def _guarded(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if device is None:
             tensor.data.zero_()
         usable = tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_complex())
-        if tensor.device != device or not usable or not 0 < tensor.untyped_storage().nbytes() < 1 << 30:
+        if tensor.device != device or not usable or not 0 < tensor.untyped_storage().nbytes() < _LARGEST_GUARDED:
             return tensor
         if tensor.dtype in (torch.uint8, torch.bool) or kwargs.get("pin_memory"):  # workspaces and flags
             return tensor
-        arenas.append(Arena(Recipe(list(tensor.shape), "", "", list(tensor.stride())), tensor.dtype, device, poison))
+        like = Recipe(shape=list(tensor.shape), dtype="", values="", strides=list(tensor.stride()))
+        arenas.append(Arena(like, tensor.dtype, device, poison))
         return arenas[-1].tensor.detach()
 
     return wrapper

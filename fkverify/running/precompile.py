@@ -22,7 +22,7 @@ from fkverify.records.cases import Case
 from fkverify.running import dry_run
 from fkverify.targets import Target
 
-_MOST_PROCESSES = 12
+_MOST_PROCESSES = 12  # each is a fork of torch, and a check has only a few dozen kernels
 _PATIENCE = 30  # seconds; a fork can inherit a lock that another thread held
 
 
@@ -36,7 +36,8 @@ def distinct_kernels(op: Op, target: Target, cases: Iterable[Case], gpu: object)
     kernels: dict[object, Specialised] = {}
     for case in cases:
         with contextlib.suppress(Exception):
-            kernels |= {(each.key(), repr(each.hints)): each for each in dry_run.launched(op, target, case, gpu)}
+            launched = dry_run.launched(op, target, case, gpu)
+            kernels |= {(kernel.key(), repr(kernel.hints)): kernel for kernel in launched}
     return list(kernels.values())
 
 

@@ -19,60 +19,45 @@ from fkverify.declaring.op import Op
 from fkverify.emulation import launcher
 from fkverify.errors import CannotVerify, unknown
 from fkverify.files import sources
+from fkverify.numerics.inequality import Tolerance
 from fkverify.records import budgets, text
 from fkverify.records.dtypes import torch_dtype
 from fkverify.records.results import Finding, Gap, Swept
 from fkverify.records.runs import Run
-from fkverify.references.model import Arithmetic, Piece, U
+from fkverify.references.model import Arithmetic, Piece
 from fkverify.running import devices, fallbacks
 from fkverify.running.devices import Device
 from fkverify.storing import environment, journal
 from fkverify.storing.recording import PathLike, Progress, recorded
+from fkverify.sweeps import inputs
 from fkverify.sweeps.extremes import Extreme, Extremes, absolute_error
 from fkverify.sweeps.primitives import PRIMITIVES, TWINS, ZERO_OR_NAN_AT_MINUS_INFINITY, Primitive, in_float64
 
-_CHUNK = 1 << 25
-_SAMPLED_INPUTS, _SAMPLED_SECONDS = 1 << 20, 32  # without a GPU: of a function, and of an op's second input
-_SPECIAL = (math.inf, -math.inf, math.nan, -0.0)  # a sample at even steps would miss these
-_SPECIAL_COPIES = 256  # which fill a block of 1024, so that a function need not take a ragged size
+_TWIN_BITS = 200
+# The reference may be this far from its twin: 2**-16 of an fp32 rounding, and thousands of float64's.
+_REFERENCE_ERROR = 2.0**-40
+_SMALLEST_CONFIRMED = 1e-200  # far below fp32's range, and far above where float64 loses digits
+_FLUSH_MARGIN = 1 + 2.0**-16  # a result just above the smallest normal number may be computed just below it
 
 
-def _patterns(start: int, count: int, step: int, dtype: torch.dtype, device: Device) -> Tensor:
-    integers = torch.arange(count, device=device.torch).mul_(step).add_(start)
-    return integers.to(torch.int32 if dtype.itemsize == 4 else torch.int16).view(dtype)
-
-
-def _called(name: str, function: Callable[..., Any], *inputs: Tensor) -> Tensor:
+def _called(name: str, function: Callable[..., Any], *tensors: Tensor) -> Tensor:
     if death := journal.current().recall(name):
         raise CannotVerify(f"{name} cannot be swept: {death.message}")
     try:
         with journal.current().calling_target(name), launcher.unswallowed():
-            got = function(*inputs)
+            got = function(*tensors)
     except (CannotVerify, KeyboardInterrupt):
         raise
     except BaseException as error:  # `sys.exit` and `pytest.skip` too
         raise CannotVerify(f"{name} raised {type(error).__name__}: {error}") from error
-    if not isinstance(got, Tensor) or (got.shape, got.dtype) != (inputs[0].shape, inputs[0].dtype):
+    if not isinstance(got, Tensor) or (got.shape, got.dtype) != (tensors[0].shape, tensors[0].dtype):
         raise CannotVerify(f"{name} must return a tensor of its input's shape and dtype")
     return got.detach()
 
 
-def _fp32_inputs(device: Device) -> tuple[int, Iterator[Tensor]]:
-    """How many chunks there are, and each of them."""
-    if device.emulated:
-        return 2, iter(
-            [
-                _patterns(0, _SAMPLED_INPUTS, 4099, torch.float32, device),
-                torch.tensor(_SPECIAL * _SPECIAL_COPIES, dtype=torch.float32),
-            ]
-        )
-    starts = range(0, 2**32, _CHUNK)
-    return len(starts), (_patterns(start, _CHUNK, 1, torch.float32, device) for start in starts)
-
-
 def _unary(name: str, primitive: Primitive, device: Device, progress: Progress) -> Extremes:
     extremes, reference, tiny = Extremes(), in_float64(primitive.reference), torch.finfo(torch.float32).tiny
-    total, chunks = _fp32_inputs(device)
+    total, chunks = inputs.fp32_values(device)
     for done, x in enumerate(chunks):
         progress(f"sweep of {name}", done, total)
         wide = x.double()
@@ -82,74 +67,82 @@ def _unary(name: str, primitive: Primitive, device: Device, progress: Progress) 
         if primitive.reference in ZERO_OR_NAN_AT_MINUS_INFINITY:
             error.masked_fill_((x == -math.inf) & (got == 0), 0.0)
         if primitive.flushes:
-            error.masked_fill_((got == 0) & (size < tiny * (1 + 2.0**-16)), 0.0)
-        extremes.add([x], got, exact, error, ulp, allowed)
+            error.masked_fill_((got == 0) & (size < tiny * _FLUSH_MARGIN), 0.0)
+        extremes.add([x], got, exact, error=error, ulp=ulp, allowed=allowed)
     return extremes
 
 
 def _pairs(
     op: Op, target: targets.Target, dtype: str, limit: budgets.Limit, device: Device, progress: Progress
 ) -> Extremes:
-    extremes, kind = Extremes(), torch_dtype(dtype)
-    first = _patterns(0, 1 << 16, 1, kind, device)
-    if device.emulated:
-        blocks = torch.cat([_patterns(0, _SAMPLED_SECONDS, 2053, kind, device), torch.tensor(_SPECIAL, dtype=kind)])[
-            None
-        ]
-    else:
-        blocks = first.view(-1, _CHUNK >> 16)
-    for done, second in enumerate(blocks):
-        progress(f"sweep of {op.name} {dtype}", done, len(blocks))
-        # Rows of 4096: a kernel that takes a row a program may refuse a wider one.
-        inputs = [each.reshape(-1, 4096) for each in torch.broadcast_tensors(first[None], second[:, None])]
-        got = _called(target.name, target.function, *(each.clone() for each in inputs))
-        arguments = {**op.meaning.defaults, **dict(zip(op.meaning.positional, inputs, strict=True))}
-        for piece in op.meaning.reference(Call(arguments, {}, Arithmetic(limit.arithmetic, kind), {})):
+    extremes, storage = Extremes(), torch_dtype(dtype)
+    total, chunks = inputs.pairs(storage, device)
+    for done, pair in enumerate(chunks):
+        progress(f"sweep of {op.name} {dtype}", done, total)
+        got = _called(target.name, target.function, *(tensor.clone() for tensor in pair))
+        arguments = {**op.meaning.defaults, **dict(zip(op.meaning.positional, pair, strict=True))}
+        call = Call(arguments=arguments, upstream={}, arithmetic=Arithmetic(limit.arithmetic, storage), results={})
+        for piece in op.meaning.reference(call):
             assert isinstance(piece, Piece)
-            where, (exact, scale, *_) = piece.where, piece.exact
-            error, ulp = absolute_error(got[where], exact)
-            # As in a check, a waiver does not let a number stand for a NaN or an infinity.
-            error.masked_fill_(scale.isinf() & (exact.isfinite() | ~got[where].isfinite()), 0.0)
-            allowed = (ulp * limit.max_ulp).add_(scale.nan_to_num(0.0, 0.0), alpha=limit.cond * U)
-            extremes.add([each[where] for each in inputs], got[where], exact, error, ulp, allowed)
+            tolerance, part = Tolerance(piece.exact, storage, limit), got[piece.where]
+            error, given = tolerance.error(part).abs_(), [tensor[piece.where] for tensor in pair]
+            extremes.add(given, part, tolerance.exact, error=error, ulp=tolerance.ulp, allowed=tolerance.allowed)
     return extremes
 
 
 def _confirm(extreme: Extreme, twin: Callable[..., mpmath.mpf]) -> None:
     """A worst case that is the reference's fault would be worthless."""
-    if extreme.value > 0 and all(map(math.isfinite, [*extreme.inputs, extreme.exact])) and abs(extreme.exact) > 1e-200:
-        with mpmath.workprec(200):
-            true = twin(*map(mpmath.mpf, extreme.inputs))
-            if abs(true - extreme.exact) > 2.0**-40 * abs(true):
-                raise CannotVerify(
-                    f"at {extreme.inputs} float64 gives {extreme.exact} but mpmath {mpmath.nstr(true, 17)}"
-                )
+    is_finite = all(map(math.isfinite, [*extreme.inputs, extreme.exact]))
+    if not (extreme.value > 0 and is_finite and abs(extreme.exact) > _SMALLEST_CONFIRMED):
+        return
+    with mpmath.workprec(_TWIN_BITS):
+        true = twin(*map(mpmath.mpf, extreme.inputs))
+        if abs(true - extreme.exact) > _REFERENCE_ERROR * abs(true):
+            raise CannotVerify(f"at {extreme.inputs} float64 gives {extreme.exact} but mpmath {mpmath.nstr(true, 17)}")
 
 
 def _record(
     run: Run,
-    key: tuple[str, ...],
+    extremes: Extremes,
+    *,
+    name: str,
+    target: str,
+    dtype: str,
+    device: str,
     bound: str,
     limit: budgets.Limit | None,
-    extremes: Extremes,
     twin: Callable[..., Any],
 ) -> None:
-    name, target, dtype, device = key
+    """`bound` is the promise in words, and empty if there is none."""
     worst, share = extremes.ulp, extremes.share
     for extreme in (worst, share):
         _confirm(extreme, twin)
-    figures = worst.value, worst.inputs, worst.got, worst.exact, extremes.relative.value, extremes.flushed
-    run.sweeps.append(
-        Swept(name, target, dtype, device, extremes.count, *figures, bound, share.value if bound else None, limit)
+    swept = Swept(
+        name=name,
+        target=target,
+        dtype=dtype,
+        device=device,
+        inputs=extremes.count,
+        max_ulp=worst.value,
+        at=worst.inputs,
+        got=worst.got,
+        exact=worst.exact,
+        max_relative=extremes.relative.value,
+        flushed=extremes.flushed,
+        bound=bound,
+        budget_used=share.value if bound else None,
+        limit=limit,
     )
+    run.sweeps.append(swept)
     if share.value > 1:
         element = f"at {share.inputs}: got {share.got!r}, exact {share.exact!r}"
         message = f"{text.percent(share.value)} of the bound, {bound}, {element}"
-        run.findings.append(Finding("sweep", name, "", None, message, target, dtype, device))
-    if extremes.count < 2**32:
-        run.add_gap(
-            Gap(name, target, "most inputs", "without a GPU a sweep takes a sample, in emulation", device=device)
+        run.findings.append(
+            Finding("sweep", op=name, output="", case=None, message=message, target=target, dtype=dtype, device=device)
         )
+    if extremes.count < inputs.EVERY_INPUT:
+        reason = "without a GPU a sweep takes a sample, in emulation"
+        run.add_gap(Gap(op=name, target=target, what="most inputs", reason=reason, device=device))
 
 
 def _own_function(name: str, reference: str | None, max_ulp: float | None) -> Primitive:
@@ -173,7 +166,8 @@ def _sweep_function(
     with fallbacks.noticed(run, name, "", primitive.function, where):
         extremes = _unary(name, primitive, where, progress)
         flat = budgets.Limit(max_ulp=max_ulp, cond=0, rms=0, bias=0, arithmetic="fp32") if max_ulp else None
-        _record(run, (name, "", "fp32", where.label), primitive.bound, flat, extremes, TWINS[primitive.reference])
+        subject = {"name": name, "target": "", "dtype": "fp32", "device": where.label}
+        _record(run, extremes, **subject, bound=primitive.bound, limit=flat, twin=TWINS[primitive.reference])
 
 
 def _sweep_op(
@@ -189,7 +183,8 @@ def _sweep_op(
             limit = limits.limit(op.name, kernel.name, op.meaning.output_names[0], dtype, dtype, where.label)
             extremes = _pairs(op, kernel, dtype, limit, where, progress)
             bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
-            _record(run, (op.name, kernel.name, dtype, where.label), bound, limit, extremes, op.meaning.pairwise)
+            subject = {"name": op.name, "target": kernel.name, "dtype": dtype, "device": where.label}
+            _record(run, extremes, **subject, bound=bound, limit=limit, twin=op.meaning.pairwise)
 
 
 def sweep(

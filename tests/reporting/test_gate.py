@@ -120,6 +120,10 @@ def test_a_tighter_budget_is_no_growth(gate, passing):
         (lambda run: replace(run, checks=[replace(run.checks[0], seed=5)]), "other cases"),
         (lambda run: replace(run, checks=[replace(run.checks[0], digest=5)]), "other cases"),
         (
+            lambda run: replace(run, checks=[replace(run.checks[0], digest=5)], environment={"fkverify": "0.0.9"}),
+            "fkverify 0.1.0 made them, and this run has 0.0.9",
+        ),
+        (
             lambda run: replace(run, sweeps=[], rows=[replace(r, device="NVIDIA H100") for r in run.rows]),
             "another kind of device",
         ),
