@@ -16,6 +16,7 @@ from fkverify.explaining import account
 from fkverify.explaining.account import Account
 from fkverify.hooks import following
 from fkverify.hooks.launches import Specialised
+from fkverify.ir import ttir
 
 _MOST_ELEMENTS = 1 << 26  # on the tape: the program needs its memory too
 
@@ -27,6 +28,8 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 def _of_launch(kernel: Specialised, run: Callable[[], None]) -> Account:
     """Its results are the elements that it changes, under the names of its arguments."""
+    if any(op.name == "tt.int_to_ptr" for op in ttir.parse(kernel.ttir()).operations()):
+        return Account(notes=["it follows pointers from a table, so what it writes could not be put back"])
     given = {name: getattr(value, "base", value) for name, _, value in kernel.runtime_arguments()}
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     storages = [tensor.untyped_storage() for tensor in tensors.values()]
