@@ -14,7 +14,7 @@ inputs:
     description: A TOML file of findings to accept.
     default: ""
   output:
-    description: The folder for run.json, report.html and comment.md.
+    description: The folder for run.json, report.html, comment.md and annotations.txt.
     default: fkverify-results
   token:
     description: A token that may write to pull requests. With none, the verdict is in the job summary alone.
