@@ -12,6 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fkverify import Run
+from fkverify.records import text
 from fkverify.records.results import Finding, Gap
 from fkverify.reporting import render
 
@@ -69,6 +70,16 @@ def test_each_replay_command_in_a_report_runs(tmp_path, command):
         0,
         1,
     }
+
+
+def test_both_reports_and_the_comment_show_the_waived_share(tmp_path, command):
+    run = Run.load(FORMAT_1)
+    rows = [replace(row, elements=1000, waived=373, loose=0) for row in run.rows]
+    replace(run, rows=rows).save(tmp_path / "run.json")
+    for name in ("report.md", "report.html"):
+        command("report", tmp_path / "run.json", "-o", tmp_path / name)
+        assert text.share(0.373) in (tmp_path / name).read_text()
+    assert text.share(0.373) in command("gate", tmp_path / "run.json")[1]
 
 
 def test_an_unknown_kind_of_file(command, tmp_path):

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import fkverify
 from fkverify import Run
+from fkverify.files import sources
 
 TARGET = """\
 import ctypes, os, pathlib, signal, time
@@ -72,6 +74,16 @@ def test_a_death_on_import_is_no_pass(tmp_path, command, statement, name):
     (tmp_path / "dies.py").write_text(statement)
     code, out, _ = command(name, "swiglu", f"{tmp_path / 'dies.py'}:f", "--json", tmp_path / "run.json")
     assert (code, out) == (2, "") and not Run.load(tmp_path / "run.json").complete
+
+
+def test_one_worker_serves_all_cases_and_a_call_of_check_has_none(write, command):
+    write("with open('pids', 'a') as pids: print(os.getpid(), file=pids)")
+    assert command(*CHECK)[0] == 0
+    pids = Path("pids").read_text().split()
+    assert len(pids) > 2 and len(set(pids)) == 1 and int(pids[0]) != os.getpid()
+    Path("pids").unlink()
+    assert fkverify.check("mine.py:OP", sources.load("mine.py:double"), profile="quick", dtypes="bf16")
+    assert set(Path("pids").read_text().split()) == {str(os.getpid())}
 
 
 def test_a_timeout_must_be_positive(command):
