@@ -27,6 +27,8 @@ _TABLE: dict[str, tuple[str, dict[str, str]]] = {
     "devices": ("running.devices", {}),
     "dry_run": ("running.dry_run", {}),
     "dtypes": ("records.dtypes", {}),
+    "emulation.functions": ("emulation.functions", {"emulation._released": "divide exp fast_divide libdevice"}),
+    "emulation.inline_asm": ("emulation._released", {}),
     "emulation.ttir": ("emulation.passes", {"ir.ttir": "Block Module Operation Region Type entry walk"}),
     "environment": ("storing.environment", {}),
     "execution": ("running.execution", {"generating.tensors": "materialise"}),

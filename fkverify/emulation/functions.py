@@ -1,41 +1,51 @@
-"""The special-function unit and libdevice.
+"""The elementwise operations whose arithmetic is each vendor's own: division, functions and libraries of them.
 
-Each approximate instruction returns the correctly rounded value, flushed where the hardware flushes. What a compiler
-builds around them is kept: `tl.exp` rounds `x * log2(e)` first, and that is nearly all of its error.
+On NVIDIA, the common ones are written out, and the rest run as the PTX that the installed Triton makes of them. On
+AMD each function is correctly rounded, which leaves out the error of the approximate ones.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 
-from fkverify.emulation.formats import SMALLEST_NORMAL, Array, flush, fma, stored, to_integer
+from fkverify import _moved
+from fkverify.emulation import special_functions
+from fkverify.emulation.formats import Array, Function, flush, fma, held, round_to
+from fkverify.emulation.ptx import elementwise
 from fkverify.errors import EmulationUnsupported
+from fkverify.ir.ttir import Operation
+from fkverify.records.architectures import HardwareModel
 
-Function = Callable[..., Array]
-
-# `div.full` scales both operands by a power of 2 where the divisor, or its reciprocal, would be subnormal.
-_LARGE_DIVISOR, _LARGE_DIVISORS_SCALE = 2.0**126, np.float32(0.25)
-_SUBNORMAL_DIVISORS_SCALE = np.float32(2**24)
+OPERATIONS = frozenset(
+    {"arith.divf", "arith.remf", "tt.approx_divf", "tt.precise_sqrt", "tt.extern_elementwise"}
+    | {f"math.{name}" for name in ("exp", "exp2", "log", "log2", "sin", "cos", "sqrt", "rsqrt", "erf", "floor", "ceil")}
+)
+__getattr__ = _moved.names_that_left(__name__)
+_LOG2_E = np.float32(math.log2(math.e))
 
 
 def _from_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Function:
     return lambda x: function(torch.from_numpy(x.copy())).numpy()
 
 
-# By libdevice's names. Each is evaluated in fp64, which is exact as far as fp32 can tell.
-_EXACT: dict[str, Function] = {
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "fmod", "copysign")},
-    **{name: getattr(np, name) for name in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "pow")},
-    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint", "fabs", "fmax", "fmin")},
-    **{name: _from_torch(getattr(torch.special, name)) for name in ("erf", "erfc", "erfcx", "erfinv")},
+_NUMPYS = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh "
+    "hypot fmod copysign pow floor ceil trunc rint fabs fmax fmin"
+)
+# Of float64 arrays, by the names that C and the vendors' libraries give them.
+MATHEMATICAL: dict[str, Function] = {
+    **{name: getattr(np, name) for name in _NUMPYS.split()},
+    **{name: _from_torch(getattr(torch.special, name)) for name in ("erf", "erfc", "erfcx", "erfinv", "i0", "i1")},
+    **{name: _from_torch(getattr(torch.special, f"bessel_{name}")) for name in ("j0", "j1", "y0", "y1")},
     "lgamma": _from_torch(torch.lgamma),
-    "normcdf": lambda x: 0.5 * _EXACT["erfc"](-x / math.sqrt(2)),
+    "normcdf": _from_torch(torch.special.ndtr),
+    "normcdfinv": _from_torch(torch.special.ndtri),
     "nearbyint": np.rint,
     "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
     "exp10": lambda x: np.power(10.0, x),
@@ -44,71 +54,78 @@ _EXACT: dict[str, Function] = {
     "powi": np.power,
     "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32)),
     "saturate": lambda x: np.clip(np.nan_to_num(x), 0, 1),
+    "sinpi": lambda x: np.sin(math.pi * x),
+    "cospi": lambda x: np.cos(math.pi * x),
 }
+
+# In fp32. A test holds each to the PTX that Triton makes of it.
+WRITTEN_OUT: dict[str, Function] = {
+    "arith.divf": special_functions.divide,
+    "math.exp": lambda x: special_functions.approximate("ex2", x * _LOG2_E),
+    "math.exp2": partial(special_functions.flushing, "ex2"),
+    "math.sqrt": partial(special_functions.flushing, "sqrt"),
+    "math.rsqrt": partial(special_functions.flushing, "rsqrt"),
+    "math.floor": lambda x: np.floor(flush(x)),
+    "math.ceil": lambda x: np.ceil(flush(x)),
+}
+
+
+def _remainder(a: float, b: float) -> float:
+    return math.remainder(a, b) if b and math.isfinite(a) else math.nan
+
+
+# These have one right answer, and libdevice's loops for them part the threads at every turn.
+_EXACT_IN_FP64: dict[str, Function] = {"__nv_fmod": np.fmod, "__nv_remainder": np.vectorize(_remainder, [float])}
 
 
 def rounded(name: str, *args: Array) -> Array:
-    """The function's value, rounded to its first argument's dtype. Going through fp64 hides the host's SIMD."""
-    return _EXACT[name](*(arg.astype(np.float64) for arg in args)).astype(args[0].dtype)
+    """To the first argument's dtype. Going through fp64 hides the host's SIMD."""
+    return MATHEMATICAL[name](*(arg.astype(np.float64) for arg in args)).astype(args[0].dtype)
 
 
 def flushed(name: str, *args: Array) -> Array:
-    """As `rounded`, with subnormal fp32 arguments and results taken for 0."""
-    if args[0].dtype == np.float64:
-        return rounded(name, *args)
-    return flush(rounded(name, *(flush(arg) if arg.dtype.kind == "f" else arg for arg in args)))
+    return flush(rounded(name, *map(flush, args)))
 
 
-def exp(x: Array) -> Array:
-    """`tl.exp`: a multiplication and `ex2.approx`, which keeps subnormal results."""
-    return rounded("exp", x) if x.dtype == np.float64 else rounded("exp2", x * np.float32(math.log2(math.e)))
-
-
-def divide(a: Array, b: Array) -> Array:
-    """Triton's `/` in fp32, `div.full`: a product with the reciprocal, rescaled where that would leave the range."""
-    if b.dtype == np.float64:
-        return a / b
-    size = np.abs(b)
-    scale = np.where(size < SMALLEST_NORMAL, _SUBNORMAL_DIVISORS_SCALE, np.float32(1))
-    scale = np.where(size > _LARGE_DIVISOR, _LARGE_DIVISORS_SCALE, scale)
-    return (a * scale) * np.reciprocal(b * scale)
-
-
-def fast_divide(a: Array, b: Array) -> Array:
-    return flush(flush(a) * flushed("rcp", b))
-
-
-# The symbols that are not simply one of `_EXACT`, flushed.
-_LIBDEVICE: dict[str, Function] = {
-    "fast_expf": lambda x: flush(exp(x)),
-    "fast_logf": lambda x: flushed("log2", x) * np.float32(math.log(2)),
-    "fast_fdividef": fast_divide,
-    "fmaf": fma,
-    "fmaf_rn": fma,
-    "fadd_rn": np.add,
-    "fsub_rn": np.subtract,
-    "fmul_rn": np.multiply,
-    "fdiv_rn": np.divide,
-    "frcp_rn": np.reciprocal,
-    "fsqrt_rn": np.sqrt,
-    "frsqrt_rn": lambda x: flushed("rsqrt", x),
-    "float2int_rn": lambda x: to_integer(np.rint(x), stored("i32")),
-    "float2int_rz": lambda x: to_integer(x, stored("i32")),
-    "float_as_int": lambda x: x.view(np.int32),
-    "int_as_float": lambda x: x.view(np.float32),
-    **dict.fromkeys(("isnanf", "isnand"), np.isnan),
-    **dict.fromkeys(("isinff", "isinfd"), np.isinf),
-    **dict.fromkeys(("finitef", "isfinited"), np.isfinite),
-    **dict.fromkeys(("signbitf", "signbitd"), np.signbit),
+_AMD_IN_FP32: dict[str, Function] = {
+    **{name: partial(flushed, name) for name in ("exp2", "sqrt", "rsqrt")},
+    "exp": lambda x: rounded("exp2", x * _LOG2_E),
+    "fast_expf": lambda x: flushed("exp2", x * _LOG2_E),
+    "fast_tanhf": partial(rounded, "tanh"),
+    **dict.fromkeys(("fast_fdividef", "approx_divf"), lambda a, b: a * flushed("rcp", b)),
+}
+_AMD: dict[str, Function] = {
+    **{name: partial(rounded, name) for name in MATHEMATICAL},
+    **{name: getattr(np, name) for name in ("isnan", "isinf", "isfinite", "signbit", "nextafter")},
+    "divf": np.divide,
+    "remf": np.fmod,
+    "precise_sqrt": np.sqrt,
+    "iabs": np.abs,
+    "pown": partial(rounded, "pow"),
+    "llrint": np.rint,
+    "fma": lambda a, b, c: fma(a, b, c, f"f{8 * a.itemsize}"),
 }
 
 
-def libdevice(symbol: str) -> Function:
-    """Triton links libdevice with flush to zero on."""
-    name = symbol.removeprefix("__nv_")
-    if name in _LIBDEVICE:
-        return _LIBDEVICE[name]
-    for stem in (name, name.removeprefix("fast_").removesuffix("f")):  # "erf" is in fp64, and "erff" in fp32
-        if stem in _EXACT:
-            return partial(flushed, stem)
-    raise EmulationUnsupported(f"emulation lacks the libdevice function {symbol}")
+def _on_amd(op: Operation) -> Function:
+    symbol, element = op.attribute("symbol", op.name), op.types[-1].element
+    name = re.sub(r"^(__ocml_|__triton_hip_|\w+\.)|_f(16|32|64)$", "", symbol)
+    is_approximate = element == "f32" and not symbol.startswith("__ocml_")
+    if (function := (_AMD_IN_FP32 if is_approximate else {}).get(name) or _AMD.get(name)) is None:
+        raise EmulationUnsupported(f"emulation lacks AMD's function {symbol}")
+    if element[0] == "i":
+        return lambda *args: function(*args).astype(held(element))
+    return lambda *args: round_to(function(*args), element)
+
+
+def build(op: Operation, hardware: HardwareModel, fuses: bool) -> Function:
+    """For one of `OPERATIONS`."""
+    if hardware.is_amd:
+        return _on_amd(op)
+    if op.name in WRITTEN_OUT and op.types[-1].element == "f32":
+        return WRITTEN_OUT[op.name]
+    if op.attribute("symbol", "") in _EXACT_IN_FP64:
+        return _EXACT_IN_FP64[op.attribute("symbol")]
+    if not (symbol := op.attribute("symbol", "__nv_")).startswith("__nv_"):
+        raise EmulationUnsupported(f"emulation lacks the external function {symbol}")
+    return elementwise.compiled(op, hardware.name, fuses)

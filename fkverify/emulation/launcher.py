@@ -13,6 +13,7 @@ import torch
 
 from fkverify.emulation import mode as modes
 from fkverify.emulation.admission import Admission
+from fkverify.emulation.lowering import Lowerings
 from fkverify.emulation.machine import Machine
 from fkverify.emulation.memory import Memory
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, LaunchRefused, OutOfBounds, one_line
@@ -25,6 +26,7 @@ from fkverify.records.architectures import HardwareModel
 
 _machines: dict[tuple[Any, ...], Machine] = {}  # by mode, GPU and kernel
 _admissions: dict[tuple[Any, ...], Admission] = {}  # by GPU and kernel
+_lowerings: dict[tuple[Any, ...], Lowerings] = {}  # likewise
 _faults: list[Callable[[Exception], None]] = []  # of each open `noting_faults` block
 _observers: list[Callable[[Specialised, Memory], None]] = []
 _rehearsers: list[Callable[[Specialised, Callable[[], None]], None]] = []
@@ -134,8 +136,9 @@ def _prepared(kernel: Specialised, gpu: Architecture, hardware: HardwareModel) -
         with _emulating(name):
             machine, module = mode.machine(text, hardware, kernel.options.enable_fp_fusion), ttir.parse(text)
         if code not in _admissions:
-            _admissions[code] = Admission(kernel, module, gpu)
+            _admissions[code], _lowerings[code] = Admission(kernel, module, gpu), Lowerings(text, module)
         _machines[mode.name, code] = machine
+    _machines[mode.name, code].lowering = _lowerings[code].of(kernel)
     return _machines[mode.name, code], _admissions[code]
 
 

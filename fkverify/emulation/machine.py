@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fkverify.emulation import operations
-from fkverify.emulation.formats import Array
+from fkverify.emulation import collectives, operations
+from fkverify.emulation.formats import Array, expand, fma, held
+from fkverify.emulation.lowering import USUAL, Layout
 from fkverify.emulation.memory import Memory
-from fkverify.emulation.operations import expand
 from fkverify.errors import DeviceAssertion, EmulationUnsupported, OutOfBounds
 from fkverify.ir.ttir import Block, Module, Operation, Region, entry
 from fkverify.records.architectures import HOPPER_MODEL, HardwareModel
@@ -21,7 +22,14 @@ _ELEMENTS_PER_BATCH = 1 << 16  # a few dozen live tensors of this size still fit
 _MOST_WHILE_ITERATIONS = 1 << 18  # a loop that runs longer is taken to wait for ever
 _PROGRAMS_IN_STEP = 32  # so many neighbours can wait for each other
 _PROGRAM_IDS = ("x", "y", "z")
-_RETURNS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
+_RETURNS = (
+    "tt.return",
+    "scf.yield",
+    "scf.condition",
+    "tt.reduce.return",
+    "tt.scan.return",
+    "tt.map_elementwise.return",
+)
 _WITHOUT_EFFECT = (
     "gpu.barrier",
     "ttg.barrier",
@@ -30,6 +38,8 @@ _WITHOUT_EFFECT = (
     "tt.grid_dependency_wait",
     "tt.grid_dependency_launch_dependents",
 )
+
+_COMMUTATIVE = re.compile(r"arith\.(add|mul|max|min|x?or|and)\w+")
 
 Values = list[Array]
 
@@ -77,11 +87,11 @@ def _batch_size(module: Module, atomics: set[str], may_wait: bool) -> int:
     if not atomics:
         return max(1, _ELEMENTS_PER_BATCH // module.largest_tensor())
     # Neighbours that count arrivals and wait for each other must run in step. Holders of a lock must not.
-    return _PROGRAMS_IN_STEP if may_wait and atomics == {"add"} else 1
+    return _PROGRAMS_IN_STEP if may_wait and atomics - {"load", "poll"} == {"add"} else 1
 
 
 def _atomic_kind(op: Operation) -> str:
-    return op.keyword if op.name == "tt.atomic_rmw" else "cas"
+    return op.keyword if op.name == "tt.atomic_rmw" else op.name.removeprefix("tt.atomic_")
 
 
 class Machine:
@@ -90,6 +100,8 @@ class Machine:
     def __init__(self, module: Module, hardware: HardwareModel = HOPPER_MODEL) -> None:
         self.module = module
         self.hardware = hardware
+        self.lowering = USUAL  # the launcher sets it, and only its layouts change from launch to launch
+        self._places = {id(op): place for place, op in enumerate(module.collectives())}
         self._pure: dict[int, Callable[..., Any]] = {}  # by the operation's id, built when it first runs
         # By name: the operations that need memory, control flow or the program's identity.
         self._stateful: dict[str, Callable[[Operation, Frame, Values], Any]] = {
@@ -99,17 +111,20 @@ class Machine:
             "tt.call": self._call,
             "tt.reduce": self._reduce,
             "tt.scan": self._scan,
+            "tt.map_elementwise": self._map,
             "tt.assert": self._assert,
             "tt.atomic_rmw": self._atomic,
             "tt.atomic_cas": self._atomic,
-            "tt.load": lambda op, frame, args: self._memory.load(str(op.types[0].pointee), *args),
-            "tt.store": lambda op, frame, args: self._memory.store(str(op.types[0].pointee), *args),
+            "tt.atomic_poll": self._poll,
+            **dict.fromkeys(("tt.load", "tt.atomic_load"), self._load),
+            **dict.fromkeys(("tt.store", "tt.atomic_store"), self._store),
+            "tt.int_to_ptr": lambda op, frame, args: self._memory.resolved(args[0]),
             "tt.get_program_id": lambda op, frame, args: frame[op.keyword],
             "tt.get_num_programs": lambda op, frame, args: frame[f"{op.keyword} count"],
             **{name: lambda op, frame, args: [] for name in _WITHOUT_EFFECT},
         }
         atomics = {_atomic_kind(op) for op in module.operations() if op.name.startswith("tt.atomic")}
-        may_wait = any(op.name == "scf.while" for op in module.operations())
+        may_wait = any(op.name in ("scf.while", "tt.atomic_poll") for op in module.operations())
         self._batch = _batch_size(module, atomics, may_wait)
         self._shuffles = bool(atomics) and not may_wait  # a program that waits needs the earlier ones to have run
 
@@ -153,7 +168,7 @@ class Machine:
                 self._running = op
                 return self._stateful[op.name](op, frame, args)
             if id(op) not in self._pure:
-                self._pure[id(op)] = operations.build(op, self.hardware)
+                self._pure[id(op)] = operations.build(op, self.hardware, self.lowering)
             return self._pure[id(op)](*args)
         except (OutOfBounds, EmulationUnsupported, DeviceAssertion) as error:
             if op.regions or op.name == "tt.call":  # the operation inside it has said where
@@ -208,37 +223,64 @@ class Machine:
             args = _diverge(frame, running, iterate, keep)
         raise EmulationUnsupported(f"a loop does not end; it may wait for another program ({self.module.where(op)})")
 
-    def _combine(self, op: Operation, frame: Frame, left: Values, right: Values) -> Values:
-        """Applies a reduction's scalar function to whole arrays, by treating each element as a program."""
-        shape, region = left[0].shape, op.regions[0]
-        flat = Frame(left[0].size, frame, slice(1))  # all that such a function takes from outside is constants
-        flat.bind(entry(region).parameters, (value.ravel() for value in [*left, *right]))
+    def _apply(self, op: Operation, frame: Frame, args: Values) -> Values:
+        """Applies the operation's scalar function to arrays of one shape, by treating each element as a program."""
+        shape, region = args[0].shape, op.regions[0]
+        flat = Frame(args[0].size, frame, slice(1))  # all that such a function takes from outside is constants
+        flat.bind(entry(region).parameters, (value.ravel() for value in args))
         return [np.broadcast_to(value, flat.size).reshape(shape) for value in self._run(region, flat)]
 
-    def _along_axis(self, op: Operation, args: Values) -> tuple[int, Values]:
-        """The operation's axis, and its operands at full size with that axis moved next to the programs'."""
-        axis = operations.axis_of(op)
-        whole = np.broadcast_arrays(*(expand(x, op.types[0]) for x in args))
-        return axis, [np.moveaxis(x, axis, 1) for x in whole]
+    def _map(self, op: Operation, frame: Frame, args: Values) -> Values:
+        """The function takes `pack` neighbours of its first tensor, then of its second, and so on."""
+        pack, whole = int(op.attribute("pack")), np.broadcast_arrays(*(expand(x, op.types[0]) for x in args))
+        results = self._apply(op, frame, [x.reshape(-1, pack)[:, at] for x in whole for at in range(pack)])
+        return [np.stack(results[at : at + pack], 1).reshape(whole[0].shape) for at in range(0, len(results), pack)]
+
+    def _combiner(self, op: Operation, frame: Frame) -> collectives.Combine:
+        first, *others = entry(op.regions[0]).operations
+        if len(others) == 1 and _COMMUTATIVE.fullmatch(first.name):  # it needs no frame of its own
+            return lambda left, right: [self._execute(first, frame, [*left, *right])]
+        return lambda left, right: self._apply(op, frame, [*left, *right])
+
+    def _along_axis(self, op: Operation, args: Values) -> tuple[Values, Layout]:
+        """The operands at full size, as `collectives` takes them, and their layout along the operation's axis."""
+        axis, kind = operations.axis_of(op), op.types[0]
+        length, programs = kind.shape[axis - 1], max(map(len, args))
+        whole = (x if x.shape == (programs, *kind.shape) else np.broadcast_to(x, (programs, *kind.shape)) for x in args)
+        layout = self.lowering.layouts.get(self._places[id(op)]) or collectives.default_layout(length)
+        return [x.reshape(programs * math.prod(kind.shape[: axis - 1]), length, -1) for x in whole], layout
 
     def _reduce(self, op: Operation, frame: Frame, args: Values) -> Values:
-        """A balanced tree. A GPU's order depends on the layout that its compiler picks."""
-        _, args = self._along_axis(op, args)
-        while args[0].shape[1] > 1:
-            args = self._combine(op, frame, [x[:, 0::2] for x in args], [x[:, 1::2] for x in args])
-        return [x[:, 0] for x in args]
+        """`passes` appends a summed product's factors to the operands."""
+        args, layout = self._along_axis(op, args)
+        count, element = len(op.results), op.types[0].element
+
+        def fused(factors: Values, addend: Values) -> Values:
+            return [fma(factors[0], factors[1], addend[0], element)]
+
+        factors = args[count:] if args[0].dtype == held(element) else []  # or else the roundings are off
+        totals = collectives.reduce(args[:count], layout, self._combiner(op, frame), factors, fused)
+        return [x.reshape(-1, *op.types[-1].shape) for x in totals]
 
     def _scan(self, op: Operation, frame: Frame, args: Values) -> Values:
-        """In each round an element is combined with the one `reach` before it, and `reach` doubles."""
-        axis, args = self._along_axis(op, args)
+        args, layout = self._along_axis(op, args)
         direction = -1 if op.attribute("reverse") == "true" else 1
-        args, reach = [x[:, ::direction].copy() for x in args], 1
-        while reach < args[0].shape[1]:
-            combined = self._combine(op, frame, [x[:, :-reach] for x in args], [x[:, reach:] for x in args])
-            for x, new in zip(args, combined, strict=True):
-                x[:, reach:] = new
-            reach *= 2
-        return [np.moveaxis(x[:, ::direction], 1, axis) for x in args]
+        scanned = collectives.scan([x[:, ::direction] for x in args], layout, self._combiner(op, frame))
+        return [x[:, ::direction].reshape(-1, *op.types[0].shape) for x in scanned]
+
+    def _load(self, op: Operation, frame: Frame, args: Values) -> Array:
+        return self._memory.load(str(op.types[0].pointee), *args)
+
+    def _store(self, op: Operation, frame: Frame, args: Values) -> None:
+        self._memory.store(str(op.types[0].pointee), *args)
+
+    def _poll(self, op: Operation, frame: Frame, args: Values) -> Array:
+        """Nothing else runs meanwhile, so what is not there yet never comes."""
+        pointers, expected, *timeout = args
+        is_there: Array = self._load(op, frame, [pointers]) == expected
+        if not timeout and not is_there.all():
+            raise EmulationUnsupported("tl.atomic_poll waits for a program that has not run yet")
+        return is_there
 
     def _assert(self, op: Operation, frame: Frame, args: Values) -> Values:
         if not args[0].all():
@@ -252,4 +294,7 @@ class Machine:
             expected, values = operands
             return self._memory.atomic("cas", kind.element, pointers, values, condition=expected)
         values, mask = operands if len(operands) > 1 else (operands[0], np.ones(pointers.shape, np.bool_))
-        return self._memory.atomic(op.keyword, kind.element, pointers, values, condition=mask)
+        flushes = (op.keyword, kind.element) == ("fadd", "f32") and not self.hardware.is_amd
+        return self._memory.atomic(
+            "flushing fadd" if flushes else op.keyword, kind.element, pointers, values, condition=mask
+        )

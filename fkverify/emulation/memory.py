@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fkverify.emulation.formats import Array, held, stored, unsigned
-from fkverify.errors import EmulationUnsupported, OutOfBounds
+from fkverify.emulation import tables
+from fkverify.emulation.formats import Array, flush, held, stored, unsigned
+from fkverify.errors import OutOfBounds
 
 # Each argument gets its own range of made-up addresses, so an address, however wild, names the argument it came from.
 # Real addresses, read from a table of pointers, fall below the first range.
@@ -22,6 +23,7 @@ _HALF_A_RANGE = 1 << (
 _ATOMICS: dict[str, Any] = {
     "add": np.add,
     "fadd": np.add,
+    "flushing fadd": lambda old, new: flush(flush(old) + flush(new)),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -55,6 +57,8 @@ def _range_number(address: Any) -> Any:
 class Memory:
     def __init__(self) -> None:
         self._arguments: list[_Argument] = []
+        self._shifts: dict[range, int] = {}  # of the storages that real addresses have led to
+        self._has_looked = False
         # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
         self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
         self.where: Callable[[], str] = str  # the line of the operation that is running; the machine sets it
@@ -66,6 +70,33 @@ class Memory:
         buffer: Any = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
         self._arguments.append(_Argument(name, tensor, np.frombuffer(buffer, np.uint8)))
         return (len(self._arguments) << _RANGE_BITS) + int(tensor.storage_offset()) * tensor.element_size()
+
+    def resolved(self, addresses: Array) -> Array:
+        """With each real address of a living tensor replaced by a made-up one, as if that were an argument."""
+        is_real = (addresses > 0) & (addresses < _HALF_A_RANGE)
+        if not is_real.any():
+            return addresses
+        addresses, waiting = addresses.copy(), np.unique(addresses[is_real])
+        while waiting.size:
+            span, shift = self._real_span(int(waiting[0]))
+            addresses[(addresses >= span.start) & (addresses < span.stop)] += shift
+            waiting = waiting[waiting >= span.stop]
+        return addresses
+
+    def _real_span(self, address: int) -> tuple[range, int]:
+        """The real addresses of its storage, and what turns them into made-up ones."""
+        for span, shift in self._shifts.items():
+            if address in span:
+                return span, shift
+        if (tensor := tables.holder_of(address)) is None and not self._has_looked:
+            self._has_looked = True
+            tables.look_for_tensors()
+            tensor = tables.holder_of(address)
+        if tensor is None:  # an error only if it is used
+            return range(address, address + 1), 0
+        span = tables.storage_range(tensor)
+        self._shifts[span] = self.map("a tensor in a table of pointers", tensor) - tensor.data_ptr()
+        return span, self._shifts[span]
 
     def _locate(self, addresses: Array, element: str, verb: str) -> list[_Access]:
         """Splits flat addresses by argument, and checks them."""
@@ -80,10 +111,8 @@ class Memory:
                 (access,) = self._locate(addresses[lanes], element, verb)
                 accesses.append(_Access(lanes, access.elements, access.indices))
             return accesses
-        if number == 0 and low > 0:
-            raise EmulationUnsupported("emulation cannot follow a pointer that is not derived from a tensor argument")
         if not 1 <= number <= len(self._arguments):
-            raise OutOfBounds(f"{verb} at address {low:#x}, which belongs to no argument")
+            raise OutOfBounds(f"{verb} at address {low:#x}, which belongs to no tensor")
         name, tensor, raw = self._arguments[number - 1]
         base = number << _RANGE_BITS
         if low < base or high + dtype.itemsize > base + raw.size:
@@ -134,7 +163,7 @@ class Memory:
             turn = waiting[first_at_each_address]
             before = old.flat[turn] = self._gather(pointers.flat[turn], element)
             if kind == "cas":
-                after = np.where(before == condition.flat[turn], values.flat[turn], before)
+                after = np.where(unsigned(before) == unsigned(condition.flat[turn]), values.flat[turn], before)
             else:
                 after = _ATOMICS[kind](before, values.flat[turn])
             self.store(element, pointers.flat[turn], after)

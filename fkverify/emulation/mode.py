@@ -22,7 +22,7 @@ class Mode:
 
     def machine(self, ttir: str, hardware: HardwareModel, fuses: bool) -> Machine:
         """`fuses` is whether the compiler may contract a product and a sum."""
-        return Machine(passes.parse(ttir, contract=fuses), hardware)
+        return Machine(passes.parse(ttir, contract=fuses, hardware=hardware), hardware)
 
     def memory(self) -> Memory:
         return Memory()

@@ -14,29 +14,27 @@ from typing import Any
 
 import numpy as np
 
-from fkverify.emulation import functions, inline_asm, tensor_core
+from fkverify.emulation import dots, functions, special_functions
 from fkverify.emulation.formats import (
     Array,
+    Function,
     bitcast,
+    expand,
     fma,
-    format_of,
     held,
     is_float,
+    multiply_high,
     round_to,
     stored,
     stored_unsigned,
     to_integer,
     unsigned,
 )
-from fkverify.emulation.functions import Function
+from fkverify.emulation.lowering import USUAL, Lowering
+from fkverify.emulation.ptx import elementwise, floats
 from fkverify.errors import EmulationUnsupported
 from fkverify.ir.ttir import Operation, Type
 from fkverify.records.architectures import HOPPER_MODEL, HardwareModel
-
-
-def expand(x: Array, kind: Type) -> Array:
-    """Gives every axis of the tensor its full length."""
-    return x if x.shape[1:] == kind.shape else np.broadcast_to(x, (len(x), *kind.shape))
 
 
 def axis_of(op: Operation) -> int:
@@ -55,11 +53,6 @@ def _zeros(kind: Type) -> Array:
 
 def _as_unsigned(function: Function) -> Function:
     return lambda a, b: function(unsigned(a), unsigned(b)).view(a.dtype)
-
-
-def _multiply_high(a: Array, b: Array) -> Array:
-    """The upper half of the product, by way of Python's integers, which do not wrap."""
-    return ((a.astype(object) * b.astype(object)) >> (8 * a.itemsize)).astype(a.dtype)
 
 
 # The operations that round nothing, and need nothing but their operands.
@@ -83,9 +76,8 @@ _EXACT: dict[str, Function] = {
     "arith.minsi": np.minimum,
     "arith.maxui": _as_unsigned(np.maximum),
     "arith.minui": _as_unsigned(np.minimum),
-    "tt.mulhiui": _as_unsigned(_multiply_high),
+    "tt.mulhiui": _as_unsigned(multiply_high),
     "math.absi": np.abs,
-    "tt.int_to_ptr": lambda x: x,
     "tt.ptr_to_int": lambda x: x,
     "tt.broadcast": lambda x: x,  # an axis of length 1 stands for any length
     "tt.unsplat": lambda x: x.reshape(len(x)),
@@ -96,25 +88,15 @@ _FLOAT: dict[str, Function] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
-    "arith.divf": functions.divide,
-    "arith.remf": np.fmod,
     "arith.negf": np.negative,
-    "arith.maxnumf": np.fmax,
-    "arith.minnumf": np.fmin,
-    "arith.maximumf": np.maximum,
-    "arith.minimumf": np.minimum,
+    "arith.maxnumf": partial(floats.extremum, True, False),
+    "arith.minnumf": partial(floats.extremum, False, False),
+    "arith.maximumf": partial(floats.extremum, True, True),
+    "arith.minimumf": partial(floats.extremum, False, True),
     "arith.extf": lambda x: x,
     "arith.truncf": lambda x: x,
-    "arith.sitofp": lambda x: x.astype(np.float64),
-    "arith.uitofp": lambda x: unsigned(x).astype(np.float64),
     "tt.precise_divf": np.divide,
-    "tt.precise_sqrt": np.sqrt,
     "math.absf": np.abs,
-    "math.floor": np.floor,
-    "math.ceil": np.ceil,
-    "math.exp": functions.exp,
-    **{f"math.{name}": partial(functions.flushed, name) for name in ("exp2", "sqrt", "rsqrt")},
-    **{f"math.{name}": partial(functions.rounded, name) for name in ("log", "log2", "sin", "cos", "erf", "tanh")},
 }
 
 
@@ -155,32 +137,37 @@ def _select(condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
 
 
-def _inline_asm(op: Operation) -> Callable[..., list[Array]]:
-    source, result_types = op.string, op.types[len(op.operands) :]
-    if re.fullmatch(r"\s*(griddepcontrol|prefetch)\.[^;]*;\s*(//.*)?", source):  # hints, with a dummy result
-        return lambda *args: [_zeros(kind) for kind in result_types]
-    if op.attribute("packed_element") != "1" or any(format_of(kind.element).bits != 32 for kind in op.types):
-        raise EmulationUnsupported(f"emulation runs inline PTX on single 32-bit values only: `{source.strip()}`")
-
-    def run(*args: Array) -> list[Array]:
-        registers = inline_asm.run(source, outputs=len(result_types), inputs=list(args))
-        return [bits.view(held(kind.element)) for bits, kind in zip(registers, result_types, strict=True)]
-
-    return run
+def _to_integer(op: Operation, hardware: HardwareModel) -> Function:
+    """No instruction saturates to fewer than 16 bits, or on AMD 32. A narrower result is cut from that, and wraps."""
+    result = op.types[-1].element
+    size = max(stored(result).itemsize, 4 if hardware.is_amd else 2)
+    converted = np.dtype(f"{'i' if op.name == 'arith.fptosi' else 'u'}{size}")
+    if hardware.is_amd:
+        return lambda x: to_integer(np.where(np.isnan(x), 0, x), converted).astype(held(result))
+    return lambda x: to_integer(x, converted).astype(held(result), copy=False)
 
 
-def _dot(op: Operation, hardware: HardwareModel) -> Function:
-    a_type, b_type, result_type = op.types[0], op.types[1], op.types[-1]
-    precision = op.attribute("inputPrecision", "ieee")
-    return lambda a, b, accumulator: tensor_core.dot(
-        expand(a, a_type),
-        expand(b, b_type),
-        accumulator,
-        element=a_type.element,
-        result=result_type.element,
-        precision=precision,
-        core=hardware.tensor_core,
+def _clamp(op: Operation, hardware: HardwareModel) -> Function:
+    """From sm_90 on, a symmetric one is one instruction on the size. It keeps the sign, and a GPU's NaN is positive."""
+    keeps_nan, has_symmetric = op.attribute("propagateNan") == "all", hardware.name in ("sm_90", "sm_100")
+
+    def clamp(x: Array, low: Array, high: Array) -> Array:
+        if has_symmetric and not keeps_nan and (low == -high).all():
+            return np.fmax(np.fmin(x, high), low)
+        return floats.extremum(False, keeps_nan, floats.extremum(True, keeps_nan, x, low), high)
+
+    return clamp
+
+
+def _converted(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Function:
+    """To or from fp8, or toward zero. Where that is not one instruction, Triton has routines of its own."""
+    result, mode = op.types[-1].element, "rz" if op.attribute("rounding", "rtne") == "rtz" else "rn"
+    is_routine = (
+        mode == "rz" or (op.types[0].element, result) == ("f8E5M2", "bf16") or not hardware.tensor_core.fp8_formats
     )
+    if is_routine and not hardware.is_amd:
+        return elementwise.compiled(op, hardware.name, lowering.fuses)
+    return lambda x: round_to(x, result, mode)
 
 
 def _concatenate(*parts: Array, axis: int) -> Array:
@@ -192,7 +179,7 @@ def _histogram(op: Operation, x: Array, mask: Array | None = None) -> Array:
     return (hits if mask is None else hits & mask[..., None]).sum(1, dtype=np.int32)
 
 
-def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL) -> Callable[..., Any]:
+def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL, lowering: Lowering = USUAL) -> Callable[..., Any]:
     """The function that computes `op` from its operands' values."""
     if op.name == "arith.constant":
         return _constant(op)
@@ -201,6 +188,8 @@ def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL) -> Callable[...
     if not op.types:
         raise EmulationUnsupported(f"emulation lacks the operation {op.name}")
     source, result = op.types[0], op.types[-1]
+    if op.name in functions.OPERATIONS:
+        return functions.build(op, hardware, lowering.fuses)
     if op.name in _FLOAT:
         function = _FLOAT[op.name]
         if source.element == result.element == "f32":  # NumPy has rounded it
@@ -213,20 +202,23 @@ def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL) -> Callable[...
             return _select
         case "math.fma":
             return lambda a, b, c: fma(a, b, c, result.element)
-        case "fused.sub":  # this and the next come from `passes`
+        case "fused.sub":  # this and the next two come from `passes`
             return lambda a, b, c: fma(a, b, -c, result.element)
         case "fused.negated":
             return lambda a, b, c: fma(-a, b, c, result.element)
+        case "fused.quotient":
+            signs = [np.float32(sign) for sign in op.attribute("signs").split()]
+            return lambda a, b, c: special_functions.divide(a * signs[0], b, addend=c * signs[1])
         case "tt.clampf":
-            low, high = (np.maximum, np.minimum) if op.attribute("propagateNan") == "all" else (np.fmax, np.fmin)
-            return lambda x, least, most: high(low(x, least), most)
+            return _clamp(op, hardware)
         case "tt.fp_to_fp":
-            toward_zero = op.attribute("rounding", "rtne") == "rtz"
-            return lambda x: round_to(x, result.element, toward_zero=toward_zero)
-        case "arith.fptosi":
-            return lambda x: to_integer(x, stored(result.element))
-        case "arith.fptoui":
-            return lambda x: to_integer(x, stored_unsigned(result.element)).view(held(result.element))
+            return _converted(op, hardware, lowering)
+        case "arith.fptosi" | "arith.fptoui":
+            return _to_integer(op, hardware)
+        case "arith.sitofp":
+            return lambda x: round_to(x, result.element)
+        case "arith.uitofp":
+            return lambda x: round_to(unsigned(x), result.element)
         case "arith.extsi":  # a signed bit that is set is -1
             return lambda x: -x.astype(held(result.element)) if x.dtype == np.bool_ else x.astype(held(result.element))
         case "arith.extui":
@@ -261,10 +253,9 @@ def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL) -> Callable[...
         case "tt.histogram":
             return partial(_histogram, op)
         case "tt.dot":
-            return _dot(op, hardware)
-        case "tt.extern_elementwise":
-            external = functions.libdevice(op.attribute("symbol"))
-            return lambda *args: external(*args).astype(held(result.element), copy=False)
+            return dots.dot(op, hardware, lowering.warps)
+        case "tt.dot_scaled":
+            return dots.dot_scaled(op, hardware, lowering.warps)
         case "tt.elementwise_inline_asm":
-            return _inline_asm(op)
+            return elementwise.inline(op, hardware.name)
     raise EmulationUnsupported(f"emulation lacks the operation {op.name}")

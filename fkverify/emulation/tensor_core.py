@@ -13,11 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from fkverify.emulation import compiled
-from fkverify.emulation.formats import Array, format_of, is_float, round_to, smallest_normal, to_tf32, unsigned
+from fkverify.emulation.formats import (
+    SMALLEST_NORMAL,
+    Array,
+    flat,
+    format_of,
+    is_float,
+    round_to,
+    smallest_normal,
+    to_tf32,
+    unsigned,
+)
 from fkverify.errors import EmulationUnsupported
 from fkverify.records.architectures import HOPPER_MODEL, Step, TensorCore
 
 _LONGEST_STEP = 32  # every other divides it
+_FP4_STEP, _FP4_GROUP, _FP4_LEAST = Step(products=64, fraction_bits=35), 16, 2.0**-139  # the least binade
 # By the accumulator's type: its fraction bits, where it overflows, and the least bit that a step's terms can keep.
 _ACCUMULATORS = {"f32": (23, 2.0**128, 2.0**-158), "f16": (10, 2.0**16, 2.0**-46)}
 # By `input_precision`: the parts of the operands, the high one being 0, that are multiplied before the high ones are.
@@ -36,7 +47,7 @@ class Operand(NamedTuple):
 
     @staticmethod
     def of(x: Array, least_normal: float) -> Operand:
-        return Operand(*(part.reshape(x.shape) for part in compiled.products.widened(np.ravel(x), least_normal)))
+        return Operand(*(part.reshape(x.shape) for part in compiled.products.widened(flat(x), float(least_normal))))
 
 
 def _stacked(x: Array, batch: tuple[int, ...]) -> Array:
@@ -74,6 +85,23 @@ def accumulate(a: Operand, b: Operand, accumulator: Array, step: Step, core: Ten
     return totals.astype(np.float32)
 
 
+def accumulate_fp4(a: Array, b: Array, a_scales: Operand, b_scales: Operand, accumulator: Array) -> Array:
+    """sm_100's. Its terms are exact sums, each times its scales. Here `b` too has its products along the last axis."""
+    _, overflow, _ = _ACCUMULATORS["f32"]
+    total = accumulator.astype(np.float64)
+    for start in range(0, a.shape[-1], _FP4_STEP.products):
+        terms, largest = [total], np.maximum(Operand.of(total.astype(np.float32), SMALLEST_NORMAL).binades, _FP4_LEAST)
+        for at in range(start, min(start + _FP4_STEP.products, a.shape[-1]), _FP4_GROUP):
+            left, right = a[..., at : at + _FP4_GROUP], b[..., at : at + _FP4_GROUP].swapaxes(-1, -2)
+            scales, binades = (x[..., at, None] * y[..., None, :, at] for x, y in zip(a_scales, b_scales, strict=True))
+            terms.append(left @ right * scales)
+            largest = np.fmax(largest, binades * (np.abs(left) @ np.abs(right) > 0))
+        unit = np.minimum(largest, overflow**2) * 2.0**-_FP4_STEP.fraction_bits
+        exact = sum(np.trunc(term / unit) for term in terms) * unit
+        total = np.where(np.abs(exact) >= overflow, exact * np.inf, round_to(exact, "f32", "rz") + 0.0)
+    return total.astype(np.float32)
+
+
 def _on_core(a: Array, b: Array, accumulator: Array, elements: tuple[str, str], result: str, core: TensorCore) -> Array:
     """fp32 operands are taken as TF32."""
     if elements[0] == "f32":
@@ -90,7 +118,7 @@ def _on_core(a: Array, b: Array, accumulator: Array, elements: tuple[str, str], 
 def _parts(x: Array, element: str, count: int) -> list[Array]:
     """Values in TF32 or bf16, each what the ones before it leave of `x`."""
     if element == "f32":
-        high = to_tf32(x, nearest=True)
+        high = to_tf32(x, "rna")
         return [high, x - high]
     parts = []
     for _ in range(count):

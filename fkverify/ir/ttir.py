@@ -6,6 +6,7 @@ each line is taken apart once, here, with those words masked, and nothing else s
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -59,6 +60,12 @@ class Operation:
             raise EmulationUnsupported(f"emulation cannot read `{name}` in `{self.name}{self.text}`")
         return value
 
+    def on_scalars(self) -> str:
+        """The text of an elementwise operation, with scalars named `%0` and so on for its operands."""
+        numbers = itertools.count()
+        text = _VALUE.sub(lambda _: f"%{next(numbers)}", self.text)
+        return self.name + re.sub(r"tensor<(?:\d+x)*(\w+)>", r"\1", text)
+
 
 @dataclass
 class Block:
@@ -91,6 +98,9 @@ class Module:
     def operations(self) -> Iterator[Operation]:
         for region in self.functions.values():
             yield from walk(region)
+
+    def collectives(self) -> list[Operation]:
+        return [op for op in self.operations() if op.name in ("tt.reduce", "tt.scan")]
 
     def largest_tensor(self) -> int:
         return max((math.prod(kind.shape) for op in self.operations() for kind in op.types), default=1)

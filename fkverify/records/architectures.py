@@ -24,6 +24,9 @@ class TensorCore:
     # NVIDIA's align the accumulator along with the products, and truncate. AMD's add it afterwards, and round.
     adds_accumulator_last: bool = False
     fp8_formats: tuple[str, ...] = ()  # as Triton's IR names them; any other is first converted to fp16
+    # From sm_90 on, only the instructions that four warps issue together take fp8. Smaller tiles go by way of fp16.
+    fp8_needs_warp_groups: bool = False
+    limits_imprecise_sums: bool = False  # whether Triton applies `max_num_imprecise_acc` to it
     scales_blocks: bool = False  # whether it applies the scales of `tl.dot_scaled` itself
 
 
@@ -76,14 +79,20 @@ HOPPER_MODEL = HardwareModel(
     name="sm_90",
     grid_limits=_CUDA_GRID,
     tensor_core=TensorCore(
-        steps={**_HOPPER_STEPS, "fp8": Step(products=32, fraction_bits=13, result_bits=13)}, fp8_formats=_OCP_FP8
+        steps={**_HOPPER_STEPS, "fp8": Step(products=32, fraction_bits=13, result_bits=13)},
+        fp8_formats=_OCP_FP8,
+        fp8_needs_warp_groups=True,
+        limits_imprecise_sums=True,
     ),
 )
 BLACKWELL_MODEL = HardwareModel(
     name="sm_100",
     grid_limits=_CUDA_GRID,
     tensor_core=TensorCore(
-        steps={**_HOPPER_STEPS, "fp8": Step(products=32, fraction_bits=25)}, fp8_formats=_OCP_FP8, scales_blocks=True
+        steps={**_HOPPER_STEPS, "fp8": Step(products=32, fraction_bits=25)},
+        fp8_formats=_OCP_FP8,
+        fp8_needs_warp_groups=True,
+        scales_blocks=True,
     ),
 )
 CDNA3_MODEL = HardwareModel(
@@ -104,6 +113,7 @@ ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
         Architecture("sm_80", "NVIDIA A100", (8, 0), multiprocessors=108, shared_kib=163, hardware=AMPERE_MODEL),
+        Architecture("sm_89", "NVIDIA L40S", (8, 9), multiprocessors=142, shared_kib=99, hardware=ADA_MODEL),
         Architecture("sm_90", "NVIDIA H100", (9, 0), multiprocessors=132, shared_kib=227, hardware=HOPPER_MODEL),
         Architecture("sm_100", "NVIDIA B200", (10, 0), multiprocessors=148, shared_kib=227, hardware=BLACKWELL_MODEL),
         Architecture("sm_103", "NVIDIA B300", (10, 3), multiprocessors=148, shared_kib=227),

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fkverify
 from fkverify import emulation
-from fkverify.emulation import formats, functions, operations, probe
+from fkverify.emulation import formats, functions, launcher, operations, probe
 from fkverify.errors import EmulationUnsupported, OutOfBounds
 from fkverify.files import sources
 from fkverify.ir import ttir
@@ -24,7 +24,8 @@ def test_the_probe_holds(device):
 
 
 def test_an_unfaithful_emulation_refuses(monkeypatch, command):
-    monkeypatch.setattr(functions, "flush", lambda x: x)
+    monkeypatch.setitem(functions.WRITTEN_OUT, "math.exp2", np.exp2)
+    monkeypatch.setattr(launcher, "_machines", {})
     monkeypatch.setattr(emulation, "_probe_once", probe.require_faithful)
     code, _, error = command("check", "swiglu", "--device", "cpu")
     assert code == 2 and "not faithful" in error and "tl.exp2 flushes" in error
@@ -187,11 +188,16 @@ def test_tl_exp_has_the_hardwares_error(device):
 
 @triton.jit
 def _clock(out):
-    tl.store(out, tl.inline_asm_elementwise("bfind.u32 $0, $1;", "=r,r", [tl.program_id(0)], tl.int32, True, 1))
+    tl.store(
+        out,
+        tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [tl.program_id(0)], tl.int32, True, 1
+        ),
+    )
 
 
 def test_a_missing_feature_is_named(emulated):
-    with pytest.raises(EmulationUnsupported, match=r"bfind\.u32"):
+    with pytest.raises(EmulationUnsupported, match=r"shfl\.sync\.idx\.b32"):
         _clock[(1,)](torch.zeros(1, dtype=torch.int32))
     with pytest.raises(EmulationUnsupported, match=r"tt\.novel"):
         operations.build(operations.Operation("tt.novel", [], [], "", []))
@@ -202,12 +208,13 @@ def test_a_grid_that_cuda_would_refuse(emulated):
         _copy[(1, 65536)](torch.ones(8), torch.ones(8), 8, 8)
 
 
+@np.errstate(over="ignore")
 def test_fma_does_not_round_twice():
     a, b, c = (np.array([x], np.float32) for x in (1 + 2**-12, 1 + 2**-12, 2**-60))
     assert Fraction(float(a[0])) ** 2 == 1 + Fraction(2**-11) + Fraction(2**-24)  # a tie, which c breaks
     assert formats.fma(a, b, c)[0] == 1 + 2**-11 + 2**-23
     assert formats.fma(a, b, -c)[0] == 1 + 2**-11
-    assert formats.round_to(np.array([1 + 2**-8 + 2**-40, math.inf]), "bf16").tolist() == [1 + 2**-7, math.inf]
+    assert formats.round_to(np.array([1 + 2**-8 + 2**-40, 1e39]), "bf16").tolist() == [1 + 2**-7, math.inf]
 
 
 def test_triton_is_left_as_it_was():

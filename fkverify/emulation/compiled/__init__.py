@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fkverify.emulation.compiled import arithmetic as arithmetic
     from fkverify.emulation.compiled import products as products
+    from fkverify.emulation.compiled import special as special
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 
 Array = np.ndarray[Any, Any]
 _compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
+_SMALLEST_NORMAL = np.float32(2.0**-126)
 
 
 @intrinsic
@@ -31,6 +32,28 @@ def fma(a: Array, b: Array, c: Array, out: Array) -> None:
     else:
         for i in range(len(out)):
             out[i] = _fused(a[i], b[i], c[i])
+
+
+@numba.njit(inline="always")
+def _flushed(x: Any) -> Any:
+    return x * np.float32(0) if abs(x) < _SMALLEST_NORMAL else x
+
+
+@_compiled
+def fma_flushing(a: Array, b: Array, c: Array, out: Array) -> None:
+    """As `fma` in fp32, with subnormal operands and results taken for 0."""
+    if len(b) == 1 and len(c) == 1:
+        for i in range(len(out)):
+            out[i] = _flushed(_fused(_flushed(a[i]), _flushed(b[0]), _flushed(c[0])))
+    elif len(b) == 1:
+        for i in range(len(out)):
+            out[i] = _flushed(_fused(_flushed(a[i]), _flushed(b[0]), _flushed(c[i])))
+    elif len(c) == 1:
+        for i in range(len(out)):
+            out[i] = _flushed(_fused(_flushed(a[i]), _flushed(b[i]), _flushed(c[0])))
+    else:
+        for i in range(len(out)):
+            out[i] = _flushed(_fused(_flushed(a[i]), _flushed(b[i]), _flushed(c[i])))
 
 
 @_compiled

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from fkverify.emulation.formats import Array, unsigned
-from fkverify.emulation.operations import expand
+from fkverify.emulation.formats import Array, expand, unsigned
+from fkverify.emulation.functions import MATHEMATICAL
 from fkverify.ir.ttir import Operation
 
 Function = Callable[..., Array]
@@ -24,18 +22,11 @@ class Formula(NamedTuple):
     is_approximate: bool = False  # whether a GPU's instruction for it is worse than correctly rounded
 
 
-def _from_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Function:
-    return lambda x: function(torch.from_numpy(x.copy())).numpy()
-
-
-_NUMPYS = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh "
-    "hypot fmod copysign pow floor ceil trunc rint fabs fmax fmin maximum minimum"
-)
 # By libdevice's names, where it has one.
 FUNCTIONS: dict[str, Function] = {
-    **{name: getattr(np, name) for name in _NUMPYS.split()},
-    **{name: _from_torch(getattr(torch.special, name)) for name in ("erf", "erfc", "erfcx", "erfinv")},
+    **MATHEMATICAL,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -49,18 +40,6 @@ FUNCTIONS: dict[str, Function] = {
     "from unsigned": lambda x: unsigned(x).astype(np.float64),
     "clamp": lambda x, least, most: np.fmin(np.fmax(x, least), most),
     "clamp with NaN": lambda x, least, most: np.minimum(np.maximum(x, least), most),
-    "lgamma": _from_torch(torch.lgamma),
-    "normcdf": _from_torch(torch.special.ndtr),
-    "nearbyint": np.rint,
-    "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
-    "exp10": lambda x: np.power(10.0, x),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "rcp": np.reciprocal,
-    "powi": np.power,
-    "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32)),
-    "saturate": lambda x: np.clip(np.nan_to_num(x), 0, 1),
-    "sinpi": lambda x: np.sin(math.pi * x),
-    "cospi": lambda x: np.cos(math.pi * x),
 }
 
 _OF_THE_IR = {
@@ -73,12 +52,13 @@ _OF_THE_IR = {
     "arith.sitofp": "from signed",
     "arith.uitofp": "from unsigned",
     "tt.precise_divf": "div",
+    "tt.approx_divf": "div",
     "tt.precise_sqrt": "sqrt",
     "math.absf": "fabs",
     "fused.sub": "fms",
     "fused.negated": "fnma",
 }
-_APPROXIMATE_IN_THE_IR = ("arith.divf", "math.exp", "math.exp2", "math.sqrt", "math.rsqrt")
+_APPROXIMATE_IN_THE_IR = ("arith.divf", "tt.approx_divf", "math.exp", "math.exp2", "math.sqrt", "math.rsqrt")
 _OF_LIBDEVICE = {"fdivide": "div", "fdiv": "div", "fadd": "add", "fsub": "sub", "fmul": "mul"} | {
     f"f{name}": name for name in ("rcp", "sqrt", "rsqrt")
 }

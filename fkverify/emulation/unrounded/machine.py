@@ -10,10 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fkverify.emulation.formats import Array, format_of, held, is_float, round_to, stored
+from fkverify.emulation.formats import Array, expand, format_of, held, is_float, round_to, stored
 from fkverify.emulation.machine import Frame, Machine, Values
 from fkverify.emulation.memory import Memory
-from fkverify.emulation.operations import expand
 from fkverify.emulation.unrounded import formulas
 from fkverify.emulation.unrounded.formulas import Formula
 from fkverify.emulation.unrounded.memory import ShadowedMemory

@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
+import triton.language as tl
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 
 from fkverify.studies._trials.trial import Trial
@@ -26,6 +27,25 @@ _OF_FLOATS = (
 )
 _FUNCTIONS = ("exp", "exp2", "log", "log2", "sin", "cos", "sqrt", "rsqrt", "erf", "floor", "ceil", "sigmoid")
 _OF_FP32 = ("tl.sqrt_rn(x)", "tl.div_rn(x, y)", "tl.fdiv(x, y)")
+_OF_FP32 += (
+    "x / 0.3",
+    "x / 1e-39",
+    "x / 10.0 - z",
+    "3.0 / x",
+    "3.0 / x + z",
+    "1 / x + z",
+    "1 / tl.sqrt(x)",
+    "y / tl.sqrt(x)",
+)
+_OF_FP32 += (
+    "tl.exp(x) + z",
+    "tl.exp(x * 0.3)",
+    "tl.exp(x) * y + z",
+    "tl.log(x) + z",
+    "z - tl.sigmoid(x)",
+    "-(x * y) + z",
+)
+_OF_FP32 += ("x * y + x * z + y * z", "z * x + x * y", "(x + y) * z + x * y", "x * y + (x + y) * z", "x * 2.0 + y * z")
 _NO_ZERO = "tl.where((y == 0) | (y + 1 == 0), y + 2, y)"  # dividing by 0, or the least integer by -1, is undefined
 _OF_INTEGERS = (f"x // {_NO_ZERO}", f"x % {_NO_ZERO}", "x << (y & 127)", "x >> (y & 127)", "(x & y) ^ (x | ~z)")
 
@@ -78,6 +98,8 @@ def _of(expression: str, inputs: tuple[str, ...], output: str, name: str = "", t
 
 
 def operators() -> Iterator[Trial]:
+    if "approx" in inspect.signature(tl.fdiv).parameters:  # from Triton 3.9 on
+        yield _of("tl.fdiv(x, y, approx=True)", ("float32",), "float32")
     for dtype in (*FLOATS, *INTEGERS):
         expressions = [*_OF_ANY_TYPE, *(_OF_FLOATS if dtype in FLOATS else _OF_INTEGERS)]
         if dtype in ("float32", "float64"):

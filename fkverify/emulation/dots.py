@@ -1,0 +1,127 @@
+"""`tl.dot` and `tl.dot_scaled`: which instructions Triton picks for them on each GPU. `tensor_core` runs those."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fkverify.emulation import tensor_core
+from fkverify.emulation.formats import Array, Function, expand, round_to, smallest_normal, unsigned
+from fkverify.emulation.tensor_core import Operand
+from fkverify.ir.ttir import Operation, Type
+from fkverify.records.architectures import HardwareModel
+
+_GROUP_ROWS, _GROUP_WARPS = 64, 4  # the least that a warp group's instruction takes
+_LEAST_COLUMNS, _FP8_STEP = 16, 32
+_SCALED_ROWS = 128  # the least that the block-scaled instruction takes
+_FP4_VALUES = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
+_SCALE_BIAS, _SCALE_NAN = 127, 255  # an integer scale is a bare exponent field
+
+
+def _fits_a_warp_group(result: Type, warps: int) -> bool:
+    rows, columns = result.shape[-2:]
+    return len(result.shape) == 2 and rows >= _GROUP_ROWS and columns >= _LEAST_COLUMNS and warps >= _GROUP_WARPS
+
+
+def _in_stretches(product: Function, length: int, a: Array, b: Array, accumulator: Array) -> Array:
+    """The tensor core sums each stretch from 0, and fp32 adds them up."""
+    for start in range(0, a.shape[-1], length):
+        stretch = slice(start, start + length)
+        accumulator = accumulator + product(a[..., stretch], b[..., stretch, :], np.zeros((1, 1), np.float32))
+    return accumulator
+
+
+def dot(op: Operation, hardware: HardwareModel, warps: int) -> Function:
+    a_type, b_type, result = op.types[0], op.types[1], op.types[-1]
+    core, is_fp8 = hardware.tensor_core, a_type.element.startswith("f8")
+    is_limited = is_fp8 and core.limits_imprecise_sums and result.element == "f32"
+    limit = int(op.attribute("maxNumImpreciseAcc", "0"))
+    if core.fp8_needs_warp_groups and (not _fits_a_warp_group(result, warps) or (is_limited and limit < _FP8_STEP)):
+        core, is_limited = replace(core, fp8_formats=()), False
+    product: Function = partial(
+        tensor_core.dot,
+        element=a_type.element,
+        b_element=b_type.element,
+        result=result.element,
+        precision=op.attribute("inputPrecision", "ieee"),
+        core=core,
+    )
+    if is_limited and limit <= a_type.shape[-1]:
+        product = partial(_in_stretches, product, -(-limit // _FP8_STEP) * _FP8_STEP)
+    return lambda a, b, accumulator: product(expand(a, a_type), expand(b, b_type), accumulator)
+
+
+class Scaled(NamedTuple):
+    """An operand of `tl.dot_scaled`. Both arrays have the products along their last axis."""
+
+    values: Array
+    scales: Array  # one for each value, in fp64
+    least_normal: float  # of the values' format
+    least_normal_scale: float
+
+
+def _unpacked(pairs: Array, axis: int) -> Array:
+    """Two fp4 values from each byte, the low one first."""
+    pairs = np.moveaxis(unsigned(pairs), axis, -1)
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)
+    return np.moveaxis(_FP4_VALUES[codes], -1, axis)
+
+
+def scaled_operands(op: Operation, *args: Array) -> list[Scaled]:
+    """The left and the right one."""
+    given = zip(args, op.types, strict=True)
+    operands = []
+    for side, text in zip(("lhs", "rhs"), op.text.split(","), strict=False):
+        values, kind = next(given)
+        values = expand(values, kind) if side == "lhs" else expand(values, kind).swapaxes(-1, -2)
+        if is_fp4 := op.attribute(side) == "e2m1":
+            values = _unpacked(values, -1 if op.attribute(f"{side}_k_pack", "true") == "true" else -2)
+        scales, least_scale = np.ones((1,) * values.ndim), 2.0**-_SCALE_BIAS
+        if " scale " in text:
+            scales, scale_kind = next(given)
+            scales = expand(scales, scale_kind)
+            if scale_kind.element == "i8":
+                fields = unsigned(scales).astype(np.int32)
+                scales = np.where(fields == _SCALE_NAN, np.nan, np.ldexp(1.0, fields - _SCALE_BIAS))
+            else:
+                scales, least_scale = np.abs(scales.real.astype(np.float64)), smallest_normal(scale_kind.element)
+        scales = np.repeat(scales, values.shape[-1] // scales.shape[-1], -1)
+        operands.append(Scaled(values, scales, 1.0 if is_fp4 else smallest_normal(kind.element), least_scale))
+    return operands
+
+
+def _scaled_in(x: Scaled, element: str, is_fast: bool) -> Array:
+    """Triton shifts a scale's field into a float's, so the least is 0, and unless it is careful NaN is infinite."""
+    scales = np.where(x.scales == 2.0**-_SCALE_BIAS, 0, x.scales)
+    scales = np.where(np.isnan(scales), np.inf, scales) if is_fast else scales
+    return round_to(x.values * round_to(scales, element), element)
+
+
+def _scaled_exactly(x: Scaled) -> Operand:
+    values, binades = Operand.of(x.values, x.least_normal)
+    return Operand(values * x.scales, binades * np.nan_to_num(x.scales, nan=1))
+
+
+def dot_scaled(op: Operation, hardware: HardwareModel, warps: int) -> Function:
+    """Only sm_100 scales in its tensor core. Elsewhere the operands are scaled in 16 bits, for a plain product."""
+    core, formats, result = hardware.tensor_core, {op.attribute("lhs"), op.attribute("rhs")}, op.types[-1]
+    has_scales = len(op.operands) == 5
+    is_native = core.scales_blocks and _fits_a_warp_group(result, warps) and result.shape[0] >= _SCALED_ROWS
+    is_native = is_native and has_scales and formats.isdisjoint(("bf16", "fp16"))
+    element, is_fast = "f16" if "fp16" in formats else "bf16", op.attribute("fastMath", "false") == "true"
+
+    def run(*args: Array) -> Array:
+        (a, b), accumulator = scaled_operands(op, *args), args[-1]
+        if not is_native:
+            left, right = _scaled_in(a, element, is_fast), _scaled_in(b, element, is_fast).swapaxes(-1, -2)
+            return tensor_core.dot(left, right, accumulator, element, result.element, "ieee", core)
+        if formats == {"e2m1"}:
+            scales = (Operand.of(x.scales.astype(np.float32), x.least_normal_scale) for x in (a, b))
+            return tensor_core.accumulate_fp4(a.values, b.values, *scales, accumulator)
+        columns = Operand(*(x.swapaxes(-1, -2) for x in _scaled_exactly(b)))
+        return tensor_core.accumulate(_scaled_exactly(a), columns, accumulator, core.steps["fp8"], core)
+
+    return run
