@@ -195,7 +195,7 @@ def bench(
 def study(
     name: Annotated[str, typer.Argument(metavar="NAME", help=f"{', '.join(studies.NAMES)}.")],
     subject: Annotated[
-        str | None, typer.Argument(metavar="[OP|RUN.json]", help="One op alone; for tightness, a run file.")
+        str | None, typer.Argument(metavar="[OP|PATH]", help="One op alone, or the file or folder that it studies.")
     ] = None,
 ) -> None:
     """Repeat a measurement from the docs. Exit 1 means that its claim does not hold."""

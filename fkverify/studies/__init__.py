@@ -24,7 +24,7 @@ def chosen_ops(op: str | None) -> tuple[str, ...]:
 
 
 def run(name: str, subject: str | None = None, show: Show = print) -> bool:
-    """Whether what the study claims holds. `subject` is an op, for those that cover several, or a run file."""
+    """Whether what the study claims holds. `subject` is an op, for those that cover several, or a path."""
     if name not in NAMES:
         raise CannotVerify(unknown("study", name, NAMES))
     study = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").study

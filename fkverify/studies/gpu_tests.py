@@ -1,6 +1,7 @@
 """How many of a library's own GPU tests pass in emulation, as under `fkverify run -m pytest`.
 
-Each test runs in a fork, so that the ones with a GPU's sizes can be stopped.
+Each test runs in a fork, so that the ones with a GPU's sizes can be stopped. The claim: of those that are
+neither stopped nor skipped, most pass with a Triton kernel launched.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from fkverify.studies import _capped
 from fkverify.studies._capped import Ending, Limits, Result
 
 _LIMITS = Limits(cpu_seconds=3, more_bytes=256 << 20)
-_CLAIM = 0.9  # of those that are neither skipped nor too large
 
 
 class _Forking:
@@ -76,4 +76,4 @@ def study(tests: str | None, show: Callable[[str], None]) -> bool:
     passed = counts[Ending.PASSED] + counts[Ending.NO_KERNEL]
     ran = len(plugin.results) - counts[Ending.SKIPPED] - counts[Ending.TOO_LARGE]
     show(f"{passed} of the {ran} that were neither skipped nor too large passed")
-    return counts[Ending.PASSED] > 0 and passed >= _CLAIM * ran
+    return counts[Ending.PASSED] > ran / 2

@@ -1,5 +1,6 @@
 """`fkverify run` on programs that were written for a GPU."""
 
+import os
 import re
 import subprocess
 import sys
@@ -179,6 +180,7 @@ def test_a_librarys_own_gpu_tests_run_and_a_fault_names_its_test(tmp_path):
     """
     (tmp_path / "test_library.py").write_text(KERNEL + textwrap.dedent(tests))
     command = [sys.executable, "-m", "fkverify", "run", "-m", "pytest", "-q", "-W", "error::pytest.PytestWarning"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # fkverify need not be installed
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "1 passed, 1 xfailed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 1 and "first in test_library.py::test_stray" in done.stderr
