@@ -21,6 +21,9 @@ import triton.language as tl
 from fkverify.kernels._math import LOG2E_HIGH, reciprocal
 from fkverify.kernels.moe._blocks import GROUP, column_pieces, in_register_order
 
+# The fp32 results are too large for the L2 cache, and would push out the operands that other tiles are about to read.
+_STREAMED = tl.constexpr(".cs")
+
 
 class Window(NamedTuple):
     """Where a program's sums lie in the product."""
@@ -64,8 +67,8 @@ def store_activations(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: 
         columns, inside = _piece_of(window, gates, piece)
         gate, up = gates[piece], ups[piece]
         if projections is not None:
-            tl.store(projections + 2 * row_starts + columns, gate, inside)
-            tl.store(projections + 2 * row_starts + window.columns + columns, up, inside)
+            tl.store(projections + 2 * row_starts + columns, gate, inside, cache_modifier=_STREAMED)
+            tl.store(projections + 2 * row_starts + window.columns + columns, up, inside, cache_modifier=_STREAMED)
         tl.store(activations + row_starts + columns, gate * _sigmoid(gate) * up, inside)
 
 
@@ -86,7 +89,8 @@ def store_by_pair(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.c
     widened = Window(window.rows, window.exists, window.pairs, window.first_column, width)
     for piece in tl.static_range(len(pieces)):
         columns, inside = _piece_of(widened, pieces, piece)
-        tl.store(out + window.pairs[:, None] * width + columns, in_register_order(pieces[piece]), inside)
+        addresses = out + window.pairs[:, None] * width + columns
+        tl.store(addresses, in_register_order(pieces[piece]), inside, cache_modifier=_STREAMED)
 
 
 @triton.jit

@@ -7,7 +7,9 @@ from torch import Tensor
 from fkverify.kernels import _host
 
 _VECTOR = 8  # elements, as `_host.is_aligned` asks of every dtype
-_SIDE = 64  # of a program's square, which a transposed source serves as well as any
+# A program's rows and columns. On an H100, strips of long rows move 2.8 to 3 TB/s and squares 2, but only squares suit
+# short rows and a transposed source.
+_STRIP, _SQUARE = (4, 1024), (64, 64)
 _ONE = tl.constexpr(1)  # the only stride that is worth a kernel of its own
 
 _STRIDES = ["expert_stride", "half_stride", "row_stride", "column_stride"]
@@ -29,16 +31,19 @@ def resize_kernel(
     out: tl.tensor,
     new_rows: tl.tensor,
     new_columns: tl.tensor,
-    SIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    down, across = tl.cdiv(new_rows, SIDE), tl.cdiv(new_columns, SIDE)
-    square = tl.program_id(0).to(tl.int64)
-    matrix = square // across // down
-    row = square // across % down * SIDE + tl.arange(0, SIDE)[:, None]
-    column = square % across * SIDE + tl.arange(0, SIDE)[None, :]
-    start = source + matrix // halves * expert_stride + matrix % halves * half_stride
-    values = tl.load(start + row * row_stride + column * column_stride, (row < rows) & (column < columns), other=0.0)
-    tl.store(out + (matrix * new_rows + row) * new_columns + column, values, (row < new_rows) & (column < new_columns))
+    down, across = tl.cdiv(new_rows, ROWS), tl.cdiv(new_columns, COLUMNS)
+    tile = tl.program_id(0)  # divided in 32 bits, which is several times as fast
+    matrix = tile // across // down
+    row = (tile // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tile % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    start = source + (matrix // halves).to(tl.int64) * expert_stride + (matrix % halves).to(tl.int64) * half_stride
+    offsets = row * row_stride + column.to(tl.int64) * column_stride
+    values = tl.load(start + offsets, (row < rows) & (column < columns), other=0.0)
+    out_row = matrix.to(tl.int64) * new_rows + row
+    tl.store(out + out_row * new_columns + column, values, (row < new_rows) & (column < new_columns))
 
 
 def _resized(tensor: Tensor, rows: int, columns: int) -> Tensor:
@@ -46,8 +51,9 @@ def _resized(tensor: Tensor, rows: int, columns: int) -> Tensor:
     out, source = tensor.new_empty((*tensor.shape[:-2], rows, columns)), tensor[(None,) * (4 - tensor.dim())]
     (experts, halves, *sizes), (*outer, row_stride, column_stride) = source.shape, source.stride()
     inner = (row_stride, _ONE) if column_stride == 1 else (_ONE if row_stride == 1 else row_stride, column_stride)
-    grid = (experts * halves * _host.ceil_div(rows, _SIDE) * _host.ceil_div(columns, _SIDE),)
-    arguments = source, *outer, *inner, halves, *sizes, out, rows, columns, _SIDE
+    height, width = _STRIP if column_stride == 1 and columns > _STRIP[1] // 2 else _SQUARE
+    grid = (experts * halves * _host.ceil_div(rows, height) * _host.ceil_div(columns, width),)
+    arguments = source, *outer, *inner, halves, *sizes, out, rows, columns, height, width
     _host.launch(resize_kernel, grid, out, arguments, num_warps=8)
     return out
 

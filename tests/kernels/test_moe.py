@@ -10,7 +10,7 @@ from fkverify.declaring.plain import under
 from fkverify.generating.space import Space
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.launches import intercept
-from fkverify.kernels.moe import MoE, _experts, _routing, _weight_gradient, gate_up, moe
+from fkverify.kernels.moe import MoE, _experts, _padding, _routing, _weight_gradient, gate_up, moe
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import budgets, profiles
 from fkverify.running import devices
@@ -123,6 +123,15 @@ def test_ranges_of_columns_give_the_same_bits(device, monkeypatch):
 def test_odd_sizes_are_copied_for_many_tokens_only(tokens, aligned):
     kernels = launches(lambda: moe(*problem("cpu", tokens, hidden=31, inner=7)))
     assert [each.arguments["TILE"].value.aligned for each in kernels if "TILE" in each.arguments] == [aligned] * 2
+
+
+@pytest.mark.parametrize("columns", [70, 1031], ids=["squares", "strips"])
+def test_padding_adds_zeros_and_is_undone(device, columns):
+    weight = torch.randn(2, 2, 9, columns, device=device, dtype=torch.bfloat16)
+    for source in (weight, weight.mT.contiguous().mT):
+        padded = _padding.weight(source)
+        assert torch.equal(padded, F.pad(weight, (0, -columns % 8, 0, 7)))
+        assert torch.equal(_padding.undone(padded, weight.shape), weight)
 
 
 def test_leading_dimensions_and_edits_of_the_result(device):
