@@ -1,4 +1,4 @@
-"""The pytest plugin: the `accuracy` marker, `--fk-profile`, `--fk-json`, `--fk-known`, and a closing table.
+"""The pytest plugin: the `accuracy` marker, the `--fk-` options, and a closing table.
 
 It loads in every pytest run of whoever installs fkverify, so it imports nothing heavy until a check has been made.
 """
@@ -14,6 +14,7 @@ from fkverify.errors import CannotVerify
 from fkverify.plugin.session import Recorder
 from fkverify.plugin.watcher import Watcher
 from fkverify.plugin.workers import Workers
+from fkverify.records import architectures
 from fkverify.storing import context
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("fkverify")
     group.addoption("--fk-json", metavar="FILE", help="write what the `accuracy` tests measured to this run file")
     group.addoption("--fk-profile", metavar="|".join(_PROFILES), help="the profile of checks that name none")
+    group.addoption(
+        "--fk-arch", action="append", default=[], metavar="ARCH", help="emulate this GPU in checks that name no device"
+    )
     group.addoption("--fk-known", metavar="FILE", help="a TOML file of findings that fail no test")
 
 
@@ -64,6 +68,13 @@ def _known_findings(config: pytest.Config) -> list[Known]:
         raise pytest.UsageError(f"--fk-known: {error}") from None
 
 
+def _emulated_architectures(config: pytest.Config) -> list[str]:
+    try:
+        return [architectures.load_emulated(name).name for name in config.option.fk_arch]
+    except CannotVerify as error:
+        raise pytest.UsageError(f"--fk-arch: {error}") from None
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "accuracy: a numerical-accuracy check; its results go into --fk-json")
     is_worker = hasattr(config, "workerinput")
@@ -73,6 +84,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--fk-profile must be one of {', '.join(_PROFILES)}, not {config.option.fk_profile!r}")
     previous, context.profile = context.profile, config.option.fk_profile
     config.add_cleanup(lambda: setattr(context, "profile", previous))
+    earlier, context.architectures = context.architectures, _emulated_architectures(config)
+    config.add_cleanup(lambda: setattr(context, "architectures", earlier))
     if config.pluginmanager.hasplugin("xdist"):
         config.pluginmanager.register(Workers(config), "fkverify-workers")
     watcher = Watcher(_known_findings(config))

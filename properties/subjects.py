@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fkverify import ops
+from fkverify.storing import context
 
 _OPS = [ops.load(name) for name in ops.NAMES]
 KERNELS = [(op.name, target) for op in _OPS for target in op.catalogue.ours]
@@ -17,5 +18,6 @@ KERNELS_BY_DTYPE = [
 
 def require_runnable(op: str, target: str, compile_only: bool = False) -> None:
     """A skip goes into the run file as not covered."""
-    if reason := ops.load(op).why_not_runnable(target, compile_only or torch.cuda.is_available()):
+    has_gpu = torch.cuda.is_available() and not context.architectures
+    if reason := ops.load(op).why_not_runnable(target, compile_only or has_gpu):
         pytest.skip(reason)

@@ -37,6 +37,7 @@ _SEEDS = 1 << 24
 def _start(
     run: Run, profile: str | None, device: object, arch: str | Iterable[str] | None, seed: int | None
 ) -> tuple[list[devices.Device], Profile, int]:
+    arch = arch or (None if device else context.architectures)
     names: list[str | None] = [arch] if arch is None or isinstance(arch, str) else [*arch] or [None]
     places = list(dict.fromkeys(devices.load(device, name) for name in names))
     effort = profiles.load(profile or context.profile or profiles.DEFAULT)

@@ -19,8 +19,9 @@ from fkverify.ir.ttir import Block, Module, Operation, Region, entry
 from fkverify.records.architectures import HOPPER_MODEL, HardwareModel
 
 _ELEMENTS_PER_BATCH = 1 << 16  # a few dozen live tensors of this size still fit a CPU's cache
-_MOST_WHILE_ITERATIONS = 1 << 18  # a loop that runs longer is taken to wait for ever
+_MOST_WHILE_ITERATIONS = 1 << 18  # a loop that runs longer is taken to be endless
 _PROGRAMS_IN_STEP = 32  # so many neighbours can wait for each other
+_MOST_WAITING = 32  # batches at once: each keeps a dozen or more frames on Python's stack
 _PROGRAM_IDS = ("x", "y", "z")
 _RETURNS = (
     "tt.return",
@@ -134,16 +135,41 @@ class Machine:
         memory.where = lambda: self.module.where(self._running)
         count = math.prod(grid)
         programs = order.permutation(count) if self._shuffles else np.arange(count)
-        body = self.module.functions[self.module.kernel]
+        starts = range(0, count, self._batch)
+        self._not_started = (self._frame(programs[at : at + self._batch], grid, arguments) for at in starts)
+        self._waiting = 0
         with np.errstate(all="ignore"):
-            for start in range(0, count, self._batch):
-                ids = np.unravel_index(programs[start : start + self._batch], grid, order="F")
-                frame = Frame(len(ids[0])).bind(entry(body).parameters, arguments)
-                for axis, size, values in zip(_PROGRAM_IDS, grid, ids, strict=True):
-                    is_uniform = (values == values[0]).all()
-                    frame[axis] = (values[:1] if is_uniform else values).astype(np.int32)
-                    frame[f"{axis} count"] = np.array([size], np.int32)
-                self._run(body, frame)
+            while self._run_next():
+                pass
+
+    def _frame(self, programs: Array, grid: tuple[int, int, int], arguments: Values) -> Frame:
+        frame = Frame(len(programs)).bind(entry(self.module.functions[self.module.kernel]).parameters, arguments)
+        for axis, size, values in zip(_PROGRAM_IDS, grid, np.unravel_index(programs, grid, order="F"), strict=True):
+            is_uniform = (values == values[0]).all()
+            frame[axis] = (values[:1] if is_uniform else values).astype(np.int32)
+            frame[f"{axis} count"] = np.array([size], np.int32)
+        return frame
+
+    def _run_next(self) -> bool:
+        """Runs the next batch of programs, if there is one."""
+        if (frame := next(self._not_started, None)) is not None:
+            self._run(self.module.functions[self.module.kernel], frame)
+        return frame is not None
+
+    def _wait(self, op: Operation, for_ever: bool = True) -> bool:
+        """A program that waits lets later ones run, from start to end. So those cannot wait for it in turn.
+
+        Returns whether there was any to run.
+        """
+        where = self.module.where(op)
+        if self._waiting == _MOST_WAITING:
+            raise EmulationUnsupported(f"more than {_MOST_WAITING} programs wait at once ({where})")
+        self._waiting += 1
+        has_run = self._run_next()
+        self._waiting -= 1
+        if for_ever and not has_run:
+            raise EmulationUnsupported(f"a program waits for ever, or for one that waits for it in turn ({where})")
+        return has_run
 
     def _run(self, region: Region, frame: Frame, block: Block | None = None) -> Values:
         for op in (block or entry(region)).operations:
@@ -210,6 +236,7 @@ class Machine:
     def _while(self, op: Operation, frame: Frame, args: Values) -> Values:
         test, body = op.regions
         for _ in range(_MOST_WHILE_ITERATIONS):
+            changes = self._memory.changes
             running, *passed = self._run(test, Frame(frame.size, frame).bind(op.bound, args))
 
             def iterate(inner: Frame, passed: Values = passed) -> Values:
@@ -220,8 +247,10 @@ class Machine:
 
             if not running.any():
                 return passed
-            args = _diverge(frame, running, iterate, keep)
-        raise EmulationUnsupported(f"a loop does not end; it may wait for another program ({self.module.where(op)})")
+            before, args = args, _diverge(frame, running, iterate, keep)
+            if changes == self._memory.changes and all(map(np.array_equal, before, args)):  # it spins
+                self._wait(op)
+        raise EmulationUnsupported(f"a loop does not end ({self.module.where(op)})")
 
     def _apply(self, op: Operation, frame: Frame, args: Values) -> Values:
         """Applies the operation's scalar function to arrays of one shape, by treating each element as a program."""
@@ -275,12 +304,12 @@ class Machine:
         self._memory.store(str(op.types[0].pointee), *args)
 
     def _poll(self, op: Operation, frame: Frame, args: Values) -> Array:
-        """Nothing else runs meanwhile, so what is not there yet never comes."""
+        """With a timeout, time runs out once every other program has had its turn."""
         pointers, expected, *timeout = args
-        is_there: Array = self._load(op, frame, [pointers]) == expected
-        if not timeout and not is_there.all():
-            raise EmulationUnsupported("tl.atomic_poll waits for a program that has not run yet")
-        return is_there
+        while not (is_there := self._load(op, frame, [pointers]) == expected).all():
+            if not self._wait(op, for_ever=not timeout):
+                break
+        return np.asarray(is_there)
 
     def _assert(self, op: Operation, frame: Frame, args: Values) -> Values:
         if not args[0].all():

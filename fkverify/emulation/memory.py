@@ -59,6 +59,7 @@ class Memory:
         self._arguments: list[_Argument] = []
         self._shifts: dict[range, int] = {}  # of the storages that real addresses have led to
         self._has_looked = False
+        self.changes = 0  # counts the stores, and the atomic operations that changed something
         # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
         self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
         self.where: Callable[[], str] = str  # the line of the operation that is running; the machine sets it
@@ -118,7 +119,8 @@ class Memory:
         if low < base or high + dtype.itemsize > base + raw.size:
             stray = low if low < base else high
             index = (stray - base) // tensor.element_size() - tensor.storage_offset()
-            raise OutOfBounds(f"{verb} at offset {index} of `{name}`, a tensor of shape {list(tensor.shape)}")
+            strides = "" if tensor.is_contiguous() else f" and strides {tensor.stride()}"
+            raise OutOfBounds(f"{verb} at offset {index} of `{name}`, a tensor of shape {list(tensor.shape)}{strides}")
         if int(np.bitwise_or.reduce(addresses)) % dtype.itemsize:
             raise OutOfBounds(f"misaligned {verb} of {element} in `{name}`")
         elements = raw[: raw.size - raw.size % dtype.itemsize].view(dtype)
@@ -151,6 +153,7 @@ class Memory:
             pointers, values, mask = np.broadcast_arrays(pointers, values, mask)
             pointers, values = pointers[mask], values[mask]
         if pointers.size:
+            self.changes += 1
             for lanes, elements, indices in self._locate(pointers, element, "store"):
                 elements[indices] = values[lanes].astype(elements.dtype, copy=False)
 
@@ -166,6 +169,8 @@ class Memory:
                 after = np.where(unsigned(before) == unsigned(condition.flat[turn]), values.flat[turn], before)
             else:
                 after = _ATOMICS[kind](before, values.flat[turn])
+            changes = self.changes
             self.store(element, pointers.flat[turn], after)
+            self.changes = changes + (before.tobytes() != after.tobytes())
             waiting = np.setdiff1d(waiting, turn, assume_unique=True)
         return old

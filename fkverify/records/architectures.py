@@ -121,6 +121,7 @@ ARCHITECTURES = {
         Architecture("gfx942", "AMD Instinct MI300X", (9, 4), multiprocessors=304, shared_kib=64, hardware=CDNA3_MODEL),
     )
 }
+EMULATED = tuple(name for name, architecture in ARCHITECTURES.items() if architecture.hardware)
 DEFAULT = "sm_90"  # where there is no GPU and none is named
 
 
@@ -130,3 +131,9 @@ def load(name: str) -> Architecture:
     if spelled not in ARCHITECTURES:
         raise CannotVerify(unknown("architecture", name, ARCHITECTURES))
     return ARCHITECTURES[spelled]
+
+
+def load_emulated(name: str) -> Architecture:
+    if (architecture := load(name)).hardware is None:
+        raise CannotVerify(f"emulation has no model of {architecture.name}; it has {', '.join(EMULATED)}")
+    return architecture

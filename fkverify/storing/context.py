@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fkverify.records.runs import Run
 
 profile: str | None = None  # for checks that name none
+architectures: list[str] = []  # for checks that name neither a device nor an architecture
 observers: list[Callable[[Run], None]] = []
 
 

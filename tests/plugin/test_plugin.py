@@ -65,8 +65,9 @@ def test_workers_merge_to_the_rows_of_a_serial_run(project):
 
 def test_failures_and_skips_reach_the_file(project):
     tests = "def test_a(): check('torch')\ndef test_b(): assert 1 == 2\ndef test_c(): pytest.skip('no reason')\n"
-    done, run = project(HEAD + tests)
+    done, run = project(HEAD + tests, "--fk-arch=sm_80", "--fk-arch=gfx942")
     assert run.complete and {"budget", "test"} <= {finding.kind for finding in run.findings}
+    assert {row.device for row in run.rows} == {"emulated sm_80", "emulated gfx942"}
     assert (
         "skipped: no reason" in [gap.reason for gap in run.not_covered]
         and "fkverify replay out/run.json" in done.stdout
@@ -249,13 +250,14 @@ def test_a_limit_that_selected_nothing_is_listed(project, tmp_path):
     [
         ("notes.txt", "", ["--no-such-option"]),
         ("notes.txt", "", ["--fk-profile=slow"]),
+        ("notes.txt", "", ["--fk-arch=sm_120"]),
         ("notes.txt", "", ["--fk-known=absent.toml"]),
         ("conftest.py", "import absent", []),
         ("test_other.py", "import absent", []),
         ("test_other.py", "import absent", ["-n1"]),
         ("test_other.py", BY_HAND + "def test_a(): pytest.exit('bye', returncode=0)", []),
     ],
-    ids=["option", "profile", "known", "conftest", "collection", "collection in a worker", "pytest.exit"],
+    ids=["option", "profile", "arch", "known", "conftest", "collection", "collection in a worker", "pytest.exit"],
 )
 def test_tests_that_did_not_all_run_leave_no_passing_run(project, tmp_path, file, content, arguments):
     Run().save(tmp_path / "out/run.json")

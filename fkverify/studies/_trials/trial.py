@@ -99,3 +99,7 @@ def bits(results: Array) -> Array:
     with np.errstate(all="ignore"):
         alike = results if results.dtype.kind in "iu" else np.where(np.isnan(results), np.nan, results.astype(float))
     return alike.view(f"u{alike.itemsize}")
+
+
+def digest(results: Array) -> str:
+    return f"{zlib.crc32(bits(results).tobytes()):08x}"
