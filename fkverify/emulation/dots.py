@@ -119,8 +119,8 @@ def dot_scaled(op: Operation, hardware: HardwareModel, warps: int) -> Function:
             left, right = _scaled_in(a, element, is_fast), _scaled_in(b, element, is_fast).swapaxes(-1, -2)
             return tensor_core.dot(left, right, accumulator, element, result.element, "ieee", core)
         if formats == {"e2m1"}:
-            scales = (Operand.of(x.scales.astype(np.float32), x.least_normal_scale) for x in (a, b))
-            return tensor_core.accumulate_fp4(a.values, b.values, *scales, accumulator)
+            of_a, of_b = (Operand.of(x.scales.astype(np.float32), x.least_normal_scale) for x in (a, b))
+            return tensor_core.accumulate_fp4(a.values, b.values, of_a, of_b, accumulator)
         columns = Operand(*(x.swapaxes(-1, -2) for x in _scaled_exactly(b)))
         return tensor_core.accumulate(_scaled_exactly(a), columns, accumulator, core.steps["fp8"], core)
 

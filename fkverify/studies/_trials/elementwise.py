@@ -26,26 +26,12 @@ _OF_FLOATS = (
     "tl.clamp(x, -2.0, 2.0, propagate_nan=tl.PropagateNan.ALL)",
 )
 _FUNCTIONS = ("exp", "exp2", "log", "log2", "sin", "cos", "sqrt", "rsqrt", "erf", "floor", "ceil", "sigmoid")
-_OF_FP32 = ("tl.sqrt_rn(x)", "tl.div_rn(x, y)", "tl.fdiv(x, y)")
-_OF_FP32 += (
-    "x / 0.3",
-    "x / 1e-39",
-    "x / 10.0 - z",
-    "3.0 / x",
-    "3.0 / x + z",
-    "1 / x + z",
-    "1 / tl.sqrt(x)",
-    "y / tl.sqrt(x)",
+_OF_FP32 = (
+    *("tl.sqrt_rn(x)", "tl.div_rn(x, y)", "tl.fdiv(x, y)", "x / 0.3", "x / 1e-39", "x / 10.0 - z", "3.0 / x"),
+    *("3.0 / x + z", "1 / x + z", "1 / tl.sqrt(x)", "y / tl.sqrt(x)", "tl.exp(x) + z", "tl.exp(x * 0.3)"),
+    *("tl.exp(x) * y + z", "tl.log(x) + z", "z - tl.sigmoid(x)", "-(x * y) + z", "x * y + x * z + y * z"),
+    *("z * x + x * y", "(x + y) * z + x * y", "x * y + (x + y) * z", "x * 2.0 + y * z"),
 )
-_OF_FP32 += (
-    "tl.exp(x) + z",
-    "tl.exp(x * 0.3)",
-    "tl.exp(x) * y + z",
-    "tl.log(x) + z",
-    "z - tl.sigmoid(x)",
-    "-(x * y) + z",
-)
-_OF_FP32 += ("x * y + x * z + y * z", "z * x + x * y", "(x + y) * z + x * y", "x * y + (x + y) * z", "x * 2.0 + y * z")
 _NO_ZERO = "tl.where((y == 0) | (y + 1 == 0), y + 2, y)"  # dividing by 0, or the least integer by -1, is undefined
 _OF_INTEGERS = (f"x // {_NO_ZERO}", f"x % {_NO_ZERO}", "x << (y & 127)", "x >> (y & 127)", "(x & y) ^ (x | ~z)")
 
@@ -147,7 +133,8 @@ def libdevice() -> Iterator[Trial]:
 
 
 def inline_ptx() -> Iterator[Trial]:
-    for instruction, (result, *operands) in _PTX:
+    for instruction, letters in _PTX:
+        result, operands = letters[0], letters[1:]
         registers = ", ".join(f"${index}" for index in range(len(operands) + 1))
         source = instruction if ";" in instruction else f"{instruction} {registers};"
         constraints = "=" + ",".join([result, *operands]).translate(_CONSTRAINTS)
