@@ -60,6 +60,7 @@ def gradients(model, tokens):
 def exact_gradients(model, tokens):
     wide = copy.deepcopy(model).double()
     wide.set_experts_implementation("eager")  # the only one that takes float64
+    wide.gradient_checkpointing_enable({"use_reentrant": False})
     return [gradient.float() for gradient in gradients(wide, tokens)]
 
 

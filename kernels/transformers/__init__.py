@@ -105,8 +105,9 @@ def _patch_loss(name: str, owner: PreTrainedModel, report: Patched) -> None:
 def patch(model: nn.Module) -> Patched:
     """Puts our SwiGLU, fp32 router, experts and cross-entropy into a Llama, Qwen2, Qwen3, Mixtral or Qwen MoE model.
 
-    It changes this model alone, and none of its parameters. `model` may be wrapped, as by DDP or PEFT. Print the
-    result to see what was replaced, and what was left and why.
+    It changes no class and no parameter. The experts are a setting of the model's config, and so change for any other
+    model that holds the same config object. `model` may be wrapped, as by DDP or PEFT. Print the result to see what
+    was replaced, and what was left and why.
     """
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     owners = {name: module for name, module in modules if isinstance(module, PreTrainedModel)}

@@ -86,7 +86,8 @@ def _changes(node: ast.AST, parent: ast.AST, lookup: Callable[[str], Any]) -> It
             yield "drop a mask", f"{called}({', '.join([*arguments[:-1], *kept])})"
         if called == "tl.store":
             rounded = f"toward_zero({arguments[1]}, {arguments[0]})"
-            yield "swap a rounding mode", f"tl.store({', '.join([arguments[0], rounded, *arguments[2:]])})"
+            others = [*arguments[2:], *map(ast.unparse, node.keywords)]
+            yield "swap a rounding mode", f"tl.store({', '.join([arguments[0], rounded, *others])})"
         if called in ("tl.sum", "tl.dot") or (called == "tl.fma" and re.search("total|chain|spread", arguments[2])):
             yield "narrow an accumulator", f"in_bf16({text})"
         if called == "tl.dot" and "'ieee'" in arguments:
