@@ -8,14 +8,16 @@ from fkverify.records import text
 from fkverify.records.results import Finding
 
 # From the worst. Memory comes first, since a stray access may be the cause of all else.
-_ORDER = ("out-of-bounds", "crash", "unwritten", "shape", "dtype", "logic", "nonfinite", "choice", "budget")
+_ORDER = ("out-of-bounds", "crash", "unwritten", "stream", "shape", "dtype", "logic", "choice", "budget")
 _WRONG_VALUES = ("logic", "nonfinite", "choice", "budget", "rms", "bias")
 _EXPLAINS_VALUES = ("out-of-bounds", "unwritten", "logic")
 _MOST_TOLD = 3  # of the further cases in which it shows
 
 
-def _rank(finding: Finding) -> tuple[int, int]:
-    return _ORDER.index(finding.kind) if finding.kind in _ORDER else len(_ORDER), len(finding.needs)
+def _rank(finding: Finding) -> tuple[int, int, bool]:
+    """Of a wrong NaN and a wrong formula, the one on more ordinary values leads. On the same, the NaN says more."""
+    kind = "logic" if finding.kind == "nonfinite" else finding.kind
+    return _ORDER.index(kind) if kind in _ORDER else len(_ORDER), len(finding.needs), finding.kind == "logic"
 
 
 def _conditions(finding: Finding) -> set[str]:
@@ -34,7 +36,7 @@ def _explains(cause: Finding, other: Finding) -> bool:
         return False
     # An ordinary error does not make a NaN, so that is a fault of its own unless the same case shows both.
     if other.kind == "nonfinite" or cause.kind == "nonfinite":
-        return set(cause.needs) <= set(other.needs) and (cause.kind != "logic" or cause.needs == other.needs)
+        return set(cause.needs) <= set(other.needs) and cause.kind != "logic"
     return True
 
 

@@ -193,9 +193,12 @@ class Judge:
                 message += ", though no gradient was wanted"
             problems = outcome.unpromised if allowed is None else outcome.problems
             problems.append(Problem("input-modified", name, message, message))
+        output = self.op.meaning.output_names[0]
         for what in (first.spilled or second.spilled)[:1]:
-            output = self.op.meaning.output_names[0]
             outcome.problems.append(Problem("out-of-bounds", output, f"it wrote outside {what}"))
+        if first.unjoined:
+            message = "it returns while another stream has its work, and the caller's stream does not wait for that one"
+            outcome.problems.append(Problem("stream", output, message))
 
     @staticmethod
     def _unwritten(name: str, got: Tensor, again: Any) -> Problem | None:

@@ -28,6 +28,8 @@ from fkverify.references.model import Exact, U
 # draws, and the share of the elements that must be far over their limit for further draws to be pointless.
 _ROUNDS = ((1, math.inf), (4, 0.25), (12, 0.01), (32, 0.0))
 _FAR_OVER = 2
+# A draw of a recurrence takes a second. Its errors are sums of many roundings, so that a few draws tell their size.
+_LONG, _DRAWS_WHEN_LONG = 1000, 4
 _ONE_DIGIT = 12  # the built-in budget allows one element so many times the usual error
 _FEW = 16  # so many elements may follow from one tie that no draw has broken yet
 # A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
@@ -141,6 +143,8 @@ class Measuring:
     ) -> dict[str, Exact]:
         spreads, found, drawn = {name: Spread(self.exact[name]) for name in results}, {}, 0
         for draws, pointless in rounds:
+            if draws > _DRAWS_WHEN_LONG and self._wide.steps > _LONG:
+                break
             for number in range(drawn, draws):
                 drawn_results = draw(number)
                 for name, spread in spreads.items():

@@ -9,9 +9,9 @@ _EXPLAINED = 0.99  # the share of the error's square that a pattern must account
 _TILES = (256, 128, 64, 32, 16)
 
 
-def _factor(got: Tensor, exact: Tensor) -> str | None:
+def _factor(got: Tensor, exact: Tensor, wrong: Tensor) -> str | None:
     error = got - exact
-    if exact.numel() < 2 or not bool(exact.any()):
+    if not bool(exact.any()) or 2 * int(wrong.sum()) < int((exact != 0).sum()):
         return None
     slope = (error * exact).sum() / exact.square().sum()
     if (error - slope * exact).square().sum() > (1 - _EXPLAINED) * error.square().sum():
@@ -34,7 +34,7 @@ def _along(axis: int, wrong: Tensor) -> str | None:
 
 def describe(got: Tensor, exact: Tensor, wrong: Tensor) -> str:
     """`wrong` marks the elements that are further off than a right kernel's usually are."""
-    if factor := _factor(got, exact):
+    if factor := _factor(got, exact, wrong):
         return factor
     if bool(wrong.any()) and not bool(exact[wrong].any()):
         return "only masked elements are wrong, where the reference is 0"

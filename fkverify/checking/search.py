@@ -78,8 +78,8 @@ class Search:
             return True
         if failure.mentions_a_gpu:
             raise CannotVerify(
-                f"{self.judge.target.name} insists on a GPU, and emulation uses CPU tensors; allocate on an input's "
-                f"device, not on 'cuda': {failure.reason}"
+                f"{self.judge.target.name} insists on a GPU: emulation runs Triton and PyTorch, and neither CUDA nor "
+                f"CuTe DSL: {failure.reason}"
             )
         if failure.cause is Cause.UNSUPPORTED:
             advice = "; for the forward pass alone, declare the op with differentiable=[]" if outcome.rows else ""

@@ -44,12 +44,11 @@ def values_axis(tensor: str) -> str:
 
 
 class _Counting(Wide):
-    largest = steps = 0
+    largest = 0
 
     def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         if not op.is_view:
-            self.steps += 1
             self.largest = max([self.largest, *(one.numel() for one in tree_leaves(result) if isinstance(one, Tensor))])
         return result
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from fkverify.declaring.op import Op
 from fkverify.emulation import launcher
 from fkverify.errors import CannotVerify
-from fkverify.hooks import activity
+from fkverify.hooks import activity, streams
 from fkverify.records.cases import Case, Recipe
 from fkverify.running.arena import Arena, bits, guarded_allocations
 from fkverify.running.devices import Device
@@ -32,6 +32,7 @@ class Execution:
     raised_after_a_launch: bool = False  # of the same stage
     modified: dict[str, str] = field(default_factory=dict)  # input: the stage that wrote to it
     spilled: list[str] = field(default_factory=list)  # tensors around which something was written
+    unjoined: bool = False  # whether it returned with work on a stream that its caller does not wait for
 
 
 class _Inputs:
@@ -76,10 +77,13 @@ class _Call:
         self.outputs: dict[str, Any] = {}
         self.gradients: dict[str, Any] = {}
         self.without_backward: list[str] = []
+        self.unjoined = False
 
     def forward(self) -> None:
         args, options = self._target.bind(self._op, self._case, self._tensors)
-        returned, names = self._target.function(*args, **options), self._op.meaning.output_names
+        with streams.watched() as seen:
+            returned, names = self._target.function(*args, **options), self._op.meaning.output_names
+        self.unjoined = seen.unjoined
         self._device.synchronize()
         several = len(names) > 1 and isinstance(returned, tuple | list) and len(returned) == len(names)
         self.outputs = dict(zip(names, returned if several else [returned], strict=False))
@@ -148,7 +152,7 @@ def _execute(
             with launcher.unswallowed():
                 for each in calls:
                     each.forward()
-            run.results = _snapshot(call.outputs)
+            run.results, run.unjoined = _snapshot(call.outputs), call.unjoined
             run.modified = dict.fromkeys(call.inputs.modified(), "forward")
             run.stage, launches = "backward" if case.requires_grad else "forward", activity.launches()
             for each in calls:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fkverify.numerics import metrics
 from fkverify.numerics.yardstick.limits import as_rows
-from fkverify.references.model import U
 
 _UNIFORM_RMS = 12**-0.5  # of one rounding, in ULP
 _FLUSHED = torch.finfo(torch.float32).tiny
@@ -54,7 +53,9 @@ class Spread:
 
         drawn = _pooled(where_known(self._squares / max(self.draws, 1)))
         stored = _pooled(where_known((_UNIFORM_RMS * metrics.ulp(self.exact, dtype)).square()))
-        # What fp32 would lose beside the typical element is no error, even where the exact result is 0.
-        unseen = U * where_known(self.exact.abs()).nanmedian().nan_to_num(0.0)
-        usual = torch.maximum(drawn, stored).nan_to_num_(0.0).clamp_min_(unseen + _FLUSHED)
+        # What the reference gets exactly, such as a first step's 0, is a difference in another form of the same sum.
+        # So no element is held to less than the typical one.
+        usual = torch.maximum(drawn, stored)
+        typical = usual.masked_fill(self.exact == 0, math.nan).nanmedian().nan_to_num(0.0)
+        usual = usual.nan_to_num_(0.0).clamp_min_(typical + _FLUSHED)
         return usual.masked_fill_(~self._squares.isfinite(), math.inf)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -25,6 +26,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
 
 
+@functools.cache
 def name_of(op: Any) -> str:
     """In aten, without the underscore that ends an in-place op."""
     return str(op.overloadpacket.__name__).removesuffix("_")
@@ -55,6 +57,7 @@ class Wide(TorchDispatchMode):
         super().__init__()
         self.device, self.nominal = device, nominal
         self.casts: set[torch.dtype] = set()  # what the reference has cast to, other than float64
+        self.steps = 0
 
     def take(self, tensor: Tensor) -> Tensor:
         """An input's copy, for the reference to run on."""
@@ -75,9 +78,12 @@ class Wide(TorchDispatchMode):
         if name_of(op) == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
                 return _scaled_product(*args[:5])
+        self.steps += not op.is_view
         return self.step(op, args, kwargs)
 
     def _argument(self, value: Any) -> Any:
+        if isinstance(value, int | float):  # most are
+            return value
         if isinstance(value, Tensor):
             return widened(value if value.device == self.device else value.to(self.device))
         if isinstance(value, list | tuple):

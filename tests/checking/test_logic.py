@@ -1,0 +1,94 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import fkverify
+from fkverify import Contract
+
+
+@triton.jit
+def _softmax(x_ptr, out_ptr, cols, LOG2E: tl.constexpr, PADDING: tl.constexpr, NARROW: tl.constexpr):
+    at = tl.arange(0, 128)
+    x = tl.load(x_ptr + tl.program_id(0) * cols + at, at < cols, PADDING).to(tl.float32)
+    p = tl.exp2((x - tl.max(x, 0)) * LOG2E)
+    if NARROW:
+        p = p.to(tl.float8e5).to(tl.float32)
+    tl.store(out_ptr + tl.program_id(0) * cols + at, p / tl.sum(p, 0), at < cols)
+
+
+def softmax(log2e=1.4426950408889634, padding=-float("inf"), narrow=False):
+    def kernel(x):
+        out = torch.empty_like(x := x.contiguous())
+        _softmax[(len(x),)](x, out, x.shape[1], log2e, padding, narrow)
+        return out
+
+    return kernel
+
+
+def findings(kernel, reference=lambda x: x.softmax(-1), gradient=False, **options):
+    torch.manual_seed(0)
+    x = torch.randn(70, 100).bfloat16().requires_grad_(gradient)
+    contract = Contract(keep=["x"], strided=False, empty=False, approximates=options.pop("approximates", 0))
+    return fkverify.compare(kernel, reference, (x,), profile="quick", contract=contract, **options).findings
+
+
+@pytest.mark.parametrize("budget", ["measured", "strict", "relaxed"])
+def test_a_constant_that_bf16_hides_is_found_under_every_budget(budget):
+    assert not findings(softmax(), budget=budget)
+    assert [found.kind for found in findings(softmax(log2e=1.4426), budget=budget)] == ["logic"]
+
+
+def test_a_lossy_rounding_is_no_fault_of_logic():
+    (found,) = findings(softmax(narrow=True))
+    assert found.kind == "budget" and "tl.float8e5" in found.lines[0].text
+
+
+def test_a_deliberate_approximation_is_admitted_as_far_as_it_is_declared():
+    assert not findings(softmax(log2e=1.4426), approximates=2e-4)
+    assert findings(softmax(log2e=1.44), approximates=2e-4)
+
+
+def spoiled(where, by=1e-4):
+    def kernel(x):
+        bump = torch.zeros(x.shape, device=x.device)
+        bump[where] = by
+        return (x.float().triu() + bump).to(x.dtype)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (lambda x: (x.float().triu() * 1.0001).to(x.dtype), "a constant factor, 1.0001"),
+        (spoiled((slice(None), slice(96, None))), "only the last tile is wrong, indices 96 to 99 of 100"),
+        (spoiled((slice(10, None), slice(5))), "only masked elements"),
+        (spoiled((slice(0, 70, 9),)), "only 8 of 70 rows"),
+    ],
+)
+def test_the_finding_names_the_pattern(kernel, words):
+    (found,) = findings(kernel, torch.triu)
+    assert found.kind == "logic" and words in found.message
+
+
+def test_one_wrong_gradient():
+    def kernel(x):
+        return x.exp() + 1e-4 * (x - x.detach())
+
+    (found,) = findings(kernel, torch.exp, gradient=True)
+    assert (found.kind, found.output, found.also) == ("logic", "d_x", [])
+
+
+def test_it_stays_sharp_through_a_long_recurrence():
+    def decayed(factor):
+        def function(x):
+            state = x[0].float()
+            for value in x.reshape(-1, 20).repeat(1, 5):
+                state = state * factor + value
+            return state.to(x.dtype)
+
+        return function
+
+    assert not findings(decayed(0.99), decayed(0.99))
+    assert [found.kind for found in findings(decayed(0.99 * (1 + 3e-6)), decayed(0.99))] == ["logic"]

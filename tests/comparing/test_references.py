@@ -1,0 +1,103 @@
+"""Whatever PyTorch runs in float64 is a reference: its own narrow form passes, and a spoiled one fails."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fkverify import CannotVerify
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def recurrence(x, decay):
+    states = [x[0]]
+    for row, factor in zip(x[1:], decay[1:], strict=True):
+        states.append(states[-1] * factor + row)
+    return torch.stack(states)
+
+
+def solve(a, b):
+    return torch.linalg.solve_triangular(a.tril(-1) / 8, b, upper=False, unitriangular=True)
+
+
+REFERENCES = {
+    "attention": (
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
+        lambda: (randn(2, 12, 16), randn(1, 12, 16), randn(1, 12, 16)),
+    ),
+    "convolution": (F.conv2d, lambda: (randn(1, 3, 8, 8), randn(4, 3, 3, 3))),
+    "pooling": (lambda x: F.max_pool2d(x, 2) + F.avg_pool2d(x, 2), lambda: (randn(2, 8, 8),)),
+    "cumprod": (lambda x: x.cumprod(-1), lambda: (torch.rand(4, 12).requires_grad_(),)),
+    "logcumsumexp": (lambda x: x.logcumsumexp(-1), lambda: (randn(4, 12),)),
+    "triangular solve": (solve, lambda: (randn(6, 6), randn(6, 8))),
+    "complex": (lambda z, w: torch.fft.fft(z * w), lambda: (randn(4, 16, dtype=torch.complex64), torch.randn(16))),
+    "recurrence": (recurrence, lambda: (randn(8, 16), torch.rand(8, 16))),
+    "top k": (lambda x: x.topk(3).values.softmax(-1), lambda: (randn(8, 16),)),
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_pytorch_passes_and_one_percent_fails(quick, name):
+    reference, example = REFERENCES[name]
+    quick(reference, reference, example()).assert_ok()
+    spoiled = quick(lambda *args: reference(*args) * 1.01, reference, tuple(x.detach() for x in example()))
+    assert [found.kind for found in spoiled.findings] == ["logic"] and "constant factor, 1.01" in str(spoiled)
+
+
+def test_a_reference_is_tried_only_in_the_dtypes_asked_for(quick):
+    def masked(x, hidden):
+        return x.masked_fill(hidden, -1e30).softmax(-1)
+
+    run = quick(masked, masked, (torch.randn(4, 16).bfloat16(), torch.arange(16) > 9))
+    assert run.ok and {row.dtype for row in run.rows} == {"bf16"}
+
+
+def test_a_wider_result_is_measured_with_a_note_and_a_narrower_one_is_a_finding(quick):
+    wider = quick(lambda x: x.float().exp(), torch.exp, (torch.randn(64).bfloat16(),))
+    assert wider.ok and any("wider than the reference's" in gap.reason for gap in wider.not_covered)
+    narrower = quick(lambda x: x.exp().bfloat16(), torch.exp, (torch.randn(64),))
+    assert [found.kind for found in narrower.findings] == ["dtype"]
+
+
+def test_a_size_that_the_reference_rejects_is_left_out(quick):
+    def halves(x):
+        return x.unflatten(-1, (2, x.shape[-1] // 2)).prod(-2)
+
+    run = quick(halves, halves, lambda n: torch.randn(8, n), sizes={"n": [7, 64, 66]})
+    assert run.ok and any(gap.what == "sizes that the reference rejects" for gap in run.not_covered)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, learns=True):
+        super().__init__()
+        self.weight, self.learns = torch.nn.Parameter(torch.randn(16)), learns
+        self.register_buffer("shift", torch.randn(16))
+
+    def forward(self, x):
+        return x * (self.weight if self.learns else self.weight.detach() + 0 * self.weight) + self.shift
+
+
+def test_a_modules_parameters_are_shared_and_checked(quick):
+    run = quick(Scaled(), Scaled(), (randn(4, 16),))
+    assert run.ok and {row.output for row in run.rows} == {"out", "d_x", "d_self.weight"}
+    assert [found.output for found in quick(Scaled(learns=False), Scaled(), (randn(4, 16),)).findings] == [
+        "d_self.weight"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "words"),
+    [
+        (lambda x: F.dropout(x), torch.ones(8), "draws random numbers"),
+        (lambda x: None, torch.ones(8), "returns no tensor"),
+        (lambda x: x @ x[:3], torch.ones(8), "the reference raised"),
+        (torch.exp, (1.0,), "has no tensor"),
+        (torch.exp, None, "needs an example"),
+        (Scaled, torch.ones(16), "give an instance"),
+    ],
+)
+def test_bad_usage_names_its_cause(quick, reference, example, words):
+    with pytest.raises(CannotVerify, match=words):
+        quick(torch.exp, reference, example)

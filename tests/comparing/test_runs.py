@@ -1,0 +1,64 @@
+"""A comparison's run is an ordinary one."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fkverify
+
+SOURCE = """
+import torch
+
+def reference(x, weight):
+    return x.tanh() * weight
+
+def kernel(x, weight):
+    return (x.float().tanh() * weight * {factor}).to(x.dtype)
+
+def inputs(n=40):
+    return torch.randn(3, n).bfloat16().requires_grad_(), torch.randn(n).bfloat16()
+"""
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, factor in (("right", 1), ("wrong", 1.001)):
+        (tmp_path / f"{name}.py").write_text(SOURCE.format(factor=factor))
+    return tmp_path
+
+
+def test_one_cause_is_one_finding_across_outputs_and_dtypes(quick, files):
+    (found,) = quick("wrong.py:kernel", "wrong.py:reference", "wrong.py:inputs", dtypes=["bf16", "fp32"]).findings
+    assert (found.kind, found.output, found.also) == ("logic", "out", ["d_x"]) and "also in fp32" in found.notes
+
+
+def test_the_command_its_replay_its_report_and_the_gate(command, files):
+    flags = "--inputs", "right.py:inputs", "--size", "n=1..70", "--profile", "quick"
+    code, out, _ = command("compare", "wrong.py:kernel", "right.py:reference", *flags, "--json", "wrong.json")
+    assert code == 1 and "constant factor, 1.001" in out and "fkverify replay wrong.json" in out
+    assert fkverify.replay("wrong.json").exit_code == 1
+    assert fkverify.replay("wrong.json", target="right.py:kernel").ok
+    assert command("report", "wrong.json", "--html", "report.html")[0] == 1
+    assert "constant factor" in (files / "report.html").read_text()
+    assert command("gate", "wrong.json")[0] == 1
+
+
+def test_an_example_given_in_python_is_stored_for_a_replay(quick, files):
+    example = torch.randn(3, 40).bfloat16(), torch.randn(40).bfloat16()
+    quick("wrong.py:kernel", "right.py:reference", example, json="run.json")
+    assert [found.kind for found in fkverify.replay("run.json").findings] == ["logic"]
+
+
+@pytest.mark.parametrize(("name", "save"), [("x.pt", torch.save), ("x.safetensors", save_file)])
+def test_an_example_from_a_file(quick, files, name, save):
+    save({"weight": torch.randn(40), "x": torch.randn(3, 40)}, name)
+    assert quick("right.py:kernel", "right.py:reference", name).ok
+    save({"weights": torch.randn(40), "x": torch.randn(3, 40)}, name)
+    with pytest.raises(fkverify.CannotVerify, match="weights"):
+        quick("right.py:kernel", "right.py:reference", name)
+
+
+def test_a_bad_size_flag(command, files):
+    code, _, error = command("compare", "right.py:kernel", "right.py:reference", "--size", "n:4")
+    assert code == 2 and "n=1..3000" in error

@@ -1,0 +1,56 @@
+"""The `measured` budget. NumPy hides each kernel from the logic test, so that the budget judges alone."""
+
+import pytest
+import torch
+
+import fkverify
+from fkverify import Contract
+from fkverify.records import text
+
+
+def compared(spoil, reference=torch.tanh):
+    def kernel(x):
+        exact = reference(torch.from_numpy(x.double().cpu().numpy()))
+        return torch.from_numpy(spoil(exact).float().numpy()).to(x)
+
+    torch.manual_seed(0)
+    contract = Contract(keep=["x"], strided=False, empty=False, approximates=1.0)
+    return fkverify.compare(kernel, reference, (torch.randn(64, 256).bfloat16(),), profile="quick", contract=contract)
+
+
+def times(factor, where=...):
+    def spoil(exact):
+        exact[where] *= factor
+        return exact
+
+    return spoil
+
+
+def test_a_correctly_rounded_result_has_pytorchs_error_and_nothing_alarms():
+    run = compared(times(1))
+    assert run.ok and run.rows[0].relative.times == pytest.approx(1, abs=0.01)
+    assert "ULP" not in text.summary(run) and "% of" not in text.summary(run)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (times(1.01), "x PyTorch's error, budget 3.1x"),
+        (times(1.02, 5), "PyTorch's error in row [5]"),
+        (times(1.02, (slice(None), 200)), "PyTorch's error in column [200]"),
+        (times(2, (3, 4)), "at [3, 4]"),
+    ],
+)
+def test_an_error_cannot_hide_in_a_part(spoil, words):
+    (found,) = compared(spoil).findings
+    assert found.kind == "budget" and words in found.message
+
+
+def test_the_error_that_it_says_it_catches_is_caught():
+    caught = compared(times(1)).rows[0].worth.caught
+    assert caught <= 0.01 and compared(times(1 + caught)).findings and compared(times(1 + caught / 3)).ok
+
+
+def test_a_case_in_which_the_yardstick_has_no_digit_proves_nothing():
+    run = compared(times(1), lambda x: (x + 4096) - 4096)
+    assert run.exit_code == 2 and "proves little" in run.why_unverified()
