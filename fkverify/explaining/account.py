@@ -126,7 +126,7 @@ def _add_result(account: Account, tape: Tape, name: str, taped: Array, exact: Ar
     if (explained := sum(line.share for line in lines)) < _MOSTLY:
         account.notes.append(
             f"the lines account for {percent(explained)} of the error in {name}; the rest may be a choice or an "
-            "integer that a rounding changed, or a float argument's own rounding"
+            "integer that a rounding changed"
         )
     for origin in dict.fromkeys(found.blocked):
         account.notes.append(f"errors are not followed through {origin.operation} at {short(str(origin.places[0]))}")

@@ -121,6 +121,10 @@ def calling_places(root: FrameType | None) -> tuple[Place, ...]:
     return tuple(places)
 
 
+def of_argument(places: tuple[Place, ...], value: float, format: Format) -> Origin:
+    return Origin(places or (Place("(launch)", 0),), f"the argument {value:.9g} to {format.name}", ROUNDING, format)
+
+
 def of_torch_op(name: str, places: tuple[Place, ...], source: Format | None, format: Format, backward: str) -> Origin:
     """`source` is the format of its last float argument, and `backward` the autograd node that runs it, if any."""
     if name in ("_to_copy", "copy_") and source:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify.emulation.formats import Array
+from fkverify.emulation.formats import Array, format_of, held, is_float
 from fkverify.emulation.machine import Values
 from fkverify.emulation.operations import expand
 from fkverify.emulation.unrounded.follower import Follower
@@ -32,6 +32,7 @@ from fkverify.hooks import following
 
 MOST_ELEMENTS = 1 << 27  # of all steps together. Each takes 8 to 16 bytes.
 _FEW = 256  # floats whose bits a kernel may keep in memory, as a record of a row
+_CAST = Formula("cast", FUNCTIONS["cast"])
 _TIMES_A_SIGN = Formula("mul", FUNCTIONS["mul"])
 _origins: dict[Site, Origin] = {}  # sites live as long as their machines, which are kept
 
@@ -95,6 +96,14 @@ class Tape(Follower):
         result.real, result.imag = rounded, np.arange(start, self.size, dtype=np.int32).reshape(rounded.shape)
         self._results[id(result)] = weakref.ref(result), step
         return result
+
+    def scalar(self, value: Any, element: str) -> Array:
+        """A float argument's rounding is charged to the launch."""
+        wide = super().scalar(value, element)
+        if not is_float(element):
+            return wide
+        origin = origins.of_argument(origins.calling_places(self._root), value, format_of(element))
+        return self._add(Elementwise, origin, wide.real.astype(held(element)), np.array([value], np.float64), [], _CAST)
 
     def compute(self, site: Site, args: Values, as_on_a_gpu: Callable[[Values], Array]) -> Array:
         assert site.formula

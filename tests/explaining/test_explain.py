@@ -138,6 +138,22 @@ def test_a_cast_in_a_loop_is_an_accumulator_only_if_it_goes_round():
     ]
 
 
+@triton.jit
+def decay_kernel(x, beta):
+    rate = 1 - beta
+    tl.store(x + tl.arange(0, 64), tl.load(x + tl.arange(0, 64)) * rate)
+
+
+def test_a_float_arguments_rounding_counts_also_in_inference_mode():
+    @torch.inference_mode()
+    def launch(x):
+        decay_kernel[(1,)](x, 0.999)
+        return x[x > 0]
+
+    account = fkverify.explain(launch, (randn(N),))
+    assert (account.lines[0].text, account.lines[0].kind, account.notes) == ("rate = 1 - beta", "cancellation", [])
+
+
 def test_a_nan_is_traced_past_the_masks_infinities_to_the_overflow():
     x = randn(2, N)
     x[1, 3] = 100

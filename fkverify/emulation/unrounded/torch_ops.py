@@ -67,7 +67,7 @@ class TorchCall:
         def widen(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 wide = next(given) if is_float_tensor(leaf) else leaf
-                return wide.clone() if self.is_written(leaf) else wide
+                return wide.clone() if self.is_written(leaf) or (for_autograd and wide.is_inference()) else wide
             return torch.float64 if isinstance(leaf, torch.dtype) and float_format(leaf) else leaf
 
         args, kwargs = following.tree_unflatten([widen(leaf) for leaf in self._leaves], self._structure)
