@@ -143,6 +143,7 @@ def judge(accuracy: Accuracy, run: Callable[[int | None], Unrounded], approximat
     if unrounded.unfollowed:
         outcome.notes[NOT_COVERED] = f"with roundings off, emulation cannot follow {unrounded.unfollowed}"
         return
+    outcome.had_logic_test = True
     with torch.no_grad():
         if accuracy.op.meaning.plain:
             limit = _BESIDE_FP32_STEPS

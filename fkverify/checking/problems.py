@@ -33,6 +33,7 @@ class Outcome:
     unpromised: list[Problem] = field(default_factory=list)  # breaches of what the contract leaves unsaid
     notes: dict[str, str] = field(default_factory=dict)  # what was not covered, and why
     configurations: dict[str, str] = field(default_factory=dict)  # of the autotuned kernels, as they ran
+    had_logic_test: bool = False
 
     def plain(self) -> Outcome:
         """Without the exception, which keeps its frames' tensors alive and cannot be sent to another process."""

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -33,7 +35,7 @@ def ragged(batch, longest):
 
 def sums(x, cu_seqlens, most=None):
     ends = cu_seqlens.tolist()
-    return torch.stack([x[start:end][:most].sum(0) for start, end in zip(ends, ends[1:], strict=False)])
+    return torch.stack([x[start:end][:most].sum(0) for start, end in itertools.pairwise(ends)])
 
 
 def test_sizes_are_drawn_and_shrunk(quick):

@@ -39,7 +39,7 @@ def test_the_command_its_replay_its_report_and_the_gate(command, files):
     assert code == 1 and "constant factor, 1.001" in out and "fkverify replay wrong.json" in out
     assert fkverify.replay("wrong.json").exit_code == 1
     assert fkverify.replay("wrong.json", target="right.py:kernel").ok
-    assert command("report", "wrong.json", "--html", "report.html")[0] == 1
+    assert command("report", "wrong.json", "-o", "report.html")[0] == 0
     assert "constant factor" in (files / "report.html").read_text()
     assert command("gate", "wrong.json")[0] == 1
 

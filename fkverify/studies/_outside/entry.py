@@ -46,6 +46,10 @@ class Entry:
     fault: str = field(default="", kw_only=True)
     false_alarm: str = field(default="", kw_only=True)
 
+    @property
+    def library(self) -> str:
+        return self.name.partition(" ")[0]
+
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0, mean: float = 0.0) -> Tensor:
     return (torch.randn(shape) * scale + mean).to(dtype)

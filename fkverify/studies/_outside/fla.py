@@ -92,6 +92,7 @@ ENTRIES = [
         lambda: (trained(2, 60, 50), _gate(2, 60, 50)),
         tolerance=_TOLERANCE,
         planted=(Planted("the first step's gradient is skipped", "if i > 0:", "if i > 1:"),),
+        false_alarm="the reference never reads the first gate, so it is made NaN; the kernel multiplies it by 0",
     ),
     Entry(
         "fla attention",

@@ -93,6 +93,7 @@ ENTRIES = [
         _function("group_norm"),
         lambda x, weight, bias, channels, groups, eps: F.group_norm(x, groups, weight, bias, eps),
         lambda: (trained(2, 8, 100, dtype=_FP32), trained(8, dtype=_FP32), trained(8, dtype=_FP32), 8, 4, 1e-5),
+        fault="its variance is E[x**2] - E[x]**2, which cancels at a large mean",
     ),
     Entry(
         "liger swiglu",
@@ -142,6 +143,7 @@ ENTRIES = [
         _function("fused_linear_cross_entropy"),
         lambda x, weight, labels: F.cross_entropy((x @ weight.T).float(), labels),
         lambda: (trained(24, 64), trained(200, 64, scale=0.1), _labels(24, 200)),
+        fault="the weight gets no gradient when the input is frozen",
     ),
     Entry(
         "liger softmax",

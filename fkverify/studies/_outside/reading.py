@@ -1,4 +1,4 @@
-"""Imports a kernel from a library's source without the rest of that library, and with a bug planted if one is asked for.
+"""Imports a kernel from a library's source without the rest of that library, and may plant a bug in it.
 
 A serving engine needs dozens of packages and a tutorial ends in a benchmark. So a module in the study's folder runs
 only the statements that lead to the names taken from it. An installed one is imported as usual.

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from fkverify.checking import verify
 from fkverify.comparing.arguments import returned_tensors
-from fkverify.errors import CannotVerify, one_line
+from fkverify.errors import CannotVerify, unknown
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
-from fkverify.records.runs import Run
 from fkverify.running import devices
-from fkverify.studies._outside import reading
+from fkverify.studies._outside import ENTRIES, reading
 from fkverify.studies._outside.entry import Entry, Planted, Tolerance
 
 Result = TypeVar("Result")
@@ -30,10 +29,14 @@ _DEFAULT = Tolerance(1e-5, 1.3e-6)
 _jobs: Sequence[Callable[[], Any]] = ()  # a fork finds them here, so they need not be picklable
 
 
-def folder_of(given: str | None) -> Path:
-    if not given or not (Path(given) / "tutorials").is_dir():
-        raise CannotVerify(f"this study needs the folder that docs/evidence.md describes, not {given or 'none'}")
-    return Path(given).resolve()
+def chosen(subject: str | None) -> tuple[Path, list[Entry]]:
+    """`subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names."""
+    folder, _, words = (subject or "").partition("::")
+    if not folder or not (Path(folder) / "tutorials").is_dir():
+        raise CannotVerify(f"this study needs the folder that docs/evidence.md describes, not {folder or 'none'}")
+    if not (entries := [entry for name, entry in ENTRIES.items() if any(word in name for word in words.split(","))]):
+        raise CannotVerify(unknown("kernel", words, ENTRIES))
+    return Path(folder).resolve(), entries
 
 
 def _job(number: int) -> Any:
@@ -85,24 +88,17 @@ def passes_allclose(kernel: Callable[..., Any], entry: Entry) -> bool:
 
 class Verdict(NamedTuple):
     exit_code: int
-    remark: str  # the worst finding, or why it is not verified
-    kinds: frozenset[str]
-    seconds: float  # of CPU
-    has_logic: bool  # whether the logic test could follow it
+    remark: str  # the findings, or why it is not verified
+    findings: frozenset[str] = frozenset()
+    seconds: float = 0.0  # of CPU
+
+    def adds_to(self, other: Verdict) -> bool:
+        return bool(self.findings - other.findings)
 
 
-def compared(kernel: Callable[..., Any], entry: Entry, seed: int = 0, **options: Any) -> tuple[Verdict, Run]:
+def compared(kernel: Callable[..., Any], entry: Entry) -> Verdict:
     start = time.process_time()
-    try:
-        run = verify.compare(kernel, entry.reference, example_of(entry, seed), entry.kwargs, seed=seed, **options)
-    except CannotVerify as error:
-        return Verdict(2, one_line(error), frozenset(), time.process_time() - start, False), Run()
-    worst = [f"{found.kind} in {found.output}, {', '.join(found.needs) or 'the example'}" for found in run.findings]
-    verdict = Verdict(
-        exit_code=run.exit_code,
-        remark=worst[0] if worst else run.why_unverified() or "",
-        kinds=frozenset(found.kind for found in run.findings),
-        seconds=time.process_time() - start,
-        has_logic=all(gap.what != "the logic test" for gap in run.not_covered),
-    )
-    return verdict, run
+    run = verify.compare(kernel, entry.reference, example_of(entry), entry.kwargs, profile="quick")
+    found = [f"{each.kind} in {each.output}, {', '.join(each.needs) or 'the example'}" for each in run.findings]
+    remark = "; ".join(found) or run.why_unverified() or ""
+    return Verdict(run.exit_code, remark, frozenset(found), time.process_time() - start)

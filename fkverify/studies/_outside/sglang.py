@@ -29,16 +29,6 @@ def _merged(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tensor,
     return (a * weights[0] + b * weights[1]).to(a.dtype), torch.logaddexp(a_lse, b_lse)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * torch.complex(cos, sin)[:, None]
-    return torch.view_as_real(pairs).flatten(-2).to(x.dtype)
-
-
-def _rotary_example() -> tuple[Tensor, ...]:
-    angles = torch.arange(21)[:, None] * 10000 ** -(torch.arange(24) / 24)
-    return normal(21, 3, 48), angles.cos(), angles.sin()
-
-
 def _gates(log_rate: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return (-log_rate.exp() * F.softplus(a.float() + bias))[None], b.sigmoid().float()[None]
 
@@ -74,17 +64,10 @@ ENTRIES = [
     ),
     Entry(
         "sglang rms norm",
-        f"{_OPS}.diffusion.norm.rmsnorm_onepass_triton:triton_one_pass_rms_norm",
+        f"{_OPS}.diffusion.norm.rmsnorm_onepass_triton:_triton_one_pass_rms_norm_cuda",
         formulas.rms_norm,
         lambda: (normal(33, 120, dtype=torch.float16), normal(120, dtype=torch.float16, mean=1)),
         planted=(Planted("squares are in fp16", "other=0.0).to(tl.float32)", "other=0.0)"),),
-    ),
-    Entry(
-        "sglang rotary",
-        f"{_OPS}.diffusion.rope.rotary_triton:apply_rotary_embedding",
-        _rotated,
-        _rotary_example,
-        planted=(Planted("stores past the last head", "head_offsets < num_heads", "head_offsets <= num_heads"),),
     ),
     Entry(
         "sglang delta-net gates",

@@ -22,6 +22,7 @@ ENTRIES = [
         f"{_BLOCKWISE}:fp8_blockwise_act_quant",
         formulas.block_quantised,
         lambda: (normal(9, 384),),
+        fault="an all-zero block is 0 / 0",
     ),
     Entry(
         "torchao fp8 dequantiser",
