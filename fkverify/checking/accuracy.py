@@ -111,7 +111,8 @@ class Accuracy:
 
     def _pieces(self, arithmetic: str, limits: Mapping[str, Limit]) -> Iterable[Piece | Wrong]:
         if arithmetic == MEASURED:
-            return (Piece(name, (), exact) for name, exact in self.measuring.of_rounding(limits).items())
+            exacts = self.measuring.of_rounding(limits, self.case.sample)
+            return (Piece(name, (), exact) for name, exact in exacts.items())
         return self.op.meaning.reference(self.call(arithmetic, limits))
 
     def tallies(self) -> tuple[list[Tally], list[Problem]]:

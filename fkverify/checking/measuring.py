@@ -163,8 +163,11 @@ class Measuring:
                 break
         return found
 
-    def of_rounding(self, limits: Mapping[str, Limit]) -> dict[str, Exact]:
-        """For the `measured` budget, of the results that `limits` names."""
+    def of_rounding(self, limits: Mapping[str, Limit], is_sample: bool) -> dict[str, Exact]:
+        """For the `measured` budget, of the results that `limits` names.
+
+        A sample says what a pass is worth, so it gets the further draws that a spoiled result would.
+        """
 
         def draw(number: int) -> dict[str, Tensor]:
             if number == 0:
@@ -172,7 +175,7 @@ class Measuring:
             return self._run(Shaken(self._device, self._dtype, self._dtype, number, as_hardware=True))
 
         results = {name: self._call.results[name] for name in limits}
-        return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS)
+        return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS[is_sample:])
 
     def of_constants(self, unrounded: Mapping[str, Tensor], limit: Limit, approximates: float) -> dict[str, Exact]:
         """For results with their roundings off: what fp32 steps would lose bounds what fp32 constants do."""

@@ -28,7 +28,7 @@ _VERBS = {"sub": "subtract", "mul": "multiply", "div": "divide", "rcp": "recipro
 _VERBS |= dict.fromkeys(("fma", "fms", "fnma"), "multiply-add")
 _VERBS |= dict.fromkeys(("from signed", "from unsigned"), "cast")
 _CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
-_OURS = tuple(f"fkverify.{package}." for package in ("emulation", "hooks", "explaining", "running", "comparing"))
+_OURS = tuple(f"fkverify.{name}." for name in ("emulation", "hooks", "explaining", "running", "comparing", "checking"))
 _NOT_THE_TARGETS = ("torch.", "triton.", "contextlib.", *_OURS)
 
 

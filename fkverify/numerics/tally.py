@@ -23,6 +23,9 @@ from fkverify.references.model import Exact, Piece
 _GROSS, _GROSS_SHARE = 2.0**-4, 8
 _PLOTTED = 1 << 16  # elements of a chunk that go into the plot of error against input
 _SPOILED = 1 << 9  # elements of a chunk that are spoiled. More could only show a smaller error caught.
+# Under `measured`, a result that fails is held against more draws, and what is said to be caught must fail then too.
+# Of a sample's four draws the first may have been exact. Another case has had only that one, and shows no small error.
+_WITH_MORE_DRAWS, _CAUGHT_BY_ONE_DRAW = (4 / 3) ** 0.5, 0.01
 
 
 def _bin(values: Tensor, bins: Bins) -> Tensor:
@@ -122,6 +125,7 @@ class Tally:
     @cached_property
     def _kept_tolerance(self) -> Tolerance:
         exact, scale = torch.cat([torch.empty(2, 0, dtype=torch.float64), *self._kept], 1)
+        scale = scale * _WITH_MORE_DRAWS if self._has_yardstick else scale
         return Tolerance(Exact(exact, scale), self._got.dtype, self._row.budget)
 
     @cached_property
@@ -139,11 +143,12 @@ class Tally:
         counts, curve = enumerate(self._counts.tolist(), -ERRORS.last), enumerate(self._curve.tolist(), -INPUTS.last)
         kept, is_whole = self._kept_tolerance, self._has_yardstick and self._is_kept_whole
         limits = MeasuredLimits(kept, self._row.budget) if is_whole else self.sample_limits
+        least = _CAUGHT_BY_ONE_DRAW if self._has_yardstick and not is_whole else 0.0
         return replace(
             self._row,
             cases=1,
             budget_used=max(self._row.budget_used, self.excess.share if self.excess else 0.0),
-            worth=Worth(spoiling.smallest_caught(kept, limits), *self._constants),
+            worth=Worth(max(spoiling.smallest_caught(kept, limits), least), *self._constants),
             histogram={str(index): count for index, count in counts if count},
             max_ulp_by_input={str(index): float(f"{value:.4g}") for index, value in curve if value >= 0},
         )

@@ -30,6 +30,9 @@ class Run(Results):
         """So that `assert fkverify.check(...)` means what it says."""
         return self.ok
 
+    def __str__(self) -> str:
+        return text.summary(self)
+
     def assert_ok(self) -> None:
         """Raises AssertionError on a finding, and if the run verified nothing."""
         __tracebackhide__ = True

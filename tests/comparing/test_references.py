@@ -43,7 +43,11 @@ def test_pytorch_passes_and_one_percent_fails(quick, name):
     reference, example = REFERENCES[name]
     quick(reference, reference, example()).assert_ok()
     spoiled = quick(lambda *args: reference(*args) * 1.01, reference, tuple(x.detach() for x in example()))
-    assert [found.kind for found in spoiled.findings] == ["logic"] and "constant factor, 1.01" in str(spoiled)
+    (found,) = spoiled.findings
+    if name == "complex":  # which cannot be followed with roundings off
+        assert found.kind == "budget"
+    else:
+        assert found.kind == "logic" and "constant factor, 1.01" in str(spoiled)
 
 
 def test_a_reference_is_tried_only_in_the_dtypes_asked_for(quick):

@@ -8,14 +8,14 @@ from fkverify import Contract
 from fkverify.records import text
 
 
-def compared(spoil, reference=torch.tanh):
+def compared(spoil, reference=torch.tanh, dtype=torch.bfloat16):
     def kernel(x):
         exact = reference(torch.from_numpy(x.double().cpu().numpy()))
         return torch.from_numpy(spoil(exact).float().numpy()).to(x)
 
     torch.manual_seed(0)
     contract = Contract(keep=["x"], strided=False, empty=False, approximates=1.0)
-    return fkverify.compare(kernel, reference, (torch.randn(64, 256).bfloat16(),), profile="quick", contract=contract)
+    return fkverify.compare(kernel, reference, (torch.randn(64, 256).to(dtype),), profile="quick", contract=contract)
 
 
 def times(factor, where=...):
@@ -46,9 +46,11 @@ def test_an_error_cannot_hide_in_a_part(spoil, words):
     assert found.kind == "budget" and words in found.message
 
 
-def test_the_error_that_it_says_it_catches_is_caught():
-    caught = compared(times(1)).rows[0].worth.caught
-    assert caught <= 0.01 and compared(times(1 + caught)).findings and compared(times(1 + caught / 3)).ok
+@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 0.01), (torch.float32, 2e-6)])
+def test_the_error_that_it_says_it_catches_is_caught(dtype, most):
+    caught = compared(times(1), dtype=dtype).rows[0].worth.caught
+    assert caught <= most and compared(times(1 + caught), dtype=dtype).findings
+    assert compared(times(1 + caught / 3), dtype=dtype).ok
 
 
 def test_a_case_in_which_the_yardstick_has_no_digit_proves_nothing():

@@ -21,9 +21,9 @@ _ADVICE = "use the budget `measured`, which needs none, or write it with simpler
 
 def _in_float64(value: Any) -> Any:
     """The reference's own casts, such as `.float()` and `.to(x.dtype)`, must not round. One to fp8 is its meaning."""
-    if isinstance(value, torch.dtype) and value.is_floating_point and not is_quantised(value):
+    if isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize > 1:
         return torch.float64
-    return value.double() if is_float(value) and not is_quantised(value.dtype) else value
+    return value.double() if is_float(value) and value.element_size() > 1 else value
 
 
 def wide(tensors: Any) -> Any:

@@ -26,6 +26,7 @@ _FP32 = torch.finfo(torch.float32)
 _FUSED = re.compile(r"norm|softmax|logsumexp|loss|entropy|^var|^std|^add(b?mm|mv)$|^baddbmm$|^glu|^mv$|^dot$")
 # Ops that add up terms, each of which is an element or a product of elements.
 _SUMS = frozenset({*tables.SUMS, *tables.MATRIX_PRODUCTS, *tables.INDEXED_SUMS, "convolution", "convolution_backward"})
+_SOFTMAX = ("_softmax", "_safe_softmax")
 _UNORDERED = frozenset({"topk", "sort", "kthvalue"})  # PyTorch does not say which of equal elements these choose
 _EXACT = frozenset(
     {
@@ -163,7 +164,7 @@ class Shaken(_Steps):
     ) -> None:
         super().__init__(device, nominal, dtype)
         self._random = torch.Generator(device).manual_seed(draw)
-        self._as_hardware, self._has_jumped = as_hardware, False
+        self._as_hardware, self._has_jumped, self._has_product = as_hardware, False, False
         self._direction = 1 if draw % 2 else -1
 
     def _noise(self, like: Tensor) -> Tensor:
@@ -191,6 +192,15 @@ class Shaken(_Steps):
 
     def lose(self, result: Tensor, dtype: torch.dtype) -> None:
         self._shake(result, self._ulp(result.abs(), dtype))
+
+    def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Attention forms its weights again from a log-sum-exp, which it keeps in fp32. A whole row has that error."""
+        result = super().step(op, args, kwargs)
+        self._has_product |= name_of(op) in tables.MATRIX_PRODUCTS
+        if self._as_hardware and self._has_product and name_of(op) in _SOFTMAX and result.numel():
+            largest = args[0].amax(args[1], keepdim=True).abs_().nan_to_num_(0.0, 0.0)
+            result.mul_(self._noise(largest).mul_(self._ulp(largest, torch.float32)).add_(1))
+        return result
 
     def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         if name in tables.JUMPS or name in tables.CASTS:
