@@ -48,9 +48,9 @@ def test_an_error_cannot_hide_in_a_part(spoil, words):
 
 @pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 0.01), (torch.float32, 2e-6)])
 def test_the_error_that_it_says_it_catches_is_caught(dtype, most):
-    caught = compared(times(1), dtype=dtype).rows[0].worth.caught
-    assert caught <= most and compared(times(1 + caught), dtype=dtype).findings
-    assert compared(times(1 + caught / 3), dtype=dtype).ok
+    caught = compared(times(1), torch.square, dtype).rows[0].worth.caught
+    assert caught <= most and compared(times(1 + caught), torch.square, dtype).findings
+    assert compared(times(1 + caught / 3), torch.square, dtype).ok
 
 
 def test_a_case_in_which_the_yardstick_has_no_digit_proves_nothing():
