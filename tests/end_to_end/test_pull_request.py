@@ -35,7 +35,7 @@ from my_kernels import swiglu
 pytestmark = pytest.mark.accuracy
 
 def test_errors():
-    fkverify.check("swiglu", swiglu, dtypes="bf16", shard=(0, 4)).assert_ok()
+    fkverify.check("swiglu", swiglu, dtypes="bf16").assert_ok()
 
 def test_no_fp64():
     fkverify.audit("swiglu", swiglu, arch="sm_90").assert_ok()
