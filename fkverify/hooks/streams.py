@@ -136,8 +136,8 @@ def _notes(order: _Order, cuda: Any) -> list[tuple[Any, str, Callable[..., None]
 
 @contextlib.contextmanager
 def watched() -> Iterator[Streams]:
-    """Enter it inside `Device.active()`. At its end the caller's stream is the current one again."""
-    cuda: Any = stand_ins if placement.is_posing() else torch.cuda
+    """At its end the caller's stream is the current one again."""
+    cuda: Any = torch.cuda if torch.cuda.is_initialized() and not placement.is_posing() else stand_ins
     streams, order, callers = Streams(), _Order(cuda), cuda.current_stream()
     with contextlib.ExitStack() as stack:
         for owner, name, note in _notes(order, cuda):
