@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
-TESTS ?= properties tests
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup
 
-.PHONY: accuracy test lint compat
+.PHONY: accuracy test quick lint compat
 
 accuracy: $(VENV)/installed
 	$(PYTEST) -m accuracy
 
 test: lint
-	$(PYTEST) $(TESTS)
+	$(PYTEST) tests
+	$(PYTEST) --fk-profile quick properties
+
+# The verifier's core, for the loop of editing and testing.
+quick: $(VENV)/installed
+	$(PYTEST) tests/architecture tests/records tests/numerics tests/checking tests/explaining
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

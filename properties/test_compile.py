@@ -15,6 +15,7 @@ from fkverify.ir.offsets import narrow_offsets
 from fkverify.properties.subjects import KERNELS, require_runnable
 from fkverify.records import profiles
 from fkverify.running import devices, dry_run
+from fkverify.storing import context
 
 pytestmark = pytest.mark.accuracy
 each_kernel = pytest.mark.parametrize(("op", "target"), KERNELS)
@@ -75,9 +76,15 @@ def test_no_fp64_with_any_options(op, target):
 
 @pytest.mark.parametrize(("op", "target"), [each for each in KERNELS if other_architectures(*each)])
 def test_no_fp64_on_other_gpus(op, target):
-    """Our kernels' floats take one path on every architecture, so here all options off and all on are enough."""
+    """Our kernels' floats take one path on every architecture, so here all options off and all on are enough.
+
+    Under `quick` the architectures are dealt out among the kernels, as a check's cases are among its dtypes.
+    """
     require_runnable(op, target, compile_only=True)
-    assert_proved(fkverify.audit(op, target, arch=other_architectures(op, target), profile="quick"))
+    others = other_architectures(op, target)
+    if context.profile == "quick":
+        others = [others[KERNELS.index((op, target)) % len(others)]]
+    assert_proved(fkverify.audit(op, target, arch=others, profile="quick"))
 
 
 @each_kernel

@@ -40,7 +40,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: GOBIN="$PWD/.venv-tools/bin" go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
-      - run: TESTS=tests .ci/run
+      - run: .ci/run
 
   # Set the repository variable GPU_RUNNER to a runner's label, and GPU_BASELINE to a run file made on its kind of GPU.
   gpu:

@@ -27,7 +27,7 @@ from fkverify.references.model import Exact, U
 # A result that fails is held against more draws, since a few may have been small by chance. Each entry is a number of
 # draws, and the share of the elements that must be far over their limit for further draws to be pointless.
 _ROUNDS = ((1, math.inf), (4, 0.25), (12, 0.01), (32, 0.0))
-_FAR_OVER = 2
+_FAR_OVER, _DRAWS_OF_A_SAMPLE = 2, 12
 # A draw of a recurrence takes a second. Its errors are sums of many roundings, so that a few draws tell their size.
 _LONG, _DRAWS_WHEN_LONG = 1000, 4
 _ONE_DIGIT = 12  # the built-in budget allows one element so many times the usual error
@@ -140,6 +140,7 @@ class Measuring:
         draw: Callable[[int], dict[str, Tensor]],
         usual: Callable[[Spread, Tensor], Tensor],
         rounds: tuple[tuple[int, float], ...],
+        fewest_draws: int = 0,
     ) -> dict[str, Exact]:
         spreads, found, drawn = {name: Spread(self.exact[name]) for name in results}, {}, 0
         for draws, pointless in rounds:
@@ -157,7 +158,7 @@ class Measuring:
                 else:
                     scale = usual(spread, got) / U
                 found[name] = self._exact(name, got, scale)
-                if _is_settled(found[name], got, limit, pointless):
+                if draws >= fewest_draws and _is_settled(found[name], got, limit, pointless):
                     del spreads[name]
             if not spreads:
                 break
@@ -175,7 +176,8 @@ class Measuring:
             return self._run(Shaken(self._device, self._dtype, self._dtype, number, as_hardware=True))
 
         results = {name: self._call.results[name] for name in limits}
-        return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS[is_sample:])
+        fewest = _DRAWS_OF_A_SAMPLE if is_sample else 0
+        return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS, fewest)
 
     def of_constants(self, unrounded: Mapping[str, Tensor], limit: Limit, approximates: float) -> dict[str, Exact]:
         """For results with their roundings off: what fp32 steps would lose bounds what fp32 constants do."""

@@ -24,8 +24,9 @@ _GROSS, _GROSS_SHARE = 2.0**-4, 8
 _PLOTTED = 1 << 16  # elements of a chunk that go into the plot of error against input
 _SPOILED = 1 << 9  # elements of a chunk that are spoiled. More could only show a smaller error caught.
 # Under `measured`, a result that fails is held against more draws, and what is said to be caught must fail then too.
-# Of a sample's four draws the first may have been exact. Another case has had only that one, and shows no small error.
-_WITH_MORE_DRAWS, _CAUGHT_BY_ONE_DRAW = (4 / 3) ** 0.5, 0.01
+# Of a sample's 12 draws the first may have been exact, and chance in the others overstates a squared ratio by 11 / 9.
+# Another case has had only one draw, and shows no small error.
+_WITH_MORE_DRAWS, _CAUGHT_BY_ONE_DRAW = (12 / 11 * 11 / 9) ** 0.5, 0.01
 
 
 def _bin(values: Tensor, bins: Bins) -> Tensor:

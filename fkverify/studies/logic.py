@@ -61,7 +61,8 @@ def _failed(subject: Any) -> set[str]:
     failed = set() if passes_allclose(subject.kernel, entry) else {"allclose"}
     for budget in ("strict", "measured"):
         plan = _judging.of_comparison(subject.kernel, subject.reference, example, {}, budget)
-        kinds = {problem.kind for problem in plan.judge(plan.space("bf16").case({})).problems}
+        space = plan.space("bf16")
+        kinds = {problem.kind for problem in plan.judge(space.case(space.usual())).problems}
         failed |= {"logic" if kind == "logic" else budget for kind in kinds}
     return failed
 
