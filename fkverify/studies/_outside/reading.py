@@ -54,7 +54,7 @@ def _globals_read(statement: ast.stmt) -> list[str]:
     local = {part.arg for part in parts if isinstance(part, ast.arg)}
     local |= {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
     local -= {name for part in parts if isinstance(part, ast.Global) for name in part.names}
-    local -= {part.id for one in parts if isinstance(one, ast.keyword) for part in ast.walk(one) if hasattr(part, "id")}
+    local -= {part.id for one in statement.decorator_list for part in ast.walk(one) if isinstance(part, ast.Name)}
     return [name for name in read if name not in local]
 
 

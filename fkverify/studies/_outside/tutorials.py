@@ -63,6 +63,7 @@ ENTRIES = [
             Planted("log2(e) typed as 1.443", "1.44269504 ", "1.443 "),
             Planted("ln(2) typed as 0.693 in a gradient", "0.6931471824645996", "0.693"),
         ),
+        fault="only its backward pass rounds k * scale to fp16, so large scores disagree with the saved log-sum-exp",
     ),
     Entry(
         "tutorial grouped gemm",
