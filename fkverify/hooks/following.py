@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from fkverify.hooks.posing import cuda_only
 from fkverify.hooks.tensors import is_a_targets
 
 __all__ = ["following", "is_custom", "last_node", "name_of", "running_node", "tree_flatten", "tree_unflatten"]
@@ -20,7 +21,7 @@ __all__ += ["unwatched", "without_out", "written_arguments"]
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_CPU, _CUDA = map(torch._C.DispatchKeySet, (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA))
 _DYNAMO = "torch._dynamo.eval_frame"
 _WAYS_OUT = ("numpy", "__array__", "tolist", "__dlpack__")  # by which values leave torch with no op
 
@@ -104,7 +105,7 @@ class _Opened:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._mode:
-            return self._op.redispatch(_CPU, *args, **kwargs)
+            return self._op.redispatch(_CUDA if cuda_only.is_served(self._op) else _CPU, *args, **kwargs)
 
 
 def _noting_way_out(name: str, lose: Callable[[str], None]) -> Callable[..., Any]:

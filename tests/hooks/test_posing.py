@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 
+from fkverify.emulation.unrounded import roundings_off
 from fkverify.errors import CannotVerify
 from fkverify.running import devices
 
@@ -108,3 +109,18 @@ def test_the_verifier_gets_the_real_functions_and_nothing_outlasts_the_block(mon
             assert torch.cuda.is_available() == "patched"
         assert cached() is True
     assert state() == before and imported() == cached() == torch.cuda.is_available()
+
+
+def test_an_op_that_is_registered_for_cuda_alone_runs_meanwhile():
+    @torch.library.custom_op("test_posing::double", mutates_args=(), device_types="cuda")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    with devices.load("cpu").active():
+        assert double(torch.ones(1)) == 2
+        with roundings_off() as off:
+            assert off.value(double(torch.ones(1).bfloat16() / 3)) == 2 / 3
+        with pytest.raises(NotImplementedError, match="none in Python for CUDA"):
+            torch.ops.aten._fused_dropout(torch.ones(1), 0.5)
+    with pytest.raises(NotImplementedError):
+        double(torch.ones(1))

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fkverify.hooks.architecture import Architecture
-from fkverify.hooks.posing import autocast, compiling, placement, queries, widening
+from fkverify.hooks.posing import autocast, compiling, cuda_only, placement, queries, widening
 from fkverify.hooks.posing.placement import Placement
 
 __all__ = ["Placement", "as_gpu"]
@@ -21,6 +21,7 @@ def as_gpu(gpu: Architecture, placing: Placement | None = None) -> Iterator[None
         placement.on_the_cpu(placing or Placement()),
         autocast.following_cuda(),
         contextlib.nullcontext() if is_nested else widening.with_out_dtype(),
+        contextlib.nullcontext() if is_nested else cuda_only.served(),
         compiling.for_the_gpu(gpu),
     ):
         yield

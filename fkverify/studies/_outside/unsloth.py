@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from fkverify.studies._outside import formulas
 from fkverify.studies._outside.entry import Entry, Planted, normal, trained
 
+_TRUNCATED = "(y.to(tl.int32, bitcast=True) >> 20 << 20).to(tl.float32, bitcast=True).to(y_ptr.dtype.element_ty)"
+
 ENTRIES = [
     Entry(
         "unsloth rms norm",
@@ -54,7 +56,7 @@ ENTRIES = [
         formulas.block_quantised,
         lambda: (normal(9, 384),),
         planted=(
-            Planted("it truncates", "y.to(y_ptr.dtype.element_ty)", 'y.to(tl.float8e4nv, fp_downcast_rounding="rtz")'),
+            Planted("it truncates", "y.to(y_ptr.dtype.element_ty)", _TRUNCATED),
             Planted("an all-zero block is 0 / 0", "1.0 if s == 0 else s", "s"),
         ),
     ),
