@@ -13,6 +13,7 @@ from fkverify.errors import CannotVerify
 from fkverify.explaining import account, cases, source
 from fkverify.records.cases import Case
 from fkverify.records.lines import SMALLEST_SHOWN, Line
+from fkverify.records.results import Worst
 from fkverify.storing import journal
 
 _KINDS = ("budget", "rms", "bias", "nonfinite")
@@ -27,9 +28,10 @@ class Blame:
     is_not_rounding: bool = False
 
 
-def _blame(judge: Judge, case: Case, problem: Problem) -> Blame:
+def _blame(judge: Judge, case: Case, problem: Problem, worst: Worst | None) -> Blame:
     """A fault in one element is explained there: over the whole result, the honest roundings could outweigh it."""
-    whole, element, values = cases.call_of(judge.op, judge.target, case, judge.device), problem.element, list[float]()
+    whole, values = cases.call_of(judge.op, judge.target, case, judge.device), list[float]()
+    element = problem.element or (worst if problem.kind == "budget" else None)
     shape = judge.op.meaning.results[problem.output].shape_in(case)
 
     def call() -> dict[str, Tensor]:
@@ -37,9 +39,9 @@ def _blame(judge: Judge, case: Case, problem: Problem) -> Blame:
         if not isinstance(result, Tensor) or list(result.shape) != shape:
             return {}
         if element:
-            result = result.detach()[tuple(element.index)]
-            values.append(float(result))  # first with roundings off
-        return {problem.output: result}
+            one = result.detach()[tuple(element.index)]
+            values.append(float(one))  # first with roundings off
+        return {problem.output: one if problem.element else result}
 
     found = account.of(lambda: call, _MOST_ON_THE_TAPE)
     lines = [line for line in found.lines if line.share >= SMALLEST_SHOWN]
@@ -61,7 +63,8 @@ def of(judge: Judge, case: Case, problem: Problem, outcome: Outcome) -> Blame:
     def attempt() -> Blame:
         try:
             with journal.current().calling_target(key):
-                return _blame(judge, case, problem)
+                worst = next((row.worst for row in outcome.rows if row.output == problem.output), None)
+                return _blame(judge, case, problem, worst)
         except CannotVerify:
             return Blame()
 

@@ -97,6 +97,8 @@ class Checker:
         for promise, what in promises.NOT_TRIED.items():
             if getattr(self.judge.contract, promise) is False:
                 self.gap(what, f"the contract says {promise}=False")
+        if allowed := self.judge.contract.approximates:
+            self.gap("small mistakes of logic", f"the contract says approximates={allowed:g}")
         try:
             taken = self.taken_dtypes()
             parts = [self.plan.part(dtype, taken, self.trials.configurations) for dtype in self.plan.dtypes]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify.checking import logic
+from fkverify.checking import logic, narrowing
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.problems import Outcome, Problem, first_of
 from fkverify.declaring.meaning import Role
@@ -20,7 +20,7 @@ from fkverify.generating.tensors import materialise
 from fkverify.hooks import activity, autotuning
 from fkverify.numerics.tally import Tally
 from fkverify.records import contracts, dtypes
-from fkverify.records.budgets import Budget
+from fkverify.records.budgets import MEASURED, Budget
 from fkverify.records.cases import Case
 from fkverify.records.contracts import Contract
 from fkverify.running import refusals
@@ -144,6 +144,8 @@ class Judge:
         accuracy = self._accuracy(case, values, measurable)
         outcome.rows, problems = accuracy.judged()
         outcome.problems += problems
+        if case.sample and not problems and all(row.budget.arithmetic == MEASURED for row in outcome.rows):
+            outcome.unpromised += narrowing.problems(accuracy) if outcome.rows else ()
         if unsteady:
             outcome.problems += self._of_the_second_run(replace(accuracy, results=measurable | unsteady), problems)
         if not second.error and measurable.keys() == first.results.keys() and logic.applies(accuracy, self.target):

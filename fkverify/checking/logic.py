@@ -57,6 +57,10 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return largest <= _LARGEST and (not largest or float(values.square().mean().sqrt()) >= _SMALLEST_RMS)
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.double().isfinite().all())
+
+
 def applies(accuracy: Accuracy, target: Target) -> bool:
     """A user's example is tested whatever its size."""
     case, op = accuracy.case, accuracy.op
@@ -120,13 +124,16 @@ def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | No
     right = tolerance.exact.masked_fill(~tolerance.bounded, 0.0)
     wrong = torch.where(error == 0, right, got.double())
     usual = tolerance.allowed.masked_fill(~tolerance.bounded, 0.0) * (limit.rms / limit.cond if is_measured else 1)
-    if distance := relative_rms(wrong, right):
-        size = f"{distance:.1e} from the reference"
-        within = f"a right kernel is within {relative_rms(right + usual, right):.0e}"
-    else:
-        size, within = f"up to {float(error.abs().max()):.1e}", "the reference is 0"
-    pattern = patterns.describe(wrong, right, error.abs() > usual)
-    return Problem("logic", name, f"with roundings off it is {size}, where {within}; {pattern}")
+    distance, within = relative_rms(wrong, right), relative_rms(right + usual, right)
+    if distance > 2 * within:
+        size = f"{distance:.1e} from the reference, where a right kernel is within {within:.0e}"
+    else:  # the fault is in a few elements, or the reference is 0
+        at = (error.abs() / usual).nan_to_num_(0.0).argmax()
+        off, allowed = (float(values.flatten()[at]) for values in (error.abs(), usual))
+        size = f"off by {off:.1e} in one element, where a right kernel is within {allowed:.1e}"
+    return Problem(
+        "logic", name, f"with roundings off it is {size}; {patterns.describe(wrong, right, error.abs() > usual)}"
+    )
 
 
 def _less_its_constants(got: Tensor, exact: Exact, nudged: list[Tensor]) -> Tensor:
@@ -150,7 +157,10 @@ def judge(accuracy: Accuracy, run: Callable[[int | None], Unrounded], approximat
             exacts = accuracy.measuring.of_constants(unrounded.results, limit, approximates)
         else:
             limit, exacts = _BESIDE_A_SCALE, _by_hand(accuracy, unrounded.results, approximates)
-        found = (_problem(name, unrounded.results[name], exact, limit) for name, exact in exacts.items())
+        # A formula that overflows even in float64 has its finding already, and near that it loses all its digits.
+        overflowed = {problem.output for problem in outcome.problems if problem.kind == "nonfinite"}
+        judged = [name for name in exacts if name not in overflowed or _is_finite(unrounded.results[name])]
+        found = (_problem(name, unrounded.results[name], exacts[name], limit) for name in judged)
         problems = [problem for problem in found if problem]
     nudged = [run(nudge).results for nudge in range(_NUDGES if problems else 0)]
 

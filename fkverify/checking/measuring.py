@@ -83,7 +83,7 @@ class Measuring:
         return self._run(Rounded(self._device, self._dtype, self._dtype))
 
     @cached_property
-    def _as_written(self) -> dict[str, Tensor]:
+    def as_written(self) -> dict[str, Tensor]:
         try:
             return plain_form.as_written(self._meaning, self._plain, self._call, self._call.results)
         except RuntimeError:  # PyTorch lacks some ops in narrow dtypes
@@ -129,7 +129,7 @@ class Measuring:
         if not self._has_a_nan:  # it is then the plain formula's, such as 0 / 0
             value = value.masked_fill(undefined, 0.0)
         if bool((~got.double().isfinite() & value.isfinite() & ~undefined).any()):
-            excused = self._may_overflow or ~self._as_written[name].double().isfinite()
+            excused = self._may_overflow or ~self.as_written[name].double().isfinite()
             undefined |= ~got.double().isfinite() & excused
         return Exact(value, scale.masked_fill(undefined, math.inf), nan_allowed=undefined)
 

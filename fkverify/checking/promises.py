@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fkverify.checking import narrowing
 from fkverify.checking.accommodation import Accommodation
 from fkverify.checking.problems import Problem
 from fkverify.checking.trials import Trials
@@ -77,3 +78,4 @@ def of_all_cases(unpromised: list[Problem], contract: Contract) -> Iterator[tupl
     if names := outputs("nondeterministic"):
         differ = f"two runs differ in {', '.join(names)}, each within its budget"
         yield "nondeterministic", f"{differ}; if they may, say Contract(deterministic=False)"
+    yield from ((problem.kind, problem.message) for problem in unpromised if problem.kind == narrowing.KIND)

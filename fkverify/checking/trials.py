@@ -57,7 +57,13 @@ class Trials:
         return max([1, *(outcome.activity.most_configurations for outcome in self._outcomes.values())])
 
     def unpromised(self) -> list[Problem]:
-        return [problem for outcome in self._outcomes.values() for problem in outcome.unpromised]
+        """Where a case is wrong anyway, as when it reads poison, it is no news that two runs differ."""
+        return [
+            problem
+            for outcome in self._outcomes.values()
+            for problem in outcome.unpromised
+            if problem.kind != "nondeterministic" or not outcome.problems
+        ]
 
     def of_case(self, case: Case) -> Outcome:
         """A death is reported here and not shrunk, once for each way of dying."""

@@ -17,6 +17,7 @@ from fkverify.storing import recording
 def explain(
     subject: Annotated[str, typer.Argument(metavar="OP|RUN.json", help="An op, as for check, or a run's file.")],
     target: TargetName = None,
+    instead: Annotated[str | None, typer.Option("--target", help="The same as TARGET, as replay takes it.")] = None,
     only: Annotated[str | None, typer.Option(metavar="ID", help="One finding or row of the run.")] = None,
     dtype: Annotated[str | None, typer.Option(help="fp32, bf16 (the default) or fp16.")] = None,
     arch: Annotated[str | None, typer.Option(help="sm_80, sm_89, sm_90, sm_100 or gfx942.")] = None,
@@ -26,7 +27,7 @@ def explain(
 
     This imports the code that a run's file names. Exit 0 means that something was explained.
     """
-    is_run = subject.lower().endswith(".json")
+    is_run, target = subject.lower().endswith(".json"), target or instead
     if is_run and (dtype or inputs):
         raise CannotVerify("a run's cases have their own dtype and inputs: --dtype and --inputs go with an op")
     if only and not is_run:

@@ -27,6 +27,7 @@ from fkverify.declaring.meaning import Argument, Meaning, Result, Role, free_nam
 from fkverify.declaring.op import Op
 from fkverify.declaring.plain import under
 from fkverify.errors import CannotVerify, Rejected, one_line
+from fkverify.hooks import activity
 from fkverify.hooks.dispatch import tree_leaves
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import contracts, dtypes
@@ -169,8 +170,10 @@ class Declaration:
         """Which arguments the reference writes, and what else it returns, in the dtypes that it gives them."""
         mode = Wide(_CPU, dtypes.torch_dtype(_narrowest(list(tensors.values()))))
         copies = {name: mode.take(tensor) for name, tensor in tensors.items()}
-        with under(mode):
+        with under(mode), activity.observed() as seen:
             returned = returned_tensors(self._reference(copies))
+        if seen.launches:
+            raise CannotVerify("the reference launches a Triton kernel: it must be plain PyTorch, and comes second")
         written = [
             name
             for name, copy in copies.items()

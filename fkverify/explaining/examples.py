@@ -107,6 +107,10 @@ def explain(
         raise CannotVerify("this is a Triton kernel: give the Python function that launches it")
     if not callable(kernel):
         raise CannotVerify(f"the kernel must be a function or a module, not a {type(kernel).__name__}")
+    if callable(args):
+        raise CannotVerify("explain takes no reference: call it as explain(kernel, args)")
+    if not isinstance(kwargs or {}, Mapping):
+        raise CannotVerify(f"kwargs must be a dict, not a {type(kwargs).__name__}")
     args, kwargs = (args,) if isinstance(args, Tensor) else args, dict(kwargs or {})
     if not isinstance(args, tuple | list):
         raise CannotVerify(f"args must be a tuple of the kernel's arguments, not a {type(args).__name__}")

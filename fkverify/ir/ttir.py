@@ -110,6 +110,8 @@ class Module:
         return list(self._lines(operation.location))
 
     def _lines(self, location: str) -> Iterator[tuple[str, int]]:
+        """Of operations that the compiler has folded into one, the first stands for all."""
+        location = re.sub(r"fused\[(#loc\d*)(, #loc\d*)*\]", r"\1", location)
         for quoted, line, alias in re.findall(r'("[^"]*")(?::(\d+):\d+)?|(#loc\d*)', location):
             if alias:
                 yield from self._lines(self.locations.get(alias, ""))

@@ -126,7 +126,10 @@ DEFAULT = "sm_90"  # where there is no GPU and none is named
 
 
 def load(name: str) -> Architecture:
-    """Also as compilers and people spell it: "sm_90a", "sm90", "SM_90"."""
+    """Also as compilers and people spell it: "sm_90a", "sm90", "SM_90", "H100"."""
+    by_product = {architecture.gpu.split()[-1].lower(): architecture for architecture in ARCHITECTURES.values()}
+    if name.strip().lower() in by_product:
+        return by_product[name.strip().lower()]
     spelled = name.strip().lower().replace("sm_", "sm").replace("sm", "sm_").removesuffix("a")
     if spelled not in ARCHITECTURES:
         raise CannotVerify(unknown("architecture", name, ARCHITECTURES))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,7 +30,8 @@ class Contract:
         for name in PROMISES:
             if not isinstance(getattr(self, name), bool | None):
                 raise CannotVerify(f"a contract's {name} must be True, False or None, not {getattr(self, name)!r}")
-        if not isinstance(self.approximates, int | float) or not 0 <= self.approximates < math.inf:
+        is_number = isinstance(self.approximates, int | float) and not isinstance(self.approximates, bool)
+        if not is_number or not 0 <= self.approximates <= 1:
             raise CannotVerify(f"approximates must be a relative error, such as 1e-4, not {self.approximates!r}")
         for name in ("in_place", "keep"):
             given = getattr(self, name)

@@ -61,13 +61,16 @@ def _of_theirs(entry: Entry, folder: Path) -> Count:
 def study(subject: str | None, show: Show) -> bool:
     """With no folder, our kernels."""
     jobs: dict[str, Callable[[], Count]] = {op: partial(_of_ours, op) for op in ops.NAMES}
+    faulty: list[str] = []
     if subject is not None:
         folder, entries = running.chosen(subject)
         jobs = {entry.name: partial(_of_theirs, entry, folder) for entry in entries}
+        faulty = [entry.name for entry in entries if entry.fault]
     counts = []
     for name, count in zip(jobs, running.in_forks(list(jobs.values())), strict=True):
         counts.append(count)
         show("\n    ".join([f"{name}: {text.count(count.tested, 'case')} tested", *count.alarms]))
-    alarms, followed = sum(len(count.alarms) for count in counts), sum(bool(count.tested) for count in counts)
-    show(f"\n{alarms} alarms in {sum(count.tested for count in counts)} cases, of {followed} of {len(counts)} kernels")
+    alarms = sum(len(count.alarms) for name, count in zip(jobs, counts, strict=True) if name not in faulty)
+    tested, followed = sum(count.tested for count in counts), sum(bool(count.tested) for count in counts)
+    show(f"\n{alarms} alarms on right kernels in {tested} cases, of {followed} of {len(counts)} kernels")
     return followed > 0 and not alarms

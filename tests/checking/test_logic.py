@@ -92,3 +92,15 @@ def test_it_stays_sharp_through_a_long_recurrence():
 
     assert not findings(decayed(0.99), decayed(0.99))
     assert [found.kind for found in findings(decayed(0.99 * (1 + 3e-6)), decayed(0.99))] == ["logic"]
+
+
+def test_a_formula_that_leaves_float64s_range_is_no_other_function():
+    torch.manual_seed(0)
+    example = (torch.randn(4, 100),)
+    run = fkverify.compare(lambda x: x.softmax(-1).log(), lambda x: x.log_softmax(-1), example, profile="quick")
+    assert run.findings and "logic" not in {finding.kind for finding in run.findings}
+
+
+def test_a_kernel_is_no_reference():
+    with pytest.raises(fkverify.CannotVerify, match="comes second"):
+        findings(lambda x: x.softmax(-1), softmax())

@@ -58,7 +58,24 @@ def test_check_takes_the_unsaid_for_a_promise():
     assert not fkverify.check(op, overwrites, contract=Contract(in_place=["x"]), **options).findings
 
 
-@pytest.mark.parametrize("said", [{"strided": "no"}, {"approximates": -1}, {"in_place": True}, {"keep": [0]}])
+def test_runs_that_differ_only_where_they_are_wrong_get_no_warning_of_that(quick):
+    def reads_between_elements(x):
+        return (x if x.stride(1) == 1 else x.as_strided(x.shape, (x.stride(0), 1))).nan_to_num(0, 0, 0) * 2
+
+    run = quick(reads_between_elements, double, (torch.randn(8, 16),))
+    assert [warning.kind for warning in run.warnings] == ["layout"]
+
+
+def test_an_approximation_is_listed_and_no_rounding_is_blamed_for_it(quick):
+    run = quick(lambda x: x / 3 * 6.0001, double, (torch.randn(8, 16),), contract=Contract(approximates=1e-4))
+    assert "approximates=0.0001" in str(run) and [(found.kind, found.lines) for found in run.findings] == [
+        ("budget", [])
+    ]
+
+
+@pytest.mark.parametrize(
+    "said", [{"strided": "no"}, {"in_place": True}, {"keep": [0]}, *({"approximates": bad} for bad in (-1, True, 5.0))]
+)
 def test_a_bad_contract_is_an_error(said):
     with pytest.raises(CannotVerify, match=next(iter(said))):
         Contract(**said)

@@ -214,6 +214,7 @@ def test_an_error_that_is_not_followed_is_said_to_be():
         (by_rows(two_casts), (), "missing a required argument"),
         (by_rows(two_casts), "x.pt", "must be a tuple"),
         (lambda x: x.argmax(), (randn(4),), "nothing to explain"),
+        (torch.sin, torch.sin, "takes no reference"),
     ],
 )
 def test_bad_usage_is_named(kernel, args, message):
@@ -243,3 +244,19 @@ def test_the_command_explains_an_op_and_a_runs_finding(command, checked, tmp_pat
     code, out, _ = command("explain", file, "--only", run.findings[0].id)
     assert code == 0 and "torch's silu in bf16" in out
     assert command("explain", file, "--only", "absent")[0] == command("explain", "swiglu", "--only", "a")[0] == 2
+
+
+@triton.jit
+def _two_casts(x, out):
+    wide = tl.load(x + tl.arange(0, 64)).to(tl.float32)
+    narrow = wide.to(tl.bfloat16)
+    tl.store(out + tl.arange(0, 64), narrow)
+
+
+def test_casts_that_the_compiler_folds_into_one_do_not_call_each_other():
+    def kernel(x):
+        _two_casts[(1,)](x, out := torch.empty(64))
+        return out
+
+    (line,) = fkverify.explain(kernel, (torch.arange(1000, 1064),)).lines
+    assert line.kind == "narrowing cast" and not line.callers

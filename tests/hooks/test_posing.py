@@ -118,6 +118,7 @@ def test_an_op_that_is_registered_for_cuda_alone_runs_meanwhile():
 
     with devices.load("cpu").active():
         assert double(torch.ones(1)) == 2
+        assert torch.histc(torch.tensor([0, 2, 2]), bins=3, min=0, max=2).tolist() == [1, 0, 2]
         with roundings_off() as off:
             assert off.value(double(torch.ones(1).bfloat16() / 3)) == 2 / 3
         with pytest.raises(NotImplementedError, match="none in Python for CUDA"):

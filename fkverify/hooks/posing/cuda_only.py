@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fkverify.hooks.posing import widening
 from fkverify.hooks.untraced import untraced
 
 
@@ -24,8 +25,14 @@ def _as_on_cuda(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
 
 
+def _histogram_of_integers(op: Any, values: torch.Tensor, *bins: Any) -> Any:
+    """transformers counts each expert's tokens so."""
+    return NotImplemented if values.is_floating_point() else op(values.double(), *bins).to(values.dtype)
+
+
 @contextlib.contextmanager
 def served() -> Iterator[None]:
-    with torch.library._scoped_library("_", "IMPL") as library:
+    histograms = widening.serving({torch.ops.aten.histc.default: _histogram_of_integers})
+    with histograms, torch.library._scoped_library("_", "IMPL") as library:
         library.fallback(_as_on_cuda, "CPU")
         yield

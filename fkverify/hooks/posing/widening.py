@@ -64,7 +64,7 @@ def _kernel(op: Any, widened: Widened) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _serving(ops: Mapping[Any, Widened]) -> Iterator[None]:
+def serving(ops: Mapping[Any, Widened]) -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         for op, widened in ops.items():
             library.impl(op, _kernel(op, widened), _KEY.name, with_keyset=True)
@@ -73,10 +73,10 @@ def _serving(ops: Mapping[Any, Widened]) -> Iterator[None]:
 
 def with_out_dtype() -> contextlib.AbstractContextManager[None]:
     """torch has a product's `out_dtype` for CUDA alone."""
-    return _serving({overload: _product for op in _PRODUCTS for overload in (op.dtype, op.dtype_out)})
+    return serving({overload: _product for op in _PRODUCTS for overload in (op.dtype, op.dtype_out)})
 
 
 def summed_in_fp32() -> contextlib.AbstractContextManager[None]:
     """For a whole program, whose own tests take these ops for their reference."""
     products = {overload: _product for op in _PRODUCTS for overload in (op.default, op.out)}
-    return _serving(products | {op.default: _other_sum for op in _OTHER_SUMS})
+    return serving(products | {op.default: _other_sum for op in _OTHER_SUMS})
