@@ -46,7 +46,7 @@ class Operand(NamedTuple):
     binades: Array  # 2 to the power of each value's exponent field, and 0 for 0
 
     @staticmethod
-    def of(x: Array, least_normal: float) -> Operand:
+    def of(x: Array, least_normal: float | np.float32) -> Operand:
         return Operand(*(part.reshape(x.shape) for part in compiled.products.widened(flat(x), float(least_normal))))
 
 

@@ -119,7 +119,8 @@ def explain(
     def prepare() -> Callable[[], dict[str, Any]]:
         torch.set_rng_state(random_state)
         fresh = copy.deepcopy(kernel).cpu() if isinstance(kernel, torch.nn.Module) else kernel
-        return partial(_call, fresh, *_copied((tuple(args), kwargs), {}), example)
+        own_args, own_kwargs = _copied((tuple(args), kwargs), {})
+        return partial(_call, fresh, own_args, own_kwargs, example)
 
     with devices.load("cpu", arch).active(), torch.random.fork_rng(devices=[]):
         found = account.of(prepare)

@@ -57,7 +57,7 @@ def without_out(op: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 def running_node() -> tuple[str, int] | None:
     """While autograd runs a node: its name and its number."""
     node = torch._C._current_autograd_node()
-    return node and (node.name(), node._sequence_nr())
+    return (node.name(), node._sequence_nr()) if node else None
 
 
 def last_node() -> int:

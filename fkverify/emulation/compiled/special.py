@@ -54,7 +54,7 @@ def _power_of_two(exponent: int) -> float:
 
 
 @_compiled
-def _fields(x: Any) -> tuple[int, int]:
+def _fields(x: Any) -> tuple[Any, Any]:
     """The exponent and the fraction."""
     bits = np.int64(np.float32(x).view(np.int32))
     return ((bits >> _FRACTION_BITS) & 0xFF) - 127, bits & _FRACTION

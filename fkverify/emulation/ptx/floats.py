@@ -84,7 +84,7 @@ def _lost_by_fp64(name: str, nearest: Array, *args: Array) -> Array:
         loss = _LOSSES[name](*map(Fraction, (result, *operands)))
         return int(loss > 0) - int(loss < 0)
 
-    return np.frompyfunc(sign, len(args) + 1, 1)(nearest, *args).astype(np.int8)
+    return np.asarray(np.frompyfunc(sign, len(args) + 1, 1)(nearest, *args), np.int8)
 
 
 def _in_direction(name: str, element: str, mode: str, *args: Array) -> Array:
@@ -92,7 +92,7 @@ def _in_direction(name: str, element: str, mode: str, *args: Array) -> Array:
         negated = [-args[0], args[1], -args[2]] if name == "fma" else [-x for x in args]
         return -_in_direction(name, element, "rp", *negated)
     if element == "f64":
-        nearest = fma(*args, element) if name == "fma" else _ROUNDED[name](*args)
+        nearest = fma(args[0], args[1], args[2], element) if name == "fma" else _ROUNDED[name](*args)
         return directed(nearest, _lost_by_fp64(name, nearest, *args), mode)
     a, *others = (x.astype(np.float64) for x in args)
     if name in ("add", "sub", "fma"):
@@ -138,7 +138,8 @@ def _function(name: str, modifiers: set[str], element: str) -> Function | None:
         return partial(fma, element=element)
     if name in _ROUNDED:
         return lambda *args: round_to(_ROUNDED[name](*args), element)
-    return {"neg": np.negative, "abs": np.abs, "copysign": lambda a, b: np.copysign(b, a)}.get(name)
+    of_signs: dict[str, Function] = {"neg": np.negative, "abs": np.abs, "copysign": lambda a, b: np.copysign(b, a)}
+    return of_signs.get(name)
 
 
 def flushing(function: Function, element: str, result_too: bool = True) -> Function:

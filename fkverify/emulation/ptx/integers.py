@@ -32,8 +32,10 @@ _PLAIN: dict[str, Function] = {
     "cnot": lambda a: a == 0,
     "brev": lambda a: np.packbits(np.unpackbits(a.byteswap().view(np.uint8)), bitorder="little").view(a.dtype),
 }
-CARRYING = ("add.cc", "addc", "addc.cc", "sub.cc", "subc", "subc.cc", "mad.lo.cc", "mad.hi.cc")
-CARRYING += ("madc.lo", "madc.hi", "madc.lo.cc", "madc.hi.cc")
+CARRYING = (
+    *("add.cc", "addc", "addc.cc", "sub.cc", "subc", "subc.cc"),
+    *("mad.lo.cc", "mad.hi.cc", "madc.lo", "madc.hi", "madc.lo.cc", "madc.hi.cc"),
+)
 
 
 def _shifted(shift: Function, a: Array, count: Array) -> Array:
@@ -57,7 +59,7 @@ def _extracted(a: Array, start: Array, length: Array) -> Array:
 
 def _inserted(a: Array, b: Array, start: Array, length: Array) -> Array:
     start, length = start & 0xFF, length & 0xFF
-    mask = _shifted(np.left_shift, ~_shifted(np.left_shift, ~np.zeros(1, a.dtype), length), start)
+    mask = _shifted(np.left_shift, ~_shifted(np.left_shift, np.invert(np.zeros(1, a.dtype)), length), start)
     return b & ~mask | _shifted(np.left_shift, a, start) & mask
 
 
@@ -72,7 +74,8 @@ def _funnel(is_left: bool, wraps: bool, low: Array, high: Array, count: Array) -
 
 def _permuted(low: Array, high: Array, selectors: Array) -> Array:
     """Each of four nibbles picks a byte of the eight, and its top bit asks for that byte's sign instead."""
-    both, result = _joined(low, high), np.zeros(1, np.uint64)
+    both = _joined(low, high)
+    result: Array = np.zeros(1, np.uint64)
     for place in range(4):
         selector = selectors >> 4 * place
         byte = both >> 8 * (selector & 7) & 0xFF

@@ -222,7 +222,8 @@ def _init_default_device(context: Any, device: Any) -> None:
 @contextlib.contextmanager
 def on_the_cpu(placement: Placement) -> Iterator[None]:
     factories = dict.fromkeys(_FACTORIES, _factory)
-    strided = {"_empty_strided_cuda": torch._C._dynamo.guards._empty_strided_cpu}  # in Inductor's saved output
+    guards: Any = torch._C._dynamo.guards
+    strided = {"_empty_strided_cuda": guards._empty_strided_cpu}  # in Inductor's saved output
     with (
         callers.posed(torch, {**factories, "load": _loading, "Generator": lambda real: _Generator}),
         callers.posed(torch.fft, factories),

@@ -14,8 +14,8 @@ _FP32, _OPS = torch.float32, "sglang.kernels.ops"
 
 def _prefill(q: Tensor, k: Tensor, v: Tensor, out: Tensor, starts: Tensor, lengths: Tensor, longest: int) -> None:
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
-        heads_first = (x[start : start + length].transpose(0, 1) for x in (q, k, v))
-        attended = F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+        queries, keys, values = (x[start : start + length].transpose(0, 1) for x in (q, k, v))
+        attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         out[start : start + length] = attended.transpose(0, 1)
 
 

@@ -55,7 +55,7 @@ SUBJECTS = (
     Subject("GEMM", kernels.gemm, kernels.gemm_reference, lambda r: (r(64, 1024), r(1024, 32))),
     Subject("layer norm", kernels.norm, kernels.norm_reference, lambda r: (r(64, 256) + 30, r(256)), True),
     Subject(
-        "linear attention", kernels.linear_attention, kernels.linear_attention_reference, lambda r: r(3, 256, 32)[:]
+        "linear attention", kernels.linear_attention, kernels.linear_attention_reference, lambda r: (*r(3, 256, 32),)
     ),
     Subject("our SwiGLU", swiglu, lambda gate, up: F.silu(gate) * up, lambda r: (r(16, 256), r(16, 256)), True),
     Subject(

@@ -3,6 +3,8 @@
 Every size is a multiple of the tile's, so there is no mask.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -124,7 +126,7 @@ class _Norm(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(context: torch.autograd.Function, d_out: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(context: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
         x, weight, statistics = context.saved_tensors
         d_x, parts = torch.empty_like(x), statistics.new_empty(len(x) // _TILE.value, x.shape[1])
         norm_backward_kernel[(len(parts),)](x, weight, statistics, d_out.contiguous(), d_x, parts, x.shape[1])
