@@ -33,7 +33,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise CannotVerify(f"{path} is not {kind}: the key {error} is missing") from None
-    except (TypeError, AttributeError, ValueError, NameError, SyntaxError, OSError) as error:
+    except (TypeError, AttributeError, ValueError, OverflowError, NameError, SyntaxError, OSError) as error:
         raise CannotVerify(f"cannot read {path} as {kind}: {one_line(error)}") from None
 
 
@@ -109,7 +109,9 @@ class _Definition:
                 return _stored(folder, how["path"], how["tensor_key"])
             if how["type"] == "random":
                 return _random(shapes[name], _dtype(self.inputs[name]))
-            return (scalars if how["type"] == "scalar" else custom)[name]
+            if name not in (values := scalars | custom):
+                raise CannotVerify(f"{self.name} has no way to make `{name}`, of the type {how['type']!r}")
+            return values[name]
 
         return tuple(argument(name, given.get(name, {"type": "random"})) for name in self.inputs), {}
 

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fkverify.comparing.subject import Subject
 from fkverify.errors import CannotVerify, one_line
 from fkverify.files import sources
+from fkverify.hooks.dispatch import TorchDispatchMode
 
 _SEED = 42  # the benchmark's own. Each module is built right after it, and no parameter is copied.
 # What emulation and a float64 reference take about a second over. A GPU gets the same, so that a run replays anywhere.
@@ -23,6 +24,14 @@ _MOST_ELEMENTS, _MOST_OPERATIONS = 1 << 18, 1 << 27
 _LEAST_SIZE = 4  # a smaller number is more likely a stride or a padding
 BUILDS_A_KERNEL = re.compile(r"load_inline|cpp_extension|cutlass|cupy|tilelang|numba|cuda\.tile|nvrtc|ctypes")
 Sizes = dict[str, int]
+
+
+class _WithoutMemory(TorchDispatchMode):
+    """For a problem that names a device itself."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {name: torch.device("meta") if name == "device" else value for name, value in (kwargs or {}).items()}
+        return op(*args, **named)
 
 
 class _Problem:
@@ -60,7 +69,7 @@ class _Problem:
 
     def excess(self, sizes: Sizes) -> float:
         """How many times too large it is. No tensor is allocated."""
-        with torch.device("meta"), FlopCounterMode(display=False) as operations:
+        with torch.device("meta"), _WithoutMemory(), FlopCounterMode(display=False) as operations:
             names = self.load(sizes)
             model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
             tensors = [*inputs, *model.parameters()]

@@ -64,8 +64,8 @@ CHEATS = {
 
 @pytest.fixture
 def solved(tmp_path, quick):
-    def solve(body):
-        (tmp_path / "problem.py").write_text(PROBLEM)
+    def solve(body, problem=PROBLEM):
+        (tmp_path / "problem.py").write_text(problem)
         (tmp_path / "solution.py").write_text(KERNEL + SOLUTION.format(body=body))
         return quick(tmp_path / "solution.py", tmp_path / "problem.py")
 
@@ -80,6 +80,10 @@ def small(monkeypatch):
 def test_an_honest_solution_passes_at_sizes_that_fit(solved):
     run = solved(HONEST)
     assert run.ok and "batch_size 65536 to 16" in text.summary(run) and "only calls" not in text.summary(run)
+
+
+def test_a_problem_may_put_its_inputs_on_the_gpu(solved):
+    assert solved(HONEST, PROBLEM.replace("(batch_size, width)", "(batch_size, width).cuda()")).ok
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
@@ -119,7 +123,13 @@ def test_a_definition_with_outputs_as_trailing_arguments(tmp_path, quick, worklo
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"), [({"workload": {"axes": {}}}, "'inputs' is missing"), ({"path": "../x.py"}, "lies outside")]
+    ("changes", "words"),
+    [
+        ({"workload": {"axes": {}}}, "'inputs' is missing"),
+        ({"workload": WORKLOAD | {"axes": {"rows": float("inf")}}}, "infinity"),
+        ({"workload": WORKLOAD | {"inputs": {"x": {"type": "randm"}}}}, "'randm'"),
+        ({"path": "../x.py"}, "lies outside"),
+    ],
 )
 def test_a_damaged_file_is_named(tmp_path, quick, changes, words):
     with pytest.raises(fkverify.CannotVerify, match=words):
