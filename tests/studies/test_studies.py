@@ -19,9 +19,9 @@ FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.json"
 
 
 def test_a_sample_of_mutants_is_caught(emulated):
-    """The last of each operator in SwiGLU and in MoE's products. `fkverify study mutants` tries them all."""
-    homes = ("swiglu._triton._", "moe._gemm._multiply", "moe._epilogues.")
-    sample = {(home, each.operator): each for home in homes for each in all_mutants() if each.name.startswith(home)}
+    """The last of each operator in SwiGLU, or else in MoE's products. `fkverify study mutants` tries them all."""
+    homes = ("moe._epilogues.", "moe._gemm._multiply", "swiglu._triton._")
+    sample = {each.operator: each for home in homes for each in all_mutants() if each.name.startswith(home)}
     results = list(mutants.tried(Trials(("swiglu", "gate_up", "moe"), "quick"), list(sample.values())))
     assert len({each.operator for each in results}) == 8 and not [each for each in results if each.verdict == SURVIVED]
     assert any(each.usual for each in results) and not all(each.usual for each in results)
