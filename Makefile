@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup
+# The workers fill the cores, so torch's own threads would only wait for each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup
 
 .PHONY: accuracy test quick lint compat
 
@@ -10,8 +11,7 @@ accuracy: $(VENV)/installed
 	$(PYTEST) -m accuracy
 
 test: lint
-	$(PYTEST) tests
-	$(PYTEST) --fk-profile quick properties
+	$(PYTEST) --fk-profile quick properties tests
 
 # The verifier's core, for the loop of editing and testing.
 quick: $(VENV)/installed

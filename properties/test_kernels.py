@@ -4,11 +4,14 @@ import pytest
 
 import fkverify
 from fkverify import ops
-from fkverify.properties.subjects import KERNELS_BY_DTYPE, require_runnable
+from fkverify.properties.subjects import KERNELS, KERNELS_BY_DTYPE, require_runnable
+from fkverify.storing import context
 
 pytestmark = pytest.mark.accuracy
 
 SHARDS = 2  # so that no test is long; more would compile the same kernels side by side
+# `quick` deals its cases out among the dtypes, so it takes them all in one check.
+CHECKS = [(*kernel, None) for kernel in KERNELS] if context.profile == "quick" else KERNELS_BY_DTYPE
 
 
 def shards(op, target):
@@ -19,7 +22,7 @@ def shards(op, target):
 # A kernel's shards are far apart, so that the later one finds it compiled.
 @pytest.mark.parametrize(
     ("op", "target", "dtype", "shard"),
-    [(*each, shard) for shard in range(SHARDS) for each in KERNELS_BY_DTYPE if shard < shards(*each[:2])],
+    [(*each, shard) for shard in range(SHARDS) for each in CHECKS if shard < shards(*each[:2])],
 )
 def test_within_budget(op, target, dtype, shard):
     require_runnable(op, target)

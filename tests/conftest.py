@@ -14,6 +14,7 @@ from fkverify.generating.space import Space
 from fkverify.records import budgets, profiles
 from fkverify.records.results import DIGEST_RANGE
 from fkverify.running import devices
+from fkverify.storing import context
 
 # The collector would spend a tenth of the time walking torch's objects. On a GPU, garbage may hold scarce memory.
 if not torch.cuda.is_available():
@@ -41,6 +42,12 @@ def pytest_runtest_setup(item):
             if os.environ.get("CI") == "true":
                 pytest.fail(f"needs {program}, which CI must install", pytrace=False)
             pytest.skip(f"needs {program}")
+
+
+@pytest.fixture(autouse=True)
+def default_profile(monkeypatch):
+    """`--fk-profile` is for `properties`, which may run beside these tests."""
+    monkeypatch.setattr(context, "profile", None)
 
 
 @pytest.fixture

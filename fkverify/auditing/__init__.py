@@ -89,7 +89,7 @@ def audit(
     json: PathLike | None = None,
     progress: Progress = lambda what, done, total: None,
 ) -> Run:
-    """Audits a target, forward and backward, across the op's options, for each architecture (by default all six).
+    """Audits a target, forward and backward, across the op's options, for each architecture (by default all).
 
     The profile "quick" tries only all options off and all on.
     """

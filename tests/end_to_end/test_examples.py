@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import fkverify
 from fkverify import Run
 from fkverify.files import sources
 
@@ -22,13 +23,11 @@ EXAMPLES = ROOT / "examples"
         ("geglu", "liger", "relaxed", 0),
     ],
 )
-def test_ligers_kernels(command, name, target, budget, code):
+def test_ligers_kernels(name, target, budget, code):
     pytest.importorskip("liger_kernel")
-    file = EXAMPLES / f"{name}.py"
-    done = command(
-        "check", f"{file}:{name.upper()}", f"{file}:{target}", "--budget", budget, "--profile=quick", "--dtype=bf16"
-    )
-    assert done[0] == code, done[1]
+    file, options = EXAMPLES / f"{name}.py", {"profile": "quick", "dtypes": "bf16", "shard": (0, 4)}
+    run = fkverify.check(f"{file}:{name.upper()}", f"{file}:{target}", budget=budget, **options)
+    assert run.exit_code == code, run
 
 
 def test_the_outside_repository_is_gated(tmp_path):

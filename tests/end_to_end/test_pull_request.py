@@ -103,25 +103,16 @@ def test_an_unchanged_kernel_passes(propose):
     assert code == 0 and comment.startswith("### fkverify: passed") and "Compared with the baseline" in comment
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "reasons"),
-    [
-        (
-            SILU,
-            SILU + "    silu = silu.to(tl.bfloat16).to(tl.float32)\n",
-            ["ULP, budget 0.51", "passes at --budget relaxed", "\n::error file=my_kernels.py,line=8,"],
-        ),
-        (
-            SILU,
-            SILU + f"    silu = tl.dot(silu, {IDENTITY})\n",
-            ["fp32 operands in TF32", "my_kernels.py:8", "ULP, budget"],
-        ),
-        ("tl.cast(multiplier, tl.float32)", "multiplier", ["`multiplier` typed fp64 widens it", "my_kernels.py:6"]),
-    ],
-    ids=["an extra bf16 rounding", "TF32", "an uncast float"],
-)
-def test_a_worse_kernel_fails_and_the_comment_says_why(propose, old, new, reasons):
-    code, comment = propose(KERNEL.replace(old, new))
+def test_an_extra_rounding_fails_and_its_line_is_annotated(propose):
+    code, comment = propose(KERNEL.replace(SILU, SILU + "    silu = silu.to(tl.bfloat16).to(tl.float32)\n"))
+    reasons = ["ULP, budget 0.51", "passes at --budget relaxed", "\n::error file=my_kernels.py,line=8,"]
+    assert code == 1 and all(reason in comment for reason in reasons), comment
+
+
+def test_tf32_and_an_uncast_float_fail_and_the_comment_says_why(propose):
+    in_tf32 = KERNEL.replace(SILU, SILU + f"    silu = tl.dot(silu, {IDENTITY})\n")
+    code, comment = propose(in_tf32.replace("tl.cast(multiplier, tl.float32)", "multiplier"))
+    reasons = ["fp32 operands in TF32", "my_kernels.py:8", "ULP, budget", "`multiplier` typed fp64", "my_kernels.py:6"]
     assert code == 1 and all(reason in comment for reason in reasons), comment
 
 

@@ -8,6 +8,7 @@ from fkverify import ops, targets
 from fkverify.checking.judge import Judge
 from fkverify.declaring.plain import under
 from fkverify.generating.space import Space
+from fkverify.hooks import resources
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.launches import intercept
 from fkverify.kernels.moe import MoE, _experts, _padding, _routing, _weight_gradient, gate_up, moe
@@ -78,7 +79,7 @@ def test_every_tile_fits_in_shared_memory(arch, dtype, tokens):
     kernels = launches(lambda: results(moe, arguments) if tokens in (4, 600) else moe(*arguments), target)
     products = [each for each in kernels if each.kernel.__name__ in ("grouped_gemm_kernel", "weight_gradient_kernel")]
     with intercept(print, target):  # kernels ask Triton's driver which GPU they are for
-        assert max(each.compile().metadata.shared for each in products) <= SHARED_KIB[arch] * 1024
+        assert max(resources.needs(each).shared_bytes for each in products) <= SHARED_KIB[arch] * 1024
 
 
 def test_the_sort_is_stable(device):

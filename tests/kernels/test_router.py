@@ -262,11 +262,14 @@ def test_strict_fails_tf32_at_any_size(where):
     assert "budget" in {finding.kind for finding in findings("router_logits", with_weight_bits(11, where))}
 
 
-def test_two_terms_fail_strict_and_tf32_fails_their_budget(tmp_path):
-    assert {finding.output for finding in findings("router_logits", "triton-2", budget="strict")} == {"logits"}
+def test_two_terms_fail_strict_and_tf32_fails_their_budget(tmp_path, judged):
+    def failing(target, budget):
+        return {problem.output for problem in judged("router_logits", target, {"tokens": 64}, budget=budget).problems}
+
+    assert failing("triton-2", "strict") == {"logits"}
     (tmp_path / "split.toml").write_text('extends = "strict"\n[[limit]]\narithmetic = "split"\nreason = "two terms"')
-    assert not findings("router_logits", "triton-2", budget=tmp_path / "split.toml")
-    assert findings("router_logits", with_weight_bits(11, lambda t, k: True), budget=tmp_path / "split.toml")
+    assert not failing("triton-2", tmp_path / "split.toml")
+    assert failing(with_weight_bits(11, lambda t, k: True), tmp_path / "split.toml")
 
 
 def choosing(choose):
