@@ -23,6 +23,7 @@ def shards(op, target):
 @pytest.mark.parametrize(
     ("op", "target", "dtype", "shard"),
     [(*each, shard) for shard in range(SHARDS) for each in CHECKS if shard < shards(*each[:2])],
+    ids=lambda value: "all" if value is None else None,
 )
 def test_within_budget(op, target, dtype, shard):
     require_runnable(op, target)
