@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.measuring import is_quantised, relative_rms
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.emulation.unrounded import roundings_off
-from fkverify.errors import EmulationUnsupported, one_line
+from fkverify.errors import EmulationUnsupported, OutOfBounds, one_line
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.yardstick.limits import MeasuredLimits
 from fkverify.records.budgets import MEASURED, Limit
@@ -45,6 +46,7 @@ _NUDGED_MARGIN = 2  # a nudge is the most that a constant can be off, but two ma
 class Unrounded:
     results: dict[str, Tensor] = field(default_factory=dict)  # floats in float64
     unfollowed: str = ""  # if so, nothing follows from the results
+    stray_access: str = ""  # one that the GPU did not notice
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -81,9 +83,14 @@ def run_unrounded(accuracy: Accuracy, target: Target, device: devices.Device, nu
     keeps = accuracy.measuring.casts() if op.meaning.plain else frozenset()
     values = {name: tensor.cpu() for name, tensor in accuracy.values.items()}
     emulated = device if device.emulated else devices.load("cpu")
+    call = partial(execute, op, target, case, values, emulated, POISONS[0])
     try:
-        with contextlib.nullcontext() if device.emulated else emulated.active(), roundings_off(keeps, nudge) as off:
-            run = execute(op, target, case, values, emulated, POISONS[0])
+        with contextlib.nullcontext() if device.emulated else emulated.active():
+            with roundings_off(keeps, nudge) as off:
+                run = call()
+            # An index may depend on a rounding, so the access must stray with them on too.
+            if isinstance(run.error, OutOfBounds) and isinstance(again := call().error, OutOfBounds):
+                return Unrounded(stray_access=f"in emulation, {again}")
     except EmulationUnsupported as error:
         return Unrounded(unfollowed=str(error))
     if off.unfollowed or run.error:
@@ -147,6 +154,9 @@ def _less_its_constants(got: Tensor, exact: Exact, nudged: list[Tensor]) -> Tens
 def judge(accuracy: Accuracy, run: Callable[[int | None], Unrounded], approximates: float, outcome: Outcome) -> None:
     """`run` is `run_unrounded`, and takes its `nudge`."""
     unrounded = run(None)
+    if unrounded.stray_access:
+        outcome.problems.append(Problem("out-of-bounds", accuracy.op.meaning.output_names[0], unrounded.stray_access))
+        return
     if unrounded.unfollowed:
         outcome.notes[NOT_COVERED] = f"with roundings off, emulation cannot follow {unrounded.unfollowed}"
         return

@@ -9,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fkverify.emulation import tensor_core
-from fkverify.emulation.formats import Array, Function, expand, round_to, smallest_normal, unsigned
+from fkverify.emulation.formats import Array, Function, expand, round_to, smallest_normal, stored, unsigned
+from fkverify.emulation.lowering import Lowering
 from fkverify.emulation.tensor_core import Operand
 from fkverify.ir.ttir import Operation, Type
 from fkverify.records.architectures import HardwareModel
 
 _GROUP_ROWS, _GROUP_WARPS = 64, 4  # the least that a warp group's instruction takes
 _LEAST_COLUMNS, _FP8_STEP = 16, 32
+_REGISTER_BYTES, _PLACES = 4, 8
 _SCALED_ROWS = 128  # the least that the block-scaled instruction takes
 _FP4_VALUES = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _SCALE_BIAS, _SCALE_NAN = 127, 255  # an integer scale is a bare exponent field
@@ -34,8 +36,25 @@ def _in_stretches(product: Function, length: int, a: Array, b: Array, accumulato
     return accumulator
 
 
-def dot(op: Operation, hardware: HardwareModel, warps: int) -> Function:
-    a_type, b_type, result = op.types[0], op.types[1], op.types[-1]
+def _as_fed(a: Array, b: Array, element_bytes: int, run: int) -> tuple[Array, Array]:
+    """With the terms of the sum in the order in which NVIDIA's instruction for one warp gets them.
+
+    It takes one register from each of 8 places. If each place holds a `run` of more neighbours than fill a register,
+    the first instruction gets every run's first register, and so on.
+    """
+    depth, per_register = a.shape[-1], _REGISTER_BYTES // element_bytes
+    if run <= per_register or depth < _PLACES * run:
+        return a, b
+    order = np.arange(depth).reshape(-1, _PLACES, run // per_register, per_register).swapaxes(1, 2).ravel()
+    return a[..., order], b[..., order, :]
+
+
+def _run(op: Operation, hardware: HardwareModel, lowering: Lowering) -> int:
+    return 0 if hardware.is_amd else lowering.runs.get(op.text, 0)
+
+
+def dot(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Function:
+    a_type, b_type, result, warps = op.types[0], op.types[1], op.types[-1], lowering.warps
     core, is_fp8 = hardware.tensor_core, a_type.element.startswith("f8")
     is_limited = is_fp8 and core.limits_imprecise_sums and result.element == "f32"
     limit = int(op.attribute("maxNumImpreciseAcc", "0"))
@@ -51,7 +70,9 @@ def dot(op: Operation, hardware: HardwareModel, warps: int) -> Function:
     )
     if is_limited and limit <= a_type.shape[-1]:
         product = partial(_in_stretches, product, -(-limit // _FP8_STEP) * _FP8_STEP)
-    return lambda a, b, accumulator: product(expand(a, a_type), expand(b, b_type), accumulator)
+    fed_as = "f16" if is_fp8 and a_type.element not in core.fp8_formats else a_type.element
+    as_fed = partial(_as_fed, element_bytes=stored(fed_as).itemsize, run=_run(op, hardware, lowering))
+    return lambda a, b, accumulator: product(*as_fed(expand(a, a_type), expand(b, b_type)), accumulator)
 
 
 class Scaled(NamedTuple):
@@ -105,11 +126,11 @@ def _scaled_exactly(x: Scaled) -> Operand:
     return Operand(values * x.scales, binades * np.nan_to_num(x.scales, nan=1))
 
 
-def dot_scaled(op: Operation, hardware: HardwareModel, warps: int) -> Function:
+def dot_scaled(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Function:
     """Only sm_100 scales in its tensor core. Elsewhere the operands are scaled in 16 bits, for a plain product."""
     core, formats, result = hardware.tensor_core, {op.attribute("lhs"), op.attribute("rhs")}, op.types[-1]
     has_scales = len(op.operands) == 5
-    is_native = core.scales_blocks and _fits_a_warp_group(result, warps) and result.shape[0] >= _SCALED_ROWS
+    is_native = core.scales_blocks and _fits_a_warp_group(result, lowering.warps) and result.shape[0] >= _SCALED_ROWS
     is_native = is_native and has_scales and formats.isdisjoint(("bf16", "fp16"))
     element, is_fast = "f16" if "fp16" in formats else "bf16", op.attribute("fastMath", "false") == "true"
 
@@ -117,6 +138,7 @@ def dot_scaled(op: Operation, hardware: HardwareModel, warps: int) -> Function:
         (a, b), accumulator = scaled_operands(op, *args), args[-1]
         if not is_native:
             left, right = _scaled_in(a, element, is_fast), _scaled_in(b, element, is_fast).swapaxes(-1, -2)
+            left, right = _as_fed(left, right, stored(element).itemsize, _run(op, hardware, lowering))
             return tensor_core.dot(left, right, accumulator, element, result.element, "ieee", core)
         if formats == {"e2m1"}:
             of_a, of_b = (Operand.of(x.scales.astype(np.float32), x.least_normal_scale) for x in (a, b))

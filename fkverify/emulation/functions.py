@@ -17,6 +17,7 @@ import torch
 from fkverify import _moved
 from fkverify.emulation import special_functions
 from fkverify.emulation.formats import Array, Function, flush, fma, held, round_to
+from fkverify.emulation.passes import BY_CONSTANT
 from fkverify.emulation.ptx import elementwise
 from fkverify.errors import EmulationUnsupported
 from fkverify.ir.ttir import Operation
@@ -122,6 +123,8 @@ def build(op: Operation, hardware: HardwareModel, fuses: bool) -> Function:
     """For one of `OPERATIONS`."""
     if hardware.is_amd:
         return _on_amd(op)
+    if BY_CONSTANT in op.attributes and op.types[-1].element == "f32":
+        return partial(special_functions.divide, by_constant=True)
     if op.name in WRITTEN_OUT and op.types[-1].element == "f32":
         return WRITTEN_OUT[op.name]
     if op.attribute("symbol", "") in _EXACT_IN_FP64:

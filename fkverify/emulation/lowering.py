@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from fkverify.emulation.formats import stored
 from fkverify.hooks import lowering
 from fkverify.hooks.launches import Specialised
 from fkverify.ir import layouts
@@ -29,6 +30,7 @@ class Lowering:
     fuses: bool = True  # Triton's `enable_fp_fusion`
     warps: int = 4
     layouts: Mapping[int, Layout] = field(default_factory=dict)  # by a reduction's or scan's place among the kernel's
+    runs: Mapping[str, int] = field(default_factory=dict)  # by a product's text: as in `hooks.lowering.Decisions`
 
 
 USUAL = Lowering()
@@ -46,12 +48,31 @@ def _adds_pairs(op: Operation, kernel: Specialised) -> bool:
     return is_plain and (element in ("f16", "bf16") or (element == "f32" and kernel.target.arch == 100))
 
 
-def _layout(op: Operation, kernel: Specialised, compiled_type: str, ttgir: str) -> Layout | None:
-    """None if the compiler has reshaped the operation."""
-    axis, shape, (sizes, _, encoding) = int(op.attribute("axis")), op.types[0].shape, compiled_type.partition(", ")
-    if tuple(map(int, sizes.split("x")[:-1])) != shape or not (
-        owners := layouts.owners(encoding, axis, shape[axis], ttgir)
-    ):
+def _may_be_widened(op: Operation, module: Module) -> bool:
+    """Whether a product's operand may be loaded in a narrower type, of which a thread then takes a longer run."""
+    if op.name == "tt.dot_scaled" or op.types[0].element.startswith("f8"):
+        return True
+    if (op.types[0].element, op.attribute("inputPrecision", "ieee")) == ("f32", "ieee"):  # it takes no tensor core
+        return False
+    sizes = [stored(str(load.types[0].pointee)).itemsize for load in module.operations() if load.name == "tt.load"]
+    return any(size < stored(op.types[0].element).itemsize for size in sizes)
+
+
+def _shape_and_encoding(compiled_type: str) -> tuple[tuple[int, ...], str]:
+    sizes, _, encoding = compiled_type.partition(", ")
+    return tuple(map(int, sizes.split("x")[:-1])), encoding
+
+
+def _layout(op: Operation, kernel: Specialised, place: int, decisions: lowering.Decisions) -> Layout | None:
+    """None if the compiler has dropped or reshaped the operation."""
+    axis, (shape, encoding) = int(op.attribute("axis")), _shape_and_encoding(decisions.operands.get(place, ""))
+    if shape != op.types[0].shape:
+        return None
+    owners = layouts.owners(encoding, axis, shape[axis], decisions.ttgir)
+    if len(shape) == 1 and place in decisions.flattened:
+        shape, encoding = _shape_and_encoding(decisions.flattened[place])
+        owners = layouts.owners_when_flat(encoding, shape, decisions.ttgir) or owners
+    if not owners:
         return None
     registers, lanes, warps = owners
     folds_in_turn = lowering.VERSION < _FIRST_WITH_TREES
@@ -66,16 +87,20 @@ class Lowerings:
     def __init__(self, ttir: str, module: Module) -> None:
         self._ttir = ttir
         self._ordered = {place: op for place, op in enumerate(module.collectives()) if _order_matters(op)}
+        products = enumerate(op for op in module.operations() if op.name in ("tt.dot", "tt.dot_scaled"))
+        self._widened = {place: op for place, op in products if _may_be_widened(op, module)}
         self._by_alignment: dict[tuple[int, ...], Lowering] = {}
 
     def of(self, kernel: Specialised) -> Lowering:
-        aligned = lowering.alignments(kernel) if self._ordered else ()
-        if aligned not in self._by_alignment:
-            types, ttgir = lowering.collectives(kernel, self._ttir, aligned) if self._ordered else ({}, "")
-            found = {
-                place: layout
-                for place, op in self._ordered.items()
-                if place in types and (layout := _layout(op, kernel, types[place], ttgir))
-            }
-            self._by_alignment[aligned] = Lowering(kernel.options.enable_fp_fusion, kernel.options.num_warps, found)
+        plain = Lowering(fuses=kernel.options.enable_fp_fusion, warps=kernel.options.num_warps)
+        if not (self._ordered or self._widened):
+            return plain
+        if (aligned := lowering.alignments(kernel)) not in self._by_alignment:
+            decisions = lowering.decisions(kernel, self._ttir, aligned)
+            found = {place: _layout(op, kernel, place, decisions) for place, op in self._ordered.items()}
+            self._by_alignment[aligned] = replace(
+                plain,
+                layouts={place: layout for place, layout in found.items() if layout},
+                runs={op.text: decisions.runs[place] for place, op in self._widened.items() if place in decisions.runs},
+            )
         return self._by_alignment[aligned]

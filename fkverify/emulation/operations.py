@@ -31,6 +31,7 @@ from fkverify.emulation.formats import (
     unsigned,
 )
 from fkverify.emulation.lowering import USUAL, Lowering
+from fkverify.emulation.passes import BY_CONSTANT
 from fkverify.emulation.ptx import elementwise, floats
 from fkverify.errors import EmulationUnsupported
 from fkverify.ir.ttir import Operation, Type
@@ -208,7 +209,8 @@ def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL, lowering: Lower
             return lambda a, b, c: fma(-a, b, c, result.element)
         case "fused.quotient":
             signs = [np.float32(sign) for sign in op.attribute("signs").split()]
-            return lambda a, b, c: special_functions.divide(a * signs[0], b, addend=c * signs[1])
+            divide = partial(special_functions.divide, by_constant=BY_CONSTANT in op.attributes)
+            return lambda a, b, c: divide(a * signs[0], b, addend=c * signs[1])
         case "tt.clampf":
             return _clamp(op, hardware)
         case "tt.fp_to_fp":
@@ -253,9 +255,9 @@ def build(op: Operation, hardware: HardwareModel = HOPPER_MODEL, lowering: Lower
         case "tt.histogram":
             return partial(_histogram, op)
         case "tt.dot":
-            return dots.dot(op, hardware, lowering.warps)
+            return dots.dot(op, hardware, lowering)
         case "tt.dot_scaled":
-            return dots.dot_scaled(op, hardware, lowering.warps)
+            return dots.dot_scaled(op, hardware, lowering)
         case "tt.elementwise_inline_asm":
             return elementwise.inline(op, hardware.name)
     raise EmulationUnsupported(f"emulation lacks the operation {op.name}")

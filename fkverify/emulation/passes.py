@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from fkverify.ir import ttir
 from fkverify.ir.ttir import Block, Module, Operation, Region, Type, walk
 from fkverify.records.architectures import HardwareModel
 
+BY_CONSTANT = "byConstant"  # an attribute of ours, on a division
 _WIDENINGS = {"arith.fptosi": ("arith.extsi", "arith.sitofp"), "arith.fptoui": ("arith.extui", "arith.uitofp")}
 _REPLACED = ("arith.mulf", "arith.divf", *_WIDENINGS)
 _MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")  # no instruction comes of them
@@ -24,8 +26,10 @@ def parse(text: str, contract: bool = False, hardware: HardwareModel | None = No
     is_nvidias = hardware is not None and not hardware.is_amd
     for body in module.functions.values():
         uses, ranks = Counter(name for op in walk(body) for name in op.operands), _ranks(body)
+        _mark_constant_divisors(body)
         for block in _blocks(body):
             if contract:
+                _multiply_after_moving(block, uses)
                 _contract(block, uses, ranks, quotients_too=is_nvidias)
             if is_nvidias:
                 _skip_wrapping(block)
@@ -51,6 +55,31 @@ def _ranks(body: Region) -> Counter[str]:
     return ranks
 
 
+def _mark_constant_divisors(body: Region) -> None:
+    constants = {op.results[0] for op in walk(body) if op.name == "arith.constant"}
+    for op in walk(body):
+        if op.name == "arith.divf" and op.operands[1] in constants:
+            op.attributes = {**op.attributes, BY_CONSTANT: "true"}
+
+
+def _multiply_after_moving(block: Block, uses: Counter[str]) -> None:
+    """A product that is broadcast or reshaped stays in its register, so each sum that takes it can still be contracted.
+
+    Here it becomes the product of its moved factors, which counts as used once for each element.
+    """
+    products = {op.results[0]: op for op in block.operations if op.name == "arith.mulf"}
+    operations = []
+    for op in block.operations:
+        if op.name in _MOVES and (product := products.get(op.operands[0])):
+            factors = [f"{op.results[0]}'s factor {at}" for at in (0, 1)]
+            for factor, source in zip(factors, product.operands, strict=True):
+                operations.append(replace(op, results=[factor], operands=[source]))
+            op = products[op.results[0]] = replace(product, results=op.results, operands=factors, types=op.types[-1:])
+            uses[op.results[0]] *= math.prod(op.types[0].shape)
+        operations.append(op)
+    block.operations = operations
+
+
 def _is_sum(reduction: Operation) -> bool:
     return [op.name for op in walk(reduction.regions[0])] == ["arith.addf", "tt.reduce.return"]
 
@@ -63,7 +92,7 @@ def _contract(block: Block, uses: Counter[str], ranks: Counter[str], quotients_t
     """
     factors = {op.results[0]: op.operands for op in block.operations if op.name == "arith.mulf"}
     quotients = {
-        op.results[0]: op.operands
+        op.results[0]: op
         for op in block.operations
         if quotients_too and op.name == "arith.divf" and op.types[0].element == "f32" and uses[op.results[0]] == 1
     }
@@ -79,8 +108,9 @@ def _contract(block: Block, uses: Counter[str], ranks: Counter[str], quotients_t
             if terms[at] in factors:
                 op.name = ("fused.sub", "fused.negated")[at] if subtracts else "math.fma"
             else:
-                op.name, op.attributes = "fused.quotient", {"signs": ("1 -1", "-1 1")[at] if subtracts else "1 1"}
-            op.operands = [*(factors | quotients)[terms[at]], terms[1 - at]]
+                signs = ("1 -1", "-1 1")[at] if subtracts else "1 1"
+                op.name, op.attributes = "fused.quotient", {**quotients[terms[at]].attributes, "signs": signs}
+            op.operands = [*(factors.get(terms[at]) or quotients[terms[at]].operands), terms[1 - at]]
 
 
 def _skip_wrapping(block: Block) -> None:

@@ -63,12 +63,16 @@ def approximate(name: str, x: Array) -> Array:
     return result
 
 
-def divide(a: Array, b: Array, addend: Array | None = None) -> Array:
-    """`div.full.f32`: a product with the reciprocal, rescaled where that would leave the range."""
+def divide(a: Array, b: Array, addend: Array | None = None, *, by_constant: bool = False) -> Array:
+    """`div.full.f32`: a product with the reciprocal, rescaled where that would leave the range.
+
+    The assembler works out a constant's reciprocal itself, and rounds it correctly.
+    """
     scale = divisors_scale(b)
     if (scale != 1).any():
         a, b = a * scale, b * scale
-    return a * flushing("rcp", b) if addend is None else fma(a, flushing("rcp", b), addend)
+    reciprocal = 1 / b if by_constant else flushing("rcp", b)
+    return a * reciprocal if addend is None else fma(a, reciprocal, addend)
 
 
 def divide_quickly(a: Array, b: Array) -> Array:
@@ -84,3 +88,13 @@ def of_upper_half(name: str, x: Array) -> Array:
     odd, halving = (exponent & 1, 1) if name == "rsqrt" else (0, 0)
     result = flushing(name, np.ldexp(fraction, odd).astype(np.float32)).astype(np.float64)
     return (np.ldexp(result, -(exponent >> halving)).view(np.uint64) & _UPPER_HALF).view(np.float64)
+
+
+def rsqrt_in_fp64(x: Array) -> Array:
+    """`rsqrt.approx.f64`. With e = 1 - x y**2, the unit's estimate y is multiplied by 1 + e / 2 + 3 e**2 / 8."""
+    is_subnormal = np.abs(x) < np.finfo(np.float64).smallest_normal
+    x = np.ldexp(x, 54 * is_subnormal)
+    estimate = of_upper_half("rsqrt", x)
+    error = fma(x, -(estimate * estimate), np.ones(1), "f64")
+    refined = fma(fma(error, np.full(1, 0.375), np.full(1, 0.5), "f64"), estimate * error, estimate, "f64")
+    return np.where(np.isnan(refined), 1 / np.sqrt(x), np.ldexp(refined, 27 * is_subnormal))

@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton._C.libtriton import ir
@@ -21,8 +21,11 @@ from fkverify.hooks.launches import FRONT_END, Specialised, backend_of
 KERNEL = "one_operation"
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 _END_OF_A_COLLECTIVE = re.compile(r"(?m)(^\s*tt\.(?:reduce|scan)\.return .*\n\s*\}\) : .*?)( loc\(.*)?$")
+_WHOLE_PRODUCT = re.compile(r"(?m)(^\s*\S+ = tt\.dot(?:_scaled)? .*?)( loc\(.*)?$")
+# Its first operand, and after its body that operand's type.
+_COMPILED_COLLECTIVE = r'"tt\.(?:reduce|scan)"\(([^,)]+)(?s:.*?)\}\) : \(tensor<(.*?)>(?:, tensor<.*)?\) -> .*'
 _ARGUMENT = re.compile(r"%[\w.$-]+: [\w!.<>]+")
-_PLACE = "place of a collective"  # stands for a file's name in its location
+_COLLECTIVE, _PRODUCT = "place of a collective", "place of a product"  # each stands for a file's name in a location
 
 
 def _lowered(ttir: str, target: Any, options: Any, *stages: str) -> str:
@@ -80,16 +83,43 @@ def alignments(kernel: Specialised) -> tuple[int, ...]:
     return tuple(itertools.takewhile(bool, _alignments(kernel)))  # type: ignore[arg-type]
 
 
-def collectives(kernel: Specialised, ttir: str, aligned: tuple[int, ...]) -> tuple[dict[int, str], str]:
-    """The first operand's type for each reduction or scan that the compiler keeps, by its place; and the GPU IR."""
-    places, multiples = itertools.count(), iter(aligned)
+class Decisions(NamedTuple):
+    """Types are as the GPU IR writes them, such as "16x64xf32, #blocked"."""
+
+    ttgir: str
+    operands: dict[int, str]  # by a reduction's or scan's place among the kernel's: its first operand's type
+    flattened: dict[int, str]  # likewise: the type of what was flattened to that operand, in any order
+    runs: dict[int, int]  # by a product's place: how many neighbours along its sum a thread gives NVIDIA's tensor core
+
+
+def _marked(ttir: str, ending: re.Pattern[str], name: str) -> str:
+    """Each operation that ends so gets a location, which outlives the compiler's passes."""
+    places = itertools.count()
+    return ending.sub(lambda end: f'{end[1]} loc("{name}":{next(places)}:0)', ttir)
+
+
+def _by_place(ttgir: str, name: str, pattern: str) -> dict[int, list[str]]:
+    """The groups of `pattern`, which must end just before a location that `_marked` gave."""
+    places = dict(re.findall(rf'(?m)^(#loc\d*) = loc\("{name}":(\d+)', ttgir))
+    found = re.findall(rf"{pattern} loc\((#loc\d*)\)", ttgir)
+    return {int(places[alias]): groups for *groups, alias in found if alias in places}
+
+
+def decisions(kernel: Specialised, ttir: str, aligned: tuple[int, ...]) -> Decisions:
+    """For the operations that the compiler keeps."""
+    multiples = iter(aligned)
 
     def hinted(argument: re.Match[str]) -> str:
         return f"{argument[0]} {{tt.divisibility = {next(multiples, 1)} : i32}}"
 
-    ttir = _END_OF_A_COLLECTIVE.sub(lambda end: f'{end[1]} loc("{_PLACE}":{next(places)}:0)', ttir)
+    ttir = _marked(_marked(ttir, _END_OF_A_COLLECTIVE, _COLLECTIVE), _WHOLE_PRODUCT, _PRODUCT)
     ttir = re.sub(r"tt\.func public .*", lambda header: _ARGUMENT.sub(hinted, header[0]), ttir, count=1)
     ttgir = _lowered(ttir, kernel.target, kernel.options, "ttgir")
-    aliases = dict(re.findall(rf'(?m)^(#loc\d*) = loc\("{_PLACE}":(\d+)', ttgir))
-    ends = re.findall(r"\}\) : \(tensor<(.*?)>(?:, tensor<.*)?\) -> .* loc\((#loc\d*)\)", ttgir)
-    return {int(aliases[alias]): kind for kind, alias in ends if alias in aliases}, ttgir
+    collectives = _by_place(ttgir, _COLLECTIVE, _COMPILED_COLLECTIVE)
+    reordered = dict(re.findall(r"(%[\w.$-]+) = tt\.reshape \S+ allow_reorder.* : tensor<(.*?)> ->", ttgir))
+    return Decisions(
+        ttgir=ttgir,
+        operands={place: kind for place, (_, kind) in collectives.items()},
+        flattened={place: reordered[name] for place, (name, _) in collectives.items() if name in reordered},
+        runs={place: int(run) for place, (run,) in _by_place(ttgir, _PRODUCT, r"= tt\.dot .*kWidth = (\d+).*").items()},
+    )

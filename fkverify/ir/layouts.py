@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -43,13 +44,16 @@ def _letters(kind: str, text: str, axis: int) -> str | None:
     return ("rrlrr" if fields["instrShape"][0] == 32 else "rrll") + warps
 
 
-def owners(encoding: str, axis: int, length: int, ttgir: str) -> Owners | None:
-    """`encoding` is a tensor type's, and may be an alias that `ttgir` defines. None if it is of an unknown kind."""
+def _kind_and_text(encoding: str, ttgir: str) -> tuple[str, str]:
     if alias := re.search(rf"(?m)^{re.escape(encoding)} = (.*)", ttgir):
         encoding = alias[1]
-    if not (match := re.fullmatch(r"#ttg\.(\w+)<\{(.*)\}>", encoding)):
-        return None
-    kind, text = match.groups()
+    match = re.fullmatch(r"#ttg\.(\w+)<\{(.*)\}>", encoding)
+    return (match[1], match[2]) if match else ("", "")
+
+
+def owners(encoding: str, axis: int, length: int, ttgir: str) -> Owners | None:
+    """`encoding` is a tensor type's, and may be an alias that `ttgir` defines. None if it is of an unknown kind."""
+    kind, text = _kind_and_text(encoding, ttgir)
     if kind == "slice":
         removed = _fields(text.partition(",")[0])["dim"]
         return owners(text.partition("parent = ")[2], axis + (axis >= removed), length, ttgir)
@@ -62,3 +66,17 @@ def owners(encoding: str, axis: int, length: int, ttgir: str) -> Owners | None:
         return None
     letters = letters.ljust(bits, "r")[:bits]
     return Owners(*(tuple(bit for bit, letter in enumerate(letters) if letter == owner) for owner in "rlw"))
+
+
+def owners_when_flat(encoding: str, shape: tuple[int, ...], ttgir: str) -> Owners | None:
+    """Of a tensor that is flattened with every element left in its register. None unless its layout is blocked."""
+    kind, text = _kind_and_text(encoding, ttgir)
+    if kind != "blocked":
+        return None
+    # A thread's registers count through its neighbouring elements first, and then through the layout's repeats.
+    fields, bits = _fields(text), {letter: list[int]() for letter in "rRlw"}
+    for axis in fields["order"]:
+        lowest, count = math.prod(shape[axis + 1 :]).bit_length() - 1, shape[axis].bit_length() - 1
+        for bit, letter in enumerate(str(_letters(kind, text, axis)).ljust(count, "R")[:count], lowest):
+            bits[letter].append(bit)
+    return Owners(registers=(*bits["r"], *bits["R"]), lanes=tuple(bits["l"]), warps=tuple(bits["w"]))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 from dataclasses import dataclass, field
 
@@ -9,8 +11,8 @@ _COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/|^\s*\.(?:loc|file)\s.*", re.MULTILIN
 _LABEL = re.compile(r"[\s{}]*([\w$]+):(?!:)")
 _STATEMENT = re.compile(r"(?:@(!?[\w%$]+)\s+)?([\w.:]+)(.*)", re.DOTALL)  # @guard opcode operands
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)[^,]*|[^,]+")
-# A definition, with its name, parameters and body. The brace that ends it has a line of its own.
-_FUNCTION = re.compile(r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)\(([^)]*)\)[^;{]*\{(.*?)\n\}\s*\n", re.DOTALL)
+# The head of a definition, with its name and parameters, up to the brace that opens its body.
+_FUNCTION = re.compile(r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)\(([^)]*)\)[^;{]*\{")
 _TABLE = re.compile(r"\.global .* \.b8 ([\w$]+)\[(\d+)\] = \{([^}]*)\}")
 
 
@@ -47,10 +49,17 @@ def parse_routine(text: str) -> Routine:
     return routine
 
 
+def _up_to_its_end(body: str) -> str:
+    """`body` starts just inside a brace."""
+    depths = itertools.accumulate((letter == "{") - (letter == "}") for letter in body)
+    return body[: operator.indexOf(depths, -1)]
+
+
 def parse(text: str) -> Module:
-    module = Module({}, {})
-    for name, parameters, body in _FUNCTION.findall(_COMMENT.sub("", text)):
-        module.routines[name] = parse_routine(body)
+    module, text = Module({}, {}), _COMMENT.sub("", text)
+    for head in _FUNCTION.finditer(text):
+        name, parameters = head.groups()
+        module.routines[name] = parse_routine(_up_to_its_end(text[head.end() :]))
         module.routines[name].parameters = re.findall(r"\w+_param_\d+", parameters)
     for name, size, items in _TABLE.findall(text):
         module.tables[name] = bytes(map(int, items.split(","))).ljust(int(size), b"\0")

@@ -104,3 +104,21 @@ def test_a_formula_that_leaves_float64s_range_is_no_other_function():
 def test_a_kernel_is_no_reference():
     with pytest.raises(fkverify.CannotVerify, match="comes second"):
         findings(lambda x: x.softmax(-1), softmax())
+
+
+@triton.jit
+def _reads_too_far(x, out, count):
+    at = tl.arange(0, 128)
+    tl.store(out + at, 2 * tl.load(x + at), at < count)
+
+
+def test_a_stray_read_whose_value_is_dropped_is_found_on_a_gpu_too():
+    """There nothing comes of it, so only the logic test's emulated run can see it."""
+
+    def kernel(x):
+        out = torch.empty_like(x := x.contiguous())
+        _reads_too_far[(1,)](x, out, len(x))
+        return out
+
+    run = fkverify.compare(kernel, lambda x: 2 * x, (torch.randn(100),), profile="quick")
+    assert [finding.kind for finding in run.findings] == ["out-of-bounds"]

@@ -115,7 +115,7 @@ def _approximate(name: str, modifiers: set[str], element: str) -> Function | Non
         return special_functions.divide_quickly
     if element == "f64":
         if "ftz" not in modifiers:
-            return (lambda x: 1 / np.sqrt(x)) if name == "rsqrt" else None
+            return special_functions.rsqrt_in_fp64 if name == "rsqrt" else None
         return partial(special_functions.of_upper_half, name)
     if name not in special_functions.NAMES:
         return None

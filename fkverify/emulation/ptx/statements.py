@@ -104,7 +104,7 @@ def _instruction(opcode: str) -> Instruction | None:
     if not types:
         return None
     kind = types[-1]
-    if name == "mov" and not modifiers:
+    if (name, modifiers) in (("mov", []), ("cvta", ["local"])):  # a thread's memory has one kind of address here
         return Instruction(np.asarray, kind, (kind,))
     if name == "selp":
         return Instruction(lambda a, b, condition: np.where(condition, a, b), kind, (kind, kind, "pred"))

@@ -19,6 +19,7 @@ from fkverify.ir.ptx import Module, Routine, Statement
 
 _MOST_STATEMENTS = 1 << 20  # that one group runs; more is taken for an endless loop
 _TABLE_BITS = 20  # the n-th table starts at n << _TABLE_BITS, and a thread's own memory at 0
+_OWN_BYTES = 1 << 12  # of that memory, for each routine
 _SPECIAL_REGISTERS = re.compile(r"%(n?(tid|ctaid|smid|warpid|cluster)|lane|clock|global|grid|envreg|pm\d|\w*smem)")
 _RETURNED = "func_retval0"
 # They order or prefetch memory, and compute nothing.
@@ -50,6 +51,9 @@ class Group(dict[str, Array]):
         self[name] = value
         return value
 
+    def has(self, name: str) -> bool:
+        return name in self or (self.parent is not None and self.parent.has(name))
+
     def split(self, name: str) -> list[Group]:
         """By the value of a register, unless all have the same. Each part runs the current statement again."""
         values = self[name]
@@ -68,6 +72,10 @@ def _base_and_offset(operand: str) -> tuple[str, int]:
     return base, int(offset or 0)
 
 
+def _uniform_integers(values: Iterable[Array]) -> list[int]:
+    return [int(value[0]) for value in values if len(value) == 1 and value.dtype.kind in "iu"]
+
+
 def _holds(guard: str, group: Group) -> Array:
     return group[guard.lstrip("!")].astype(np.bool_, copy=False) != guard.startswith("!")
 
@@ -82,6 +90,8 @@ class Program:
         self._symbols = {
             name: np.array([number << _TABLE_BITS]) for number, name in enumerate(module.tables if module else (), 1)
         }
+        for number in range(len(module.routines) if module else 0):
+            self._symbols[f"__local_depot{number}"] = np.array([number * _OWN_BYTES])
 
     def run(self, count: int, inputs: dict[str, Array], outputs: Iterable[str]) -> list[Array]:
         """The bits that `count` threads leave in the registers `outputs`."""
@@ -174,7 +184,10 @@ class Program:
         def call(group: Group) -> None:
             pairs = zip(routine.parameters, statements.items(arguments), strict=True)
             inputs = {f"{parameter}+0": group[f"{argument}+0"] for parameter, argument in pairs}
-            values = callee.run(len(group.threads), inputs, [f"{_RETURNED}+{offset}" for offset in offsets])
-            group.update(zip((f"{result.strip('()')}+{offset}" for offset in offsets), values, strict=True))
+            # An argument that is an address in the caller's memory lends that word, to be read and written.
+            lent = {name: group[name] for name in map(word, _uniform_integers(inputs.values())) if group.has(name)}
+            returned = {f"{_RETURNED}+{offset}": f"{result.strip('()')}+{offset}" for offset in offsets}
+            values = callee.run(len(group.threads), inputs | lent, [*returned, *lent])
+            group.update(zip([*returned.values(), *lent], values, strict=True))
 
         return call

@@ -46,7 +46,9 @@ def _values(kind: str, dtype: np.dtype[Any], operand: int, size: int, random: np
     else:
         least = ml_dtypes.finfo(dtype).minexp // (2 if dtype.itemsize > 1 and dtype != np.float16 else 1)
         low, high = {"normal": (0, 1), "tiny": (least - 12, least + 2)}.get(kind, (-6, 6))
-        values = np.ldexp(random.standard_normal(size), random.randint(low, high, size)).astype(dtype)
+        values = np.ldexp(random.standard_normal(size), random.randint(low, high, size))
+        # Releases of ml_dtypes differ in whether they round a float64 once or twice.
+        values = (values.astype(np.float32) if dtype.itemsize < 4 else values).astype(dtype)
     if kind == "hard":
         edges = _edges(dtype)
         pairs = np.array(list(itertools.product(range(len(edges)), repeat=2)))
