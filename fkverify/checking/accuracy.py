@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -141,6 +142,8 @@ class Accuracy:
                 problems += error_problems(tally)
                 if (row := tally.row()).worst:
                     row.worst.case = self.case
+                if row.worth and self.op.meaning.results[row.output].is_constant:
+                    row.worth = replace(row.worth, lowest_constant=math.inf, highest_constant=-math.inf)
                 if self.case.sample and self.op.plain:
                     row.relative = self.measuring.relative(row.output)
         return [tally.row() for tally in tallies], problems

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fkverify.checking.judge import Judge
-from fkverify.checking.problems import Outcome, Problem
+from fkverify.checking.problems import SECOND_RUN, Outcome, Problem
 from fkverify.errors import CannotVerify
 from fkverify.explaining import account, cases, source
 from fkverify.records.cases import Case
@@ -56,7 +56,8 @@ def of(judge: Judge, case: Case, problem: Problem, outcome: Outcome) -> Blame:
     """Nothing is blamed on a GPU, beside a wrong formula, or if the case cannot be explained."""
     is_wrong_formula = any(other.kind == "logic" and other.output == problem.output for other in outcome.problems)
     is_small = case.elements <= _MOST_ELEMENTS
-    if problem.kind not in _KINDS or is_wrong_formula or not (judge.device.emulated and is_small):
+    may_be_rounding = problem.kind in _KINDS and problem.variety != SECOND_RUN and not is_wrong_formula
+    if not may_be_rounding or not (judge.device.emulated and is_small):
         return Blame()
     key = "blame", judge.op.name, judge.target.name, judge.budget.name, judge.device.label, case.digest(), problem
 

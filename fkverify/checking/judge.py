@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from fkverify.checking import logic, narrowing
 from fkverify.checking.accuracy import Accuracy
-from fkverify.checking.problems import Outcome, Problem, first_of
+from fkverify.checking.problems import SECOND_RUN, Outcome, Problem, first_of
 from fkverify.declaring.meaning import Role
 from fkverify.declaring.op import Op
+from fkverify.emulation import machine
 from fkverify.errors import OutOfBounds
 from fkverify.generating.tensors import materialise
 from fkverify.hooks import activity, autotuning
@@ -32,6 +34,7 @@ from fkverify.storing import journal
 from fkverify.targets import Target
 
 _SHARES_STATE = "it shares a buffer or state"
+_VARIES = "its programs may race, or its autotuner may lack `reset_to_zero` or `restore_value`"
 
 
 def _differ(first: Tensor, second: Tensor) -> Tensor:
@@ -41,6 +44,17 @@ def _differ(first: Tensor, second: Tensor) -> Tensor:
 def _is_wider(dtype: torch.dtype, names: tuple[str, ...]) -> bool:
     floats = [other for other in map(dtypes.torch_dtype, names) if other.is_floating_point and other.itemsize > 1]
     return dtype.is_floating_point and any(dtype.itemsize > other.itemsize for other in floats)
+
+
+@contextlib.contextmanager
+def _at_its_unluckiest(case: Case) -> Iterator[None]:
+    """With what a GPU does only at times: another order of programs, and for a sample an autotuner's trials."""
+    with contextlib.ExitStack() as stack:
+        if not case.between:  # whatever goes wrong in that one is put down to its other call
+            stack.enter_context(machine.staggered())
+            if case.sample:
+                stack.enter_context(autotuning.as_first_calls())
+        yield
 
 
 @dataclass(frozen=True)
@@ -122,7 +136,8 @@ class Judge:
         with journal.current().calling_target(key):
             first = second = execute(self.op, self.target, case, values, self.device, POISONS[0])
             if not first.error:
-                second = execute(self.op, self.target, case, values, self.device, POISONS[1], between)
+                with _at_its_unluckiest(case):
+                    second = execute(self.op, self.target, case, values, self.device, POISONS[1], between)
             fatal = second.error is not None and self.device.lost()
         outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, fatal=fatal)
         if second.error:
@@ -181,7 +196,8 @@ class Judge:
         """Results that may differ from run to run must be right in both."""
         problems = [problem for problem in accuracy.judged()[1] if problem not in known]
         if not accuracy.case.between:
-            return problems
+            cause = f"only {SECOND_RUN} is wrong: {_VARIES}"
+            return [replace(one, message=f"{one.message}; {cause}", variety=SECOND_RUN) for one in problems]
         beside = "another call before its backward pass makes it wrong"
         return [Problem("interleaved", one.output, f"{beside}: {_SHARES_STATE}; {one.message}") for one in problems]
 

@@ -11,6 +11,8 @@ from fkverify.numerics import metrics
 from fkverify.records.results import Row, Worst
 from fkverify.running.refusals import Failure
 
+SECOND_RUN = "one of two runs"  # the variety of a problem that a case's first run does not have
+
 
 @dataclass(frozen=True)
 class Problem:

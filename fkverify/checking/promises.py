@@ -47,9 +47,11 @@ class Unsaid:
             axes = [name for name in space.strided_axes() if layout in space.axes[name].values and name not in wrong]
             if axes and self._new_problems(usual, dict.fromkeys(axes, layout), what) != []:
                 wrong |= {name: None for name in axes if self._new_problems(usual, {name: layout}, what)}
-        if wrong:
-            names = ", ".join(name.removesuffix(" layout") for name in space.axes if name in wrong)
-            yield f"wrong on a strided {names}; if it takes only contiguous tensors, say Contract(strided=False)"
+        if names := [name.removesuffix(" layout") for name in space.axes if name in wrong]:
+            advice = "if it takes only contiguous tensors, say Contract(strided=False)"
+            if sent := [name for name in names if name not in space.op.meaning.positional]:
+                advice = f"autograd picks the layout of {sent[0]}, as after `.sum()`, so make it contiguous; {advice}"
+            yield f"wrong on a strided {', '.join(names)}; {advice}"
 
     def _empty(self, usual: Choice) -> Iterator[str]:
         for pins in self._space.empty():

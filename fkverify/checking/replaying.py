@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from fkverify import ops, targets
-from fkverify.checking import causes
+from fkverify.checking import causes, logic
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
+from fkverify.checking.problems import Outcome
 from fkverify.comparing import subjects
 from fkverify.comparing.declaration import Declaration
 from fkverify.comparing.subject import Subject
@@ -75,8 +76,23 @@ def _asked(stored: Run, op: str, target: str, case: Case, device: str) -> Check:
     return next((check for check in fitting if check.device == device), fitting[0])
 
 
-def _replay_case(judge: Judge, case: Case, run: Run) -> None:
+def _not_repeated(stored: Run, asked: Check, case: Case, outcome: Outcome) -> dict[str, str]:
+    """What the stored run tested on this case and this one could not, and why."""
+    subject, gaps = (asked.op, asked.target), {}
+    found = [one for one in stored.findings if (one.op, one.target) == subject and one.case == case]
+    worst = [row for row in stored.rows if (row.op, row.target) == subject and row.worst and row.worst.case == case]
+    missing = {one.output for one in (*found, *worst)} - {row.output for row in outcome.rows}
+    if outcome.without_backward and missing:
+        gaps[", ".join(sorted(missing))] = f"`{outcome.without_backward[0]}` has no grad_fn"
+    if logic.NOT_COVERED in outcome.notes and any(one.kind == "logic" for one in found):
+        gaps[logic.NOT_COVERED] = outcome.notes[logic.NOT_COVERED]
+    return gaps
+
+
+def _replay_case(judge: Judge, case: Case, run: Run, stored: Run, asked: Check) -> None:
     outcome = judge(case)
+    for what, reason in _not_repeated(stored, asked, case, outcome).items():
+        run.add_gap(Gap(judge.op.name, judge.target.name, what, reason, case.dtype, blocking=True))
     if outcome.failure and outcome.failure.cause is Cause.NO_GPU:
         reason = f"PyTorch needs a GPU for them: {outcome.failure.reason}"
         run.add_gap(Gap(judge.op.name, judge.target.name, "some cases", reason, case.dtype, blocking=True))
@@ -118,7 +134,7 @@ def replay(
                 with fallbacks.noticed(again, judge.op.name, judge.target.name, function, where):
                     known = len(again.findings)
                     for case in listed:
-                        _replay_case(judge, case, again)
+                        _replay_case(judge, case, again, stored, asked)
                         if where.lost():
                             return again
                 if asked.comparison:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import torch
@@ -96,6 +97,11 @@ class Example:
 
         values = [(name, trees.rebuilt([*map(filled, part)], tree)) for name, (part, tree) in self._parts.items()]
         return tuple(value for _, value in values[: self._positional]), dict(values[self._positional :])
+
+
+def returned_numbers(returned: Any) -> int:
+    """How many Python numbers there are in it."""
+    return sum(isinstance(leaf, Number) for _, leaf in trees.flattened(returned)[0])
 
 
 def returned_tensors(returned: Any) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fkverify.comparing import sizes, values
-from fkverify.comparing.arguments import Example, positional_names, returned_tensors
+from fkverify.comparing.arguments import Example, positional_names, returned_numbers, returned_tensors
 from fkverify.comparing.domains import Domain
 from fkverify.comparing.modules import Modules
 from fkverify.comparing.subject import Subject
@@ -92,6 +92,7 @@ class Declaration:
         self._modules = Modules(subject.kernel, subject.reference, shares=not subject.keeps_parameters)
         self._example = functools.lru_cache(maxsize=4)(self._new_example)
         self._forms: dict[tuple[Any, ...], Form] = {}
+        self._untried = dict(subject.untried)
         self.size_axes = {name: sizes.axis(listed) for name, listed in subject.sizes.items()}
         self._usual = self.example({})
         tensors = self.tensors({})
@@ -107,6 +108,8 @@ class Declaration:
             for name, tensor in tensors.items()
             if not contracts.covers(contract.keep, name) and (domain := self._domain(name, tensor))
         }
+        if fixed := [name for name, tensor in tensors.items() if self._is_left_as_it_is(name, tensor, contract)]:
+            self._untried[f"other values of {', '.join(fixed)}"] = "buffers, codes and patterns stay as in the example"
         structure = [(name, [*tensor.shape], tensor.dtype) for name, tensor in tensors.items()]
         known_by = subject.reference_source, subject.sizes or structure, self._requires_grad, self._usual.constants()
         self.id = hashlib.sha256(repr(known_by).encode()).hexdigest()[:8]
@@ -171,7 +174,9 @@ class Declaration:
         mode = Wide(_CPU, dtypes.torch_dtype(_narrowest(list(tensors.values()))))
         copies = {name: mode.take(tensor) for name, tensor in tensors.items()}
         with under(mode), activity.observed() as seen:
-            returned = returned_tensors(self._reference(copies))
+            returned = returned_tensors(everything := self._reference(copies))
+        if returned_numbers(everything):
+            self._untried["the Python numbers that it returns"] = "only tensors are compared: return them as tensors"
         if seen.launches:
             raise CannotVerify("the reference launches a Triton kernel: it must be plain PyTorch, and comes second")
         written = [
@@ -200,6 +205,11 @@ class Declaration:
         if domain and not self.subject.shows_domain:
             return replace(domain, sign=0, within_one=False)
         return domain
+
+    def _is_left_as_it_is(self, name: str, tensor: Tensor, contract: Contract) -> bool:
+        """Of a float input, by our choice and not the user's."""
+        is_input = tensor.is_floating_point() and tensor.numel() > 0 and name not in self._written
+        return is_input and name not in self.domains and not contracts.covers(contract.keep, name)
 
     def _writable(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Autograd lets nobody write to a leaf."""
@@ -305,7 +315,8 @@ class Declaration:
         def output(name: str, example: Tensor) -> Result:
             is_rounded = example.is_floating_point() and example.element_size() > 1
             formats = functools.partial(self._formats, example)
-            return Result(name, Role.OUTPUT if is_rounded else Role.INDEX, formats=formats)
+            is_counter = name in map(self._after, self._modules.counters)
+            return Result(name, Role.OUTPUT if is_rounded else Role.INDEX, formats=formats, is_constant=is_counter)
 
         defaults = {**dict.fromkeys(self.size_axes), DRAW: 0, EMPTY: False}
         if clash := defaults.keys() & tensors.keys():
@@ -320,7 +331,7 @@ class Declaration:
             dtypes=wanted,
         )
         axes = {values_axis(name): Axis("values", values.REGIMES) for name in self.domains}
-        untried = dict(self.subject.untried)
+        untried = dict(self._untried)
         if self._modules.unpaired and not self.subject.keeps_parameters:
             untried[f"the gradients of {', '.join(self._modules.unpaired)}"] = "the reference has no such parameters"
         cases = Cases(axes={**self.size_axes, **axes}, draft=self._draft, fill=self._fill, untried=untried)

@@ -42,6 +42,7 @@ class Modules:
             for name, other in self._pairs.items()
             if ours[name].requires_grad and theirs[other].requires_grad
         ]
+        self.counters = [name for name, one in self.tensors.items() if not (one.dim() or one.is_floating_point())]
         self.unpaired = [name for name, tensor in ours.items() if tensor.requires_grad and name not in self._pairs]
 
     @staticmethod

@@ -107,7 +107,8 @@ class ExampleSpace(Space):
         """Each is also as long as it can be with the others at their least, so that a narrow accumulator shows."""
         least = {name: axis.values[0] for name, axis in self.declaration.size_axes.items()}
         for name, sizes in self._affordable.items():
-            few = [sizes[0], *(size for size in sizes if size in (64, 129))] if len(sizes) > 3 else sizes
+            of_whole_tiles = [size for size in sizes if size.bit_count() == 1][-1:]
+            few = [sizes[0], *(size for size in sizes if size in (64, 129)), *of_whole_tiles] if sizes[3:] else sizes
             yield from ({name: size} for size in (few if self.profile.deals else sizes))
             longest = {name: sizes[-1]}
             if sizes[-1] < self.axes[name].values[-1]:
@@ -122,6 +123,7 @@ class ExampleSpace(Space):
         for number in range(1, 1 + _DRAWN[not self.profile.deals] * bool(self._affordable)):
             pins = {name: rng.choice(sizes) for name, sizes in self._affordable.items()}
             while not self._is_affordable(pins):
+                self.left_out["several large sizes at once"] = f"they cost too much for {self.profile.name}"
                 furthest = max(pins, key=lambda name: pins[name] / self.axes[name].base)
                 pins[furthest] = self.axes[furthest].base
             regime = rng.choice([values.EXAMPLE, values.EXAMPLE, *values.TOGETHER])

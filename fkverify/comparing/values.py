@@ -35,6 +35,7 @@ _DRAWS: dict[str, _Draw] = {
     masking.MASKED: lambda rng, noise, dtype: noise,
     masking.UNUSED: lambda rng, noise, dtype: noise,
     "huge": lambda rng, noise, dtype: 256 * noise,  # squares pass fp16's range
+    "vast": lambda rng, noise, dtype: min(2.0**15, torch.finfo(dtype).max / 16) * noise,  # and here the values do
     "one offset": lambda rng, noise, dtype: noise + _OFFSET[dtype.itemsize],
     "row offsets": lambda rng, noise, dtype: _offsets(rng, noise, dtype, max(0, noise.ndim - 1)),
     "group offsets": lambda rng, noise, dtype: _offsets(rng, noise, dtype, min(1, max(0, noise.ndim - 1))),

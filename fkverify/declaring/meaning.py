@@ -57,6 +57,7 @@ class Result:
     # Those that it may have. None among them is the case's dtype.
     formats: tuple[str | None, ...] | Callable[[Case], tuple[str, ...]] = (None,)
     of: str | None = None  # the argument whose gradient it is
+    is_constant: bool = False  # if it is the same for all inputs, as a module's count of its calls is
 
     def formats_in(self, case: Case) -> tuple[str, ...]:
         if self.of is not None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -42,7 +44,20 @@ _WITHOUT_EFFECT = (
 
 _COMMUTATIVE = re.compile(r"arith\.(add|mul|max|min|x?or|and)\w+")
 
+_STAGGERED = threading.Event()
+
 Values = list[Array]
+
+
+@contextlib.contextmanager
+def staggered() -> Iterator[None]:
+    """A batch of programs makes all its loads before its stores, which hides a race between them. In this block, a
+    kernel that has been seen to work in place runs a random half of its programs to their end before the others."""
+    _STAGGERED.set()
+    try:
+        yield
+    finally:
+        _STAGGERED.clear()
 
 
 class Frame(dict[str, Array]):
@@ -128,19 +143,23 @@ class Machine:
         may_wait = any(op.name in ("scf.while", "tt.atomic_poll") for op in module.operations())
         self._batch = _batch_size(module, atomics, may_wait)
         self._shuffles = bool(atomics) and not may_wait  # a program that waits needs the earlier ones to have run
+        self._may_wait = may_wait
+        self._may_race = False  # whether a launch has read what it also wrote
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
         self._memory = memory
         memory.where = lambda: self.module.where(self._running)
         count = math.prod(grid)
-        programs = order.permutation(count) if self._shuffles else np.arange(count)
-        starts = range(0, count, self._batch)
-        self._not_started = (self._frame(programs[at : at + self._batch], grid, arguments) for at in starts)
+        staggers = _STAGGERED.is_set() and self._may_race
+        programs = order.permutation(count) if self._shuffles or staggers else np.arange(count)
+        batch = min(self._batch, max(1, count // 2)) if staggers else self._batch
+        self._not_started = (self._frame(programs[at : at + batch], grid, arguments) for at in range(0, count, batch))
         self._waiting = 0
         with np.errstate(all="ignore"):
             while self._run_next():
                 pass
+        self._may_race = self._may_race or (not self._may_wait and memory.was_updated_in_place())
 
     def _frame(self, programs: Array, grid: tuple[int, int, int], arguments: Values) -> Frame:
         frame = Frame(len(programs)).bind(entry(self.module.functions[self.module.kernel]).parameters, arguments)

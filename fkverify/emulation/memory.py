@@ -60,6 +60,7 @@ class Memory:
         self._shifts: dict[range, int] = {}  # of the storages that real addresses have led to
         self._has_looked = False
         self.changes = 0  # counts the stores, and the atomic operations that changed something
+        self._touched: dict[str, set[int]] = {"load": set(), "store": set()}  # the arguments' numbers
         # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
         self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
         self.where: Callable[[], str] = str  # the line of the operation that is running; the machine sets it
@@ -125,9 +126,17 @@ class Memory:
             raise OutOfBounds(f"misaligned {verb} of {element} in `{name}`")
         elements = raw[: raw.size - raw.size % dtype.itemsize].view(dtype)
         indices = (addresses - base) >> (dtype.itemsize.bit_length() - 1)  # quicker than a division
+        self._touched[verb].add(number)
         if self.on_load and verb == "load":
             self.on_load(name, tensor, elements.take(indices), self.where)
         return [_Access(slice(None), elements, indices)]
+
+    def was_updated_in_place(self) -> bool:
+        """Whether any storage was both read and written."""
+        read, written = (
+            {self._arguments[number - 1].bytes.ctypes.data for number in numbers} for numbers in self._touched.values()
+        )
+        return not read.isdisjoint(written)
 
     def _gather(self, addresses: Array, element: str) -> Array:
         values = np.empty(addresses.shape, held(element))

@@ -23,6 +23,7 @@ class _Choice:
     number: int = 0
     chosen: dict[str, str] = field(default_factory=dict)
     tuned: set[Any] | None = None  # see `choosing`
+    is_first_call: bool = False  # see `as_first_calls`
 
 
 _choices: list[_Choice] = []
@@ -54,6 +55,17 @@ def _reset_if_new(tuner: Any, config: Any, kwargs: dict[str, Any], tuned: set[An
         tuner.pre_hook({**arguments, **config.all_kwargs()}, reset_only=True)
 
 
+def _try_out(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """As Triton does to time a configuration: on the caller's own tensors, which only the tuner's hooks put back."""
+    arguments = {**tuner.nargs, **kwargs, **config.all_kwargs()}
+    tuner.pre_hook(arguments)
+    try:
+        _launch(tuner, config, args, kwargs)
+    finally:
+        tuner.post_hook(arguments, exception=None)
+    tuner.pre_hook(arguments, reset_only=True)
+
+
 def first_taken(name: str | None, configs: list[Any], candidates: list[Any], launch: Callable[[Any], Any]) -> Any:
     """Launches the first candidate, from the chosen one on, that the GPU takes. With a `name`, that is reported."""
     choice = _choices[-1] if _choices else _Choice()
@@ -77,6 +89,8 @@ def run_chosen(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     def launch(config: Any) -> Any:
         if _choices and _choices[-1].tuned is not None and len(candidates) > 1:
             _reset_if_new(tuner, config, kwargs, _choices[-1].tuned)
+        if _choices and _choices[-1].is_first_call and len(candidates) > 1:
+            _try_out(tuner, config, args, kwargs)
         return _launch(tuner, config, args, kwargs)
 
     try:
@@ -105,3 +119,10 @@ def choosing(number: int, resets: bool = False) -> Iterator[dict[str, str]]:
             yield choice.chosen
     finally:
         _choices.pop()
+
+
+@contextlib.contextmanager
+def as_first_calls() -> Iterator[None]:
+    """Inside `choosing`, each launch is tuned first, so that a missing `reset_to_zero` or `restore_value` shows."""
+    with mock.patch.object(_choices[-1], "is_first_call", True) if _choices else contextlib.nullcontext():
+        yield

@@ -35,4 +35,6 @@ def passing_constants(tolerance: Tolerance) -> tuple[float, float]:
     free = ~tolerance.bounded
     lowest = (tolerance.exact - tolerance.allowed).masked_fill_(free, -math.inf).max()
     highest = (tolerance.exact + tolerance.allowed).masked_fill_(free, math.inf).min()
+    if not tolerance.dtype.is_floating_point:
+        lowest, highest = lowest.ceil(), highest.floor()
     return float(lowest), float(highest)

@@ -165,7 +165,7 @@ class Row:
             constant = "zeros" if low <= 0 <= high else f"the constant {(low + high) / 2:.3g}"
             return (
                 f"{constant} would pass; give it inputs on which it varies, or a tighter budget, "
-                "and leave a gradient that is always 0 out of `differentiable`"
+                "and ask for no gradient that is always 0"
             )
         if self.worth.caught > GROSS_ERROR:
             return f"an error of {GROSS_ERROR:.0%} in every element would pass; {sharper}"

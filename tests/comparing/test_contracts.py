@@ -79,3 +79,13 @@ def test_an_approximation_is_listed_and_no_rounding_is_blamed_for_it(quick):
 def test_a_bad_contract_is_an_error(said):
     with pytest.raises(CannotVerify, match=next(iter(said))):
         Contract(**said)
+
+
+def test_an_upstream_gradients_layout_is_not_the_callers_to_promise(quick):
+    def kernel(x):
+        if (out := x * 2).requires_grad:
+            out.register_hook(lambda gradient: gradient * gradient.is_contiguous())
+        return out
+
+    (warning,) = quick(kernel, double, (torch.randn(8, 16, requires_grad=True),)).warnings
+    assert "autograd picks the layout of d_out" in warning.message

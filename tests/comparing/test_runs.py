@@ -62,3 +62,9 @@ def test_an_example_from_a_file(quick, files, name, save):
 def test_a_bad_size_flag(command, files):
     code, _, error = command("compare", "right.py:kernel", "right.py:reference", "--size", "n:4")
     assert code == 2 and "n=1..3000" in error
+
+
+def test_a_replay_that_cannot_repeat_a_gradients_finding_verifies_nothing(quick):
+    run = quick(lambda x: x * 2 + (x - x.detach()), lambda x: x * 2, (torch.randn(8, 16, requires_grad=True),))
+    assert fkverify.replay(run, target=lambda x: x * 2).ok
+    assert "d_x could not be checked" in fkverify.replay(run, target=lambda x: x.detach() * 2).why_unverified()

@@ -84,3 +84,16 @@ def test_every_regime_stays_in_the_examples_domain(make, holds):
 )
 def test_a_pattern_is_kept(example):
     assert Domain.of(example) is None
+
+
+def test_values_pass_fp16s_range(quick):
+    run = quick(torch.clone, lambda x: x.clamp(-65504, 65504), (torch.randn(8, 100),))
+    assert [found.needs for found in run.findings] == [["x values: vast"]]
+
+
+def test_quick_has_a_long_size_of_whole_tiles(quick):
+    def drops_a_whole_last_tile(x):
+        return (x if len(x) % 128 else x[:-128]).double().sum().to(x.dtype)
+
+    run = quick(drops_a_whole_last_tile, torch.sum, lambda n: (torch.randn(n),), sizes={"n": range(1, 2000)})
+    assert run.findings
