@@ -22,14 +22,14 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Emulation, the audit and the kernels on the oldest and the newest supported torch and Triton.
+# Emulation, the audit, the plugin and the kernels on the oldest and the newest supported torch, Triton and xdist.
 compat:
-	$(MAKE) compat-one VENV=.venv-oldest PINS="torch==2.11.* triton==3.6.*"
+	$(MAKE) compat-one VENV=.venv-oldest PINS="torch==2.11.* triton==3.6.* pytest-xdist==3.8.*"
 	$(MAKE) compat-one VENV=.venv-newest PINS="torch==2.16.* triton==3.9.*"
 
 .PHONY: compat-one
 compat-one: $(VENV)/installed
-	$(PYTEST) --fk-profile quick properties tests/emulation tests/auditing tests/running
+	$(PYTEST) --fk-profile quick properties tests/emulation tests/auditing tests/running tests/plugin
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 """The plugin's part under pytest-xdist: a GPU for each worker, and a fresh worker for one that has lost its GPU.
 
 A worker leaves once it has reported the test that lost the GPU. To xdist it has then crashed in that test, so there is
-one case to handle, and no scheduler needs to be asked for anything.
+one case to handle.
 """
 
 from __future__ import annotations
@@ -60,6 +60,20 @@ def _gpu_is_lost() -> bool:
     return "fkverify.running.devices" in sys.modules and sys.modules["fkverify.running.devices"].any_lost()
 
 
+def _welcome_replacements(scheduler: Any) -> None:
+    """xdist 3.8 may give work to a new worker that has not collected its tests, which is an internal error. Or it gives
+    it a single test, which the worker does not start before it knows the next."""
+    give_work = scheduler._reschedule
+
+    def give_enough_work(node: Any) -> None:
+        if node in scheduler.registered_collections:
+            give_work(node)
+            if sum(map(len, scheduler.assigned_work[node].values())) == 1:
+                give_work(node)
+
+    scheduler._reschedule = give_enough_work
+
+
 class Workers:
     """Registered in the controller and in each worker. `worker` is None in the controller."""
 
@@ -80,6 +94,13 @@ class Workers:
         self.slots[slot] = node
         retries = node.config.getoption("dist") in _RETRYING_MODES
         node.workerinput.update(fkverify_notes=self.notes.name, fkverify_slot=slot, fkverify_retries=retries)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        scheduler = yield
+        if self.selected and config.getoption("dist") in _RETRYING_MODES:
+            _welcome_replacements(scheduler)
+        return scheduler
 
     def pytest_testnodedown(self, node: Any) -> None:
         self.slots.pop(node.workerinput["fkverify_slot"], None)

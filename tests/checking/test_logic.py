@@ -120,5 +120,7 @@ def test_a_stray_read_whose_value_is_dropped_is_found_on_a_gpu_too():
         _reads_too_far[(1,)](x, out, len(x))
         return out
 
-    run = fkverify.compare(kernel, lambda x: 2 * x, (torch.randn(100),), profile="quick")
+    run = fkverify.compare(
+        kernel, lambda x: 2 * x, (torch.randn(100),), profile="quick", contract=Contract(empty=False)
+    )
     assert [finding.kind for finding in run.findings] == ["out-of-bounds"]

@@ -50,6 +50,7 @@ def project(tmp_path):
             env={**inherited, "PYTHONPATH": path, **environment},
             capture_output=True,
             text=True,
+            timeout=600,
         )
         (tmp_path / "out/run.json").rename(tmp_path / "last.json")
         return done, Run.load(tmp_path / "last.json")
@@ -144,6 +145,12 @@ def test_a_lost_worker_costs_one_finding(project, first, mode):
     done, run = project(BY_HAND + first + PASSING, "-n1", "--dist", mode)
     assert done.returncode == 1 and "1 failed, 3 passed" in done.stdout, done.stdout
     assert run.complete and len(run.findings) == 1 and run.rows[0].cases == 150
+
+
+def test_a_new_worker_starts_on_tests_that_are_in_no_group(project):
+    tests = re.sub(r"@pytest.mark.xdist_group.*", "", KILLED + PASSING)
+    done, _ = project(BY_HAND + tests, "-n1", "--dist", "loadgroup")
+    assert "1 failed, 3 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.gpu
