@@ -81,7 +81,8 @@ def _not_repeated(stored: Run, asked: Check, case: Case, outcome: Outcome) -> di
     subject, gaps = (asked.op, asked.target), {}
     found = [one for one in stored.findings if (one.op, one.target) == subject and one.case == case]
     worst = [row for row in stored.rows if (row.op, row.target) == subject and row.worst and row.worst.case == case]
-    missing = {one.output for one in (*found, *worst)} - {row.output for row in outcome.rows}
+    tested = {one.output for one in found} | {row.output for row in worst}
+    missing = tested - {row.output for row in outcome.rows}
     if outcome.without_backward and missing:
         gaps[", ".join(sorted(missing))] = f"`{outcome.without_backward[0]}` has no grad_fn"
     if logic.NOT_COVERED in outcome.notes and any(one.kind == "logic" for one in found):

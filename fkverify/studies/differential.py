@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 
 from fkverify.emulation import emulate
-from fkverify.errors import CannotVerify, unknown
+from fkverify.errors import CannotVerify, one_line, unknown
 from fkverify.records import text
 from fkverify.studies import Show
 from fkverify.studies._trials import GROUPS
@@ -18,7 +18,11 @@ _COLUMNS = "kernels", "the same throughout", "results", "the same"
 
 
 def _compare(trial: Trial, arch: str, show: Show) -> Counter[str]:
-    real = trial.run("cuda")
+    try:
+        real = trial.run("cuda")
+    except RuntimeError as error:
+        show(f"{trial.name}: left out, as this Triton cannot run it: {one_line(error)}")
+        return Counter()
     with emulate(arch):
         emulated = trial.run("cpu")
     same = bits(real) == bits(emulated)

@@ -1,15 +1,24 @@
 """Values that an H100 gives, and that the obvious model does not. On a GPU these run there."""
 
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
+import triton
 
-from fkverify.studies._trials.trial import Trial
+from fkverify.studies._trials import GROUPS
+from fkverify.studies._trials.trial import Trial, digest
+
+# Digests of some trials of `fkverify study differential`, as an H100 ran them with Triton 3.6. Later releases add in
+# another order, so some hold for that one alone.
+RECORDED = json.loads((Path(__file__).parents[1] / "data" / "h100-trials.json").read_text())
 
 EXPRESSIONS = {
     "x.to(tl.int8)": ([128, 200, -129, 1e6], torch.int8, [-128, -56, 127, -1]),
     "x.to(tl.int64)": ([math.nan, 3.9], torch.int64, [-(2**63), 3]),
+    "x.to(tl.float8e5).to(tl.bfloat16)": ([0.3125, -224], torch.float32, [0.3125, -224]),
     "libdevice.fast_powf(x, tl.abs(x))": ([-2, 2], torch.float32, [math.nan, 4]),
     "libdevice.exp(x)": ([-90, 0], torch.float32, [8.194e-40, 1]),
     "libdevice.log(x)": ([1e-40, 1], torch.float32, [-92.103, 0]),
@@ -27,3 +36,10 @@ def test_an_edge(device, expression):
     )
     Trial(expression, body, (), "").kernel()[(1,)](x, x, x, out)
     torch.testing.assert_close(out.cpu(), torch.tensor(expected, dtype=dtype), rtol=1e-4, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_recording_of_an_h100(emulated, group):
+    recorded = RECORDED["any"] | RECORDED.get(triton.__version__.rpartition(".")[0], {})
+    got = {trial.name: digest(trial.run("cpu")) for trial in GROUPS[group]() if trial.name in recorded}
+    assert got and got == {name: recorded[name] for name in got}
