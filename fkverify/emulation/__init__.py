@@ -16,7 +16,15 @@ from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import architecture, posing, tensors
 from fkverify.hooks.launches import intercept
 
-_probe_once = cache(probe.require_faithful)
+
+def _launching_on(gpu: architecture.Architecture) -> contextlib.AbstractContextManager[object]:
+    return intercept(partial(launcher.run, order=np.random.default_rng(0), gpu=gpu), gpu.target, warmups=True)
+
+
+@cache
+def _probe_once() -> None:
+    with _launching_on(architecture.load("sm_90")):  # the probe knows an H100's answers
+        probe.require_faithful()
 
 
 @contextlib.contextmanager
@@ -29,8 +37,7 @@ def emulate(arch: str | None = None) -> Iterator[None]:
     if os.environ.get("TRITON_INTERPRET", "0") not in ("0", ""):
         raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
     gpu = architecture.load(arch) if arch else architecture.DEFAULT
-    run = partial(launcher.run, order=np.random.default_rng(0), gpu=gpu)
-    with intercept(run, gpu.target, warmups=True), architecture.where_missing(gpu), tensors.on_a_gpu():
+    with _launching_on(gpu), architecture.where_missing(gpu), tensors.on_a_gpu():
         _probe_once()
         yield
 

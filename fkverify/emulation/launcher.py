@@ -173,8 +173,13 @@ def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architec
         return Compiled(launch, kernel)
     launches += 1
     machine, admission = _prepared(kernel, gpu, hardware)
-    grid = _grid(launch, kernel, hardware)
-    admission.require(kernel, programs=math.prod(grid))
+    try:
+        grid = _grid(launch, kernel, hardware)
+        admission.require(kernel, programs=math.prod(grid))
+    except LaunchRefused as refusal:
+        code = kernel.kernel.fn.__code__
+        refusal.add_note(f"(kernel {code.co_name}, {code.co_filename}:{code.co_firstlineno})")
+        raise
     for rehearse in _rehearsers:
         rehearse(kernel, lambda: _execute(kernel, _prepared(kernel, gpu, hardware)[0], grid, copy.deepcopy(order), []))
     _execute(kernel, machine, grid, order, _observers)

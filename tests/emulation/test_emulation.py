@@ -23,6 +23,12 @@ def test_the_probe_holds(device):
     assert probe.answers(device) == list(probe.EXPECTED.values())
 
 
+def test_the_first_use_may_be_of_any_gpu():
+    emulation._probe_once.cache_clear()
+    with emulation.emulate("gfx942"):
+        assert triton.runtime.driver.active.get_current_target().arch == "gfx942"
+
+
 def test_an_unfaithful_emulation_refuses(monkeypatch, command):
     monkeypatch.setitem(functions.WRITTEN_OUT, "math.exp2", np.exp2)
     monkeypatch.setattr(launcher, "_machines", {})

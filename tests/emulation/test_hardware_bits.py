@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 
+from fkverify import emulate
 from fkverify.studies._trials import GROUPS
 from fkverify.studies._trials.trial import Trial, digest
 
@@ -36,6 +37,15 @@ def test_an_edge(device, expression):
     )
     Trial(expression, body, (), "").kernel()[(1,)](x, x, x, out)
     torch.testing.assert_close(out.cpu(), torch.tensor(expected, dtype=dtype), rtol=1e-4, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "gfx942"])
+def test_each_gpu_narrows_to_fp8_in_its_own_way(arch):
+    x, out = torch.tensor([0.3, -230, 1, 0]), torch.zeros(4)
+    body = "i = tl.arange(0, 4)\ntl.store(out + i, tl.load(xs + i).to(tl.float8e5).to(tl.float32))"
+    with emulate(arch):
+        Trial("to e5m2", body, (), "").kernel()[(1,)](x, x, x, out)
+    assert out.tolist() == [0.3125, -224, 1, 0]
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -94,6 +94,16 @@ def _comparison(modifiers: list[str], kind: str) -> Instruction:
     return Instruction(compare, "pred", (kind,))
 
 
+def _comparison_as_a_number(modifiers: list[str], result: str, kind: str) -> Instruction:
+    """`set`, whose truth is 1.0 in a float, and all ones in an integer or in each half of one."""
+    compare, _, operands = _comparison(modifiers, kind)
+    if kinds.is_float(result):
+        return Instruction(lambda *args: compare(*args).astype(np.float32), result, operands)
+    if kinds.is_pair(kind):
+        return Instruction(lambda *args: np.array([0xFFFF, 0xFFFF_0000]) @ compare(*args), result, operands)
+    return Instruction(lambda *args: -compare(*args).astype(np.int32), result, operands)
+
+
 @cache
 def _instruction(opcode: str) -> Instruction | None:
     name, *words = opcode.split(".")
@@ -110,6 +120,8 @@ def _instruction(opcode: str) -> Instruction | None:
         return Instruction(lambda a, b, condition: np.where(condition, a, b), kind, (kind, kind, "pred"))
     if name == "setp":
         return _comparison(modifiers, kind)
+    if name == "set":
+        return _comparison_as_a_number(modifiers, types[0], kind)
     if name == "cvt":
         return conversions.instruction(set(modifiers), types)
     if kinds.is_float(kind):
