@@ -22,12 +22,21 @@ def run(
     explain: Annotated[
         bool, typer.Option("--explain", help="Name the lines that round, for each kernel's first launch.")
     ] = False,
+    may_read_unwritten: Annotated[
+        list[str] | None, typer.Option(metavar="KERNEL", help="It loads uninitialised memory, and discards that.")
+    ] = None,
 ) -> None:
     """Run a program that was written for a GPU, unmodified, in emulation. These flags go before it."""
     from fkverify import programs
 
     outcome = programs.run(
-        program, arguments or (), is_module=is_module, arch=arch, configuration=configuration, explain=explain
+        program,
+        arguments or (),
+        is_module=is_module,
+        arch=arch,
+        configuration=configuration,
+        explain=explain,
+        may_read_unwritten=may_read_unwritten or (),
     )
     sys.stdout.flush()
     print(f"\n{outcome}", file=sys.stderr)

@@ -45,14 +45,16 @@ def _launch(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
-def _reset_if_new(tuner: Any, config: Any, kwargs: dict[str, Any], tuned: set[Any]) -> None:
-    """Triton clears the arguments in `reset_to_zero` when it has tuned for a new key, and at no later launch."""
+def _is_first_call(tuner: Any, kwargs: dict[str, Any], choice: _Choice) -> bool:
+    """Triton tunes once for each key."""
+    if choice.tuned is None:
+        return choice.is_first_call
     arguments = {**tuner.nargs, **kwargs}
     dtypes = [value.dtype for value in arguments.values() if hasattr(value, "dtype")]
     key = tuner, *(arguments.get(name) for name in tuner.keys), *dtypes
-    if key not in tuned:
-        tuned.add(key)
-        tuner.pre_hook({**arguments, **config.all_kwargs()}, reset_only=True)
+    is_new = key not in choice.tuned
+    choice.tuned.add(key)
+    return is_new
 
 
 def _try_out(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -85,11 +87,10 @@ def first_taken(name: str | None, configs: list[Any], candidates: list[Any], lau
 @untraced
 def run_chosen(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     candidates = _candidates(tuner, args, kwargs)
+    tunes = len(candidates) > 1 and bool(_choices) and _is_first_call(tuner, kwargs, _choices[-1])
 
     def launch(config: Any) -> Any:
-        if _choices and _choices[-1].tuned is not None and len(candidates) > 1:
-            _reset_if_new(tuner, config, kwargs, _choices[-1].tuned)
-        if _choices and _choices[-1].is_first_call and len(candidates) > 1:
+        if tunes:
             _try_out(tuner, config, args, kwargs)
         return _launch(tuner, config, args, kwargs)
 
@@ -110,8 +111,8 @@ def run_every(tuner: Any, *args: Any, **kwargs: Any) -> None:
 def choosing(number: int, resets: bool = False) -> Iterator[dict[str, str]]:
     """Each autotuned kernel runs configuration `number`, modulo the count that its pruning leaves, on any device.
 
-    Yields what ran last, by kernel, even if it raised. With `resets`, a kernel's first launch for each key clears
-    `reset_to_zero`, as in a real process; that makes a result depend on earlier calls, so a case does without.
+    Yields what ran last, by kernel, even if it raised. With `resets`, a kernel's first launch for each key follows a
+    trial, as in a real process; that makes a result depend on earlier calls, so a case does without.
     """
     _choices.append(choice := _Choice(number, tuned=set() if resets else None))
     try:

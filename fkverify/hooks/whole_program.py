@@ -25,6 +25,8 @@ from fkverify.hooks.tensors import is_a_targets
 _NEEDING_A_GPU = (
     ("cutlass.base_dsl.dsl", "BaseDSL._func", "CuTe DSL"),
     ("triton.experimental.gluon._runtime", "GluonJITFunction.run", "Gluon"),
+    ("torch.utils.cpp_extension", "_get_cuda_arch_flags", "CUDA C++"),
+    ("torch.utils.cpp_extension", "_join_cuda_home", "CUDA C++"),
     ("triton.profiler", "start", "the Proton profiler"),
 )
 
@@ -77,18 +79,33 @@ def without_benchmarks(skipped: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+def _programs_call() -> tuple[list[FrameType], str]:
+    """The frames below the program's innermost one, the outermost first, and that one's line."""
+    below: list[FrameType] = []
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        if _is_the_programs(frame):
+            return below, f"{frame.f_code.co_filename}:{line}"
+        below.insert(0, frame)
+    return below, "in torch"
+
+
 @contextlib.contextmanager
 def noting_what_needs_a_gpu(note: Callable[[Exception], None]) -> Iterator[None]:
     """Such a call raises `EmulationUnsupported` with the program's line, and is noted even if that is caught."""
 
-    def refusing(what: str) -> Callable[..., None]:
-        def refuse(*args: Any, **kwargs: Any) -> None:
-            frames = traceback.walk_stack(sys._getframe(1))
-            lines = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames if _is_the_programs(frame))
-            note(error := EmulationUnsupported(f"emulation lacks {what} ({next(lines, 'in torch')})"))
-            raise error
+    def refuse(what: str) -> None:
+        note(error := EmulationUnsupported(f"emulation lacks {what} ({_programs_call()[1]})"))
+        raise error
 
-        return refuse
+    def refusing(what: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: refuse(what)
+
+    def start_cuda(real: Callable[[], None] = torch.cuda._lazy_init) -> None:
+        callees = [f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" for frame in _programs_call()[0]]
+        if any(name.startswith("torch._inductor.") for name in callees):  # it asks, and expects torch's own error
+            return real()
+        called = next((name for name in callees if name.startswith("torch.")), None)
+        return refuse(f"`{called}` on CUDA" if called else "this call into CUDA")
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(streams.Graph, "__init__", refusing("CUDA graphs")))
@@ -96,5 +113,5 @@ def noting_what_needs_a_gpu(note: Callable[[Exception], None]) -> Iterator[None]
             patch = functools.partial(_replacing, name=name, value=refusing(what))
             stack.enter_context(importing.once_imported(module, patch))
         if not torch.cuda.is_available():
-            stack.enter_context(mock.patch.object(torch.cuda, "_lazy_init", refusing("this call into CUDA")))
+            stack.enter_context(mock.patch.object(torch.cuda, "_lazy_init", start_cuda))
         yield

@@ -7,8 +7,9 @@ import importlib.util
 import os
 import runpy
 import sys
+import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +28,20 @@ def _as_python_would(program: str, arguments: Sequence[str], is_module: bool) ->
         if not is_module and not Path(program).exists():
             raise CannotVerify(f"there is no file {program}; fkverify's own flags go before it, and a module needs -m")
         yield
+
+
+def _exiting_by_exception() -> contextlib.AbstractContextManager[object]:
+    """`os._exit` would end the process before its faults are reported."""
+    end, process = os._exit, os.getpid()
+
+    def exit_(code: int) -> None:
+        if os.getpid() != process:
+            end(code)
+        if threading.current_thread() is not threading.main_thread():
+            end(code or 2)
+        raise SystemExit(code)
+
+    return mock.patch.object(os, "_exit", exit_)
 
 
 def _print_traceback(error: BaseException) -> None:
@@ -53,7 +68,7 @@ def _execute(program: str, is_module: bool, outcome: Outcome) -> None:
         outcome.failure, outcome.inconclusive = "was interrupted", True
     except BaseException as error:
         _print_traceback(error)
-        outcome.failure, outcome.error = f"raised {one_line(error)}", error
+        outcome.failure, outcome.error = " ".join(["raised", one_line(error), *getattr(error, "__notes__", ())]), error
         outcome.inconclusive = isinstance(error, ImportError | SyntaxError | CannotVerify)
 
 
@@ -65,9 +80,14 @@ def run(
     arch: str | None = None,
     configuration: int = 0,
     explain: bool = False,
+    may_read_unwritten: Collection[str] = (),
 ) -> Outcome:
     """As `python PROGRAM` or `python -m PROGRAM` would, in this process."""
     outcome = Outcome(str(devices.load("cpu", arch).arch))
-    with _as_python_would(program, arguments, is_module), watched(outcome, configuration, explain):
+    with (
+        _as_python_would(program, arguments, is_module),
+        _exiting_by_exception(),
+        watched(outcome, configuration, explain, may_read_unwritten),
+    ):
         _execute(program, is_module, outcome)
     return outcome

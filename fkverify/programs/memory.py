@@ -54,6 +54,7 @@ class Tracked(Placement):
             return result
         if result is tensor and source is not goal:
             result = tensor.clone()
+            tensors.notes(result).update(tensors.notes(tensor))
         tensors.notes(result)["place"] = goal
         return result
 

@@ -33,6 +33,7 @@ class KernelUse:
     launches: int = 0
     configurations: str = ""  # of an autotuned kernel: how many ran, and the last
     account: str = ""
+    is_watched: bool = True  # for uninitialised reads
 
 
 @dataclass
@@ -62,12 +63,16 @@ class Outcome:
             yield f"{kernel.launches:>7}  {kernel.name:<{width}}  {kernel.source}"
             for line in (*kernel.configurations.splitlines(), *kernel.account.splitlines()):
                 yield f"{'':9}{line}"
+        if unwatched := [kernel.name for kernel in self.kernels.values() if not kernel.is_watched]:
+            yield f"NOTE  not watched for uninitialised reads: {', '.join(unwatched)}"
         if self.benchmarks_skipped:
             yield f"NOTE  {_count(self.benchmarks_skipped, 'benchmark')} not run: emulation's times say nothing"
         for fault in self.faults.values():
             yield f"{'SKIP' if fault.kind is Kind.UNSUPPORTED else 'FAIL'}  {fault.kind.value}: {fault.message}"
             if fault.times > 1 or fault.test:
                 yield f"      {_count(fault.times, 'time')}" + (f", first in {fault.test}" if fault.test else "")
+        if any(fault.kind is Kind.UNINITIALISED for fault in self.faults.values()):
+            yield "NOTE  if a kernel discards such values, as by tl.where, name it in --may-read-unwritten"
         if self.failure:
             yield f"{'FAIL' if self.exit_code == 1 else 'NOTE'}  the program {self.failure}"
         elif not self.kernels and not self.faults:
@@ -80,7 +85,7 @@ class Outcome:
         if self.exit_code == 2:
             return "Could not verify."
         found = sum(fault.kind is not Kind.UNSUPPORTED for fault in self.faults.values())
-        return f"{_count(found, 'fault')} found." if found else "The program failed, with no fault in a kernel."
+        return f"{_count(found, 'fault')} found." if found else "The program failed."
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch import Tensor
 
@@ -23,8 +23,8 @@ _WHERE = re.compile(r"\(kernel .*\)$")  # as the machine ends its messages
 
 
 class _Watcher:
-    def __init__(self, outcome: Outcome) -> None:
-        self._outcome = outcome
+    def __init__(self, outcome: Outcome, may_read_unwritten: Collection[str]) -> None:
+        self._outcome, self._may_read_unwritten = outcome, may_read_unwritten
 
     def _note(self, kind: Kind, message: str) -> None:
         where = _WHERE.search(message)
@@ -45,7 +45,9 @@ class _Watcher:
     def launching(self, kernel: Specialised, launch_memory: Memory) -> None:
         name, code = kernel.kernel.__name__, kernel.kernel.fn.__code__
         source = f"{code.co_filename}:{code.co_firstlineno}"
-        self._outcome.kernels.setdefault((name, source), KernelUse(name, source)).launches += 1
+        use = self._outcome.kernels.setdefault((name, source), KernelUse(name, source))
+        use.launches += 1
+        use.is_watched = name not in self._may_read_unwritten
         lines: set[str] = set()  # each counts once for the launch
 
         def loaded(argument: str, tensor: Tensor, values: Array, where: Callable[[], str]) -> None:
@@ -54,7 +56,7 @@ class _Watcher:
                 what = f"`{argument}`, a tensor of shape {list(tensor.shape)}"
                 self._note(Kind.UNINITIALISED, f"load of what was never written to {what} (kernel {name}, {line})")
 
-        launch_memory.on_load = loaded
+        launch_memory.on_load = loaded if use.is_watched else None
 
 
 def _describe_configurations(outcome: Outcome, seen: activity.Activity, chosen: dict[str, str]) -> None:
@@ -73,9 +75,11 @@ def _explained(explain: bool) -> contextlib.AbstractContextManager[Mapping[str, 
 
 
 @contextlib.contextmanager
-def watched(outcome: Outcome, configuration: int = 0, explain: bool = False) -> Iterator[None]:
+def watched(
+    outcome: Outcome, configuration: int = 0, explain: bool = False, may_read_unwritten: Collection[str] = ()
+) -> Iterator[None]:
     """A stray access or a failed assertion stops its launch and is raised. After an uninitialised read it goes on."""
-    watcher = _Watcher(outcome)
+    watcher = _Watcher(outcome, may_read_unwritten)
     with (
         as_on_a_gpu(outcome.arch, memory.Tracked()),
         tensors.in_their_places(),

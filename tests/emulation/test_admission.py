@@ -111,3 +111,11 @@ def test_a_process_resets_an_argument_at_its_first_launch_alone(emulated):
         kernel[(1,)](out)
         kernel[(1,)](out)
     assert out.item() == 2
+
+
+def test_a_process_keeps_what_a_trial_added_unless_it_is_reset(emulated):
+    out, kernel = torch.zeros(1), tuned()
+    with autotuning.choosing(0, resets=True):
+        kernel[(1,)](out)
+        kernel[(1,)](out)
+    assert out.item() == 3

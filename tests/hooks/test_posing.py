@@ -84,6 +84,17 @@ def test_autocast_for_cuda_narrows_and_reaches_custom_functions(emulated):
     assert (x @ x).dtype == torch.float32
 
 
+def test_autocast_for_cuda_widens_what_cudas_does_and_the_cpus_stays_as_it_was():
+    def dtypes(device):
+        with torch.autocast(device, torch.bfloat16):
+            return {each.dtype for each in (x.softmax(0), x.sum(), x.exp(), torch.layer_norm(x, [2]))}
+
+    x = torch.ones(2, dtype=torch.bfloat16)
+    with devices.load("cpu").active():
+        assert (dtypes("cuda"), dtypes("cpu")) == ({torch.float32}, {torch.bfloat16})
+    assert dtypes("cpu") == {torch.bfloat16}
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_product_of_16_bit_floats_may_keep_its_fp32_sum(emulated, dtype):
     row, column = torch.tensor([[1, 2**-12]], dtype=dtype), torch.ones(2, 1, dtype=dtype)

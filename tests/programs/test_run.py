@@ -55,6 +55,7 @@ FAULTS = {
         "uninitialised read: load of what was never written to `x`",
         6,
     ),
+    "unwritten on the host": ("double[(1,)](torch.empty(4).cuda(), x, 4)", "uninitialised read", 6),
 }
 
 
@@ -63,6 +64,17 @@ def test_a_fault_is_exit_1_with_its_line_even_if_the_program_swallows_it(run, sc
     launch, message, line = FAULTS[fault]
     code, _, err = run(f"for _ in range(2):\n    try:\n        {launch}\n    except Exception:\n        pass")
     assert code == 1 and f"FAIL  {message}" in err and f"{script}:{line})\n      2 times" in err
+
+
+def test_a_program_that_ends_its_process_still_has_its_faults_reported(run):
+    code, _, err = run("import os; double[(1,)](torch.empty_like(x), x, 4); os._exit(0)")
+    assert code == 1 and "FAIL  uninitialised read" in err
+
+
+@pytest.mark.parametrize(("kernel", "code"), [("double", 0), ("another", 1)])
+def test_a_named_kernel_may_read_what_was_never_written(run, kernel, code):
+    ended, _, err = run("double[(1,)](torch.empty_like(x), x, 4)", flags=["--may-read-unwritten", kernel])
+    assert ended == code and ("not watched for uninitialised reads: double" in err) == (code == 0)
 
 
 def test_on_request_a_kernel_is_explained_and_the_program_sees_no_difference(run):
@@ -125,6 +137,18 @@ def test_host_and_gpu_hold_their_own_copies_and_a_kernel_refuses_the_hosts(run):
     assert code == 1 and "`out` cannot be accessed from Triton" in err and "runpy" not in err
 
 
+def test_type_as_moves_a_tensor_to_the_gpu(run):
+    assert run("moved = torch.ones(4).type_as(x); double[(1,)](moved, x, 4); print(moved.device)")[:2] == (
+        0,
+        "cuda:0\n",
+    )
+
+
+def test_a_compiled_product_runs(run):
+    body = "double[(1,)](x, x, 4); print(torch.compile(lambda a: (a @ a).relu() + 1)(x.view(2, 2)).sum().item())"
+    assert run(body)[:2] == (0, "36.0\n")
+
+
 GLUON = """
 from triton.experimental import gluon
 @gluon.jit
@@ -144,6 +168,9 @@ nothing[(1,)](x)
         ("double[(1,)](x, x, 4)\ntry: torch.cuda.CUDAGraph()\nexcept Exception: pass", 2, "program.py:12)"),
         ("import triton.profiler as proton; proton.start()", 2, "emulation lacks the Proton profiler"),
         (GLUON, 2, "emulation lacks Gluon"),
+        ("from torch.utils import cpp_extension as c; c.CUDAExtension('a', [])", 2, "emulation lacks CUDA C++"),
+        ("x.to('cuda:1')", 2, "there is no cuda:1"),
+        ("double[(1, 70000)](x, x, 4)", 1, "(kernel double, "),
         ("triton.testing.do_bench(lambda: double[(1,)](x, x, 4))", 0, "1 benchmark not run"),
     ],
 )

@@ -19,7 +19,7 @@ def as_gpu(gpu: Architecture, placing: Placement | None = None) -> Iterator[None
     with (
         queries.answered_as(gpu),
         placement.on_the_cpu(placing or Placement()),
-        autocast.following_cuda(),
+        contextlib.nullcontext() if is_nested else autocast.following_cuda(),
         contextlib.nullcontext() if is_nested else widening.with_out_dtype(),
         contextlib.nullcontext() if is_nested else cuda_only.served(),
         compiling.for_the_gpu(gpu),

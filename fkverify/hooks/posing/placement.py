@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._device import DeviceContext, _device_constructors
 
+from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import tensors
 from fkverify.hooks.posing import callers
 from fkverify.hooks.tensors import Place
@@ -32,6 +33,10 @@ _FACTORY_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_on
 _LEGACY_TYPES = [f"{kind}Tensor" for kind in "Double Float Half BFloat16 Long Int Short Char Byte Bool".split()]  # noqa: SIM905
 
 
+class _NoSuchGpu(EmulationUnsupported, RuntimeError):
+    """torch raises a RuntimeError."""
+
+
 def means_the_gpu(device: Any) -> bool:
     """Raises, as torch would, for any GPU but the one."""
     if isinstance(device, torch.device):
@@ -44,7 +49,7 @@ def means_the_gpu(device: Any) -> bool:
     else:
         return False
     if kind == "cuda" and index:
-        raise RuntimeError(f"CUDA error: invalid device ordinal; one GPU is emulated, so there is no cuda:{index}")
+        raise _NoSuchGpu(f"CUDA error: invalid device ordinal; one GPU is emulated, so there is no cuda:{index}")
     return kind == "cuda"
 
 
@@ -151,6 +156,14 @@ def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 
 @untraced
+def _type_as(tensor: Tensor, other: Tensor) -> Tensor:
+    result = _REAL.type_as(tensor, other)
+    if _poses_for_the_caller() and tensors.is_on_the_host(tensor) and not tensors.is_on_the_host(other):
+        return _placements[-1].moved(tensor, result, tensors.GPU)
+    return result
+
+
+@untraced
 def _get_device(tensor: Tensor) -> int:
     is_posed = tensors.is_a_targets(sys._getframe(1).f_globals) and tensor.is_cpu and not tensors.is_on_the_host(tensor)
     return 0 if is_posed else _REAL.get_device(tensor)
@@ -167,6 +180,7 @@ METHODS = {
     "cuda": _cuda,
     "cpu": _cpu,
     "type": _type,
+    "type_as": _type_as,
     "pin_memory": _pin_memory,
     "get_device": _get_device,
     "record_stream": _record_stream,

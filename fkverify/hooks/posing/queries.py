@@ -56,6 +56,7 @@ def _actions() -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(_WITHOUT_EFFECT, _constant(None)),
         **dict.fromkeys(_MEMORY_COUNTERS, _constant(0)),
         "memory_stats": lambda device=None: collections.defaultdict(int),
+        "memory_summary": _constant("Emulation does not count memory."),
         "is_current_stream_capturing": _constant(False),
         "current_stream": streams.current_stream,
         "default_stream": streams.default_stream,
@@ -116,7 +117,8 @@ def answered_as(gpu: architecture.Architecture) -> Iterator[None]:
         callers.replaced(torch.accelerator, functions(torch.accelerator)),
         callers.replaced(torch.utils._triton, functions(torch.utils._triton)),
         callers.replaced(torch.version, versions),
-        callers.replaced(torch._C, {"_cuda_getCurrentRawStream": _constant(0)}),
+        # The plain formula stays allowed, and stands in for the attention kernels that the CPU lacks.
+        callers.replaced(torch._C, {"_cuda_getCurrentRawStream": _constant(0), "_set_sdp_use_math": _constant(None)}),
     ):
         try:
             yield
