@@ -116,6 +116,7 @@ def where_missing(architecture: Architecture, target_packages: tuple[str, ...] =
         real_init(self, -1 if on_cpu else device)  # with -1, it switches to no device
 
     def with_fallback(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
+        @functools.wraps(real)
         def ask(*args: Any, **kwargs: Any) -> Any:
             try:
                 return real(*args, **kwargs)

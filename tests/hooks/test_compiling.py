@@ -37,6 +37,22 @@ def test_a_compiled_function_may_name_cuda_and_is_compiled_once(emulated):
     assert [shifted(torch.ones(2)).tolist() for _ in range(2)] == [[3, 3]] * 2 and len(graphs) == 1
 
 
+def test_a_compiled_function_may_ask_about_the_gpu():
+    @torch.compile(backend="eager", fullgraph=True)
+    def asking(x):
+        torch.cuda.synchronize()
+        count = torch.cuda.get_device_properties(x.device).multi_processor_count
+        return (
+            x + count,
+            torch.cuda.get_device_capability(),
+            torch.cuda.current_device(),
+            torch.cuda.is_bf16_supported(),
+        )
+
+    with devices.load("cpu", "sm_80").active():
+        assert asking(torch.zeros(())) == (108, (8, 0), 0, True)
+
+
 def test_inductors_kernels_run_forward_and_backward_and_keep_their_assertions(emulated):
     names, x = [], torch.linspace(-1, 1, 8, device="cuda", requires_grad=True)
 

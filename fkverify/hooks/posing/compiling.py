@@ -5,7 +5,9 @@ Dynamo and Inductor take seconds to import, so each is patched only when it star
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +17,7 @@ import torch
 
 from fkverify.hooks import tensors
 from fkverify.hooks.architecture import Architecture
+from fkverify.hooks.posing import queries
 from fkverify.hooks.posing.placement import METHODS, means_the_gpu
 
 _CPU = torch.device("cpu")
@@ -28,14 +31,30 @@ def _is_audited() -> bool:
     return bool(getattr(sys.modules.get("fkverify.hooks.inductor"), "open_collections", None))
 
 
-@contextlib.contextmanager
-def _tracing() -> Iterator[None]:
-    from torch._dynamo.output_graph import SubgraphTracer
-    from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
+def _as_constants(gpu: Architecture) -> dict[str, Any]:
+    """The answers of `torch.cuda`'s functions, by name, in forms that Dynamo can hold."""
+    fields = vars(gpu.properties())
+    properties = collections.namedtuple("Properties", fields)(**fields)  # type: ignore[misc]
+    return queries.about_the_gpu(gpu) | {"get_device_properties": properties, "synchronize": None}
 
-    create_proxy, call_function = SubgraphTracer.create_proxy, TorchInGraphFunctionVariable.call_function
+
+def _question(variable: Any) -> str:
+    """The name of the function that Dynamo's variable holds, if it is one of `torch.cuda`'s or stands in for one."""
+    function = getattr(variable, "fn", getattr(variable, "value", None))
+    if inspect.isfunction(function) and function.__module__ in ("torch.cuda", "torch.accelerator"):
+        return function.__name__
+    return ""
+
+
+@contextlib.contextmanager
+def _tracing(gpu: Architecture) -> Iterator[None]:
+    from torch._dynamo.output_graph import SubgraphTracer
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
+
+    create_proxy, call_function = SubgraphTracer.create_proxy, InstructionTranslatorBase.call_function
     look_up = TensorVariable.dynamic_getattr
-    answers = {torch.cuda.is_available: True, torch.accelerator.is_available: True, torch.cuda.device_count: 1}
+    answers = _as_constants(gpu)
 
     def on_the_cpu(tracer: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **options: Any) -> Any:
         if means_the_gpu(kwargs.get("device")):
@@ -51,10 +70,12 @@ def _tracing() -> Iterator[None]:
             raise NotImplementedError  # Dynamo then records the call, and does not trace into our stand-in
         return look_up(tensor, tracer, name)
 
-    def answering(function: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
-        if function.value in answers and tensors.is_a_targets(tracer.output.current_tx.f_globals):
-            return ConstantVariable.create(answers[function.value])
-        return call_function(function, tracer, *args, **kwargs)
+    def answering(tracer: Any, function: Any, *args: Any, **kwargs: Any) -> None:
+        name = _question(function) if tensors.is_a_targets(tracer.f_globals) else ""
+        if name in answers:
+            tracer.push(VariableTracker.build(tracer, answers[name]))
+        else:
+            call_function(tracer, function, *args, **kwargs)
 
     def posing(name: str, answer: Any) -> Callable[..., Any]:
         real = getattr(TensorVariable, f"method_attr_{name}", lambda tensor, tracer: None)
@@ -70,7 +91,7 @@ def _tracing() -> Iterator[None]:
     attributes = {f"method_attr_{name}": posing(name, answer) for name, answer in places.items()}
     with (
         mock.patch.object(SubgraphTracer, "create_proxy", on_the_cpu),
-        mock.patch.object(TorchInGraphFunctionVariable, "call_function", answering),
+        mock.patch.object(InstructionTranslatorBase, "call_function", answering),
         mock.patch.multiple(TensorVariable, create=True, dynamic_getattr=as_torchs_own, **attributes),  # type: ignore[call-overload]
         mock.patch.object(torch.utils._triton, "has_triton", lambda *args, **kwargs: True),
     ):
@@ -92,7 +113,7 @@ def for_the_gpu(gpu: Architecture) -> Iterator[None]:
         from torch._dynamo import convert_frame
 
         def compile_posed(*args: Any, real: Callable[..., Any] = convert_frame._compile, **kwargs: Any) -> Any:
-            with contextlib.nullcontext() if _is_audited() else _tracing():
+            with contextlib.nullcontext() if _is_audited() else _tracing(gpu):
                 return real(*args, **kwargs)
 
         if not is_hooked:

@@ -32,7 +32,7 @@ def _constant(answer: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
 
 
-def _about_the_gpu(gpu: architecture.Architecture) -> dict[str, Any]:
+def about_the_gpu(gpu: architecture.Architecture) -> dict[str, Any]:
     """The answers that a library may cache, by the name of the function."""
     return {
         **architecture.answers(gpu),
@@ -93,7 +93,7 @@ class _Answers:
 @contextlib.contextmanager
 def answered_as(gpu: architecture.Architecture) -> Iterator[None]:
     answers, actions = _Answers(), _actions()
-    questions = {name: _constant(answer) for name, answer in _about_the_gpu(gpu).items()}
+    questions = {name: _constant(answer) for name, answer in about_the_gpu(gpu).items()}
 
     def functions(module: Any) -> dict[str, Any]:
         return {
