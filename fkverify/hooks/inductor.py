@@ -71,7 +71,8 @@ class _Emulated(Generated):
             values, grid = self.tuner._interpret_args_grid(args, chosen)
             names = [name for name, kind in meta["signature"].items() if kind != "constexpr"]
             if len(names) != len(values):  # the wrapper passes some constants too
-                names = [name for name in meta["signature"] if name not in chosen.kwargs]
+                declared = {each.name for each in kernel.kernel.params if each.is_constexpr}
+                names = [name for name in meta["signature"] if name not in (*declared, *chosen.kwargs)]
             # Inductor checks its indices with assertions, and turns Triton's overflow checks off.
             options = {"debug": self.tuner.inductor_meta.get("assert_indirect_indexing", True)}
             options |= {"sanitize_overflow": False, "enable_fp_fusion": meta.get("enable_fp_fusion", True)}

@@ -16,14 +16,14 @@ pytestmark = pytest.mark.xdist_group("inductor")
 
 @triton.autotune([triton.Config({"STEP": step}) for step in (1, 2)], key=[])
 @triton.jit
-def _shift(x, out, n, one, scale, STEP: tl.constexpr):
-    at = tl.arange(0, 4) * one
+def _shift(x, out, n, one, absent, scale, BLOCK: tl.constexpr, STEP: tl.constexpr):
+    at = tl.arange(0, BLOCK) * one
     tl.store(out + at, tl.load(x + at, mask=at < n) * scale + STEP, mask=at < n)
 
 
 def shift(x):
     out = torch.empty_like(x)
-    _shift[(1,)](x, out, len(x), 1, 0.5)
+    _shift[(1,)](x, out, len(x), 1, None, 0.5, BLOCK=4)
     return out
 
 
