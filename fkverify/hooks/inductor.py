@@ -21,6 +21,7 @@ from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.exc import InductorError
+from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from triton.backends.compiler import GPUTarget
 
@@ -158,6 +159,8 @@ def emulating(gpu: architecture.Architecture) -> Iterator[None]:
     """What Inductor compiles in this block, backward pass included, launches its kernels as a wrapper would."""
     with (
         _triton_for_cpu_tensors(gpu),
+        # Inductor would pass a 0-d CPU tensor by value. Here it stands for a GPU's, which a kernel loads.
+        mock.patch.object(GraphLowering, "is_unspec_arg", lambda graph, name: False),
         _taking_kernels(lambda tuner: _Emulated(tuner, gpu.target)),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
     ):

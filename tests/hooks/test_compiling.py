@@ -74,6 +74,16 @@ def test_a_users_kernel_in_a_graph_takes_the_chosen_configuration(emulated):
     assert seen.configurations == {"_shift": [False, True]}
 
 
+def test_a_0_d_tensor_is_a_pointer_and_a_float_that_varies_is_a_number(emulated):
+    @torch.compile(fullgraph=True, dynamic=True)
+    def scaled(x, scale):
+        out = torch.empty_like(x)
+        _shift[(1,)](x, out, 1, 1, None, 0.5, BLOCK=4)
+        return out * scale
+
+    assert [scaled(torch.tensor(2.0), scale).item() for scale in (3.0, 0.25)] == [6, 0.5]
+
+
 def test_code_that_was_compiled_on_one_side_of_the_block_does_not_run_on_the_other():
     compiled = torch.compile(lambda x: x + (1 if x.is_cuda else 2), backend="eager")
     before = compiled(torch.zeros(()))
