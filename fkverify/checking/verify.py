@@ -45,7 +45,8 @@ def _start(
         seed = journal.current().once("seed", lambda: secrets.randbelow(_SEEDS)) if effort.searched else 0
     if seed < 0:
         raise CannotVerify(f"the seed must be 0 or more, not {seed}")
-    run.environment = {**environment.describe(places[0].label), "profile": effort.name, "seed": seed}
+    labels = ", ".join(sorted(place.label for place in places))
+    run.environment = {**environment.describe(places[0].label), "device": labels, "profile": effort.name, "seed": seed}
     return places, effort, seed
 
 

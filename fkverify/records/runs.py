@@ -77,8 +77,10 @@ def merge(runs: Iterable[Run]) -> Run:
         whole.complete &= run.complete
         for name, value in run.environment.items():
             known = whole.environment.get(name)
-            parts = {*str(known).split(", "), *str(value).split(", ")}
-            whole.environment[name] = value if known in (None, value) else ", ".join(sorted(parts))
+            if known in (None, value):
+                whole.environment[name] = value
+            elif value is not None:
+                whole.environment[name] = ", ".join(sorted({*str(known).split(", "), *str(value).split(", ")}))
         whole.checks += run.checks
         whole.sweeps += run.sweeps
         whole.audits += run.audits

@@ -240,6 +240,14 @@ def test_deep_goes_on_searching(monkeypatch):
     assert run.ok and max(row.cases for row in run.rows) >= run.checks[0].cases + 25
 
 
+def test_a_merged_environment_names_every_gpu_and_no_missing_version():
+    emulated = fkverify.check("swiglu", right, arch=["sm_89", "sm_80"], dtypes="bf16", profile="quick", shard=(0, 20))
+    real = fkverify.Run(environment={"device": "NVIDIA H200", "driver": "580"})
+    for whole in (merge([real, emulated]), merge([emulated, real])):
+        assert whole.environment["device"] == "NVIDIA H200, emulated sm_80, emulated sm_89"
+        assert whole.environment["driver"] == "580"
+
+
 def test_shards_merge_to_the_whole():
     whole = check(right)
     whole.assert_ok()

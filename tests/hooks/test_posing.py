@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import triton
+from triton.tools.mxfp import MXFP4Tensor
 
 from fkverify.emulation.unrounded import roundings_off
 from fkverify.errors import CannotVerify
@@ -24,6 +25,7 @@ MAKERS = {
     "module": lambda: torch.nn.LayerNorm(2, device="cuda").cuda().to("cuda").weight,
     "default": lambda: within(torch.device("cuda"), lambda: torch.ones(2)),
     "loaded": lambda: torch.load(saved(torch.ones(2)), map_location="cuda"),
+    "triton's": lambda: MXFP4Tensor(size=(2,), device="cuda").random().to(torch.float32) * 0 + 1,
 }
 
 

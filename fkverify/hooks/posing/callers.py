@@ -16,7 +16,10 @@ from fkverify.hooks.tensors import is_a_targets
 from fkverify.hooks.untraced import untraced
 
 # These hand on a device that a target gave them, or ask for a GPU on its behalf.
-_SERVING_TARGETS = ("torch.nn.", "torch.amp.", "torch.cuda.amp.", "torch.random", "torch.testing", "triton.testing")
+_SERVING_TARGETS = (
+    *("torch.nn.", "torch.amp.", "torch.cuda.amp.", "torch.random", "torch.testing"),
+    *("triton.testing", "triton.tools.mxfp"),
+)
 
 Pose = Callable[[Any], Any]  # from an attribute's present value to what a target gets
 
