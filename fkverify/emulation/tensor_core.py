@@ -14,7 +14,6 @@ import numpy as np
 
 from fkverify.emulation import compiled
 from fkverify.emulation.formats import (
-    SMALLEST_NORMAL,
     Array,
     flat,
     format_of,
@@ -28,7 +27,6 @@ from fkverify.errors import EmulationUnsupported
 from fkverify.records.architectures import HOPPER_MODEL, Step, TensorCore
 
 _LONGEST_STEP = 32  # every other divides it
-_FP4_STEP, _FP4_GROUP, _FP4_LEAST = Step(products=64, fraction_bits=35), 16, 2.0**-139  # the least binade
 # By the accumulator's type: its fraction bits, where it overflows, and the least bit that a step's terms can keep.
 _ACCUMULATORS = {"f32": (23, 2.0**128, 2.0**-158), "f16": (10, 2.0**16, 2.0**-46)}
 # By `input_precision`: the parts of the operands, the high one being 0, that are multiplied before the high ones are.
@@ -86,20 +84,17 @@ def accumulate(a: Operand, b: Operand, accumulator: Array, step: Step, core: Ten
 
 
 def accumulate_fp4(a: Array, b: Array, a_scales: Operand, b_scales: Operand, accumulator: Array) -> Array:
-    """sm_100's. Its terms are exact sums, each times its scales. Here `b` too has its products along the last axis."""
-    _, overflow, _ = _ACCUMULATORS["f32"]
-    total = accumulator.astype(np.float64)
-    for start in range(0, a.shape[-1], _FP4_STEP.products):
-        terms, largest = [total], np.maximum(Operand.of(total.astype(np.float32), SMALLEST_NORMAL).binades, _FP4_LEAST)
-        for at in range(start, min(start + _FP4_STEP.products, a.shape[-1]), _FP4_GROUP):
-            left, right = a[..., at : at + _FP4_GROUP], b[..., at : at + _FP4_GROUP].swapaxes(-1, -2)
-            scales, binades = (x[..., at, None] * y[..., None, :, at] for x, y in zip(a_scales, b_scales, strict=True))
-            terms.append(left @ right * scales)
-            largest = np.fmax(largest, binades * (np.abs(left) @ np.abs(right) > 0))
-        unit = np.minimum(largest, overflow**2) * 2.0**-_FP4_STEP.fraction_bits
-        exact = sum(np.trunc(term / unit) for term in terms) * unit
-        total = np.where(np.abs(exact) >= overflow, exact * np.inf, round_to(exact, "f32", "rz") + 0.0)
-    return total.astype(np.float32)
+    """sm_100's. Here `b` too has its products along the last axis, and each element has its scale."""
+
+    def in_groups(values: Array, scales: Operand) -> list[Array]:
+        parts = (values.astype(np.float32), *(np.broadcast_to(x, values.shape) for x in scales))
+        values, *of_scales = (_padded(x, -1, compiled.products.FP4_STEP) for x in parts)
+        return [values, *(x[..., :: compiled.products.FP4_GROUP] for x in of_scales)]
+
+    totals = _totals(a, b.swapaxes(-1, -2), accumulator, np.dtype(np.float64))
+    parts = [*in_groups(a, a_scales), *(x.swapaxes(-1, -2) for x in in_groups(b, b_scales)), totals]
+    compiled.products.accumulate_fp4(*(_stacked(x, totals.shape[:-2]) for x in parts))
+    return totals.astype(np.float32)
 
 
 def _on_core(a: Array, b: Array, accumulator: Array, elements: tuple[str, str], result: str, core: TensorCore) -> Array:

@@ -17,7 +17,9 @@ _EXPONENT_FIELD = 0x7FF << 52
 _TWICE_THE_BIAS = 2046 << 52
 # Any finite product lies between these. Where a term is not finite any scale will do, as the sum is not either.
 _BELOW_ANY_PRODUCT, _ABOVE_ANY_PRODUCT = 2.0**-600, 2.0**600
-_FP32_SMALLEST_NORMAL, _FP32_OVERFLOW = 2.0**-126, 2.0**128
+_FP32_SMALLEST_NORMAL, _FP32_OVERFLOW, _FP32_LAST_BIT = 2.0**-126, 2.0**128, 2.0**-23
+FP4_STEP, FP4_GROUP = 64, 16  # products
+_FP4_LAST_BIT, _FP4_LEAST_BINADE = 2.0**-35, 2.0**-139
 _AMD_SUM_BITS = 31  # the fraction bits of the sum of the products and the accumulator, before it is rounded
 
 
@@ -162,3 +164,49 @@ def accumulate_last(
                     exact = _rounded_down(dot, of_both * 2.0 ** -(_AMD_SUM_BITS + 1)) + addend
                     unit = _bounded(_binade(exact, _FP32_SMALLEST_NORMAL)) * 2.0**-_AMD_SUM_BITS
                     total[j] = np.float32(_rounded_down(exact, unit))
+
+
+@_inlined
+def _sum_of_group(sums: Array, sizes: Array, a: Array, b: Array, start: int) -> None:
+    """In fp32, which holds a sum of 16 products of fp4 exactly. `sizes` is 0 where every product is."""
+    sums[:], sizes[:] = 0, 0
+    for k in range(start, start + FP4_GROUP, 4):
+        a0, a1, a2, a3 = a[k], a[k + 1], a[k + 2], a[k + 3]
+        b0, b1, b2, b3 = b[k], b[k + 1], b[k + 2], b[k + 3]
+        for j in range(len(sums)):
+            p0, p1, p2, p3 = a0 * b0[j], a1 * b1[j], a2 * b2[j], a3 * b3[j]
+            sums[j] += (p0 + p1) + (p2 + p3)
+            sizes[j] += (abs(p0) + abs(p1)) + (abs(p2) + abs(p3))
+
+
+@_compiled
+def accumulate_fp4(
+    a: Array, a_scales: Array, a_binades: Array, b: Array, b_scales: Array, b_binades: Array, totals: Array
+) -> None:
+    """sm_100's. A term is the exact sum of a group, times its two scales. The binades are those of the scales."""
+    width, groups = totals.shape[2], FP4_STEP // FP4_GROUP
+    sums, sizes = np.empty(width, np.float32), np.empty(width, np.float32)
+    largest, terms = np.empty(width), np.empty((groups, width))
+    for batch in range(len(totals)):
+        left, right = min(batch, len(a) - 1), min(batch, len(b) - 1)
+        for first in range(0, a_scales.shape[2], groups):
+            for i in range(totals.shape[1]):
+                total = totals[batch, i]
+                for j in range(width):
+                    largest[j] = _FP4_LEAST_BINADE if total[j] == 0 else _binade(total[j], _FP32_SMALLEST_NORMAL)
+                for group in range(first, first + groups):
+                    _sum_of_group(sums, sizes, a[left, i], b[right], group * FP4_GROUP)
+                    scale, binade, term = a_scales[left, i, group], a_binades[left, i, group], terms[group - first]
+                    scales, binades = b_scales[right, group], b_binades[right, group]
+                    for j in range(width):
+                        term[j] = sums[j] * (scale * scales[j])
+                        largest[j] = _larger(binade * binades[j] if sizes[j] > 0 else 0.0, largest[j])
+                for j in range(width):
+                    per_unit = _inverse(_bounded(largest[j]) * _FP4_LAST_BIT)
+                    units = np.trunc(total[j] * per_unit)
+                    for group in range(groups):
+                        units += np.trunc(terms[group, j] * per_unit)
+                    exact = units * _inverse(per_unit)
+                    ulp = _bounded(_binade(exact, _FP32_SMALLEST_NORMAL)) * _FP32_LAST_BIT
+                    rounded = np.trunc(exact * _inverse(ulp)) * ulp
+                    total[j] = rounded * np.inf if abs(rounded) >= _FP32_OVERFLOW else rounded + 0.0
