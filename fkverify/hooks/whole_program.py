@@ -14,7 +14,6 @@ from unittest import mock
 
 import torch
 import triton.testing
-from triton._C.libtriton import amd, nvidia
 
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import importing
@@ -34,29 +33,6 @@ _NEEDING_A_GPU = (
 def _replacing(module: Any, name: str, value: Any) -> contextlib.AbstractContextManager[Any]:
     *owners, attribute = name.split(".")
     return mock.patch.object(functools.reduce(getattr, owners, module), attribute, value)
-
-
-class _Blas:
-    """Triton's bindings of cuBLASLt and hipBLASLt, which its tutorials and tests take for a reference."""
-
-    def __init__(self, workspace: torch.Tensor) -> None: ...
-
-    def matmul(self, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-        out.copy_(a.float() @ b.float().T)
-
-    def gemm(
-        self, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, out: torch.Tensor, alpha: float, beta: float
-    ) -> None:
-        out.copy_(torch.addmm(c.float(), a.float(), b.float().T, alpha=alpha, beta=beta))
-
-    def __getattr__(self, name: str) -> Any:
-        raise EmulationUnsupported(f"emulation lacks `{name}` of Triton's BLAS bindings")
-
-
-@contextlib.contextmanager
-def with_tritons_blas() -> Iterator[None]:
-    with mock.patch.object(nvidia.cublas, "CublasLt", _Blas), mock.patch.object(amd.hipblas, "HipblasLt", _Blas):
-        yield
 
 
 def _is_the_programs(frame: FrameType) -> bool:

@@ -123,6 +123,23 @@ def test_tritons_binding_of_cublas_multiplies_by_the_transpose(run):
     assert run(body)[1] == "25.0\n"
 
 
+def test_that_binding_takes_block_scales_in_cublass_tiles(run):
+    """Row 33's second scale is the 22nd of its tile: 16 for the row within 32, 4 for the 32, and 1."""
+    body = """
+        from triton._C.libtriton import nvidia
+        blas, out = nvidia.cublas.CublasLt(x), torch.empty(128, 128).cuda()
+        scales = torch.ones(512).cuda()
+        scales[21] = 2
+        fp4 = torch.full((128, 32), 0xA1, dtype=torch.uint8).cuda()  # 0.5 and -1
+        blas.block_scaled_matmul_nvfp4(fp4, fp4, out, *[scales.to(torch.float8_e4m3fn)] * 2)
+        print(out[[0, 33], 0].tolist())
+        fp8 = torch.ones(128, 128).cuda().to(torch.float8_e4m3fn)
+        blas.block_scaled_matmul_mxfp8(fp8, fp8, out, *[(scales + 126).byte()] * 2)
+        print(out[[0, 33], 0].tolist())
+    """
+    assert run(body)[1] == "[40.0, 50.0]\n[128.0, 160.0]\n"
+
+
 def test_host_and_gpu_hold_their_own_copies_and_a_kernel_refuses_the_hosts(run):
     body = """
         for host in (torch.ones(4), torch.ones(4) * 1):
