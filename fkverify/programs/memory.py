@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fkverify.emulation.formats import Array
+from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import tensors
 from fkverify.hooks.posing.placement import Placement, means_the_gpu
 from fkverify.hooks.tensors import Place
@@ -31,8 +32,14 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not torch.compiler.is_compiling()
 
 
+class _NoSuchGpu(EmulationUnsupported, RuntimeError):
+    """A program that needs a second GPU is not wrong. torch raises a RuntimeError."""
+
+
 class Tracked(Placement):
     """A move between host and GPU copies, as it really would, so a kernel cannot overwrite the host's original."""
+
+    no_such_gpu = _NoSuchGpu
 
     def made(self, tensor: Tensor, by: str, place: Place | None) -> Tensor:
         if not _is_plain(tensor) or tensor.layout != torch.strided:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils._device import DeviceContext, _device_constructors
 
-from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import tensors
 from fkverify.hooks.posing import callers
 from fkverify.hooks.tensors import Place
@@ -33,10 +32,6 @@ _FACTORY_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_on
 _LEGACY_TYPES = [f"{kind}Tensor" for kind in "Double Float Half BFloat16 Long Int Short Char Byte Bool".split()]  # noqa: SIM905
 
 
-class _NoSuchGpu(EmulationUnsupported, RuntimeError):
-    """torch raises a RuntimeError."""
-
-
 def means_the_gpu(device: Any) -> bool:
     """Raises, as torch would, for any GPU but the one."""
     if isinstance(device, torch.device):
@@ -49,12 +44,15 @@ def means_the_gpu(device: Any) -> bool:
     else:
         return False
     if kind == "cuda" and index:
-        raise _NoSuchGpu(f"CUDA error: invalid device ordinal; one GPU is emulated, so there is no cuda:{index}")
+        error = _placements[-1].no_such_gpu if _placements else RuntimeError
+        raise error(f"CUDA error: invalid device ordinal; one GPU is emulated, so there is no cuda:{index}")
     return kind == "cuda"
 
 
 class Placement:
     """What becomes of the tensors that a target makes and moves. Here every tensor counts as being on the GPU."""
+
+    no_such_gpu: type[RuntimeError] = RuntimeError
 
     def made(self, tensor: Tensor, by: str, place: Place | None) -> Tensor:
         """`by` names the function that made it."""
