@@ -17,7 +17,8 @@ _EXPONENT_FIELD = 0x7FF << 52
 _TWICE_THE_BIAS = 2046 << 52
 # Any finite product lies between these. Where a term is not finite any scale will do, as the sum is not either.
 _BELOW_ANY_PRODUCT, _ABOVE_ANY_PRODUCT = 2.0**-600, 2.0**600
-_FP32_SMALLEST_NORMAL, _FP32_OVERFLOW, _FP32_LAST_BIT = 2.0**-126, 2.0**128, 2.0**-23
+_FP32_SMALLEST_NORMAL, _FP32_OVERFLOW = 2.0**-126, 2.0**128
+_FP32 = 2.0**-23, _FP32_SMALLEST_NORMAL, _FP32_OVERFLOW
 FP4_STEP, FP4_GROUP = 64, 16  # products
 _FP4_LAST_BIT, _FP4_LEAST_BINADE = 2.0**-35, 2.0**-139
 _AMD_SUM_BITS = 31  # the fraction bits of the sum of the products and the accumulator, before it is rounded
@@ -48,6 +49,16 @@ def _inverse(power_of_two: Any) -> Any:
 @_inlined
 def _rounded_down(x: Any, unit: Any) -> Any:
     return np.floor(x * _inverse(unit)) * unit
+
+
+@_inlined
+def _accumulated(exact: Any, result: tuple[float, float, float], to_nearest: bool) -> Any:
+    """In NVIDIA's accumulator. Unlike IEEE's rounding toward zero, this one overflows to infinity. No result is -0."""
+    result_bit, smallest_normal, overflow = result
+    ulp = _bounded(_binade(exact, smallest_normal)) * result_bit
+    ulps = exact * _inverse(ulp)
+    rounded = (np.rint(ulps) if to_nearest else np.trunc(ulps)) * ulp
+    return rounded * np.inf if abs(rounded) >= overflow else rounded + 0.0
 
 
 @_compiled
@@ -101,7 +112,7 @@ def accumulate_truncating(
 
     `result` is the accumulator's format: its last bit at 1, its smallest normal value, and where it overflows.
     """
-    result_bit, smallest_normal, overflow = result
+    _, smallest_normal, _ = result
     width = totals.shape[2]
     largest, per_unit, units = np.empty(width), np.empty(width), np.empty(width)
     for batch in range(len(totals)):
@@ -118,12 +129,7 @@ def accumulate_truncating(
                     units[j] = np.trunc(total[j] * per_unit[j])
                 _add_truncated_products(units, per_unit, a[left, i], b[right], ks)
                 for j in range(width):
-                    exact = units[j] * _inverse(per_unit[j])
-                    ulp = _bounded(_binade(exact, smallest_normal)) * result_bit
-                    ulps = exact * _inverse(ulp)
-                    rounded = (np.rint(ulps) if to_nearest else np.trunc(ulps)) * ulp
-                    # Unlike IEEE's rounding toward zero, this one overflows to infinity. No result is -0.
-                    total[j] = rounded * np.inf if abs(rounded) >= overflow else rounded + 0.0
+                    total[j] = _accumulated(units[j] * _inverse(per_unit[j]), result, to_nearest)
 
 
 @_compiled
@@ -206,7 +212,4 @@ def accumulate_fp4(
                     units = np.trunc(total[j] * per_unit)
                     for group in range(groups):
                         units += np.trunc(terms[group, j] * per_unit)
-                    exact = units * _inverse(per_unit)
-                    ulp = _bounded(_binade(exact, _FP32_SMALLEST_NORMAL)) * _FP32_LAST_BIT
-                    rounded = np.trunc(exact * _inverse(ulp)) * ulp
-                    total[j] = rounded * np.inf if abs(rounded) >= _FP32_OVERFLOW else rounded + 0.0
+                    total[j] = _accumulated(units * _inverse(per_unit), _FP32, False)
