@@ -84,7 +84,7 @@ class Scaled(NamedTuple):
     least_normal_scale: float
 
 
-def _unpacked(pairs: Array, axis: int) -> Array:
+def unpacked_fp4(pairs: Array, axis: int) -> Array:
     """Two fp4 values from each byte, the low one first."""
     pairs = np.moveaxis(unsigned(pairs), axis, -1)
     codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)
@@ -99,7 +99,7 @@ def scaled_operands(op: Operation, *args: Array) -> list[Scaled]:
         values, kind = next(given)
         values = expand(values, kind) if side == "lhs" else expand(values, kind).swapaxes(-1, -2)
         if is_fp4 := op.attribute(side) == "e2m1":
-            values = _unpacked(values, -1 if op.attribute(f"{side}_k_pack", "true") == "true" else -2)
+            values = unpacked_fp4(values, -1 if op.attribute(f"{side}_k_pack", "true") == "true" else -2)
         scales, least_scale = np.ones((1,) * values.ndim), 2.0**-_SCALE_BIAS
         if " scale " in text:
             scales, scale_kind = next(given)

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import triton.testing
+from triton._C.libtriton import amd, nvidia
 
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import importing
@@ -33,6 +34,12 @@ _NEEDING_A_GPU = (
 def _replacing(module: Any, name: str, value: Any) -> contextlib.AbstractContextManager[Any]:
     *owners, attribute = name.split(".")
     return mock.patch.object(functools.reduce(getattr, owners, module), attribute, value)
+
+
+@contextlib.contextmanager
+def with_tritons_blas(stand_in: type) -> Iterator[None]:
+    with mock.patch.object(nvidia.cublas, "CublasLt", stand_in), mock.patch.object(amd.hipblas, "HipblasLt", stand_in):
+        yield
 
 
 def _is_the_programs(frame: FrameType) -> bool:

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from triton._C.libtriton import amd, nvidia
 
+from fkverify.emulation.dots import unpacked_fp4
 from fkverify.errors import EmulationUnsupported
 
-_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by code; the fourth bit is the sign
 _TILE_ROWS, _TILE_SCALES = 128, 4
-
-
-def _from_fp4(pairs: Tensor) -> Tensor:
-    """The low half of a byte comes first."""
-    values = torch.tensor([*_FP4_SIZES, *(-size for size in _FP4_SIZES)])
-    return values[torch.stack([pairs & 0xF, pairs >> 4], -1).flatten(-2).int()]
 
 
 def _scaled(values: Tensor, scales: Tensor, block: int) -> Tensor:
@@ -31,7 +21,7 @@ def _scaled(values: Tensor, scales: Tensor, block: int) -> Tensor:
     return values * by_row[:rows].repeat_interleave(block, 1)[:, :depth]
 
 
-class _Blas:
+class Blas:
     """Every `b` has its products along the last axis."""
 
     def __init__(self, workspace: Tensor) -> None: ...
@@ -47,13 +37,8 @@ class _Blas:
         self.matmul(_scaled(a.float(), a_scales, 32), _scaled(b.float(), b_scales, 32), out)
 
     def block_scaled_matmul_nvfp4(self, a: Tensor, b: Tensor, out: Tensor, a_scales: Tensor, b_scales: Tensor) -> None:
-        self.matmul(_scaled(_from_fp4(a), a_scales, 16), _scaled(_from_fp4(b), b_scales, 16), out)
+        a, b = (torch.from_numpy(unpacked_fp4(pairs.numpy(), -1)) for pairs in (a, b))
+        self.matmul(_scaled(a, a_scales, 16), _scaled(b, b_scales, 16), out)
 
     def __getattr__(self, name: str) -> Any:
         raise EmulationUnsupported(f"emulation lacks `{name}` of Triton's BLAS bindings")
-
-
-@contextlib.contextmanager
-def with_tritons_blas() -> Iterator[None]:
-    with mock.patch.object(nvidia.cublas, "CublasLt", _Blas), mock.patch.object(amd.hipblas, "HipblasLt", _Blas):
-        yield

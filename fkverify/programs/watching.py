@@ -13,10 +13,10 @@ from fkverify.emulation import as_on_a_gpu, launcher
 from fkverify.emulation.formats import Array
 from fkverify.emulation.memory import Memory
 from fkverify.errors import DeviceAssertion, OutOfBounds
-from fkverify.hooks import activity, autotuning, blas, tensors, whole_program
+from fkverify.hooks import activity, autotuning, tensors, whole_program
 from fkverify.hooks.launches import Specialised
 from fkverify.hooks.posing import widening
-from fkverify.programs import memory
+from fkverify.programs import blas, memory
 from fkverify.programs.outcome import Fault, KernelUse, Kind, Outcome
 
 _WHERE = re.compile(r"\(kernel .*\)$")  # as the machine ends its messages
@@ -84,7 +84,7 @@ def watched(
         as_on_a_gpu(outcome.arch, memory.Tracked()),
         tensors.in_their_places(),
         widening.summed_in_fp32(),
-        blas.with_tritons_blas(),
+        whole_program.with_tritons_blas(blas.Blas),
         whole_program.without_benchmarks(watcher.skipped_a_benchmark),
         whole_program.noting_what_needs_a_gpu(watcher.raised),
         autotuning.choosing(configuration, resets=True) as chosen,
