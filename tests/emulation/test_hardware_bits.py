@@ -23,6 +23,16 @@ EXPRESSIONS = {
     "libdevice.fast_powf(x, tl.abs(x))": ([-2, 2], torch.float32, [math.nan, 4]),
     "libdevice.exp(x)": ([-90, 0], torch.float32, [8.194e-40, 1]),
     "libdevice.log(x)": ([1e-40, 1], torch.float32, [-92.103, 0]),
+    "tl.inline_asm_elementwise('set.lt.f32.f32 $0, $1, 0f00000000;', '=f,f', [x], tl.float32, True, 1)": (
+        [-2, 2],
+        torch.float32,
+        [1, 0],
+    ),
+    "tl.inline_asm_elementwise('set.lt.s32.f32 $0, $1, 0f00000000;', '=r,f', [x], tl.int32, True, 1)": (
+        [-2, 2],
+        torch.int32,
+        [-1, 0],
+    ),
     "tl.floor(-x) + tl.ceil(x) * 2": ([1e-40, 0.5], torch.float32, [0, 1]),
 }
 
