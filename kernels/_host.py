@@ -18,6 +18,8 @@ from fkverify.kernels import _launcher
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 VECTOR_BYTES = 16  # the widest access of one thread
 _BACKENDS = ("auto", "triton", "cute")
+_NUMBERS = (int, float, torch.SymFloat, torch.SymInt)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _OLDEST_CUTE = (4, 7)  # as the `cute` extra in pyproject.toml
 _NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
@@ -38,7 +40,7 @@ def require_same_device(op: str, name: str, tensor: torch.Tensor, first_name: st
 
 
 def require_number(op: str, name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float | torch.SymFloat | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{op}: {name} must be a Python number, not {type(value).__name__}")
 
 
@@ -72,7 +74,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
     """Whether the call must go through its custom op. A plain eager call saves the dispatcher's time."""
     return (
         torch.compiler.is_compiling()
-        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or type(tensor) not in _PLAIN_TENSORS
         or tensor.is_meta
         or is_in_torch_dispatch_mode()
     )
