@@ -17,7 +17,8 @@ _CACHE_FLUSH_BYTES = 256 << 20
 _SECONDS_EACH = 0.05
 _CYCLES_PER_US = 2000
 _GRAPH_CALLS = 20
-_BURSTS = 5
+_BURSTS = 5  # at least
+_MOST_BURSTS, _BURST_CALLS = 50, 30
 
 
 @dataclass
@@ -51,10 +52,14 @@ def _host_side(contenders: Sequence[Timed]) -> list[tuple[float, float, int]]:
     once = [_peak_and_seconds(timed) for timed in contenders]
     returns: list[list[float]] = [[] for _ in contenders]
     walls: list[list[float]] = [[] for _ in contenders]
-    for _ in range(_BURSTS):
-        for timed, (_, seconds), own_returns, own_walls in zip(contenders, once, returns, walls, strict=True):
+    turns, order = list(zip(contenders, once, returns, walls, strict=True)), random.Random(0)
+    # A short call is all host time, which varies by several percent from burst to burst.
+    bursts = int(_SECONDS_EACH * _BURSTS / _BURST_CALLS / statistics.median(seconds for _, seconds in once))
+    for _ in range(max(_BURSTS, min(_MOST_BURSTS, bursts))):
+        order.shuffle(turns)
+        for timed, (_, seconds), own_returns, own_walls in turns:
             times = [time.perf_counter()]
-            for _ in range(max(1, min(30, int(_SECONDS_EACH / _BURSTS / seconds)))):
+            for _ in range(max(1, min(_BURST_CALLS, int(_SECONDS_EACH / _BURSTS / seconds)))):
                 timed.call()
                 times.append(time.perf_counter())
             torch.cuda.synchronize()
