@@ -57,9 +57,9 @@ def on_both(instruction: str, *operands: Any, result: str = "f") -> Pair:
     return first, second
 
 
-def where_negative(x: Pair, yes: Any, no: Any, result: str = "f") -> Pair:
+def where_negative(x: Pair, yes: Any, no: Any) -> Pair:
     text = "{ .reg .pred p; setp.lt.f32 p, $1, 0f00000000; selp.b32 $0, $2, $3, p; }"
-    first, second = (ptx(text, result, *half) for half in zip(x, _pair(yes), _pair(no), strict=True))
+    first, second = (ptx(text, "f", *half) for half in zip(x, _pair(yes), _pair(no), strict=True))
     return first, second
 
 
@@ -97,14 +97,10 @@ class Arithmetic:
     def split_exponent(self, x: Pair, from_fp16: bool) -> tuple[Pair, Any]:
         if from_fp16:
             return x, 0
-        # 0xAE is the truth table of ~a & b | c.
-        text = f"lop3.b32 $0, $1, {_math.COARSE_EXPONENT.value}, {_math.INVERSE_FILL.value}, 0xAE;"
-        inverse = tuple(ptx(text, "r", half) for half in x)
-        return self.mul(x, on_both("mov.b32", inverse)), tuple(127 - (half >> 23) for half in inverse)
+        inverse = tuple(ptx(_math.COARSE_INVERSE_PTX.value, "r", half) for half in x)
+        return self.mul(x, on_both("mov.b32", inverse)), tuple((half >> 24) - 63 for half in inverse)
 
-    def times_power(self, x: Pair, n: Pair) -> Pair:
-        """The constants are those of `_math.times_power`."""
-        fields = on_both("min.s32", on_both("max.s32", add_exponents(n, 254), 0, result="r"), 508, result="r")
-        first = on_both("mov.b32", tuple((half >> 1) << 23 for half in fields))
-        second = on_both("mov.b32", tuple((half - (half >> 1)) << 23 for half in fields))
-        return self.mul(self.mul(x, first), second)
+    def join_exponent(self, m: Pair, k: Pair) -> Pair:
+        held = on_both("cvt.rn.f32.s32", on_both("max.s32", k, -127, result="r"))
+        root = on_both("ex2.approx.ftz.f32", on_both("neg.f32", held))
+        return self.mul(self.mul(m, root), root)

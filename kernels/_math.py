@@ -19,9 +19,11 @@ TO_INTEGER = tl.constexpr(1.5 * 2**23)
 TO_EVEN = tl.constexpr(1.5 * 2**24)
 TO_INTEGER_BITS = tl.constexpr(0x4B400000)  # the bits of n + TO_INTEGER are these plus n
 
-# The complement of an exponent's five leading bits, filled up with these, is a power of two within 2**5 of the inverse.
-# It takes one instruction, and is a normal number for every input: its exponent field lies between 4 and 252.
-COARSE_EXPONENT, INVERSE_FILL = tl.constexpr(0x7C000000), tl.constexpr(0x02000000)
+# The complement of an exponent's five leading bits, filled up with these, is a power of four within 2**5 of the
+# inverse. It is a normal number for every input: its exponent field is odd, and lies between 3 and 251.
+COARSE_EXPONENT, INVERSE_FILL = tl.constexpr(0x7C000000), tl.constexpr(0x01800000)
+# The compiler would take an instruction for each constant. 0xAE is the truth table of ~a & b | c.
+COARSE_INVERSE_PTX = tl.constexpr(f"lop3.b32 $0, $1, {COARSE_EXPONENT.value}, {INVERSE_FILL.value}, 0xAE;")
 
 
 @triton.jit
@@ -35,13 +37,19 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def negated(x: tl.tensor) -> tl.tensor:
+    """Costs nothing, as the next instruction takes the sign. In Triton 3.6, `-x` is a subtraction from zero."""
+    return x * -1.0
+
+
+@triton.jit
 def exp_over_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
     """e**x / 2**n for an integer n, flushed to zero below 2**-126.
 
     `tl.exp` rounds `x * log2(e)` and is wrong by up to |x| u. Here the product stays exact until n has been taken
     from it, so only the remainder is rounded: if that is within 1, by 0.7 u. `ex2.approx` adds 2.45 u.
     """
-    return tl.exp2(tl.fma(x, LOG2E_LOW, tl.fma(x, LOG2E_HIGH, -n)))
+    return tl.exp2(tl.fma(x, LOG2E_LOW, tl.fma(x, LOG2E_HIGH, negated(n))))
 
 
 @triton.jit
@@ -65,18 +73,6 @@ def exponent_of(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def split_exponent(stored: tl.tensor) -> tl.tuple:
-    """(m, k) with stored = m * 2**k exactly. m is fp32, and near enough to 1 that three can be multiplied."""
-    x = stored.to(tl.float32)
-    if stored.dtype == tl.float16:  # its whole range is near enough
-        mantissa, exponent = x, 0
-    else:
-        inverse = ~x.to(tl.int32, bitcast=True) & COARSE_EXPONENT | INVERSE_FILL
-        mantissa, exponent = x * inverse.to(tl.float32, bitcast=True), 127 - (inverse >> 23)
-    return mantissa, exponent
-
-
-@triton.jit
 def times_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
     """x * 2**n for any int32 n: exact, unless the result is subnormal or overflows."""
     # Two factors, as one cannot reach that far. `fields` is the sum of their exponent fields, each biased by 127 and
@@ -84,6 +80,37 @@ def times_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
     fields = tl.minimum(tl.maximum(n + 254, 0), 508)
     first = fields >> 1
     return x * (first << 23).to(tl.float32, bitcast=True) * ((fields - first) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _coarse_inverse(bits: tl.tensor) -> tl.tensor:
+    if is_hip():
+        result = ~bits & COARSE_EXPONENT | INVERSE_FILL
+    else:
+        result = tl.inline_asm_elementwise(COARSE_INVERSE_PTX, "=r,r", [bits], tl.int32, True, 1)
+    return result
+
+
+@triton.jit
+def split_exponent(stored: tl.tensor) -> tl.tuple:
+    """(m, k) with stored = m / 4**k exactly. m is fp32, and near enough to 1 that three can be multiplied.
+
+    With that sign, one instruction takes k from the inverse and adds it to a sum.
+    """
+    x = stored.to(tl.float32)
+    if stored.dtype == tl.float16:  # its whole range is near enough
+        mantissa, exponent = x, 0
+    else:
+        inverse = _coarse_inverse(x.to(tl.int32, bitcast=True))
+        mantissa, exponent = x * inverse.to(tl.float32, bitcast=True), (inverse >> 24) - 63
+    return mantissa, exponent
+
+
+@triton.jit
+def join_exponent(m: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """m / 4**k, for any int32 k and an m within 2**100 of 1: exact, unless the result is subnormal or overflows."""
+    root = tl.exp2(negated(tl.maximum(k, -127).to(tl.float32)))  # finite, so that an m of 0 gives 0
+    return m * root * root
 
 
 @triton.jit

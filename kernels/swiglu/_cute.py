@@ -17,7 +17,7 @@ from cutlass import Float32, Int32, Int64, cute
 from fkverify.kernels import _host, _math
 from fkverify.kernels._cute_math import Arithmetic, Pair, add_exponents, on_both, where_negative
 from fkverify.kernels.swiglu._matrix import Geometry, Launch, Scalars, are_vectors
-from fkverify.kernels.swiglu._triton import SATURATED
+from fkverify.kernels.swiglu._triton import KEPT_POWERS, SATURATED
 
 _THREADS = 128  # of a block, as in `_triton`
 _PACKED = ("sm_100", "sm_103")  # these have one instruction for a pair of fp32 operations
@@ -26,16 +26,17 @@ _ELEMENTS = {torch.float32: cutlass.Float32, torch.bfloat16: cutlass.BFloat16, t
 
 def _sigmoid_parts(math: Arithmetic, x: Pair) -> tuple[Pair, Pair, Pair]:
     """`_triton.sigmoid_parts`, step for step."""
-    t = on_both("max.NaN.f32", on_both("neg.f32", on_both("abs.f32", x)), -SATURATED.value)
-    shifted = math.fma(t, _math.LOG2E_HIGH.value, _math.TO_INTEGER.value)
-    n = math.add(shifted, -_math.TO_INTEGER.value)
-    mantissa = math.exp_over_power(t, n)
-    e = math.mul(mantissa, on_both("ex2.approx.ftz.f32", n))
+    log2e, to_integer = _math.LOG2E_HIGH.value, _math.TO_INTEGER.value
+    x = on_both("min.NaN.f32", on_both("max.NaN.f32", x, -SATURATED.value), SATURATED.value)
+    size = on_both("abs.f32", x)
+    n = math.add(on_both("neg.f32", math.fma(size, log2e, to_integer)), to_integer)
+    shifted_k = on_both("max.f32", math.fma(x, -0.5 * log2e, to_integer - KEPT_POWERS.value), to_integer)
+    power = on_both("ex2.approx.ftz.f32", math.fma(math.add(shifted_k, -to_integer), 2.0, n))
+    e = math.mul(math.exp_over_power(on_both("neg.f32", size), n), power)
     r = on_both("rcp.approx.ftz.f32", math.add(e, 1.0))
-    slope_below_zero = math.mul(math.add(math.add(t, 1.0), e), r)
-    slope = where_negative(x, slope_below_zero, math.fma(math.mul(on_both("neg.f32", t), e), r, 1.0))
-    exponent = add_exponents(on_both("mov.b32", shifted, result="r"), -_math.TO_INTEGER_BITS.value)
-    return where_negative(x, math.mul(mantissa, r), r), where_negative(x, exponent, 0, result="r"), slope
+    slope = where_negative(x, math.mul(math.add(math.add(x, 1.0), e), r), math.fma(math.mul(x, e), r, 1.0))
+    k = add_exponents(on_both("mov.b32", shifted_k, result="r"), -_math.TO_INTEGER_BITS.value)
+    return where_negative(x, math.mul(e, r), r), k, slope
 
 
 def _results(math: Arithmetic, inputs: Sequence[Pair], scalars: Sequence[Any], from_fp16: bool) -> list[Pair]:
@@ -46,11 +47,11 @@ def _results(math: Arithmetic, inputs: Sequence[Pair], scalars: Sequence[Any], f
     (gate, gate_exponent), (up, up_exponent), *upstream = (math.split_exponent(pair, from_fp16) for pair in inputs)
     if not upstream:
         out = math.mul(math.mul(gate, up), factor)
-        return [math.times_power(out, add_exponents(exponent, gate_exponent, up_exponent))]
+        return [math.join_exponent(out, add_exponents(exponent, gate_exponent, up_exponent))]
     ((d_out, d_out_exponent),) = upstream
     shared, exponent = math.mul(d_out, factor), add_exponents(exponent, d_out_exponent)
-    d_gate = math.times_power(math.mul(math.mul(up, slope), shared), add_exponents(exponent, up_exponent))
-    d_up = math.times_power(math.mul(gate, shared), add_exponents(exponent, gate_exponent))
+    d_gate = math.join_exponent(math.mul(math.mul(up, slope), shared), add_exponents(exponent, up_exponent))
+    d_up = math.join_exponent(math.mul(gate, shared), add_exponents(exponent, gate_exponent))
     return [d_gate, d_up]
 
 
@@ -93,32 +94,22 @@ class _Kernel:
         columns: Int64,
         scalars: Any,
         aligned: Int32,
+        grid: Any,
+        block: Any,
         stream: Any,
     ) -> None:
-        threads_per_row = (columns + (self.width - 1)) // self.width
-        blocks = Int32((rows * threads_per_row + (_THREADS - 1)) // _THREADS)
-        launch = self.swiglu(addresses, strides, rows, columns, scalars, aligned, threads_per_row)
-        launch.launch(grid=(blocks, 1, 1), block=(_THREADS, 1, 1), stream=stream)
+        launch = self.swiglu(addresses, strides, rows, columns, scalars, aligned)
+        launch.launch(grid=grid, block=(*block, 1), max_number_threads=(_THREADS, 1, 1), stream=stream)
 
     @cute.kernel
-    def swiglu(
-        self,
-        addresses: Any,
-        strides: Any,
-        rows: Int64,
-        columns: Int64,
-        scalars: Any,
-        aligned: Int32,
-        threads_per_row: Int64,
-    ) -> None:
-        thread = Int64(cute.arch.block_idx()[0]) * _THREADS + Int64(cute.arch.thread_idx()[0])
-        row = Int64(0)
-        if thread >= threads_per_row:  # contiguous tensors are one row, and pay for no division
-            row = thread // threads_per_row
-        column = (thread - row * threads_per_row) * self.width
+    def swiglu(self, addresses: Any, strides: Any, rows: Int64, columns: Int64, scalars: Any, aligned: Int32) -> None:
+        (x, y, _), (across, down, _) = cute.arch.thread_idx(), cute.arch.block_dim()
+        block_x, block_y, layer = cute.arch.block_idx()
+        row = Int64(layer * cute.arch.grid_dim()[1] + block_y) * down + y
+        column = (Int64(block_x) * across + x) * self.width
         whole = (aligned != 0) & (column + self.width <= columns)
         fragments = [cute.make_rmem_tensor(self.width, self.element) for _ in addresses]
-        if row < rows:
+        if (row < rows) & (column < columns):
             if whole:
                 for tensor in cutlass.range_constexpr(self.inputs):
                     source = self._run_of(addresses, strides, tensor, row, column, self.width)
@@ -149,7 +140,8 @@ def build(dtype: torch.dtype, inputs: int, architecture: str, options: str = "")
     rows, columns, scalars, aligned = Int64(0), Int64(0), (Float32(1), Float32(1), Int32(0)), Int32(0)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     kernel = _Kernel(_ELEMENTS[dtype], inputs, architecture in _PACKED)
-    arguments = anchor, addresses, strides, rows, columns, scalars, aligned, stream
+    grid, block = (Int32(1),) * 3, (Int32(1),) * 2
+    arguments = anchor, addresses, strides, rows, columns, scalars, aligned, grid, block, stream
     return cute.compile(kernel, *arguments, options=f"--enable-tvm-ffi {options}".strip())
 
 
@@ -163,7 +155,10 @@ def _compiled(dtype: torch.dtype, inputs: int, device: int) -> Callable[..., Non
 
 def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
     (rows, columns, strides), device, vector = geometry, like.get_device(), _host.VECTOR_BYTES
-    has_whole_vectors = are_vectors(strides, vector // like.element_size())
+    width = vector // like.element_size()
+    has_whole_vectors, across = are_vectors(strides, width), min(_THREADS, _host.ceil_div(columns, width))
+    block = across, _THREADS // across
+    grid = geometry.grid(block[1], across * width)
     with _host.on_device(device):
         kernel = _compiled(like.dtype, inputs, device)
 
@@ -171,6 +166,6 @@ def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
         addresses = tuple(map(torch.Tensor.data_ptr, tensors))
         aligned = has_whole_vectors and reduce(or_, addresses) % vector == 0
         with _host.on_device(device):
-            kernel(addresses, strides, rows, columns, tuple(scalars), int(aligned))
+            kernel(addresses, strides, rows, columns, tuple(scalars), int(aligned), grid, block)
 
     return launch

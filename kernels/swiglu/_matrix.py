@@ -7,18 +7,28 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fkverify.kernels._host import ceil_div
+
+_TALLEST_GRID = 65535  # CUDA's limit on the second dimension
+
 
 class Geometry(NamedTuple):
     rows: int
     columns: int
     strides: tuple[int, ...]  # each tensor's row stride and column stride in turn
 
+    def grid(self, tile_rows: int, tile_columns: int) -> tuple[int, int, int]:
+        """Tiles across, tiles down, and layers of those. With one dimension, every thread would have to divide."""
+        down = ceil_div(self.rows, tile_rows)
+        layers = ceil_div(down, _TALLEST_GRID)
+        return ceil_div(self.columns, tile_columns), ceil_div(down, layers), layers
+
 
 class Scalars(NamedTuple):
     """Numbers on the host, and fp32 or int32 values in a kernel."""
 
     gate_multiplier: Any
-    mantissa: Any  # of both multipliers' product, which may be outside fp32's range
+    mantissa: Any  # both multipliers' product, which may be outside fp32's range, is mantissa / 4**exponent
     exponent: Any
 
 

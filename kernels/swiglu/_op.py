@@ -10,7 +10,7 @@ from fkverify.kernels import _host
 from fkverify.kernels.swiglu import _backends
 from fkverify.kernels.swiglu._matrix import Launch, Scalars, as_matrices
 
-_NO_MULTIPLIERS = Scalars(1.0, *math.frexp(1.0))
+_NO_MULTIPLIERS = Scalars(gate_multiplier=1.0, mantissa=1.0, exponent=0)
 
 
 def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
@@ -18,7 +18,8 @@ def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
         return _NO_MULTIPLIERS
     _host.require_fp32_range("swiglu", "gate_multiplier", gate_multiplier)
     _host.require_fp32_range("swiglu", "down_multiplier", down_multiplier)
-    return Scalars(float(gate_multiplier), *math.frexp(gate_multiplier * down_multiplier))
+    fraction, twos = math.frexp(gate_multiplier * down_multiplier)
+    return Scalars(float(gate_multiplier), math.ldexp(fraction, twos % 2), -(twos // 2))
 
 
 def _plan(backend: str, tensors: tuple[Tensor, ...], inputs: int) -> Launch:

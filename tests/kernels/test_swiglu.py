@@ -3,7 +3,7 @@ import torch
 
 import fkverify
 from fkverify.kernels import _host
-from fkverify.kernels.swiglu import SwiGLU, swiglu
+from fkverify.kernels.swiglu import SwiGLU, _matrix, swiglu
 
 
 def exact(gate, up):
@@ -28,6 +28,21 @@ def test_no_step_leaves_the_range(device):
 def test_a_row_past_element_2_to_the_31(device):
     gate = torch.empty(2**31 + 8, dtype=torch.bfloat16, device=device).as_strided((3, 8), (2**30, 1)).normal_()
     fkverify.assert_ulp(swiglu(gate, gate), exact(gate, gate), 0.51)
+
+
+@pytest.mark.parametrize("multiplier", [2.0**-126, 0.7, -3.0, 2.0**127])
+def test_factors_of_every_size(device, multiplier):
+    powers = 1.3 * torch.exp2(torch.arange(-149.0, 128, 3, dtype=torch.float64))
+    gates = torch.cat([powers[::5], -torch.arange(0.0, 400, 3.7)])  # across each point where a power of four moves
+    gate, up = (each.float().to(device) for each in torch.meshgrid(gates, powers, indexing="ij"))
+    fkverify.assert_ulp(swiglu(gate, up, down_multiplier=multiplier), exact(gate, up) * multiplier, 8)
+
+
+def test_more_rows_than_a_grid_is_tall(device, monkeypatch):
+    monkeypatch.setattr(_matrix, "_TALLEST_GRID", 3)
+    gate, up = torch.randn(7, 1200, device=device).chunk(2, -1)
+    assert _matrix.as_matrices((gate, up)).grid(1, 512) == (2, 3, 3)
+    fkverify.assert_ulp(swiglu(gate, up), exact(gate, up), 8)
 
 
 def test_strided_rows_are_not_copied(device, monkeypatch):

@@ -59,7 +59,9 @@ def both_ways(gate, up, d_out, backend, **options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(4096, 11008), (2, 256, 512), (6, 42, 431), (3, 1023), (1, 1, 7)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(4096, 11008), (2, 256, 512), (6, 42, 431), (3, 1023), (1, 1, 7), (70001, 1032)], ids=str
+)
 def test_the_same_bits_as_triton(shape, dtype):
     pytest.importorskip("cutlass")
     tensors = [3 * torch.randn(shape, device="cuda", dtype=dtype) for _ in range(3)]
