@@ -96,11 +96,12 @@ class Arithmetic:
 
     def split_exponent(self, x: Pair, from_fp16: bool) -> tuple[Pair, Any]:
         if from_fp16:
-            return x, 0
+            return x, _math.SPLIT_BIAS.value
         inverse = tuple(ptx(_math.COARSE_INVERSE_PTX.value, "r", half) for half in x)
-        return self.mul(x, on_both("mov.b32", inverse)), tuple((half >> 24) - 63 for half in inverse)
+        return self.mul(x, on_both("mov.b32", inverse)), tuple(half >> 24 for half in inverse)
 
-    def join_exponent(self, m: Pair, k: Pair) -> Pair:
-        held = on_both("cvt.rn.f32.s32", on_both("max.s32", k, -127, result="r"))
-        root = on_both("ex2.approx.ftz.f32", on_both("neg.f32", held))
+    def join_exponent(self, m: Pair, shifted_k: Pair, common: Any) -> Pair:
+        shifted = on_both("mov.b32", shifted_k)
+        exponent = self.add(on_both("neg.f32", shifted), _math.TO_INTEGER.value - Float32(common))
+        root = on_both("ex2.approx.ftz.f32", on_both("min.f32", exponent, 127.0))
         return self.mul(self.mul(m, root), root)

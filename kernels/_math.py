@@ -17,13 +17,13 @@ LN2_LOW = tl.constexpr(-1.904654323148236e-09)
 # Adding one of these leaves no bit for a fraction, so the sum is rounded to an integer, or to an even one.
 TO_INTEGER = tl.constexpr(1.5 * 2**23)
 TO_EVEN = tl.constexpr(1.5 * 2**24)
-TO_INTEGER_BITS = tl.constexpr(0x4B400000)  # the bits of n + TO_INTEGER are these plus n
 
 # The complement of an exponent's five leading bits, filled up with these, is a power of four within 2**5 of the
 # inverse. It is a normal number for every input: its exponent field is odd, and lies between 3 and 251.
 COARSE_EXPONENT, INVERSE_FILL = tl.constexpr(0x7C000000), tl.constexpr(0x01800000)
 # The compiler would take an instruction for each constant. 0xAE is the truth table of ~a & b | c.
 COARSE_INVERSE_PTX = tl.constexpr(f"lop3.b32 $0, $1, {COARSE_EXPONENT.value}, {INVERSE_FILL.value}, 0xAE;")
+SPLIT_BIAS = tl.constexpr(63)  # half of such a field, at 4**0
 
 
 @triton.jit
@@ -93,23 +93,27 @@ def _coarse_inverse(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split_exponent(stored: tl.tensor) -> tl.tuple:
-    """(m, k) with stored = m / 4**k exactly. m is fp32, and near enough to 1 that three can be multiplied.
+    """(m, k + SPLIT_BIAS) with stored = m / 4**k exactly. m is fp32, and near enough to 1 that three can be multiplied.
 
-    With that sign, one instruction takes k from the inverse and adds it to a sum.
+    With that sign and bias, one instruction takes the exponent from the inverse and adds it to a sum.
     """
     x = stored.to(tl.float32)
     if stored.dtype == tl.float16:  # its whole range is near enough
-        mantissa, exponent = x, 0
+        mantissa, exponent = x, SPLIT_BIAS
     else:
         inverse = _coarse_inverse(x.to(tl.int32, bitcast=True))
-        mantissa, exponent = x * inverse.to(tl.float32, bitcast=True), (inverse >> 24) - 63
+        mantissa, exponent = x * inverse.to(tl.float32, bitcast=True), inverse >> 24
     return mantissa, exponent
 
 
 @triton.jit
-def join_exponent(m: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """m / 4**k, for any int32 k and an m within 2**100 of 1: exact, unless the result is subnormal or overflows."""
-    root = tl.exp2(negated(tl.maximum(k, -127).to(tl.float32)))  # finite, so that an m of 0 gives 0
+def join_exponent(m: tl.tensor, shifted_k: tl.tensor, common: tl.tensor) -> tl.tensor:
+    """m / 4**(k + common), for an m within 2**100 of 1: exact, unless the result is subnormal or overflows.
+
+    `shifted_k` is the bits of k + TO_INTEGER. `common` is one integer for all elements, and costs no instruction.
+    """
+    exponent = (TO_INTEGER - common) - shifted_k.to(tl.float32, bitcast=True)
+    root = tl.exp2(tl.minimum(exponent, 127.0))  # finite, so that an m of 0 gives 0
     return m * root * root
 
 

@@ -26,7 +26,7 @@ def unary(inputs: tl.tensor, outputs: tl.tensor, NAME: tl.constexpr, BLOCK: tl.c
         y = _math.times_even_power(_math.exp_over_power(near, n), n)
     elif NAME == "sigmoid":
         mantissa, exponent, _ = sigmoid_parts(x)
-        y = _math.join_exponent(mantissa, exponent)
+        y = _math.join_exponent(mantissa, exponent, 0)
     else:
         y = capped(x, (1.0, 1.0))[0]  # a soft cap of 1 is tanh
     tl.store(outputs + offsets, y)

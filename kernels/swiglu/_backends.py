@@ -10,9 +10,9 @@ from fkverify.kernels import _host
 from fkverify.kernels.swiglu import _triton
 from fkverify.kernels.swiglu._matrix import are_vectors
 
-# Where CuTe DSL was measured to take less of the host's time, and less of the GPU's on rows with gaps between them.
+# Where CuTe DSL was measured to take less of the host's time.
 _CUTE_WINS = ("sm_90",)
-# With this many elements the host's time is hidden, and on contiguous tensors Triton's kernel is 1% faster.
+# With this many elements the host's time is hidden, and Triton's kernel takes less of the GPU's.
 _LARGE = 1 << 25
 
 
@@ -20,7 +20,7 @@ def choose(backend: str, like: torch.Tensor, strides: tuple[int, ...]) -> Any:
     """`strides` are each tensor's two. Triton's tiles read unaligned rows better."""
     if backend == "auto":
         wins = like.is_cuda and _host.gpu_architecture(like.get_device()) in _CUTE_WINS
-        wins = wins and (like.numel() < _LARGE or any(strides[::2]))
+        wins = wins and like.numel() < _LARGE
         module = _host.cute_module("swiglu") if wins and are_vectors(strides, 8) else _triton
         return _triton if isinstance(module, str) else module
     return _triton if backend == "triton" else _host.require_cute("swiglu", "swiglu", like)

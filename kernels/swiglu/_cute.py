@@ -35,23 +35,22 @@ def _sigmoid_parts(math: Arithmetic, x: Pair) -> tuple[Pair, Pair, Pair]:
     e = math.mul(math.exp_over_power(on_both("neg.f32", size), n), power)
     r = on_both("rcp.approx.ftz.f32", math.add(e, 1.0))
     slope = where_negative(x, math.mul(math.add(math.add(x, 1.0), e), r), math.fma(math.mul(x, e), r, 1.0))
-    k = add_exponents(on_both("mov.b32", shifted_k, result="r"), -_math.TO_INTEGER_BITS.value)
-    return where_negative(x, math.mul(e, r), r), k, slope
+    return where_negative(x, math.mul(e, r), r), on_both("mov.b32", shifted_k, result="r"), slope
 
 
 def _results(math: Arithmetic, inputs: Sequence[Pair], scalars: Sequence[Any], from_fp16: bool) -> list[Pair]:
     """[out] of (gate, up), or [d_gate, d_up] of (gate, up, d_out)."""
     gate_multiplier, scale_mantissa, scale_exponent = scalars
     s, s_exponent, slope = _sigmoid_parts(math, math.mul(inputs[0], gate_multiplier))
-    factor, exponent = math.mul(s, scale_mantissa), add_exponents(s_exponent, scale_exponent)
+    factor = math.mul(s, scale_mantissa)
+    join = partial(math.join_exponent, common=scale_exponent - 2 * _math.SPLIT_BIAS.value)
     (gate, gate_exponent), (up, up_exponent), *upstream = (math.split_exponent(pair, from_fp16) for pair in inputs)
     if not upstream:
-        out = math.mul(math.mul(gate, up), factor)
-        return [math.join_exponent(out, add_exponents(exponent, gate_exponent, up_exponent))]
+        return [join(math.mul(math.mul(gate, up), factor), add_exponents(s_exponent, gate_exponent, up_exponent))]
     ((d_out, d_out_exponent),) = upstream
-    shared, exponent = math.mul(d_out, factor), add_exponents(exponent, d_out_exponent)
-    d_gate = math.join_exponent(math.mul(math.mul(up, slope), shared), add_exponents(exponent, up_exponent))
-    d_up = math.join_exponent(math.mul(gate, shared), add_exponents(exponent, gate_exponent))
+    shared, exponent = math.mul(d_out, factor), add_exponents(s_exponent, d_out_exponent)
+    d_gate = join(math.mul(math.mul(up, slope), shared), add_exponents(exponent, up_exponent))
+    d_up = join(math.mul(gate, shared), add_exponents(exponent, gate_exponent))
     return [d_gate, d_up]
 
 

@@ -10,7 +10,8 @@ from fkverify.kernels import _host
 from fkverify.kernels.swiglu import _backends
 from fkverify.kernels.swiglu._matrix import Launch, Scalars, as_matrices
 
-_NO_MULTIPLIERS = Scalars(gate_multiplier=1.0, mantissa=1.0, exponent=0)
+# Triton compiles an integer 1 into the kernel, which then has no product for it.
+_NO_MULTIPLIERS = Scalars(gate_multiplier=1, mantissa=1, exponent=0)
 
 
 def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:

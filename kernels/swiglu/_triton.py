@@ -23,8 +23,8 @@ import triton.language as tl
 from fkverify.kernels import _host
 from fkverify.kernels._math import (
     LOG2E_HIGH,
+    SPLIT_BIAS,
     TO_INTEGER,
-    TO_INTEGER_BITS,
     exp_over_power,
     join_exponent,
     negated,
@@ -45,7 +45,7 @@ _NARROW_TILE = 64  # columns, for rows that would leave half of a tile empty: st
 
 @triton.jit
 def sigmoid_parts(x: tl.tensor) -> tl.tuple:
-    """(m, k, slope) with sigmoid(x) = m / 4**k and silu'(x) = sigmoid(x) * slope."""
+    """(m, the bits of k + TO_INTEGER, slope) with sigmoid(x) = m / 4**k and silu'(x) = sigmoid(x) * slope."""
     x = tl.clamp(x, -SATURATED, SATURATED, propagate_nan=tl.PropagateNan.ALL)
     size = tl.abs(x)
     n = TO_INTEGER - tl.fma(size, LOG2E_HIGH, TO_INTEGER)
@@ -56,7 +56,7 @@ def sigmoid_parts(x: tl.tensor) -> tl.tuple:
     negative = x < 0
     # The slope's root is at x = -1.278. There 1 + x is exact, so only the error of e meets the cancellation.
     slope = tl.where(negative, ((1.0 + x) + e) * r, tl.fma(x * e, r, 1.0))
-    return tl.where(negative, e * r, r), shifted_k.to(tl.int32, bitcast=True) - TO_INTEGER_BITS, slope
+    return tl.where(negative, e * r, r), shifted_k.to(tl.int32, bitcast=True), slope
 
 
 class _Tile(NamedTuple):
@@ -78,8 +78,8 @@ def _forward_tile(matrices: tl.tuple, scalars: Scalars, tile: _Tile) -> None:
     s, s_exponent, _ = sigmoid_parts(gate.to(tl.float32) * scalars.gate_multiplier)
     gate, gate_exponent = split_exponent(gate)
     up, up_exponent = split_exponent(up)
-    exponent = s_exponent + gate_exponent + up_exponent + scalars.exponent
-    out = join_exponent((gate * up) * (s * scalars.mantissa), exponent)
+    exponent = s_exponent + gate_exponent + up_exponent
+    out = join_exponent((gate * up) * (s * scalars.mantissa), exponent, scalars.exponent)
     tl.store(_pointers(outs, tile), out, tile.mask)
 
 
@@ -92,9 +92,9 @@ def _backward_tile(matrices: tl.tuple, scalars: Scalars, tile: _Tile) -> None:
     gate, gate_exponent = split_exponent(gate)
     up, up_exponent = split_exponent(up)
     d_out, d_out_exponent = split_exponent(d_out)
-    shared, exponent = d_out * (s * scalars.mantissa), d_out_exponent + s_exponent + scalars.exponent
-    d_gate = join_exponent(up * slope * shared, up_exponent + exponent)
-    d_up = join_exponent(gate * shared, gate_exponent + exponent)
+    shared, exponent = d_out * (s * scalars.mantissa), d_out_exponent + s_exponent
+    d_gate = join_exponent(up * slope * shared, up_exponent + exponent, scalars.exponent)
+    d_up = join_exponent(gate * shared, gate_exponent + exponent, scalars.exponent)
     tl.store(_pointers(d_gates, tile), d_gate, tile.mask)
     tl.store(_pointers(d_ups, tile), d_up, tile.mask)
 
@@ -117,7 +117,8 @@ def _swiglu(
     for at in tl.static_range(len(tensors)):
         matrices += ((tensors[at], strides[2 * at], strides[2 * at + 1]),)
     # torch.compile may type a float argument as fp64, which would widen all that it touches.
-    scalars = Scalars(tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32), exponent)
+    gate_multiplier, mantissa = tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32)
+    scalars = Scalars(gate_multiplier, mantissa, exponent - 2 * SPLIT_BIAS)  # each result has two split factors
     tile_row = 0
     if rows != 1:  # known when compiling, so contiguous tensors pay for no row's offset
         tile_row = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
