@@ -61,6 +61,16 @@ def by_magic(x):
 
 
 @triton.jit
+def counted_in_bits(x):
+    return ((x.to(tl.float32) + 12582912.0).to(tl.int32, bitcast=True) + 70).to(tl.float32, bitcast=True) - 12582912.0
+
+
+@triton.jit
+def large_rounded_by_bits(x):
+    return rounded_by_bits(x + 3.6e7)
+
+
+@triton.jit
 def by_integer(x):
     return (third(x) * 16).to(tl.int32).to(tl.float32)
 
@@ -163,6 +173,11 @@ def test_the_bits_of_an_fp32_value_are_followed():
     assert torch.equal(got, (x.double() / 3).float().abs().double()) and not unfollowed
 
 
+def test_counting_in_the_bits_of_a_shifted_integer_is_no_rounding():
+    got, unfollowed = unrounded(mapped(counted_in_bits), x := randn(N))
+    assert torch.equal(got, x.double().round() + 70) and not unfollowed
+
+
 def written_by_foreign_code(x):
     y, out = x / 3, torch.empty_like(x)
     ctypes.memmove(out.data_ptr(), y.data_ptr(), y.nbytes)
@@ -173,6 +188,7 @@ def written_by_foreign_code(x):
     ("target", "reason"),
     [
         (mapped(rounded_by_bits), "rounding by operations on bits"),
+        (mapped(large_rounded_by_bits), "rounding by operations on bits"),
         (mapped(narrow_bits), "bf16 cannot hold"),
         (mapped(narrow_constant), "bf16 constant 0.100098"),
         (lambda x: x * torch.tensor(0.1, dtype=x.dtype), "bf16 constant 0.100098"),

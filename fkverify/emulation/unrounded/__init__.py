@@ -41,6 +41,15 @@ def _nudged(x: Array, nudge: int) -> Array:
     return x.astype(np.float64) * (1 + np.where((bits & _LOW_BITS != 0) & (np.abs(x) < 2.0**127), step, 0.0))
 
 
+def _is_counting(before: Array, after: Array) -> bool:
+    """Whether a small integer was added to the bits of a sum with a magic number, in which each bit counts 1.
+
+    A rounding to TF32 or less would have cleared the low bits, or added more than they hold.
+    """
+    is_shifted, has_low_bits = np.frexp(before)[1] == 24, after % (_LOW_BITS + 1) != 0
+    return bool((is_shifted & has_low_bits & (np.abs(after - before) <= _LOW_BITS)).all())
+
+
 class Unrounded(Follower):
     def __init__(self, keeps: Collection[str], nudge: int | None = None) -> None:
         super().__init__()
@@ -106,7 +115,8 @@ class Unrounded(Follower):
             is_normal = np.isfinite(before) & (after != 0) & (before != 0)
             change = np.abs(after[is_normal] / before[is_normal] - 1)
             is_power_of_two = np.frexp(after[is_normal])[0] == 0.5  # an exponent was taken, and no value
-            if not is_power_of_two.all() and change.any() and np.median(change) <= _AS_NEAR_AS_A_ROUNDING:
+            is_near = not is_power_of_two.all() and change.any() and np.median(change) <= _AS_NEAR_AS_A_ROUNDING
+            if is_near and not _is_counting(before[is_normal], after[is_normal]):
                 self.lose(f"a rounding by operations on bits, at {site.where()}")
         return self.widen(x)
 
