@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
 from typing import Any
@@ -216,3 +217,19 @@ def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tu
     device, options["enable_fp_fusion"] = near.get_device(), False
     with on_device(device):
         _launcher.run(kernel, grid, device, arguments, options)
+
+
+def prepare(
+    kernel: Any, grid: tuple[int, ...], near: torch.Tensor, complete: Callable[..., tuple[Any, ...]], **options: Any
+) -> Callable[..., None]:
+    """A `launch` for `plans`. It is called with the arguments that change, and `complete` makes the whole list of them.
+
+    `complete` may be given addresses in place of tensors. As it is kept, it must hold no tensor.
+    """
+    device, options["enable_fp_fusion"] = near.get_device(), False
+
+    def prepared(*changing: Any) -> None:
+        with on_device(device):
+            _launcher.run(kernel, grid, device, changing, options, complete)
+
+    return prepared

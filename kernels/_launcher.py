@@ -6,6 +6,7 @@ has the former, and the other arguments whole. So launches with one key are sure
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -65,15 +66,23 @@ def _is_profiled() -> bool:
     return bool(getattr(hook, "calls", hook))
 
 
-def run(kernel: Any, grid: tuple[int, ...], device: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def run(
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: int,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    complete: Callable[..., tuple[Any, ...]] | None = None,
+) -> None:
+    """`complete` adds arguments that are the same every time. It stands for them in the key, so none is looked at."""
     # With `run` in the key, a tool that replaces it sees the launches too.
-    parts = [kernel.fn, type(kernel).run, device, *options.items()]
+    parts = [kernel.fn, type(kernel).run, device, complete, *options.items()]
     passed, key = with_addresses(arguments, parts), tuple(parts)
     if (known := _compiled.get(key)) is not None and not _is_profiled():
         compiled, current_stream = known
-        sizes, no_hooks = (*grid, 1, 1)[:3], (None, None, None)
+        sizes, no_hooks, passed = (*grid, 1, 1)[:3], (None, None, None), complete(*passed) if complete else passed
         compiled.run(*sizes, current_stream(device), compiled.function, compiled.packed_metadata, *no_hooks, *passed)
         return
-    compiled = kernel.run(*arguments, grid=grid, warmup=False, **options)
+    compiled = kernel.run(*(complete(*arguments) if complete else arguments), grid=grid, warmup=False, **options)
     if isinstance(compiled, CompiledKernel):  # in emulation it is not
         _compiled.keep(key, (compiled, triton.runtime.driver.active.get_current_stream))

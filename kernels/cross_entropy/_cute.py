@@ -132,10 +132,7 @@ def _launch(
     d_logits: Tensor | None = None,
     written_for: Tensor | None = None,
 ) -> None:
-    logits, target, weight, options = problem
-    device = logits.get_device()
-    key = _plan, options, logits.dtype, device, logits.shape, logits.stride(), weight is None
-    kernel, numbers, floats = _host.plans.get(key) or _host.plans.keep(key, _plan(problem))
+    (logits, target, weight, _), (kernel, numbers, floats) = problem, problem.planned(_plan)
     if d_loss is not None and (d_loss.dim() > 1 or d_loss.dtype != torch.float32):
         d_loss = (d_loss.reshape(-1) if d_loss.dim() > 1 else d_loss).float()
     numbers += (  # in the order of `Arguments`, which would take the host longer to build by keyword
@@ -144,7 +141,7 @@ def _launch(
         *((0, 0, 0) if d_logits is None else (d_logits.data_ptr(), *d_logits.stride())),
         0 if written_for is None else written_for.data_ptr(),
     )
-    with _host.on_device(device):
+    with _host.on_device(logits.get_device()):
         kernel(numbers, floats)
 
 

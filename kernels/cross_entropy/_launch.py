@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -56,8 +57,12 @@ class Problem(NamedTuple):
     weight: Tensor | None  # fp32 and contiguous
     options: Options
 
-    def source(self) -> tuple[Any, ...]:
-        return self.logits, *_strides(self.logits), self.target
+    def planned(self, plan: Callable[[Problem], Any]) -> Any:
+        """`plan(self)`, worked out once for all problems that differ only in their values and addresses."""
+        logits, _, weight, options = self
+        where = logits.get_device(), _host.architecture(logits)  # in emulation, one device has several
+        key = plan, options, where, logits.dtype, logits.shape, logits.stride(), weight is None
+        return _host.plans.get(key) or _host.plans.keep(key, plan(self))
 
     def sizes(self) -> tuple[int, ...]:
         return *self.logits.shape, self.options.ignore_index
@@ -100,41 +105,67 @@ def _upstream(d_loss: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
     return d_loss, d_loss.stride(0)
 
 
+def _plan_reduce(problem: Problem) -> Callable[..., None]:
+    """Takes the target, the weight, the state and the loss."""
+    fixed = *problem.sizes(), problem.options.reduction == "mean", _REDUCED_ROWS
+    options = {"num_warps": 8, "sanitize_overflow": False}
+    return _host.prepare(_triton.reduce_kernel, (1,), problem.logits, lambda *tensors: tensors + fixed, **options)
+
+
 def _reduce(problem: Problem, state: Tensor, loss: Tensor | None) -> None:
-    is_mean = problem.options.reduction == "mean"
-    arguments = problem.target, problem.weight, state, loss, *problem.sizes(), is_mean, _REDUCED_ROWS
-    _host.launch(_triton.reduce_kernel, (1,), state, arguments, num_warps=8, sanitize_overflow=False)
+    problem.planned(_plan_reduce)(problem.target, problem.weight, state, loss)
+
+
+def _prepare_on_rows(
+    kernel: Any, programs: int, problem: Problem, last: tuple[Any, ...], warps: int
+) -> Callable[..., None]:
+    """For a kernel that takes the logits, their strides, more that changes, the sizes, the scalars and `last`."""
+    strides, fixed = _strides(problem.logits), (*problem.sizes(), *problem.scalars(), *last)
+    return _host.prepare(
+        kernel, (programs,), problem.logits, lambda logits, *more: (logits, *strides, *more, *fixed), num_warps=warps
+    )
+
+
+def _plan_forward(problem: Problem) -> tuple[int, Callable[..., None], Callable[..., None]]:
+    """The parts of a row, the launch that scans them, and the one that concludes from them."""
+    rows, classes = problem.logits.shape
+    count = _PARTS if rows < FEW_ROWS and classes > _PARTS * _NARROW // 2 else 1
+    tiling, warps = problem.row_tiling() if count == 1 else problem.tiling(warps=4, loads=2)
+    scan = _prepare_on_rows(_triton.scan_kernel, rows * count, problem, (count, tiling), warps)
+
+    rows_at_once = _CONCLUDED_PARTS // count
+    fixed = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale), count, rows_at_once
+    grid = (_host.ceil_div(rows, rows_at_once),)
+    conclude = _host.prepare(
+        _triton.conclude_kernel, grid, problem.logits, lambda *tensors: tensors + fixed, sanitize_overflow=False
+    )
+    return count, scan, conclude
 
 
 def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
-    (rows, classes), sizes, scalars = problem.logits.shape, problem.sizes(), problem.scalars()
-    reduces = problem.options.reduction != "none"
+    rows, reduces = problem.logits.shape[0], problem.options.reduction != "none"
     if rows:
-        count = _PARTS if rows < FEW_ROWS and classes > _PARTS * _NARROW // 2 else 1
-        tiling, warps = problem.row_tiling() if count == 1 else problem.tiling(warps=4, loads=2)
+        count, scan, conclude = problem.planned(_plan_forward)
         parts = state.new_empty(_triton.PART_FIELDS.value * rows * count)
-        arguments = *problem.source(), problem.smoothing_weight(), state, parts, *sizes, *scalars, count, tiling
-        _host.launch(_triton.scan_kernel, (rows * count,), state, arguments, num_warps=warps)
-
-        z_scale, rows_at_once = float(problem.options.lse_square_scale), _CONCLUDED_PARTS // count
-        outputs = state, parts, state.new_empty(rows) if reduces else loss
-        arguments = problem.target, problem.weight, *outputs, *sizes, *scalars, z_scale, count, rows_at_once
-        grid = (_host.ceil_div(rows, rows_at_once),)
-        _host.launch(_triton.conclude_kernel, grid, state, arguments, sanitize_overflow=False)
+        scan(problem.logits, problem.target, problem.smoothing_weight(), state, parts)
+        conclude(problem.target, problem.weight, state, parts, state.new_empty(rows) if reduces else loss)
     if reduces or not rows:
         _reduce(problem, state, loss if reduces else None)
+
+
+def _plan_backward(problem: Problem) -> Callable[..., None]:
+    rows, classes = problem.logits.shape
+    tiling, warps = problem.tiling(warps=8 if problem.options.softcap is None else 4, loads=4)
+    programs = rows * _host.ceil_div(classes, tiling.value.loads * tiling.value.threads * tiling.value.vector)
+    return _prepare_on_rows(_triton.gradient_kernel, programs, problem, (problem.in_phase((classes, 1)), tiling), warps)
 
 
 def backward(
     problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor, written_for: Tensor | None = None
 ) -> None:
-    rows, classes = problem.logits.shape
-    if rows:
-        tiling, warps = problem.tiling(warps=8 if problem.options.softcap is None else 4, loads=4)
-        grid = (rows * _host.ceil_div(classes, tiling.value.loads * tiling.value.threads * tiling.value.vector),)
-        tensors = *problem.source(), problem.smoothing_weight(), state, *_upstream(d_loss, state), d_logits, written_for
-        arguments = *tensors, *problem.sizes(), *problem.scalars(), problem.in_phase((classes, 1)), tiling
-        _host.launch(_triton.gradient_kernel, grid, state, arguments, num_warps=warps)
+    if problem.logits.shape[0]:
+        inputs = problem.logits, problem.target, problem.smoothing_weight(), state, *_upstream(d_loss, state)
+        problem.planned(_plan_backward)(*inputs, d_logits, written_for)
 
 
 def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, d_logits: Tensor) -> None:
@@ -151,7 +182,9 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
 
         losses = state.new_empty(rows) if reduces else loss
         tensors = (
-            *problem.source(),
+            problem.logits,
+            *_strides(problem.logits),
+            problem.target,
             problem.weight,
             state,
             losses,

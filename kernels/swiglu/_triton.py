@@ -14,7 +14,7 @@ which leaves the integer units free: with powers of two, they are slower than an
 Errors, in u = 2**-24: the exponential 2.8, `1 + e` and its reciprocal 2.5, each product 1.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -137,10 +137,9 @@ def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
     size = _TILE_BYTES // like.element_size()
     tile_columns = size if rows == 1 or columns > size // 2 else _NARROW_TILE
     tile_rows, work = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
-    grid = geometry.grid(tile_rows, tile_columns)
 
-    def launch(tensors: tuple[torch.Tensor, ...], scalars: Scalars) -> None:
-        arguments = tensors, strides, rows, columns, *scalars, work, tile_rows, tile_columns
-        _host.launch(_swiglu, grid, tensors[0], arguments, num_warps=_WARPS)
+    def complete(tensors: tuple[Any, ...], *scalars: Any) -> tuple[Any, ...]:
+        return tensors, strides, rows, columns, *scalars, work, tile_rows, tile_columns
 
-    return launch
+    launch = _host.prepare(_swiglu, geometry.grid(tile_rows, tile_columns), like, complete, num_warps=_WARPS)
+    return lambda tensors, scalars: launch(tensors, *scalars)

@@ -33,7 +33,7 @@ def test_a_cluster_holds_its_whole_row(few_rows, size):
         assert blocks <= _cute.MOST_BLOCKS and threads in range(32, _cute.MOST_THREADS + 1, 32)
 
 
-def test_more_blocks_than_a_grid_has_are_refused():
+def test_more_blocks_than_a_grid_has_are_refused(emulated):
     pytest.importorskip("cutlass")
     from fkverify.kernels.cross_entropy import _cute
 

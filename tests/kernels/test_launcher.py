@@ -42,9 +42,9 @@ def launches(emulated, monkeypatch):
             searched.append(argument)
             return SimpleNamespace(run=lambda *passed: relaunched.append(passed[9]), function=0, packed_metadata=())
 
-    def launch(*arguments):
+    def launch(*arguments, complete=None):
         for argument in arguments:
-            _launcher.run(Kernel(), (7,), 0, (argument,), {})
+            _launcher.run(Kernel(), (7,), 0, (argument,), {}, complete)
         return searched, relaunched
 
     monkeypatch.setattr(_launcher, "_compiled", _launcher.Memory())
@@ -60,6 +60,14 @@ def test_a_launch_is_searched_for_once_and_the_keys_are_bounded(launches, monkey
 def test_a_repeated_launch_gets_its_own_addresses(launches):
     first, second = torch.zeros(2, 8)
     assert launches((first, 5), (second, 5))[1] == [(second.data_ptr(), 5)]
+
+
+def test_prepared_launches_keep_their_own_fixed_arguments(launches):
+    tensor = torch.zeros(8)
+    for fixed in (5, 6):
+        searched, relaunched = launches(tensor, tensor, complete=lambda changing, fixed=fixed: ((changing, fixed),))
+    assert searched == [(tensor, 5), (tensor, 6)]
+    assert relaunched == [(tensor.data_ptr(), 5), (tensor.data_ptr(), 6)]
 
 
 def test_a_profiler_sees_every_launch(launches, monkeypatch):
