@@ -191,6 +191,8 @@ class Comparison:
                 if now.loose and _is_from_first_release(baseline):
                     self._leave_out(now.key, "its loosely bounded elements, which fkverify 0.1.0 did not count")
                     now = replace(now, loose=0)
+                if not loosened and (weaker := loosening.of_worth(before.worth, now.worth)):
+                    self.findings.append(about(now, "loosened", weaker))
                 self._row_coverage(before, now)
                 self._row_errors(before, now)
         for key in rows:

@@ -1,4 +1,4 @@
-"""How a budget or a contract asks less of a kernel than the baseline's did."""
+"""How a budget, a reference or a contract asks less of a kernel than the baseline's did."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from dataclasses import fields
 from fkverify.records import contracts
 from fkverify.records.budgets import ARITHMETICS, Limit
 from fkverify.records.contracts import Contract
+from fkverify.records.results import Worth
 
 _BY_WEAKNESS = (True, None, False)  # a breach is a finding; it is a warning; it is not looked for
+# What is caught is measured in steps of up to 5 / 3, and a figure at the edge of one may fall either way.
+_COARSER = 2
 
 
 def of_budget(before: Limit, now: Limit) -> str:
@@ -21,6 +24,13 @@ def of_budget(before: Limit, now: Limit) -> str:
     names = (each.name for each in fields(Limit) if rank(now, each.name) > rank(before, each.name))
     changes = ", ".join(f"{name} from {getattr(before, name)} to {getattr(now, name)}" for name in names)
     return changes and f"the budget was loosened: {changes}"
+
+
+def of_worth(before: Worth | None, now: Worth | None) -> str:
+    """Under one budget, a reference that cancels more has wider bounds, and any kernel uses less of them."""
+    if before is None or now is None or now.caught <= _COARSER * before.caught:
+        return ""
+    return f"a pass is worth less: the smallest error that it catches grew from {before.caught:g} to {now.caught:g}"
 
 
 def _names_more(before: Sequence[str] | None, now: Sequence[str] | None) -> bool:

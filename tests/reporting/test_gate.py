@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fkverify import Run
-from fkverify.records.results import Finding, Gap
+from fkverify.records.results import Finding, Gap, Worth
 from fkverify.records.runs import merge
 
 # Written by release 0.1.0. It must open whole in every later one, so it is never regenerated.
@@ -226,6 +226,13 @@ def test_a_waived_share_that_grows_fails(gate, passing):
     assert code == 1 and "coverage: the share of waived elements grew from 0.0812% to 0.162%" in out
     assert gate(passing, more)[0] == 0
     assert gate(more, crashing(passing, 50))[0] == 0  # a mended crash brings more cases
+
+
+def test_a_pass_that_is_worth_less_fails(gate, passing):
+    fine, next_step, coarse = (with_row(passing, worth=Worth(caught, 1.0, -1.0)) for caught in (3e-5, 5e-5, 1e-3))
+    code, out = gate(coarse, fine)
+    assert code == 1 and "loosened: a pass is worth less" in out and "from 3e-05 to 0.001" in out
+    assert [gate(*pair)[0] for pair in ((next_step, fine), (fine, coarse), (coarse, passing))] == [0, 0, 0]
 
 
 def test_loosely_bounded_elements_count_as_waived_unless_the_baseline_did_not_count_them(gate, passing):
