@@ -5,35 +5,36 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from mmasim.amd import MFMA
-from mmasim.nv_ptx import MMA, WGMMA, TCGen05MMA, TCGen05MMABlockScale
 
 import fkverify
+
+# `pytest -m accuracy` collects this file too, on machines that have only what the product needs.
+amd, nvidia = pytest.importorskip("mmasim.amd"), pytest.importorskip("mmasim.nv_ptx")
 
 ROWS, COLUMNS, DEPTH = 128, 16, 64
 INSTRUCTIONS = {
     "sm_80": (
-        (MMA, "Ampere"),
+        (nvidia.MMA, "Ampere"),
         *("m16n8k16.f32.f16.f16.f32", "m16n8k16.f32.bf16.bf16.f32", "m16n8k8.f32.tf32.tf32.f32"),
         "m16n8k16.f16.f16.f16.f16",
     ),
     "sm_89": (
-        (MMA, "Ada Lovelace"),
+        (nvidia.MMA, "Ada Lovelace"),
         *("m16n8k16.f32.f16.f16.f32", "m16n8k16.f32.bf16.bf16.f32", "m16n8k8.f32.tf32.tf32.f32"),
         *("m16n8k32.f32.e4m3.e4m3.f32", "m16n8k32.f32.e5m2.e4m3.f32"),
     ),
     "sm_90": (
-        (WGMMA, "Hopper"),
+        (nvidia.WGMMA, "Hopper"),
         *("m64n16k16.f32.f16.f16", "m64n16k16.f32.bf16.bf16", "m64n16k8.f32.tf32.tf32", "m64n16k16.f16.f16.f16"),
         *("m64n16k32.f32.e4m3.e4m3", "m64n16k32.f32.e5m2.e4m3"),
     ),
     "sm_100": (
-        (TCGen05MMA, "Blackwell"),
+        (nvidia.TCGen05MMA, "Blackwell"),
         *("m128n16k16.kind::f16.f32.f16.f16", "m128n16k16.kind::f16.f32.bf16.bf16"),
         *("m128n16k8.kind::tf32.f32.tf32.tf32", "m128n16k32.kind::f8f6f4.f32.e5m2.e4m3"),
     ),
     "gfx942": (
-        (MFMA, "CDNA3"),
+        (amd.MFMA, "CDNA3"),
         *("f32_16x16x16_f16", "f32_16x16x16_bf16", "f32_16x16x8_xf32", "f32_16x16x32_fp8_fp8", "f32_16x16x32_bf8_fp8"),
     ),
 }
@@ -101,7 +102,7 @@ def test_a_product_has_the_bits_of_mmasim(arch, name):
     ],
 )
 def test_a_scaled_product_has_the_bits_of_mmasim(name):
-    instruction = TCGen05MMABlockScale("Blackwell", name)
+    instruction = nvidia.TCGen05MMABlockScale("Blackwell", name)
     depth, blocks = instruction.k // instruction.packing, instruction.k // instruction.block_size
     torch.manual_seed(0)
     for lowest, highest in ((120, 127), (0, 256)):
