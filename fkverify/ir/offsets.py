@@ -19,6 +19,7 @@ class _Value:
     argument: bool = False  # it is, or follows from, a size or a stride of the launch
     index: bool = False  # it grows with the grid, or was loaded
     quotient_of: str = ""  # the divisor, if multiplying by that only rounds down
+    divides_argument: bool = False  # then that product is a size again
     wraps_at: tuple[int, ...] = ()  # the operations that may have overflowed on the way
 
 
@@ -31,12 +32,15 @@ def _value(op: Operation, operands: list[_Value], number: int) -> _Value:
     if op.name == "arith.muli" and op.types[-1].element == "i32":
         a, b = operands
         rounds = op.operands[1] == a.quotient_of or op.operands[0] == b.quotient_of
+        if rounds and (a.divides_argument or b.divides_argument):
+            return _Value(argument=True, index=a.index or b.index, wraps_at=wraps)
         wraps += (number,) * (not rounds and (a.index or b.index or a.argument or b.argument))
     divides = op.name in ("arith.divsi", "arith.divui")
     return _Value(
         argument=not divides and any(each.argument for each in operands),  # a count of tiles times their size fits
         index=any(each.index for each in operands),
         quotient_of=op.operands[1] if divides else "",
+        divides_argument=divides and operands[0].argument,
         wraps_at=wraps,
     )
 

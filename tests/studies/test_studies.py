@@ -54,7 +54,15 @@ def copy_rows_in_turn(source, sink, stride, WIDE: tl.constexpr):
         tl.store(sink + row * 3, tl.load(source + row))
 
 
-@pytest.mark.parametrize("kernel", [copy_rows, copy_rows_in_turn], ids=["one row", "persistent"])
+@triton.jit
+def copy_rows_of_vectors(source, sink, stride, WIDE: tl.constexpr):
+    row = tl.program_id(0) % stride
+    tl.store(sink + (row.to(tl.int64) if WIDE else row) * (stride // 8 * 8), tl.load(source + row))
+
+
+@pytest.mark.parametrize(
+    "kernel", [copy_rows, copy_rows_in_turn, copy_rows_of_vectors], ids=["one row", "persistent", "rounded stride"]
+)
 @pytest.mark.parametrize("wide", [False, True])
 def test_a_32_bit_offset_is_found(kernel, wide):
     seen = []
