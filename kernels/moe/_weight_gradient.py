@@ -47,8 +47,7 @@ def _locate(tile: tl.tensor, down: tl.tensor, across: tl.tensor, TILE: tl.conste
     """Down a band of tiles and then across it, so that neighbours find each other's loads in the L2 cache."""
     band_start, in_band = tile // across // BAND * BAND, tile % (BAND * across)
     height = tl.minimum(down - band_start, BAND)
-    tile_row, tile_column = (band_start + in_band % height).to(tl.int64), (in_band // height).to(tl.int64)
-    return (tile_row * TILE.rows).to(tl.int32), (tile_column * TILE.columns).to(tl.int32)
+    return (band_start + in_band % height) * TILE.rows, in_band // height * TILE.columns
 
 
 @triton.jit(do_not_specialize=["token_stride", "pairs", "hidden", "columns", "programs"])
