@@ -122,6 +122,19 @@ def test_a_target_out_of_range_names_its_row(emulated, bad):
     assert logits.eq(1).all()
 
 
+def test_a_plan_is_kept_for_each_emulated_gpu():
+    def plan(problem):
+        return [problem.row_tiling()[1]]
+
+    def planned(arch):
+        logits, options = torch.ones(2, 4096, dtype=torch.bfloat16), _launch.Options(-100, "none", 0, None, 0)
+        with fkverify.emulate(arch=arch):
+            return _launch.Problem(logits, None, None, options).planned(plan)
+
+    first, other, again = map(planned, ("sm_90", "gfx942", "sm_90"))
+    assert (first, other) == ([8], [16]) and again is first
+
+
 def test_the_kernels_never_read_a_target_out_of_range(emulated):
     problem = _launch.Problem(
         torch.ones(2, 4), torch.tensor([0, 2**40]), torch.ones(4), _launch.Options(-100, "none", 0, None, 0)
