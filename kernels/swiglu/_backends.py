@@ -12,7 +12,7 @@ from fkverify.kernels.swiglu._matrix import are_vectors
 
 # Where CuTe DSL was measured to take less of the host's time.
 _CUTE_WINS = ("sm_90",)
-# With this many elements the host's time is hidden, and Triton's kernel takes less of the GPU's.
+# With this many elements the host's time is hidden, and on an H100 both kernels are as fast as memory allows.
 _LARGE = 1 << 25
 
 
