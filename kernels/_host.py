@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -71,14 +71,14 @@ def require_gpu(op: str, tensor: torch.Tensor) -> None:
         )
 
 
-def is_traced(tensor: torch.Tensor) -> bool:
+def is_traced(*tensors: torch.Tensor) -> bool:
     """Whether the call must go through its custom op. A plain eager call saves the dispatcher's time."""
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN_TENSORS
-        or tensor.is_meta
-        or is_in_torch_dispatch_mode()
-    )
+    if torch.compiler.is_compiling():
+        return True
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TENSORS or tensor.is_meta:
+            return True
+    return is_in_torch_dispatch_mode()
 
 
 def needs_gradient(*tensors: torch.Tensor) -> bool:
@@ -87,7 +87,7 @@ def needs_gradient(*tensors: torch.Tensor) -> bool:
 
 def needs_op(*tensors: torch.Tensor) -> bool:
     """For ops whose custom op is also their way into autograd."""
-    return needs_gradient(*tensors) or any(map(is_traced, tensors))
+    return needs_gradient(*tensors) or is_traced(*tensors)
 
 
 @cache
@@ -212,24 +212,27 @@ def on_device(index: int) -> AbstractContextManager[Any]:
     return _NOTHING if is_current else torch.cuda.device(index)
 
 
+def bound_to_device(index: int, call: Callable[..., None]) -> Callable[..., None]:
+    """`call` within `on_device`. With one GPU it is `call` itself, as even an idle `with` slows a small call."""
+
+    def bound(*arguments: Any) -> None:
+        with on_device(index):
+            call(*arguments)
+
+    return call if index < 0 or _has_one_gpu() else bound
+
+
 def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tuple[Any, ...], **options: Any) -> None:
     """Launches on the device of `near`, with no multiply-add but those that the kernel spells out."""
-    device, options["enable_fp_fusion"] = near.get_device(), False
-    with on_device(device):
-        _launcher.run(kernel, grid, device, arguments, options)
+    prepare(kernel, grid, near, None, **options)(*arguments)
 
 
 def prepare(
-    kernel: Any, grid: tuple[int, ...], near: torch.Tensor, complete: Callable[..., tuple[Any, ...]], **options: Any
+    kernel: Any, grid: tuple[int, ...], near: torch.Tensor, complete: _launcher.Complete | None, **options: Any
 ) -> Callable[..., None]:
     """A `launch` for `plans`. It is called with the arguments that change, and `complete` makes the whole list of them.
 
     `complete` may be given addresses in place of tensors. As it is kept, it must hold no tensor.
     """
     device, options["enable_fp_fusion"] = near.get_device(), False
-
-    def prepared(*changing: Any) -> None:
-        with on_device(device):
-            _launcher.run(kernel, grid, device, changing, options, complete)
-
-    return prepared
+    return bound_to_device(device, partial(_launcher.run, kernel, (*grid, 1, 1)[:3], device, options, complete))

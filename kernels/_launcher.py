@@ -19,6 +19,8 @@ _ALIGNMENT = 16  # bytes: all that Triton asks of an address
 _MOST_KEYS = 4096  # each new size adds one, so a server would gather them for ever
 _SETTINGS = triton.knobs.runtime
 
+Complete = Callable[..., tuple[Any, ...]]  # all of a launch's arguments, from those that change
+
 
 class Memory(dict[tuple[Any, ...], Any]):
     """What was worked out for earlier calls."""
@@ -70,18 +72,18 @@ def run(
     kernel: Any,
     grid: tuple[int, ...],
     device: int,
-    arguments: tuple[Any, ...],
     options: dict[str, Any],
-    complete: Callable[..., tuple[Any, ...]] | None = None,
+    complete: Complete | None,
+    *arguments: Any,
 ) -> None:
-    """`complete` adds arguments that are the same every time. It stands for them in the key, so none is looked at."""
+    """`grid` has three sizes. `complete` stands in the key for the arguments that it adds, so none is looked at."""
     # With `run` in the key, a tool that replaces it sees the launches too.
     parts = [kernel.fn, type(kernel).run, device, complete, *options.items()]
     passed, key = with_addresses(arguments, parts), tuple(parts)
     if (known := _compiled.get(key)) is not None and not _is_profiled():
         compiled, current_stream = known
-        sizes, no_hooks, passed = (*grid, 1, 1)[:3], (None, None, None), complete(*passed) if complete else passed
-        compiled.run(*sizes, current_stream(device), compiled.function, compiled.packed_metadata, *no_hooks, *passed)
+        no_hooks, passed = (None, None, None), complete(*passed) if complete else passed
+        compiled.run(*grid, current_stream(device), compiled.function, compiled.packed_metadata, *no_hooks, *passed)
         return
     compiled = kernel.run(*(complete(*arguments) if complete else arguments), grid=grid, warmup=False, **options)
     if isinstance(compiled, CompiledKernel):  # in emulation it is not

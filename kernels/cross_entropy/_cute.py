@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import cutlass
@@ -15,6 +15,7 @@ from fkverify.kernels import _cute_cluster as cluster
 from fkverify.kernels import _host
 from fkverify.kernels._cute_cluster import REDUCTION_BYTES, WORD, load, store
 from fkverify.kernels._cute_formulas import WARP, Scalar, absolute, divide, where
+from fkverify.kernels._cute_launcher import anchored, fake_anchor
 from fkverify.kernels.cross_entropy import _cute_row
 from fkverify.kernels.cross_entropy._cute_part import PART_OFFSET, Arguments, Variant
 from fkverify.kernels.cross_entropy._cute_row import MOST_BLOCKS, MOST_THREADS, formulas
@@ -80,19 +81,16 @@ class _Kernels:
 
 def build(variant: Variant, options: str = "") -> Any:
     """Compiles against fake arguments, so it needs no GPU."""
-    anchor = cute.runtime.make_fake_compact_tensor(Float32, (1,))
     numbers, floats = tuple(Int64(0) for _ in Arguments._fields), tuple(Float32(0) for _ in range(_FLOATS))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     return cute.compile(
-        _Kernels(variant), anchor, numbers, floats, stream, options=f"--enable-tvm-ffi {options}".strip()
+        _Kernels(variant), fake_anchor(), numbers, floats, stream, options=f"--enable-tvm-ffi {options}".strip()
     )
 
 
 @cache
 def _compiled(device: int, *variant: Any) -> Callable[..., None]:
-    """TVM-FFI finds the current stream from a tensor argument; the real ones go as addresses, which is faster."""
-    anchor = torch.zeros(1, dtype=torch.float32, device=torch.device("cuda", device))
-    return partial(build(Variant(*variant)), anchor)
+    return _host.bound_to_device(device, anchored(build(Variant(*variant)), device))
 
 
 def tiling(few_rows: bool, classes: int, element_size: int) -> tuple[int, int, int]:
@@ -141,8 +139,7 @@ def _launch(
         *((0, 0, 0) if d_logits is None else (d_logits.data_ptr(), *d_logits.stride())),
         0 if written_for is None else written_for.data_ptr(),
     )
-    with _host.on_device(logits.get_device()):
-        kernel(numbers, floats)
+    kernel(numbers, floats)
 
 
 def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:

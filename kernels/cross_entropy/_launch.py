@@ -60,7 +60,7 @@ class Problem(NamedTuple):
     def planned(self, plan: Callable[[Problem], Any]) -> Any:
         """`plan(self)`, worked out once for all problems that differ only in their values and addresses."""
         logits, _, weight, options = self
-        where = logits.get_device(), _host.architecture(logits)  # in emulation, one device has several
+        where = logits.get_device() if logits.is_cuda else _host.architecture(logits)  # the CPU emulates several
         key = plan, options, where, logits.dtype, logits.shape, logits.stride(), weight is None
         return _host.plans.get(key) or _host.plans.keep(key, plan(self))
 

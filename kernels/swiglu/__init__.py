@@ -41,7 +41,7 @@ def swiglu(
     _host.require_backend("swiglu", backend)
 
     options = gate_multiplier, down_multiplier, backend
-    if _host.is_traced(gate) or _host.is_traced(up):
+    if _host.is_traced(gate, up):
         return _op.forward_op(gate, up, *options)
     if torch.is_grad_enabled() and (gate.requires_grad or up.requires_grad):
         return _op.Eager.apply(gate, up, options, inplace_backward)

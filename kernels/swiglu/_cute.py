@@ -12,11 +12,13 @@ from typing import Any
 
 import cutlass
 import torch
+import tvm_ffi
 from cutlass import Float32, Int32, Int64, cute
 
 from fkverify.kernels import _host, _math
+from fkverify.kernels._cute_launcher import anchored, fake_anchor
 from fkverify.kernels._cute_math import Arithmetic, Pair, add_exponents, on_both, where_negative
-from fkverify.kernels.swiglu._matrix import Geometry, Launch, Scalars, are_vectors
+from fkverify.kernels.swiglu._matrix import Geometry, Launch, are_vectors
 from fkverify.kernels.swiglu._triton import KEPT_POWERS, SATURATED
 
 _THREADS = 128  # of a block, as in `_triton`
@@ -84,19 +86,10 @@ class _Kernel:
         return cute.make_tensor(pointer, cute.make_layout(width))
 
     @cute.jit
-    def __call__(
-        self,
-        anchor: Any,
-        addresses: Any,
-        strides: Any,
-        rows: Int64,
-        columns: Int64,
-        scalars: Any,
-        aligned: Int32,
-        grid: Any,
-        block: Any,
-        stream: Any,
-    ) -> None:
+    def __call__(self, anchor: Any, planned: Any, addresses: Any, scalars: Any, stream: Any) -> None:
+        """Runs on the host, and far faster than Python would."""
+        strides, rows, columns, has_whole_vectors, grid, block = planned
+        aligned = Int32((has_whole_vectors != 0) & (reduce(or_, addresses) % _host.VECTOR_BYTES == 0))
         launch = self.swiglu(addresses, strides, rows, columns, scalars, aligned)
         launch.launch(grid=grid, block=(*block, 1), max_number_threads=(_THREADS, 1, 1), stream=stream)
 
@@ -134,37 +127,28 @@ class _Kernel:
 def build(dtype: torch.dtype, inputs: int, architecture: str, options: str = "") -> Any:
     """Compiles the forward (2 inputs) or the backward (3) against fake arguments, so it needs no GPU."""
     tensors = 3 if inputs == 2 else 5
-    anchor = cute.runtime.make_fake_compact_tensor(Float32, (1,))
     addresses, strides = tuple(Int64(0) for _ in range(tensors)), tuple(Int64(0) for _ in range(2 * tensors))
-    rows, columns, scalars, aligned = Int64(0), Int64(0), (Float32(1), Float32(1), Int32(0)), Int32(0)
+    rows, columns, has_whole_vectors, grid, block = Int64(0), Int64(0), Int32(0), (Int32(1),) * 3, (Int32(1),) * 2
+    planned, scalars = (strides, rows, columns, has_whole_vectors, grid, block), (Float32(1), Float32(1), Int32(0))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     kernel = _Kernel(_ELEMENTS[dtype], inputs, architecture in _PACKED)
-    grid, block = (Int32(1),) * 3, (Int32(1),) * 2
-    arguments = anchor, addresses, strides, rows, columns, scalars, aligned, grid, block, stream
+    arguments = fake_anchor(), planned, addresses, scalars, stream
     return cute.compile(kernel, *arguments, options=f"--enable-tvm-ffi {options}".strip())
 
 
 @cache
 def _compiled(dtype: torch.dtype, inputs: int, device: int) -> Callable[..., None]:
-    """TVM-FFI finds the current stream from a tensor argument. One that is never read serves for that, and the real
-    ones go as addresses: viewing each as a matrix would take longer than the launch."""
-    anchor = torch.zeros(1, dtype=torch.float32, device=torch.device("cuda", device))
-    return partial(build(dtype, inputs, _host.gpu_architecture(device)), anchor)
+    return anchored(build(dtype, inputs, _host.gpu_architecture(device)), device)
 
 
 def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
-    (rows, columns, strides), device, vector = geometry, like.get_device(), _host.VECTOR_BYTES
-    width = vector // like.element_size()
-    has_whole_vectors, across = are_vectors(strides, width), min(_THREADS, _host.ceil_div(columns, width))
+    (rows, columns, strides), device = geometry, like.get_device()
+    width = _host.VECTOR_BYTES // like.element_size()
+    across = min(_THREADS, _host.ceil_div(columns, width))
     block = across, _THREADS // across
     grid = geometry.grid(block[1], across * width)
+    # Converted here, it passes as one pointer in each call.
+    planned = tvm_ffi.convert((strides, rows, columns, int(are_vectors(strides, width)), grid, block))
     with _host.on_device(device):
-        kernel = _compiled(like.dtype, inputs, device)
-
-    def launch(tensors: tuple[torch.Tensor, ...], scalars: Scalars) -> None:
-        addresses = tuple(map(torch.Tensor.data_ptr, tensors))
-        aligned = has_whole_vectors and reduce(or_, addresses) % vector == 0
-        with _host.on_device(device):
-            kernel(addresses, strides, rows, columns, tuple(scalars), int(aligned), grid, block)
-
-    return launch
+        kernel = _host.bound_to_device(device, partial(_compiled(like.dtype, inputs, device), planned))
+    return lambda tensors, scalars: kernel(tuple(map(torch.Tensor.data_ptr, tensors)), scalars)

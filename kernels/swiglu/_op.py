@@ -1,6 +1,7 @@
 """SwiGLU's custom ops, their fakes, and autograd."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fkverify.kernels.swiglu._matrix import Launch, Scalars, as_matrices
 
 # Triton compiles an integer 1 into the kernel, which then has no product for it.
 _NO_MULTIPLIERS = Scalars(gate_multiplier=1, mantissa=1, exponent=0)
+_new = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
@@ -44,10 +46,6 @@ def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...
     key = _plan, backend, first.dtype, first.get_device(), first.shape, *map(Tensor.stride, tensors)
     launch = _host.plans.get(key) or _host.plans.keep(key, _plan(backend, tensors, len(inputs)))
     launch(tensors, scalars)
-
-
-def _new(like: Tensor) -> Tensor:
-    return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
 def forward(gate: Tensor, up: Tensor, gate_multiplier: float, down_multiplier: float, backend: str) -> Tensor:

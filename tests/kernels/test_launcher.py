@@ -1,5 +1,6 @@
 """A launch may reuse the compiled kernel of an earlier one only if Triton would."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fkverify.hooks.launches import intercept
-from fkverify.kernels import _launcher, _math
+from fkverify.kernels import _host, _launcher, _math
 from fkverify.kernels.swiglu import swiglu
 
 
@@ -44,7 +45,7 @@ def launches(emulated, monkeypatch):
 
     def launch(*arguments, complete=None):
         for argument in arguments:
-            _launcher.run(Kernel(), (7,), 0, (argument,), {}, complete)
+            _launcher.run(Kernel(), (7, 1, 1), 0, {}, complete, argument)
         return searched, relaunched
 
     monkeypatch.setattr(_launcher, "_compiled", _launcher.Memory())
@@ -73,6 +74,25 @@ def test_prepared_launches_keep_their_own_fixed_arguments(launches):
 def test_a_profiler_sees_every_launch(launches, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [print])
     assert launches(1, 1) == ([1, 1], [])
+
+
+def test_with_several_gpus_a_bound_call_switches_to_its_own(monkeypatch):
+    current, seen = [0], []
+
+    @contextmanager
+    def switch(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(_host, "_has_one_gpu", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    call = _host.bound_to_device(0, lambda name: seen.append((name, current[-1])))
+    call("at home")
+    with switch(1):
+        call("from another")
+    assert seen == [("at home", 0), ("from another", 0)] and current == [0]
 
 
 @pytest.mark.gpu

@@ -72,6 +72,16 @@ def test_the_same_bits_as_triton(shape, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shifted", [0, 1, 2], ids=["gate", "up", "d_out"])
+def test_a_plan_for_aligned_tensors_serves_one_that_is_not(shifted):
+    pytest.importorskip("cutlass")
+    storage = torch.randn(3, 4104, device="cuda", dtype=torch.bfloat16)
+    for shift in (0, 1):
+        tensors = [row[shift * (at == shifted) :][:4096] for at, row in enumerate(storage)]
+        assert all(map(torch.equal, both_ways(*tensors, "cute"), both_ways(*tensors, "triton")))
+
+
+@pytest.mark.gpu
 def test_it_runs_on_the_current_stream_and_in_a_graph():
     pytest.importorskip("cutlass")
     tensors, graph = [torch.randn(5, 33, device="cuda") for _ in range(3)], torch.cuda.CUDAGraph()
