@@ -94,7 +94,10 @@ def test_no_import_runs_in_a_circle():
 
 @pytest.mark.parametrize(
     ("name", "libraries"),
-    [("kernels", {"torch", "triton", "cutlass", "cuda", "transformers"}), ("references", {"torch", "mpmath"})],
+    [
+        ("kernels", {"torch", "triton", "cutlass", "cuda", "tvm_ffi", "transformers"}),
+        ("references", {"torch", "mpmath"}),
+    ],
 )
 def test_kernels_and_references_stand_alone(name, libraries):
     used = {each.partition(".")[0] for module in MODULES if package(module) == name for each in imports(module)}
