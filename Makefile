@@ -15,7 +15,7 @@ test: lint
 
 # The verifier's core, for the loop of editing and testing.
 quick: $(VENV)/installed
-	$(PYTEST) tests/architecture tests/records tests/numerics tests/checking tests/explaining
+	$(PYTEST) tests/architecture tests/records tests/numerics tests/checking/test_*.py tests/analysis/explaining
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,7 +29,7 @@ compat:
 
 .PHONY: compat-one
 compat-one: $(VENV)/installed
-	$(PYTEST) --fk-profile quick properties tests/emulation tests/auditing tests/running tests/plugin
+	$(PYTEST) --fk-profile quick properties tests/emulation tests/analysis/auditing tests/running tests/cli
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

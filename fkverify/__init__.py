@@ -7,7 +7,6 @@ Under `fkverify run -m pytest` it is imported before pytest, which would warn of
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fkverify import _moved
 from fkverify._version import __version__ as __version__
 
 _HOMES = {
@@ -16,16 +15,16 @@ _HOMES = {
     "Op": "declaring.op",
     "Run": "records.runs",
     "Unsupported": "errors",
-    "assert_no_fp64": "auditing",
+    "assert_no_fp64": "analysis.auditing",
     "assert_ulp": "numerics.metrics",
-    "audit": "auditing",
-    "capture": "generating.captures",
+    "audit": "analysis.auditing",
+    "capture": "running.capturing",
     "check": "checking.verify",
     "compare": "checking.verify",
     "emulate": "emulation",
-    "explain": "explaining",
+    "explain": "analysis.explaining",
     "replay": "checking.verify",
-    "sweep": "sweeps",
+    "sweep": "analysis.sweeps",
     "ulp_error": "numerics.metrics",
 }
 __all__ = [
@@ -48,21 +47,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fkverify.auditing import assert_no_fp64, audit
+    from fkverify.analysis.auditing import assert_no_fp64, audit
+    from fkverify.analysis.explaining import explain
+    from fkverify.analysis.sweeps import sweep
     from fkverify.checking.verify import check, compare, replay
     from fkverify.declaring.op import Op
     from fkverify.emulation import emulate
     from fkverify.errors import CannotVerify, Unsupported
-    from fkverify.explaining import explain
-    from fkverify.generating.captures import capture
     from fkverify.numerics.metrics import assert_ulp, ulp_error
     from fkverify.records.contracts import Contract
     from fkverify.records.runs import Run
-    from fkverify.sweeps import sweep
+    from fkverify.running.capturing import capture
 
 
 def __getattr__(name: str) -> Any:
-    if f"fkverify.{name}" in _moved.MODULES or name == "errors":
+    if name == "errors":
         return importlib.import_module(f"fkverify.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fkverify' has no attribute {name!r}")
@@ -71,6 +70,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-_moved.install()

@@ -29,12 +29,38 @@ class Unsupported(NotImplementedError):
     """A target raises this to decline an input. The case is then listed as not covered, and is no crash."""
 
 
-class OutOfBounds(Exception):
-    """An emulated kernel loaded or stored outside the tensors of its launch."""
+class KernelFault(Exception):
+    """An emulated kernel did what no right kernel does. `kind` is that of the finding."""
+
+    kind = "crash"
 
 
-class DeviceAssertion(RuntimeError):
-    """A `tl.device_assert` failed in an emulated kernel."""
+class OutOfBounds(KernelFault):
+    """An emulated kernel loaded or stored outside the tensors of its launch, or at a misaligned address."""
+
+    kind = "out-of-bounds"
+
+
+class UnwrittenRead(KernelFault):
+    """A value that nothing wrote reached a result, an address or a branch."""
+
+    kind = "unwritten"
+
+
+class Race(KernelFault):
+    """Two accesses touch the same bytes, one of them writes, and nothing orders them."""
+
+    kind = "race"
+
+
+class Deadlock(KernelFault):
+    """Threads wait for something that cannot happen."""
+
+    kind = "deadlock"
+
+
+class DeviceAssertion(KernelFault, RuntimeError):
+    """An assertion failed, or a trap was reached, in an emulated kernel."""
 
 
 class LaunchRefused(RuntimeError):

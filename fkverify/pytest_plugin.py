@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from fkverify.cli.plugin.session import Recorder
+from fkverify.cli.plugin.watcher import Watcher
+from fkverify.cli.plugin.workers import Workers
 from fkverify.errors import CannotVerify
-from fkverify.plugin.session import Recorder
-from fkverify.plugin.watcher import Watcher
-from fkverify.plugin.workers import Workers
 from fkverify.records import architectures
-from fkverify.storing import context
+from fkverify.running.storing import context
 
 if TYPE_CHECKING:
     from argparse import Namespace
 
     from fkverify.reporting.known import Known
-    from fkverify.storing.run_file import RunFile
+    from fkverify.running.storing.run_file import RunFile
 
 _PROFILES = ("quick", "ci", "deep")
 _RUN_FILE: pytest.StashKey[RunFile] = pytest.StashKey()
@@ -41,7 +41,7 @@ def _claim_run_file(config: pytest.Config, options: Namespace) -> None:
     """From here on, whatever ends the process, the file is not an earlier run's."""
     if not options.fk_json or options.collectonly or options.help or options.version or _RUN_FILE in config.stash:
         return
-    from fkverify.storing.run_file import RunFile
+    from fkverify.running.storing.run_file import RunFile
 
     try:
         config.stash[_RUN_FILE] = RunFile(config.invocation_params.dir / options.fk_json)

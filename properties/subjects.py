@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fkverify import ops
-from fkverify.storing import context
+from fkverify.running.storing import context
 
 _OPS = [ops.load(name) for name in ops.NAMES]
 KERNELS = [(op.name, target) for op in _OPS for target in op.catalogue.ours]

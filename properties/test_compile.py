@@ -5,17 +5,17 @@ import torch
 
 import fkverify
 from fkverify import ops, targets
+from fkverify.emulation.ir import ttir
+from fkverify.emulation.ir.offsets import narrow_offsets
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
 from fkverify.hooks import unlisted
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves, tree_map_only
-from fkverify.ir import ttir
-from fkverify.ir.offsets import narrow_offsets
 from fkverify.properties.subjects import KERNELS, require_runnable
 from fkverify.records import profiles
 from fkverify.running import devices, dry_run
-from fkverify.storing import context
+from fkverify.running.storing import context
 
 pytestmark = pytest.mark.accuracy
 each_kernel = pytest.mark.parametrize(("op", "target"), KERNELS)

@@ -5,7 +5,7 @@ import pytest
 import fkverify
 from fkverify import ops
 from fkverify.properties.subjects import KERNELS, KERNELS_BY_DTYPE, require_runnable
-from fkverify.storing import context
+from fkverify.running.storing import context
 
 pytestmark = pytest.mark.accuracy
 

@@ -4,8 +4,8 @@ import pytest
 
 import fkverify
 from fkverify import ops
+from fkverify.analysis.sweeps.primitives import PRIMITIVES
 from fkverify.properties.subjects import KERNELS, require_runnable
-from fkverify.sweeps.primitives import PRIMITIVES
 
 pytestmark = pytest.mark.accuracy
 

@@ -14,7 +14,7 @@ from fkverify.generating.space import Space
 from fkverify.records import budgets, profiles
 from fkverify.records.results import DIGEST_RANGE
 from fkverify.running import devices
-from fkverify.storing import context
+from fkverify.running.storing import context
 
 # The collector would spend a tenth of the time walking torch's objects. On a GPU, garbage may hold scarce memory.
 if not torch.cuda.is_available():

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from fkverify.checking.trials import Trials
 from fkverify.declaring.cases import Axis
-from fkverify.declaring.choice import Choice, Extent, Pins
+from fkverify.declaring.choice import AxisValues, Choice, Extent
 from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.generating.space import Space
 
@@ -56,7 +56,7 @@ class Accommodation:
     def _axes(self, kind: str) -> dict[str, Axis]:
         return {name: axis for name, axis in self._space.axes.items() if axis.kind == kind}
 
-    def _candidates(self) -> Iterator[Pins]:
+    def _candidates(self) -> Iterator[AxisValues]:
         """For the usual case: one other size, or all sizes in whole tiles, or one other option."""
         yield {}
         if self._may_be_a_self_test(self._space.usual()):
@@ -89,10 +89,10 @@ class Accommodation:
     def _stand_ins(self, choice: Choice, usual: Choice) -> Iterator[Choice]:
         """From the least changed. The last ones are for limits that join two axes, such as `m == n`."""
 
-        def made_usual(kind: str) -> Pins:
+        def made_usual(kind: str) -> AxisValues:
             return {name: usual[name] for name in self._axes(kind)}
 
-        def nearest_taken(kind: str) -> Pins:
+        def nearest_taken(kind: str) -> AxisValues:
             return {name: self._nearest_taken(usual, name, choice[name]) for name in self._axes(kind)}
 
         yield (plain := choice | made_usual("layout"))

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from fkverify.analysis.explaining import account, cases, source
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import SECOND_RUN, Outcome, Problem
 from fkverify.errors import CannotVerify
-from fkverify.explaining import account, cases, source
 from fkverify.records.cases import Case
 from fkverify.records.lines import SMALLEST_SHOWN, Line
 from fkverify.records.results import Worst
-from fkverify.storing import journal
+from fkverify.running.storing import journal
 
 _KINDS = ("budget", "rms", "bias", "nonfinite")
 _MOST_LINES = 5

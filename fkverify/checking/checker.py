@@ -17,8 +17,8 @@ from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
 from fkverify.running import fallbacks, precompile
 from fkverify.running.devices import Device
-from fkverify.storing import journal
-from fkverify.storing.recording import Progress
+from fkverify.running.storing import journal
+from fkverify.running.storing.recording import Progress
 
 
 class Checker:

@@ -9,7 +9,7 @@ from fkverify.checking import blame
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring import masking
-from fkverify.declaring.choice import Pins
+from fkverify.declaring.choice import AxisValues
 from fkverify.generating.tensors import materialise
 from fkverify.records import budgets
 from fkverify.records.cases import Case
@@ -36,7 +36,7 @@ def _relaxed_would_pass(judge: Judge, case: Case, problem: Problem, others: Sequ
 
 
 def finding(
-    judge: Judge, case: Case, problem: Problem, needs: Pins | None = None, outcome: Outcome | None = None
+    judge: Judge, case: Case, problem: Problem, needs: AxisValues | None = None, outcome: Outcome | None = None
 ) -> Finding:
     """`outcome` is the one that has the problem. The notes and lines may cost a few more runs of the case."""
     kind, outcome = problem.kind, outcome or Outcome(fatal=judge.device.lost())

@@ -16,8 +16,9 @@ from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.problems import SECOND_RUN, Outcome, Problem, first_of
 from fkverify.declaring.meaning import Role
 from fkverify.declaring.op import Op
-from fkverify.emulation import machine
-from fkverify.errors import OutOfBounds
+from fkverify.declaring.target import Target
+from fkverify.emulation.triton import machine
+from fkverify.errors import KernelFault
 from fkverify.generating.tensors import materialise
 from fkverify.hooks import activity, autotuning
 from fkverify.numerics.tally import Tally
@@ -30,8 +31,7 @@ from fkverify.running.arena import POISONS, bits, is_poison
 from fkverify.running.devices import Device
 from fkverify.running.execution import Execution, execute
 from fkverify.running.refusals import Cause, Failure
-from fkverify.storing import journal
-from fkverify.targets import Target
+from fkverify.running.storing import journal
 
 _SHARES_STATE = "it shares a buffer or state"
 _VARIES = "its programs may race, or its autotuner may lack `reset_to_zero` or `restore_value`"
@@ -96,8 +96,8 @@ class Judge:
             if run.stage == "forward"
             else self.op.meaning.name_of_gradient(case.requires_grad[0])
         )
-        if isinstance(run.error, OutOfBounds):
-            return [Problem("out-of-bounds", output, str(run.error))]
+        if isinstance(run.error, KernelFault) and run.error.kind != "crash":
+            return [Problem(run.error.kind, output, str(run.error))]
         if run.error is None or (case.may_refuse and not self.device.lost()):
             return []
         name, lines = type(run.error).__name__, str(run.error).strip().splitlines() or [""]

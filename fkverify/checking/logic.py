@@ -14,6 +14,7 @@ from fkverify.checking import patterns
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.measuring import is_quantised, relative_rms
 from fkverify.checking.problems import Outcome, Problem
+from fkverify.declaring.target import Target
 from fkverify.emulation.unrounded import roundings_off
 from fkverify.errors import EmulationUnsupported, OutOfBounds, one_line
 from fkverify.numerics.inequality import Tolerance
@@ -23,7 +24,6 @@ from fkverify.references.model import Arithmetic, Exact, Piece, U
 from fkverify.running import devices
 from fkverify.running.arena import POISONS
 from fkverify.running.execution import execute
-from fkverify.targets import Target
 
 NOT_COVERED = "the logic test"
 # A wrong formula shows on small cases with ordinary values. Past these, fp32's range would matter too.

@@ -7,19 +7,19 @@ from functools import partial
 
 from fkverify.checking import tempering
 from fkverify.checking.judge import Judge
-from fkverify.comparing.declaration import Declaration
-from fkverify.comparing.space import ExampleSpace
 from fkverify.declaring.choice import Choice, Extent
+from fkverify.declaring.comparing.declaration import Declaration
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify, unknown
-from fkverify.files import codec
+from fkverify.generating.comparison import ExampleSpace
 from fkverify.generating.space import Space
 from fkverify.records import dtypes
 from fkverify.records.cases import Case
 from fkverify.records.contracts import PROMISING
+from fkverify.records.files import codec
 from fkverify.records.profiles import Profile
 from fkverify.records.results import DIGEST_RANGE, Check
-from fkverify.storing import journal
+from fkverify.running.storing import journal
 
 
 def wanted_dtypes(op: Op, wanted: object) -> list[str]:

@@ -8,7 +8,7 @@ from fkverify.checking import narrowing
 from fkverify.checking.accommodation import Accommodation
 from fkverify.checking.problems import Problem
 from fkverify.checking.trials import Trials
-from fkverify.declaring.choice import Choice, Pins
+from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.errors import Rejected
 from fkverify.generating.space import Space
 from fkverify.records.contracts import Contract
@@ -24,7 +24,7 @@ class Unsaid:
         self._space, self._trials = space, trials
         self.not_covered: dict[str, str] = {}
 
-    def _new_problems(self, usual: Choice, pins: Pins, what: str) -> list[Problem] | None:
+    def _new_problems(self, usual: Choice, pins: AxisValues, what: str) -> list[Problem] | None:
         """None if it could not be tried, or was declined."""
         try:
             before, outcome = (self._trials.of_choice(self._space, choice) for choice in (usual, usual | pins))

@@ -9,25 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 from fkverify import ops, targets
+from fkverify.analysis.explaining import Account
+from fkverify.analysis.explaining.cases import of_case, title
 from fkverify.checking import causes, logic
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome
-from fkverify.comparing import subjects
-from fkverify.comparing.declaration import Declaration
-from fkverify.comparing.subject import Subject
+from fkverify.declaring.comparing import subjects
+from fkverify.declaring.comparing.declaration import Declaration
+from fkverify.declaring.comparing.subject import Subject
 from fkverify.errors import CannotVerify
-from fkverify.explaining import Account
-from fkverify.explaining.cases import of_case, title
-from fkverify.generating import captures
-from fkverify.records import budgets
+from fkverify.records import budgets, capture_file
 from fkverify.records.cases import Case
 from fkverify.records.results import EMULATED, Check, Gap, emulated_arch
 from fkverify.records.runs import Run
 from fkverify.running import devices, fallbacks
 from fkverify.running.refusals import Cause
-from fkverify.storing import environment, journal
-from fkverify.storing.recording import PathLike, load_to_replay, recorded
+from fkverify.running.storing import environment, journal
+from fkverify.running.storing.recording import PathLike, load_to_replay, recorded
 
 # This process's latest comparisons, which it can replay even if they cannot be imported.
 _compared: collections.deque[tuple[str, Subject]] = collections.deque(maxlen=8)
@@ -118,7 +117,7 @@ def replay(
     `only` is the id of one finding or row. This imports the code that the run names.
     """
     stored, again = load_to_replay(run, only, json), Run()
-    with recorded(again, json), captures.read_once(), (usual := devices.load(device)).active():
+    with recorded(again, json), capture_file.read_once(), (usual := devices.load(device)).active():
         again.environment = dict(environment.describe(usual.label))
         cases: dict[tuple[int, devices.Device], tuple[Check, list[Case]]] = {}
         for (op, target_name, label), distinct in stored.cases_by_device(only).items():
@@ -148,7 +147,7 @@ def explained(stored: Run, only: str | None, target: str | None, arch: str | Non
     for (op, target_name, label), distinct in stored.cases_by_device(only).items():
         where = devices.load("cpu", arch or emulated_arch(label))
         for case in distinct.values():
-            with where.active(), captures.read_once():
+            with where.active(), capture_file.read_once():
                 judge, _ = _judge(_asked(stored, op, target_name, case, label), target, "strict", where)
                 try:
                     account = of_case(judge.op, judge.target, case, where)

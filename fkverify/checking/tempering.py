@@ -14,7 +14,7 @@ import torch
 from fkverify.checking.accuracy import reference_call
 from fkverify.checking.judge import Judge
 from fkverify.checking.measuring import Measuring
-from fkverify.declaring.choice import Pins
+from fkverify.declaring.choice import AxisValues
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
 from fkverify.numerics.inequality import Tolerance
@@ -26,7 +26,7 @@ _TOO_HARSH = 0.25  # the share of an output that is waived, from which a regime 
 _MILD_ENOUGH = 0.01  # at the usual size: longer rows have more chances to overflow
 
 
-def _waived_share(judge: Judge, space: Space, pins: Pins) -> float:
+def _waived_share(judge: Judge, space: Space, pins: AxisValues) -> float:
     """Of the output that has most."""
     op, case, dtype = space.op, space.case(space.usual(pins)), space.dtype
     arithmetic = judge.budget.arithmetic(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
-from fkverify.declaring.choice import Choice, Pins
+from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.generating.space import Space
 from fkverify.records.cases import Case
 from fkverify.records.runs import Run
@@ -28,7 +28,7 @@ class _Lethal:
     """How a case that killed its process differs from the usual one."""
 
     dtype: str
-    differences: Pins
+    differences: AxisValues
 
     def is_like(self, space: Space, choice: Choice) -> bool:
         def goes_as_far(name: str, value: object) -> bool:

@@ -14,22 +14,22 @@ from fkverify.checking.checker import carry_out
 from fkverify.checking.judge import Judge
 from fkverify.checking.plan import Plan, wanted_dtypes
 from fkverify.checking.replaying import replay as replay
-from fkverify.comparing import subjects
-from fkverify.comparing.declaration import Declaration
+from fkverify.declaring.comparing import subjects
+from fkverify.declaring.comparing.declaration import Declaration
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
-from fkverify.files import sources
 from fkverify.generating import captures
 from fkverify.hooks import activity
-from fkverify.records import budgets, profiles
+from fkverify.records import budgets, capture_file, profiles
 from fkverify.records import dtypes as formats
 from fkverify.records.contracts import Contract
+from fkverify.records.files import sources
 from fkverify.records.profiles import Profile
 from fkverify.records.results import NO_KERNEL, Gap
 from fkverify.records.runs import Run
 from fkverify.running import devices
-from fkverify.storing import context, environment, journal
-from fkverify.storing.recording import PathLike, Progress, recorded
+from fkverify.running.storing import context, environment, journal
+from fkverify.running.storing.recording import PathLike, Progress, recorded
 
 _SEEDS = 1 << 24
 
@@ -87,7 +87,7 @@ def check(
 
         # The op's file may import the kernels, and they may ask for a GPU.
         stack.enter_context(places[0].active())
-        stack.enter_context(captures.read_once())
+        stack.enter_context(capture_file.read_once())
         declared = ops.load(op)
         names, kernel = wanted_dtypes(declared, dtypes), targets.load(declared, target)
         limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))

@@ -6,30 +6,15 @@ import io
 import sys
 import traceback
 
-from fkverify.cli import comparing, explaining, programs
-from fkverify.cli.commands import audit, bench, check, gate, replay, report, study, sweep
-from fkverify.cli.shared import Budget, Device, Json, OpName, RunFiles, TargetName, app
 from fkverify.errors import CannotVerify
 from fkverify.records import text
 
-# Importing `comparing`, `explaining` and `programs` adds their commands.
-__all__ = ["Budget", "Device", "Json", "OpName", "RunFiles", "TargetName", "app", "main"]
-__all__ += [
-    "audit",
-    "bench",
-    "check",
-    "comparing",
-    "explaining",
-    "gate",
-    "programs",
-    "replay",
-    "report",
-    "study",
-    "sweep",
-]
-
 
 def main(arguments: list[str] | None = None) -> int:
+    # Imported here because the pytest plugin lives in this package, and must not pay for the commands.
+    from fkverify.cli import commands, comparing, explaining, programs  # noqa: F401 (each adds its commands)
+    from fkverify.cli.shared import app
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -22,12 +22,12 @@ from fkverify.cli.shared import (
     supervised,
 )
 from fkverify.errors import CannotVerify
-from fkverify.files import disk
 from fkverify.records import text
+from fkverify.records.files import disk
 from fkverify.reporting import gate as gating
 from fkverify.reporting import known as known_findings
-from fkverify.storing import recording
-from fkverify.supervising import supervisor
+from fkverify.running.storing import recording
+from fkverify.running.supervising import supervisor
 
 
 @app.command()
@@ -180,7 +180,7 @@ def bench(
     plots: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For SVG plots. Default: beside --json.")] = None,
 ) -> None:
     """Time our kernels beside every installed peer, with the error of each. Needs a GPU."""
-    from fkverify import benchmarks
+    from fkverify.studies import benchmarks
 
     benchmarks.run(
         op,

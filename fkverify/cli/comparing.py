@@ -11,7 +11,7 @@ import typer
 from fkverify.cli import folders
 from fkverify.cli.shared import Arch, Budget, ContractName, Device, Json, Timeout, app, supervised
 from fkverify.errors import CannotVerify
-from fkverify.supervising import supervisor
+from fkverify.running.supervising import supervisor
 
 _SIZE = re.compile(r"(?P<name>\w+)=(?:(?P<low>\d+)\.\.(?P<high>\d+)|(?P<listed>\d+(,\d+)*))")
 _KERNEL = "path/file.py:function or package.module:function; a benchmark's solution, .py or .json; or a folder of them."

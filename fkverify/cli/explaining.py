@@ -10,7 +10,7 @@ import typer
 from fkverify.cli.shared import TargetName, app
 from fkverify.errors import CannotVerify
 from fkverify.records import text
-from fkverify.storing import recording
+from fkverify.running.storing import recording
 
 
 @app.command()
@@ -34,8 +34,8 @@ def explain(
         raise CannotVerify("--only names a finding or a row, so it goes with a run's file, RUN.json")
     run = recording.load_to_replay(Path(subject), only, None) if is_run else None
 
+    from fkverify.analysis.explaining import cases
     from fkverify.checking import replaying
-    from fkverify.explaining import cases
 
     if run is None:
         accounts = cases.of_op(subject, target, dtype, arch, inputs)

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from fkverify.errors import CannotVerify
-from fkverify.files import disk
 from fkverify.records import runs, text
+from fkverify.records.files import disk
 from fkverify.records.results import NO_KERNEL, Gap
 from fkverify.records.runs import Run
-from fkverify.storing.recording import recorded
+from fkverify.running.storing.recording import recorded
 
 _NUMBERED = re.compile(r"level_(\d+)_problem_(\d+)")  # as KernelBench names what a model wrote
 _LONGEST_REMARK = 110

@@ -27,7 +27,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a program that was written for a GPU, unmodified, in emulation. These flags go before it."""
-    from fkverify import programs
+    from fkverify.checking import programs
 
     outcome = programs.run(
         program,

@@ -18,7 +18,7 @@ from fkverify import ops
 from fkverify.errors import CannotSave, CannotVerify
 from fkverify.records import text
 from fkverify.records.runs import Run
-from fkverify.supervising import supervisor
+from fkverify.running.supervising import supervisor
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fkverify.declaring.choice import Choice, Pins
+from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.records.cases import Case, Recipe
 
 # A prime past the grids that kernels cap themselves at: 4096, or 32 programs on each of an H100's 132 processors.
@@ -54,9 +54,11 @@ class Cases:
         [Case, np.random.RandomState], Mapping[str, Any]
     ]  # the values of a case's tensors: arrays or tensors
     crossings: Sequence[Mapping[str, Sequence[Any]]] = ()  # axes whose every combination is a case
-    samples: Sequence[Pins] = ()  # the cases on which RMS error and bias are limited
-    essential: Sequence[Pins] = ()  # large cases that every profile runs, since an option has no effect without them
-    large: Sequence[Pins] = ()  # cases of a real model's size, which `quick` leaves out
-    gpu_only: Sequence[Pins] = ()  # more of those, which emulation would take minutes over
-    huge: Sequence[Pins] = ()  # cases with a contiguous tensor past 2**31 elements
+    samples: Sequence[AxisValues] = ()  # the cases on which RMS error and bias are limited
+    essential: Sequence[
+        AxisValues
+    ] = ()  # large cases that every profile runs, since an option has no effect without them
+    large: Sequence[AxisValues] = ()  # cases of a real model's size, which `quick` leaves out
+    gpu_only: Sequence[AxisValues] = ()  # more of those, which emulation would take minutes over
+    huge: Sequence[AxisValues] = ()  # cases with a contiguous tensor past 2**31 elements
     untried: Mapping[str, str] = field(default_factory=dict)  # what all of these leave out, and why

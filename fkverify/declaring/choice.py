@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-Pins = Mapping[str, Any]  # values for some of the axes
+AxisValues = Mapping[str, Any]  # values for some of the axes
 
 
 class Extent(Enum):
@@ -50,7 +50,7 @@ class Choice(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._as_released())
 
-    def __or__(self, pins: Pins) -> Choice:
+    def __or__(self, pins: AxisValues) -> Choice:
         return replace(self, by_axis={**self.by_axis, **pins})
 
 

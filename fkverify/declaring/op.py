@@ -12,8 +12,8 @@ from fkverify.declaring import derived, flat
 from fkverify.declaring.cases import Cases
 from fkverify.declaring.catalogue import Catalogue
 from fkverify.declaring.meaning import Meaning, Plain
-from fkverify.files import sources, spelling
 from fkverify.records.cases import Case
+from fkverify.records.files import sources, spelling
 
 
 @dataclass(frozen=True, init=False)

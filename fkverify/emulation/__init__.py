@@ -11,9 +11,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from fkverify.emulation import launcher, probe
+from fkverify.emulation.triton import launcher, probe
 from fkverify.errors import EmulationUnsupported
-from fkverify.hooks import architecture, posing, tensors
+from fkverify.hooks import architecture, fake_device, tensors
 from fkverify.hooks.launches import intercept
 
 
@@ -43,7 +43,7 @@ def emulate(arch: str | None = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_on_a_gpu(arch: str | None = None, placement: posing.Placement | None = None) -> Iterator[None]:
+def as_on_a_gpu(arch: str | None = None, placement: fake_device.Placement | None = None) -> Iterator[None]:
     """`emulate`, for code that names "cuda" itself or asks torch about its GPU."""
-    with emulate(arch), posing.as_gpu(architecture.load(arch) if arch else architecture.DEFAULT, placement):
+    with emulate(arch), fake_device.as_gpu(architecture.load(arch) if arch else architecture.DEFAULT, placement):
         yield

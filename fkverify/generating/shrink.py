@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fkverify.declaring.cases import Axis
-from fkverify.declaring.choice import Choice, Extent, Pins
+from fkverify.declaring.choice import AxisValues, Choice, Extent
 from fkverify.generating.space import Space
 
 _TRIED_FIRST = 3  # of the smallest sizes: most faults show on one of them, and the others are bisected
@@ -56,7 +56,7 @@ def shrink(space: Space, choice: Choice, fails: Callable[[Choice], bool]) -> Cho
     return choice
 
 
-def needs(space: Space, choice: Choice) -> Pins:
+def needs(space: Space, choice: Choice) -> AxisValues:
     """What a shrunk choice could not do without, sizes apart."""
     return {
         name: choice[name]

@@ -17,7 +17,7 @@ from hypothesis import strategies
 
 from fkverify.declaring import regimes
 from fkverify.declaring.cases import Axis
-from fkverify.declaring.choice import Choice, Extent, Pins
+from fkverify.declaring.choice import AxisValues, Choice, Extent
 from fkverify.declaring.meaning import Role, free_name
 from fkverify.declaring.op import Op
 from fkverify.errors import Rejected
@@ -98,13 +98,13 @@ class Space:
             axes[self._configuration_axis] = Axis("configuration", (None, *numbers))
         return axes
 
-    def usual(self, pins: Pins | None = None, extent: Extent | None = None) -> Choice:
-        """Pins on options that the target lacks are dropped."""
+    def usual(self, pins: AxisValues | None = None, extent: Extent | None = None) -> Choice:
+        """AxisValues on options that the target lacks are dropped."""
         allowed = {name: value for name, value in (pins or {}).items() if not self._is_unnamed(name)}
         choice = Choice.of({name: axis.base for name, axis in self.axes.items()} | allowed, self.axes)
         return replace(choice, extent=extent or choice.extent)
 
-    def case(self, chosen: Pins) -> Case:
+    def case(self, chosen: AxisValues) -> Case:
         choice = Choice.of(chosen, self.axes)
         most = self.profile.elements if choice.extent is Extent.CAPPED else _UNCAPPED
         draft = self.op.cases.draft(choice, self.dtype, most)
@@ -175,7 +175,7 @@ class Space:
         if stopped:
             raise stopped[0]
 
-    def option_combinations(self) -> list[Pins]:
+    def option_combinations(self) -> list[AxisValues]:
         """Each option off and on. An option that is a list of names, such as a reduction, takes each of them."""
         axes = {name: axis.values for name, axis in self.axes.items() if axis.kind == "option"}
         levels = [values if all(isinstance(value, str) for value in values) else values[:2] for values in axes.values()]
@@ -185,7 +185,7 @@ class Space:
     def _running(self) -> tuple[str, ...]:
         return self.dealt_among or self.op.meaning.dtypes
 
-    def _share(self, pins: list[Pins], dtypes: Sequence[str]) -> list[Pins]:
+    def _share(self, pins: list[AxisValues], dtypes: Sequence[str]) -> list[AxisValues]:
         """This dtype's part of a long list, which `quick` shares out among `dtypes`."""
         if not self.profile.deals or len(pins) <= _NEVER_DEALT:
             return pins
@@ -193,8 +193,8 @@ class Space:
         # The order rotates after each round, or a dtype would always get the same value of the last axis.
         return [one for index, one in enumerate(pins) if (index + index // count) % count == mine]
 
-    def _small(self) -> Iterator[Pins]:
-        def one_at_a_time(*kinds: str) -> list[Pins]:
+    def _small(self) -> Iterator[AxisValues]:
+        def one_at_a_time(*kinds: str) -> list[AxisValues]:
             return [{name: value} for name, axis in self.axes.items() if axis.kind in kinds for value in axis.values]
 
         yield {}
@@ -207,7 +207,7 @@ class Space:
         if not self.profile.deals or self.dtype == self._running[0]:
             yield from self._share(self.option_combinations(), self.op.meaning.dtypes)
 
-    def _far(self) -> list[Pins]:
+    def _far(self) -> list[AxisValues]:
         """One 16-bit dtype gets these: they take 4 GiB of addresses, though hardly any memory on a CPU."""
         if self.dtype != ("bf16" if "bf16" in self._running else "fp16"):
             return []
@@ -226,7 +226,7 @@ class Space:
             yield from (self.usual(pins, Extent.HUGE) for pins in huge)
             yield from (self.usual(pins, Extent.LARGE) for pins in (*cases.large, *gpu_only))
 
-    def _with_options(self, choice: Choice, combination: Pins) -> Choice:
+    def _with_options(self, choice: Choice, combination: AxisValues) -> Choice:
         """Where both say that an option is on, the drawn value stays."""
         return choice | {
             name: value
@@ -261,7 +261,7 @@ class Space:
         indices = [layout_axis(name) for name, recipe in recipes if not torch_dtype(recipe.dtype).is_floating_point]
         return [name for name, axis in self.axes.items() if axis.kind == "layout" and name not in indices]
 
-    def empty(self) -> list[Pins]:
+    def empty(self) -> list[AxisValues]:
         return [{name: 0} for name, axis in self.axes.items() if axis.kind == "size" and 0 in axis.values]
 
     def _configured(self, choices: list[Choice]) -> list[Choice]:
@@ -300,5 +300,5 @@ class Space:
         return list(unique.values())
 
 
-def _product(axes: Mapping[str, Sequence[Any]]) -> Iterator[Pins]:
+def _product(axes: Mapping[str, Sequence[Any]]) -> Iterator[AxisValues]:
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from triton.backends.compiler import GPUTarget
 
-from fkverify.hooks.tensors import POSED_DEVICE
+from fkverify.hooks.tensors import FAKE_DEVICE
 from fkverify.records import architectures
 
 _TOLD_THE_TRUTH = ("torch", "triton", "fkverify")
@@ -112,7 +112,7 @@ def where_missing(architecture: Architecture, target_packages: tuple[str, ...] =
     real_init = torch.cuda.device.__init__
 
     def init(self: Any, device: Any) -> None:
-        on_cpu = device is POSED_DEVICE or str(device) == "cpu" or not torch.cuda.is_available()
+        on_cpu = device is FAKE_DEVICE or str(device) == "cpu" or not torch.cuda.is_available()
         real_init(self, -1 if on_cpu else device)  # with -1, it switches to no device
 
     def with_fallback(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
@@ -189,7 +189,7 @@ class _Version:
 
 
 @contextlib.contextmanager
-def posing_as(architecture: Architecture, target_packages: tuple[str, ...] = ()) -> Iterator[None]:
+def faking(architecture: Architecture, target_packages: tuple[str, ...] = ()) -> Iterator[None]:
     """Answers every question, even on a machine with another GPU. `target_packages` are as in `where_missing`.
 
     What other libraries keep of the answers does not outlast the block: their `functools` caches are cleared, and a

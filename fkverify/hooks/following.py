@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from fkverify.hooks.posing import cuda_only
+from fkverify.hooks.fake_device import cuda_only
 from fkverify.hooks.tensors import is_a_targets
 
 __all__ = ["following", "is_custom", "last_node", "name_of", "running_node", "tree_flatten", "tree_unflatten"]

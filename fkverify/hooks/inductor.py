@@ -96,7 +96,7 @@ def prepare() -> None:
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
 
 
-def _posed_attribute(name: str) -> Any:
+def _fake_attribute(name: str) -> Any:
     """Dynamo reads attributes from its own tensors. It can pose only those that never reach the graph."""
     real = getattr(TensorVariable, f"method_attr_{name}", lambda tensor, tracer: None)
 
@@ -106,7 +106,7 @@ def _posed_attribute(name: str) -> Any:
             if name != "device":
                 return ConstantVariable.create(tensors.ANSWERS[name])
             if (frame.next_instruction.opname, frame.next_instruction.argval) == ("LOAD_ATTR", "type"):
-                return ConstantVariable.create(torch.device(str(tensors.POSED_DEVICE)))
+                return ConstantVariable.create(torch.device(str(tensors.FAKE_DEVICE)))
         return real(tensor, tracer)
 
     return mock.patch.object(TensorVariable, f"method_attr_{name}", read, create=True)
@@ -195,7 +195,7 @@ def collecting(on_gpu: bool) -> Iterator[list[Generated]]:
         if not on_gpu:
             stack.enter_context(_triton_for_cpu_tensors(architecture.DEFAULT))
             for name in tensors.ANSWERS:
-                stack.enter_context(_posed_attribute(name))
+                stack.enter_context(_fake_attribute(name))
         open_collections.append(found)
         stack.callback(open_collections.pop)
         stack.callback(torch.compiler.reset)

@@ -201,7 +201,9 @@ class _AbsentGpu:
         return self.target
 
     def get_active_torch_device(self) -> Any:
-        return tensors.posed_device() if tensors.is_a_targets(sys._getframe(1).f_globals) else torch.device("cpu")
+        return (
+            tensors.fake_device_of_torch() if tensors.is_a_targets(sys._getframe(1).f_globals) else torch.device("cpu")
+        )
 
     def get_current_device(self) -> int:
         return 0

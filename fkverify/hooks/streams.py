@@ -18,8 +18,8 @@ import torch
 
 from fkverify.hooks import activity
 from fkverify.hooks.dispatch import TorchDispatchMode
-from fkverify.hooks.posing import placement
-from fkverify.hooks.posing import streams as stand_ins
+from fkverify.hooks.fake_device import placement
+from fkverify.hooks.fake_device import streams as stand_ins
 from fkverify.hooks.untraced import untraced
 
 Clock = Counter[int]  # a vector clock: by stream, how much of its work is certain to be done
@@ -137,7 +137,7 @@ def _notes(order: _Order, cuda: Any) -> list[tuple[Any, str, Callable[..., None]
 @contextlib.contextmanager
 def watched() -> Iterator[Streams]:
     """At its end the caller's stream is the current one again."""
-    cuda: Any = torch.cuda if torch.cuda.is_initialized() and not placement.is_posing() else stand_ins
+    cuda: Any = torch.cuda if torch.cuda.is_initialized() and not placement.is_faking() else stand_ins
     streams, order, callers = Streams(), _Order(cuda), cuda.current_stream()
     with contextlib.ExitStack() as stack:
         for owner, name, note in _notes(order, cuda):

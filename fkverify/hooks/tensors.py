@@ -21,20 +21,20 @@ GPU = torch.device("cuda", 0)
 _REAL: Any = torch._C.TensorBase
 
 
-class _PosedDevice(str):
+class _FakeDevice(str):
     """`cuda:0` to Python. torch reads a device from a string's characters, and those say "cpu"."""
 
     type, index = GPU.type, GPU.index  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _PosedDevice) or other in (GPU, torch.device("cuda"))
+        return isinstance(other, _FakeDevice) or other in (GPU, torch.device("cuda"))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
         """Not the GPU's, so that a buffer cached for this device is never handed to a real one."""
-        return id(_PosedDevice)
+        return id(_FakeDevice)
 
     def __str__(self) -> str:
         return str(GPU)
@@ -43,7 +43,7 @@ class _PosedDevice(str):
         return repr(GPU)
 
 
-POSED_DEVICE = _PosedDevice("cpu")
+FAKE_DEVICE = _FakeDevice("cpu")
 
 
 def is_a_targets(globals_: dict[str, Any]) -> bool:
@@ -73,19 +73,19 @@ def is_on_the_host(tensor: torch.Tensor) -> bool:
     return place_of(tensor) is Place.HOST
 
 
-def _posing(name: str, answer: Any, heeds_places: bool = False) -> property:
+def _faking(name: str, answer: Any, heeds_places: bool = False) -> property:
     real, is_cpu = getattr(_REAL, name).__get__, _REAL.is_cpu.__get__
 
     @untraced
     def ask(tensor: torch.Tensor) -> Any:
-        is_posed = is_a_targets(sys._getframe(1).f_globals) and is_cpu(tensor)
-        return answer if is_posed and not (heeds_places and is_on_the_host(tensor)) else real(tensor)
+        is_fake = is_a_targets(sys._getframe(1).f_globals) and is_cpu(tensor)
+        return answer if is_fake and not (heeds_places and is_on_the_host(tensor)) else real(tensor)
 
     return property(ask)
 
 
-ANSWERS = {"device": POSED_DEVICE, "is_cuda": True, "is_cpu": False}
-_PATCHES = {name: _posing(name, answer) for name, answer in ANSWERS.items()}
+ANSWERS = {"device": FAKE_DEVICE, "is_cuda": True, "is_cpu": False}
+_PATCHES = {name: _faking(name, answer) for name, answer in ANSWERS.items()}
 
 
 @contextlib.contextmanager
@@ -94,7 +94,7 @@ def on_a_gpu() -> Iterator[None]:
         yield
 
 
-_PROGRAMS_PATCHES = {name: _posing(name, answer, True) for name, answer in (ANSWERS | {"device": GPU}).items()}
+_PROGRAMS_PATCHES = {name: _faking(name, answer, True) for name, answer in (ANSWERS | {"device": GPU}).items()}
 
 
 def in_their_places() -> contextlib.AbstractContextManager[Any]:
@@ -102,5 +102,5 @@ def in_their_places() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.multiple(torch.Tensor, **_PROGRAMS_PATCHES)  # type: ignore[call-overload]
 
 
-def posed_device() -> Any:
-    return GPU if vars(torch.Tensor).get("device") is _PROGRAMS_PATCHES["device"] else POSED_DEVICE
+def fake_device_of_torch() -> Any:
+    return GPU if vars(torch.Tensor).get("device") is _PROGRAMS_PATCHES["device"] else FAKE_DEVICE

@@ -18,7 +18,7 @@ from triton._C.libtriton import amd, nvidia
 
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import importing
-from fkverify.hooks.posing import streams
+from fkverify.hooks.fake_device import streams
 from fkverify.hooks.tensors import is_a_targets
 
 # Where work for a GPU starts that emulation cannot do: module, function, and its name for users.

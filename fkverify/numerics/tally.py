@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fkverify.numerics import metrics, samples, spoiling
+from fkverify.numerics import metrics, samples, sensitivity
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.samples import SampleLimits
 from fkverify.numerics.yardstick.limits import Excess, MeasuredLimits
@@ -113,7 +113,7 @@ class Tally:
             self._curve.scatter_reduce_(0, bins, ulps.flatten()[step].abs(), "amax")
 
     def _note_worth(self, tolerance: Tolerance) -> None:
-        lowest, highest = spoiling.passing_constants(tolerance)
+        lowest, highest = sensitivity.passing_constants(tolerance)
         self._constants = max(self._constants[0], lowest), min(self._constants[1], highest)
         # An error shows first where the bound is tightest. A sample is kept whole, for its RMS error and bias.
         size = tolerance.exact.abs() if self._got.is_floating_point() else 1
@@ -149,7 +149,7 @@ class Tally:
             self._row,
             cases=1,
             budget_used=max(self._row.budget_used, self.excess.share if self.excess else 0.0),
-            worth=Worth(max(spoiling.smallest_caught(kept, limits), least), *self._constants),
+            worth=Worth(max(sensitivity.smallest_caught(kept, limits), least), *self._constants),
             histogram={str(index): count for index, count in counts if count},
             max_ulp_by_input={str(index): float(f"{value:.4g}") for index, value in curve if value >= 0},
         )

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from fkverify.errors import CannotVerify, unknown
-from fkverify.files import sources
+from fkverify.records.files import sources
 
 if TYPE_CHECKING:
     from fkverify.declaring.op import Op

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from fkverify.errors import CannotVerify, unknown
-from fkverify.files import codec, disk, spelling
 from fkverify.records import dtypes
+from fkverify.records.files import codec, disk, spelling
 
 FORMAT = 1
 MEASURED = "measured"  # an arithmetic whose scales are measured on the reference, and not derived

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from fkverify.errors import CannotVerify
-from fkverify.files import codec
+from fkverify.records.files import codec
 
 LAYOUTS = ("contiguous", "sliced", "transposed", "stepped", "expanded", "misaligned")
 GIVEN = "given"  # the strides of a user's example

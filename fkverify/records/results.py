@@ -22,7 +22,7 @@ NO_KERNEL = "GPU kernels"  # what is not covered of a target that launched none
 KINDS = (
     *("budget", "rms", "bias", "nonfinite", "shape", "dtype", "layout", "input-modified", "unwritten"),
     *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test", "choice", "interleaved"),
-    *("logic", "stream"),
+    *("logic", "stream", "race", "deadlock"),
     *("growth", "coverage", "loosened"),  # the gate's, against a baseline
 )
 # A pass must rest on most of what it ran, and must be able to tell a tenth too much from the right answer.

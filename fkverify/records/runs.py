@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fkverify.errors import CannotVerify
-from fkverify.files import codec, disk
 from fkverify.records import text
+from fkverify.records.files import codec, disk
 from fkverify.records.results import FORMAT, Results, Row
 
 _UNEXAMINED = "_unexamined"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from fkverify.errors import unknown
-from fkverify.files import codec, disk, spelling
 from fkverify.records import budgets
+from fkverify.records.files import codec, disk, spelling
 from fkverify.records.results import KINDS, Finding
 from fkverify.records.runs import Run
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import jinja2
 
 from fkverify.errors import CannotVerify
-from fkverify.files import disk
 from fkverify.records import dtypes, lines, runs, text
 from fkverify.records.budgets import MEASURED
+from fkverify.records.files import disk
 from fkverify.records.results import Finding, Row, emulated_arch
 from fkverify.records.runs import Run
 from fkverify.reporting import charts, listings

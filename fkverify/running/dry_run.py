@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fkverify.declaring.op import Op
+from fkverify.declaring.target import Target
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 from fkverify.hooks.launches import HOPPER, Specialised, intercept
 from fkverify.records.cases import FAR, HUGE, Case
 from fkverify.records.dtypes import torch_dtype
 from fkverify.running.arena import zeroed_allocations
-from fkverify.targets import Target
 
 
 @dataclass

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from fkverify.declaring.op import Op
-from fkverify.emulation import launcher
+from fkverify.declaring.target import Target
+from fkverify.emulation.core import launches
 from fkverify.errors import CannotVerify
 from fkverify.hooks import activity, streams
 from fkverify.records.cases import Case, Recipe
 from fkverify.running.arena import Arena, bits, guarded_allocations
 from fkverify.running.devices import Device
-from fkverify.targets import Target
 
 # What torch says of an op with no backward pass, of `out=` and of `.numpy()`, and what kernels say of themselves.
 _NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemented|requires?[ _](a )?grad|inference")
@@ -146,21 +146,21 @@ def _execute(
 ) -> Execution:
     call = _Call(op, target, case, values, device, poison)
     calls = [call, _Call(op, target, *between, device, poison)] if between else [call]
-    run, launches = Execution(without_backward=call.without_backward), activity.launches()
+    run, launched = Execution(without_backward=call.without_backward), activity.launches()
     try:
-        with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated, launcher.unswallowed():
-            with launcher.unswallowed():
+        with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated, launches.unswallowed():
+            with launches.unswallowed():
                 for each in calls:
                     each.forward()
             run.results, run.unjoined = _snapshot(call.outputs), call.unjoined
             run.modified = dict.fromkeys(call.inputs.modified(), "forward")
-            run.stage, launches = "backward" if case.requires_grad else "forward", activity.launches()
+            run.stage, launched = "backward" if case.requires_grad else "forward", activity.launches()
             for each in calls:
                 each.backward()
     except (CannotVerify, KeyboardInterrupt):
         raise
     except BaseException as error:  # `sys.exit` and `pytest.skip` too
-        run.error, run.raised_after_a_launch = error, activity.launches() > launches
+        run.error, run.raised_after_a_launch = error, activity.launches() > launched
         return run
 
     run.results |= _snapshot(call.gradients)

@@ -16,11 +16,11 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from fkverify.declaring.op import Op
+from fkverify.declaring.target import Target
 from fkverify.hooks.compiler import current_target
 from fkverify.hooks.launches import Specialised
 from fkverify.records.cases import Case
 from fkverify.running import dry_run
-from fkverify.targets import Target
 
 _MOST_PROCESSES = 12  # each is a fork of torch, and a check has only a few dozen kernels
 _PATIENCE = 30  # seconds; a fork can inherit a lock that another thread held

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from types import TracebackType
 
-from fkverify.errors import DeviceAssertion, LaunchRefused, OutOfBounds, Unsupported
+from fkverify.errors import KernelFault, LaunchRefused, Unsupported
 from fkverify.hooks.compiler import CompileTimeAssertionFailure
 
 _REFUSING = (ValueError, TypeError, AssertionError, RuntimeError)
-_KERNEL_FAULTS = (OutOfBounds, DeviceAssertion, LaunchRefused)
+_KERNEL_FAULTS = (KernelFault, LaunchRefused)
 _MACHINERY = re.compile(r"(torch|triton|numpy|fkverify)(\.|$)")
 # Within those, the modules that check arguments on a target's behalf, or are targets. `torch` holds `torch._check`.
 _CHECKS_ARGUMENTS = re.compile(r"torch$|triton\.tools\.|fkverify\.(kernels|targets)\.")

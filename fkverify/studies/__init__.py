@@ -13,7 +13,11 @@ from collections.abc import Callable
 from fkverify import ops
 from fkverify.errors import CannotVerify, unknown
 
-NAMES = tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.name[0] != "_")
+NAMES = tuple(
+    module.name.replace("_", "-")
+    for module in pkgutil.iter_modules(__path__)
+    if module.name[0] != "_" and module.name != "benchmarks"  # which are `fkverify bench`
+)
 Show = Callable[[str], None]
 
 

@@ -18,8 +18,9 @@ from enum import Enum
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from fkverify.emulation import compiled, emulate
-from fkverify.programs.outcome import Kind, Outcome
+from fkverify.checking.programs.outcome import Kind, Outcome
+from fkverify.emulation import emulate
+from fkverify.emulation.arithmetic import compiled
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc")
 

@@ -8,8 +8,8 @@ from typing import Any
 from fkverify import ops, targets
 from fkverify.checking.judge import Judge
 from fkverify.checking.plan import Plan
-from fkverify.comparing import subjects
-from fkverify.comparing.declaration import Declaration
+from fkverify.declaring.comparing import subjects
+from fkverify.declaring.comparing.declaration import Declaration
 from fkverify.records import budgets, profiles
 from fkverify.records.contracts import Contract
 from fkverify.running import devices

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from fkverify.checking.programs.outcome import Outcome
+from fkverify.checking.programs.watching import watched
 from fkverify.errors import CannotVerify, one_line
-from fkverify.programs.outcome import Outcome
-from fkverify.programs.watching import watched
 from fkverify.records import architectures
 from fkverify.studies import _capped
 from fkverify.studies._capped import Ending, Limits, Result

@@ -18,12 +18,11 @@ from fkverify import ops, targets
 from fkverify.checking.judge import Judge
 from fkverify.checking.verify import check
 from fkverify.declaring.choice import Extent
-from fkverify.generating import captures
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
 from fkverify.records import budgets, profiles, runs, text
 from fkverify.reporting import gate, render
-from fkverify.running import devices
+from fkverify.running import capturing, devices
 from fkverify.studies import Show, chosen_ops
 
 # Ten times the work costs 10 times as much if that is linear, and 100 times if quadratic. 10**1.2 leaves room for data
@@ -70,7 +69,7 @@ def _case(name: str, axis: str, size: int, folder: Path, *, measure_only: bool =
 
 
 def _captured(calls: int, folder: Path) -> Work:
-    with captures.capture("swiglu", folder / "calls.safetensors", calls=calls) as record:
+    with capturing.capture("swiglu", folder / "calls.safetensors", calls=calls) as record:
         for _ in range(calls):
             record(*torch.randn(2, 8, 1024, dtype=torch.bfloat16))
     return partial(check, "swiglu", inputs=folder / "calls.safetensors", device="cpu")

@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from fkverify.benchmarks.suites import moe as suite
 from fkverify.errors import CannotVerify
 from fkverify.hooks import unlisted
 from fkverify.kernels.moe import _epilogues, _gemm, _routing, _tiles
 from fkverify.records import text
 from fkverify.studies import Show
+from fkverify.studies.benchmarks.suites import moe as suite
 
 _TOKENS = 4096
 _BYTES = 2  # of a bf16 element

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from fkverify import programs
+from fkverify.checking import programs
 from fkverify.errors import CannotVerify, LaunchRefused
 from fkverify.hooks.compiler import CompilationError
 from fkverify.studies import _capped

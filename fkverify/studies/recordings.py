@@ -10,8 +10,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from fkverify.emulation import tensor_core
-from fkverify.emulation.formats import Array, unsigned
+from fkverify.emulation.arithmetic import tensor_core
+from fkverify.emulation.arithmetic.formats import Array, unsigned
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records import architectures, text
 from fkverify.studies import Show

@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fkverify.benchmarks import plots, timing
-from fkverify.benchmarks.suites import router_logits as suite
 from fkverify.records import text
 from fkverify.running import devices
 from fkverify.studies import Show
 from fkverify.studies._kernels import plain_product
+from fkverify.studies.benchmarks import plots, timing
+from fkverify.studies.benchmarks.suites import router_logits as suite
 
 _TOP_K = 8
 _TOKENS_ON_A_GPU, _TOKENS_EMULATED = 16384, 17

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fkverify.emulation import special_functions
+from fkverify.emulation.arithmetic import special_functions
 from fkverify.errors import CannotVerify
 from fkverify.records import text
 from fkverify.studies import Show

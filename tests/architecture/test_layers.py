@@ -11,28 +11,25 @@ from pathlib import Path
 
 import pytest
 
-from fkverify import _moved, ops
+from fkverify import ops
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
-    ("_moved", "_version", "errors", "kernels", "references"),
-    ("files",),
+    ("_version", "errors", "kernels", "references"),
     ("records",),
-    ("storing", "reporting", "hooks"),
-    ("ir",),
-    ("numerics", "emulation"),
+    ("reporting", "hooks"),
+    ("numerics",),
+    ("emulation",),
     ("declaring",),
     ("ops", "targets"),
     ("generating",),
-    ("running", "comparing"),
-    ("explaining",),
-    ("checking", "auditing", "sweeps", "supervising", "programs"),
-    ("benchmarks",),
+    ("running",),
+    ("analysis",),
+    ("checking",),
     ("studies",),
-    ("plugin",),
     ("",),  # the names that `import fkverify` gives
-    ("cli", "pytest_plugin", "properties"),
-    ("__main__",),
+    ("cli",),
+    ("pytest_plugin", "properties", "__main__"),
 ]
 LAYER = {package: number for number, packages in enumerate(LAYERS) for package in packages}
 MODULES = {
@@ -53,7 +50,7 @@ def imported(source):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "imports are absolute"
             for name in (f"{node.module}.{alias.name}" for alias in node.names):
-                is_module = name in MODULES or name in _moved.MODULES or not name.startswith("fkverify.")
+                is_module = name in MODULES or not name.startswith("fkverify.")
                 yield name if is_module else node.module
 
 
@@ -75,16 +72,21 @@ def upward(module, names):
 def test_every_package_has_a_layer_and_few_modules_lie_loose():
     assert {package(module) for module in MODULES} == set(LAYER)
     assert len(list((ROOT / "fkverify").glob("*.py"))) <= 10
+    assert (
+        len({path.parent for path in (ROOT / "fkverify").glob("*/__init__.py") if not path.parent.is_symlink()}) <= 14
+    )
 
 
-def test_no_import_runs_upward_or_uses_an_old_path():
+def test_no_import_runs_upward():
     assert not {(module, name) for module in MODULES for name in own_imports(module) if name not in MODULES}
     assert not {(module, name) for module in MODULES for name in upward(module, own_imports(module))}
 
 
-@pytest.mark.parametrize("line", ["import fkverify", "from fkverify import ops", "def f(): import fkverify.ir.ttir"])
+@pytest.mark.parametrize(
+    "line", ["import fkverify", "from fkverify import ops", "def f(): import fkverify.emulation.ir.ttir"]
+)
 def test_an_upward_import_would_be_seen(line):
-    assert upward("fkverify.storing.journal", imported(line))
+    assert upward("fkverify.records.runs", imported(line))
 
 
 def test_no_import_runs_in_a_circle():
@@ -110,7 +112,7 @@ def test_the_core_knows_no_op_and_none_of_our_kernels():
         *(f"fkverify.{home}.{name}" for home in ("ops", "references") for name in ops.NAMES),
     )
     knowing = {package(module) for module in MODULES if any(name.startswith(specific) for name in imports(module))}
-    assert knowing <= {"kernels", "references", "ops", "targets", "benchmarks", "studies", "properties"}
+    assert knowing <= {"kernels", "references", "ops", "targets", "studies", "properties"}
 
 
 PRIVATE = re.compile(r"(torch|triton)(\.\w+)*\._(?!_)|triton\.(runtime|compiler|backends|knobs)\b")
@@ -129,12 +131,18 @@ def test_private_interfaces_are_used_in_hooks_alone():
 
 
 def test_the_plugin_the_commands_and_the_gate_load_no_torch():
-    code = "import sys, fkverify.pytest_plugin, fkverify.cli, fkverify.reporting.render, fkverify.plugin.results"
+    code = "import sys, fkverify.pytest_plugin, fkverify.cli.commands, fkverify.reporting.render"
     subprocess.run(
-        [sys.executable, "-c", f"{code}; assert not {{'torch', 'triton'}} & set(sys.modules)"], cwd=ROOT, check=True
+        [
+            sys.executable,
+            "-c",
+            f"{code}, fkverify.cli.plugin.results; assert not {{'torch', 'triton'}} & set(sys.modules)",
+        ],
+        cwd=ROOT,
+        check=True,
     )
 
 
 def test_the_tests_mirror_the_packages():
-    folders = {path.parent.name for path in (ROOT / "tests").rglob("test_*.py")}
+    folders = {path.relative_to(ROOT / "tests").parts[0] for path in (ROOT / "tests").rglob("test_*.py")}
     assert folders - set(LAYER) == {"architecture", "end_to_end"}

@@ -7,7 +7,7 @@ import triton.language as tl
 
 import fkverify
 from fkverify import Op
-from fkverify.emulation.machine import Machine
+from fkverify.emulation.triton.machine import Machine
 
 FEW_SIZES = {"rows": [3], "cols": [65, 1025]}
 DOUBLE = Op.from_reference(

@@ -13,10 +13,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fkverify
 from fkverify import emulation
-from fkverify.emulation import formats, functions, launcher, operations, probe
+from fkverify.emulation.arithmetic import formats
+from fkverify.emulation.ir import ttir
+from fkverify.emulation.triton import functions, launcher, operations, probe
 from fkverify.errors import EmulationUnsupported, OutOfBounds
-from fkverify.files import sources
-from fkverify.ir import ttir
+from fkverify.records.files import sources
 
 
 def test_the_probe_holds(device):

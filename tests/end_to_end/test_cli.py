@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fkverify
-from fkverify.storing import recording
+from fkverify.running.storing import recording
 
 QUICK = "--profile", "quick", "--dtype", "bfloat16"
 KERNEL = """\

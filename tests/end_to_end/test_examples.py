@@ -8,7 +8,7 @@ import pytest
 
 import fkverify
 from fkverify import Run
-from fkverify.files import sources
+from fkverify.records.files import sources
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from fkverify.emulation import launcher
+from fkverify.emulation.core import launches
 from fkverify.errors import DeviceAssertion
 from fkverify.hooks import activity, autotuning
 from fkverify.running import devices
@@ -60,7 +60,7 @@ def test_inductors_kernels_run_forward_and_backward_and_keep_their_assertions(em
         return (x[index].exp() if x.is_cuda and torch.cuda.is_available() else x).sum()
 
     compiled, index = torch.compile(function), torch.tensor([1, 1, 5])
-    with launcher.observed(lambda kernel, memory: names.append(kernel.kernel.__name__)):
+    with launches.observed(lambda kernel, memory: names.append(kernel.name)):
         ours = torch.autograd.grad(compiled(x, index), x)
     torch.testing.assert_close(ours, torch.autograd.grad(function(x, index), x))
     assert len(names) > 1 and all(name.startswith("triton_") for name in names)

@@ -1,8 +1,8 @@
 import pytest
 
 from fkverify import CannotVerify
-from fkverify.files import spelling
 from fkverify.records import budgets
+from fkverify.records.files import spelling
 
 KEY = {"op": "swiglu", "target": "mine.py:fast", "output": "out", "dtype": "bf16", "output_dtype": "bf16"}
 FILE = """\

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import fkverify
-from fkverify.auditing import observe
+from fkverify.analysis.auditing import observe
 from fkverify.hooks import architecture
 from fkverify.running import reach
 

@@ -8,9 +8,9 @@ import triton.language as tl
 
 import fkverify
 from fkverify import Run, ops
+from fkverify.emulation.ir import ttir
+from fkverify.emulation.ir.offsets import narrow_offsets
 from fkverify.hooks.launches import intercept
-from fkverify.ir import ttir
-from fkverify.ir.offsets import narrow_offsets
 from fkverify.studies import _correct, growth, known_bugs, mutants
 from fkverify.studies.mutants.operators import mutants as all_mutants
 from fkverify.studies.mutants.trial import SURVIVED, Trials

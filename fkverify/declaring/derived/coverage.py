@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fkverify.declaring import masking, regimes
 from fkverify.declaring.cases import Cases, Draft
-from fkverify.declaring.choice import Choice, Pins
+from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.declaring.derived import values
 from fkverify.declaring.derived.definition import Definition
 from fkverify.declaring.derived.long_cases import LongCases
@@ -50,7 +50,7 @@ def _fill(definition: Definition, case: Case, rng: np.random.RandomState) -> dic
     return masking.as_the_case_says(case, lambda tensors: definition.plain({**options, **tensors}), drawn, rng)
 
 
-def _nearest(definition: Definition, *, last: int, second: int, rest: int) -> Pins:
+def _nearest(definition: Definition, *, last: int, second: int, rest: int) -> AxisValues:
     """The sizes nearest to these, for the innermost size, the one before it and all others."""
     wanted = dict(zip(reversed(definition.sizes), (last, second), strict=False))
     return {

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fkverify.declaring.cases import Axis
-from fkverify.declaring.choice import Pins
+from fkverify.declaring.choice import AxisValues
 from fkverify.declaring.derived import values
 from fkverify.declaring.meaning import free_name
 from fkverify.errors import CannotVerify, Rejected, unknown
@@ -88,7 +88,7 @@ class Definition:
     def index_dtype(self, tensor: str) -> str:
         return self.dtypes.get(tensor, "int64")
 
-    def recipes(self, pins: Pins, dtype: str, most: int) -> dict[str, Recipe]:
+    def recipes(self, pins: AxisValues, dtype: str, most: int) -> dict[str, Recipe]:
         """With sizes that give way, the outer ones first, until no tensor has more than `most` elements."""
         sizes = {name: pins.get(name, axis.base) for name, axis in self.sizes.items()}
 
@@ -109,15 +109,15 @@ class Definition:
 
         return {tensor: recipe(tensor) for tensor in self.shapes}
 
-    def chosen_options(self, pins: Pins) -> dict[str, Any]:
+    def chosen_options(self, pins: AxisValues) -> dict[str, Any]:
         return {name: pins.get(name, axis.base) for name, axis in self.options.items()}
 
-    def on_zeros(self, pins: Pins, dtype: str, most: int) -> list[Tensor]:
+    def on_zeros(self, pins: AxisValues, dtype: str, most: int) -> list[Tensor]:
         recipes = self.recipes(pins, dtype, most).values()
         zeros = [torch.zeros(recipe.shape, dtype=formats.torch_dtype(recipe.dtype)) for recipe in recipes]
         return self.call(zeros, self.chosen_options(pins))
 
-    def forms(self, pins: Pins, dtype: str = "fp32", most: int = _EXAMPLE_ELEMENTS) -> list[Form]:
+    def forms(self, pins: AxisValues, dtype: str = "fp32", most: int = _EXAMPLE_ELEMENTS) -> list[Form]:
         """Of the results. No dtype is tried that was not asked for: a mask of -1e30 is an error in fp16."""
         shapes = [recipe.shape for recipe in self.recipes(pins, dtype, most).values()]
         key = repr((shapes, dtype, self.chosen_options(pins)))

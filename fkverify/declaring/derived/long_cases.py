@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fkverify.declaring.cases import MANY_ROWS, Axis
-from fkverify.declaring.choice import Pins
+from fkverify.declaring.choice import AxisValues
 from fkverify.declaring.derived.definition import Definition
 from fkverify.errors import CannotVerify
 from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves
@@ -51,7 +51,7 @@ class LongCases:
         self._definition, self._sizes = definition, definition.sizes
         self.untried: dict[str, str] = {}
 
-    def _fits(self, pins: Pins, elements: int) -> bool:
+    def _fits(self, pins: AxisValues, elements: int) -> bool:
         try:
             with _CostLimit(elements):
                 self._definition.on_zeros(pins, "fp32", MOST_ELEMENTS)
@@ -59,27 +59,27 @@ class LongCases:
             return False
         return True
 
-    def _narrow(self, smallest: bool) -> Pins:
+    def _narrow(self, smallest: bool) -> AxisValues:
         def size(axis: Axis) -> int:
             return _NARROW if axis.any_size and not smallest else min(filter(None, axis.values), default=0)
 
         return {name: size(axis) for name, axis in self._sizes.items()}
 
-    def _affordable(self, pins: Pins, elements: int) -> Pins | None:
+    def _affordable(self, pins: AxisValues, elements: int) -> AxisValues | None:
         """With the other sizes narrow, or else as small as they go."""
         choices = ({**self._narrow(smallest), **pins} for smallest in (False, True))
         return next((choice for choice in choices if self._fits(choice, elements)), None)
 
-    def _longest(self, name: str, sizes: Sequence[int]) -> Pins:
+    def _longest(self, name: str, sizes: Sequence[int]) -> AxisValues:
         """Empty if not even the first is affordable."""
-        longest: Pins = {}
+        longest: AxisValues = {}
         for size in sizes:
             if (pins := self._affordable({name: size}, _MOST_ELEMENTS_FOR_ROWS)) is None:
                 break
             longest = pins
         return longest
 
-    def many_rows(self) -> Iterator[Pins]:
+    def many_rows(self) -> Iterator[AxisValues]:
         """For each size that is free: thousands of rows, or a row as long as a vocabulary."""
         for name, axis in self._sizes.items():
             if not axis.any_size:
@@ -93,7 +93,7 @@ class LongCases:
             if reached > listed:
                 yield longest
 
-    def _past(self, option: str, value: int) -> Iterator[Pins]:
+    def _past(self, option: str, value: int) -> Iterator[AxisValues]:
         """Any size may be the one that the option bounds. A size that was listed keeps to its list."""
         for name, axis in self._sizes.items():
             # An error of one in a window shows in few elements, so many windows are better where they are cheap.
@@ -111,7 +111,7 @@ class LongCases:
                     yield pins
                     break
 
-    def past_options(self) -> Iterator[Pins]:
+    def past_options(self) -> Iterator[AxisValues]:
         """A window or a chunk that no size passes has no effect, and a wrong one would not show."""
         shortest = min((axis.base for axis in self._sizes.values()), default=0)
         for option, axis in self._definition.options.items():

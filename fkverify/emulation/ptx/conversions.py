@@ -7,7 +7,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
-from fkverify.emulation.formats import DIRECTED, Array, Function, flush, narrowed, to_integer, to_tf32
+from fkverify.emulation.arithmetic.formats import DIRECTED, Array, Function, flush, narrowed, to_integer, to_tf32
 from fkverify.emulation.ptx import floats
 from fkverify.emulation.ptx.kinds import Instruction, bits_of, dtype_of, is_float, is_pair
 

@@ -8,13 +8,13 @@ from functools import cache
 
 import numpy as np
 
-from fkverify.emulation.formats import Array, Function, expand, flat, held, stored
+from fkverify.emulation.arithmetic.formats import Array, Function, expand, flat, held, stored
+from fkverify.emulation.ir import ptx
+from fkverify.emulation.ir.ttir import Operation, Type
 from fkverify.emulation.ptx import kinds
 from fkverify.emulation.ptx.threads import Program, word
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import lowering
-from fkverify.ir import ptx
-from fkverify.ir.ttir import Operation, Type
 from fkverify.records import architectures
 
 _REGISTER_BYTES = 4  # narrower elements of a pack share a register

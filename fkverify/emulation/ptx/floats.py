@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fkverify.emulation import special_functions
-from fkverify.emulation.formats import (
+from fkverify.emulation.arithmetic import special_functions
+from fkverify.emulation.arithmetic.formats import (
     DIRECTED,
     Array,
     Function,

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from fkverify.emulation.formats import Array, Function, multiply_high, unsigned
+from fkverify.emulation.arithmetic.formats import Array, Function, multiply_high, unsigned
 from fkverify.emulation.ptx.kinds import Instruction, bits_of, dtype_of
 
 # The operands and the result are of the instruction's kind.

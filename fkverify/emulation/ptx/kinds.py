@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from fkverify.emulation.formats import Array, flat, unsigned
+from fkverify.emulation.arithmetic.formats import Array, flat, unsigned
 
 _NARROW_FLOATS = {
     "f16": np.float16,

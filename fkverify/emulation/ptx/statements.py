@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fkverify.emulation.formats import Array, Function
+from fkverify.emulation.arithmetic.formats import Array, Function
+from fkverify.emulation.ir.ptx import Statement
 from fkverify.emulation.ptx import conversions, floats, integers, kinds
 from fkverify.emulation.ptx.kinds import Instruction
 from fkverify.errors import EmulationUnsupported
-from fkverify.ir.ptx import Statement
 
 Registers = Mapping[str, Array]
 Reader = Callable[[Registers], Array]

@@ -12,10 +12,10 @@ from functools import partial
 
 import numpy as np
 
-from fkverify.emulation.formats import Array
+from fkverify.emulation.arithmetic.formats import Array
+from fkverify.emulation.ir.ptx import Module, Routine, Statement
 from fkverify.emulation.ptx import kinds, statements
 from fkverify.errors import EmulationUnsupported
-from fkverify.ir.ptx import Module, Routine, Statement
 
 _MOST_STATEMENTS = 1 << 20  # that one group runs; more is taken for an endless loop
 _TABLE_BITS = 20  # the n-th table starts at n << _TABLE_BITS, and a thread's own memory at 0

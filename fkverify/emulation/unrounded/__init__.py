@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify.emulation.formats import Array, format_of, is_float, round_to
-from fkverify.emulation.machine import Values
-from fkverify.emulation.unrounded.follower import Follower
-from fkverify.emulation.unrounded.machine import Site
+from fkverify.emulation.arithmetic.formats import Array, format_of, is_float, round_to
+from fkverify.emulation.triton.machine import Values
+from fkverify.emulation.triton.wide_machine import Site
 from fkverify.emulation.unrounded.shadows import float_format
 from fkverify.emulation.unrounded.torch_ops import TorchCall
+from fkverify.emulation.unrounded.wide_mode import Follower
 from fkverify.hooks import following
 from fkverify.records.dtypes import FORMATS
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fkverify.emulation.formats import Array, expand, unsigned
-from fkverify.emulation.functions import MATHEMATICAL
-from fkverify.ir.ttir import Operation
+from fkverify.emulation.arithmetic.formats import Array, expand, unsigned
+from fkverify.emulation.ir.ttir import Operation
+from fkverify.emulation.triton.functions import MATHEMATICAL
 
 Function = Callable[..., Array]
 

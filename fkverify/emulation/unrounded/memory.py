@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fkverify.emulation.formats import Array, format_of, held, is_float, round_to
-from fkverify.emulation.memory import Memory
+from fkverify.emulation.arithmetic.formats import Array, format_of, held, is_float, round_to
+from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.unrounded.shadows import Shadows
 from fkverify.errors import EmulationUnsupported
 

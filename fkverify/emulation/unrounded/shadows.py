@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fkverify.emulation.formats import Array
+from fkverify.emulation.arithmetic.formats import Array
 from fkverify.records.dtypes import FORMATS, Format, short_name
 
 _MOST_ELEMENTS = 1 << 27  # of one storage: its shadow then takes a GiB or two

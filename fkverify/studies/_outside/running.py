@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fkverify.checking import verify
-from fkverify.comparing.arguments import returned_tensors
+from fkverify.declaring.comparing.arguments import returned_tensors
 from fkverify.errors import CannotVerify, unknown
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 from fkverify.running import devices

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fkverify.emulation.formats import Array
+from fkverify.emulation.arithmetic.formats import Array
 
 # Where conversions tie, saturate or wrap, and where functions overflow or change their method.
 _FLOAT_EDGES = (

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fkverify.files import codec, disk
 from fkverify.records import text
+from fkverify.records.files import codec, disk
 from fkverify.running import devices
 from fkverify.studies import Show, chosen_ops
 from fkverify.studies.mutants import usual

@@ -12,22 +12,22 @@ from functools import cached_property
 import torch
 
 from fkverify import ops, targets
-from fkverify.auditing import examine
+from fkverify.analysis.auditing import examine
+from fkverify.analysis.sweeps import sweep
+from fkverify.analysis.sweeps.primitives import PRIMITIVES
 from fkverify.checking.judge import Judge
+from fkverify.emulation.ir import ttir
+from fkverify.emulation.ir.offsets import narrow_offsets
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
 from fkverify.hooks.compiler import CompilationError
 from fkverify.hooks.launches import Specialised
-from fkverify.ir import ttir
-from fkverify.ir.offsets import narrow_offsets
 from fkverify.records import budgets, profiles
 from fkverify.records.cases import Case
 from fkverify.running import devices, dry_run
 from fkverify.running.arena import POISONS, bits
 from fkverify.running.execution import execute
 from fkverify.studies.mutants.operators import Mutant
-from fkverify.sweeps import sweep
-from fkverify.sweeps.primitives import PRIMITIVES
 
 NO_MUTANT, SURVIVED = "does not compile, or compiles to the same code", "survived"
 _AUDITED = 8  # variants that are audited although their fp32 code is the same

@@ -20,9 +20,9 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from fkverify.emulation import launcher
-from fkverify.explaining import examples, explain
-from fkverify.ir import ttir
+from fkverify.analysis.explaining import examples, explain
+from fkverify.emulation.core import launches
+from fkverify.emulation.ir import ttir
 from fkverify.kernels.cross_entropy import cross_entropy
 from fkverify.kernels.swiglu import swiglu
 from fkverify.records import dtypes, text
@@ -95,7 +95,7 @@ def _errors(subject: Subject, arguments: Sequence[Tensor]) -> list[float]:
 
 def _plants(subject: Subject, arguments: Sequence[Tensor], functions: Sequence[Any]) -> list[Plant]:
     modules = []
-    with launcher.observed(lambda kernel, memory: modules.append(ttir.parse(kernel.ttir()))):
+    with launches.observed(lambda kernel, memory: modules.append(ttir.parse(kernel.triton.ttir()))):
         _results(subject.kernel, arguments, None)
     in_fp32 = ((m, op) for m in modules for op in m.operations() if any(kind.element == "f32" for kind in op.types))
     places = {place for module, op in in_fp32 for place in module.source_lines(op)}

@@ -1,0 +1,1 @@
+"""The tile emulator, which runs Triton's IR with NumPy."""

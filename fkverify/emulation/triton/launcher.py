@@ -1,0 +1,131 @@
+"""Turns a caught launch into a run of the machine."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from fkverify.emulation.core import launches
+from fkverify.emulation.core import mode as modes
+from fkverify.emulation.core.memory import Memory
+from fkverify.emulation.ir import ttir
+from fkverify.emulation.triton.launch_limits import LaunchLimits
+from fkverify.emulation.triton.lowering import Lowerings
+from fkverify.emulation.triton.machine import Machine
+from fkverify.errors import EmulationUnsupported, LaunchRefused
+from fkverify.hooks import architecture
+from fkverify.hooks.architecture import Architecture
+from fkverify.hooks.launches import Launch, Specialised
+from fkverify.hooks.resources import Compiled
+from fkverify.records.architectures import HardwareModel
+
+_machines: dict[tuple[Any, ...], Machine] = {}  # by mode, GPU and kernel
+_limits: dict[tuple[Any, ...], LaunchLimits] = {}  # by GPU and kernel
+_lowerings: dict[tuple[Any, ...], Lowerings] = {}  # likewise
+
+
+def _descriptor_fields(descriptor: Any) -> list[Any]:
+    """What follows its base address, once Triton has turned a tensor descriptor into plain arguments."""
+    extents = [*descriptor.shape, *descriptor.strides]
+    options = [descriptor.padding == "nan"]
+    if hasattr(descriptor, "round_f32_to_tf32"):  # not in every version of Triton
+        options.append(descriptor.round_f32_to_tf32)
+    return [*extents, *options, *extents]
+
+
+def _machine_arguments(kernel: Specialised, memory: Memory) -> Iterator[Any]:
+    """The scalars and addresses that the launch's arguments become."""
+    for name, kind, value in kernel.runtime_arguments():
+        if kind.startswith("tensordesc"):
+            yield memory.map(name, value.base)
+            yield from _descriptor_fields(value)
+        elif kind.startswith("*") and not isinstance(value, int):
+            tensor = getattr(value, "base", value)  # `triton.reinterpret` wraps its tensor
+            if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
+                raise EmulationUnsupported(f"emulation needs CPU tensors, and `{name}` is not one")
+            yield memory.map(name, tensor)
+        else:
+            yield value
+
+
+def _grid(launch: Launch, kernel: Specialised, hardware: HardwareModel) -> tuple[int, int, int]:
+    sizes = [int(size) for size in (launch.grid(kernel.arguments) if callable(launch.grid) else launch.grid)]
+    x, y, z = [*sizes, 1, 1][:3]
+    limits = hardware.grid_limits
+    if not all(0 <= size <= limit for size, limit in zip((x, y, z), limits, strict=True)):
+        raise LaunchRefused(f"the grid {sizes} of {launch.kernel.__name__} is outside CUDA's limits, {limits}")
+    return x, y, z
+
+
+def _prepared(kernel: Specialised, gpu: Architecture, hardware: HardwareModel) -> tuple[Machine, LaunchLimits]:
+    mode, name, code = modes.current(), kernel.kernel.__name__, (gpu.name, kernel.key())
+    if (mode.name, code) not in _machines:
+        text = kernel.ttir()  # an error in the kernel's source is the kernel's
+        with launches.emulating(name):
+            machine, module = mode.machine(text, hardware, kernel.options.enable_fp_fusion), ttir.parse(text)
+        if code not in _limits:
+            _limits[code], _lowerings[code] = LaunchLimits(kernel, module, gpu), Lowerings(text, module)
+        _machines[mode.name, code] = machine
+    _machines[mode.name, code].lowering = _lowerings[code].of(kernel)
+    return _machines[mode.name, code], _limits[code]
+
+
+def _described(kernel: Specialised, machine: Machine) -> launches.Kernel:
+    code = kernel.kernel.fn.__code__
+    given = {name: getattr(value, "base", value) for name, _, value in kernel.runtime_arguments()}
+    return launches.Kernel(
+        name=kernel.kernel.__name__,
+        source=f"{code.co_filename}:{code.co_firstlineno}",
+        tensors={name: value for name, value in given.items() if isinstance(value, torch.Tensor)},
+        follows_pointers=machine.follows_pointers,
+        triton=kernel,
+    )
+
+
+def _execute(
+    kernel: Specialised,
+    machine: Machine,
+    grid: tuple[int, int, int],
+    order: np.random.Generator,
+    observe: Callable[[Memory], None],
+) -> None:
+    name, mode = kernel.kernel.__name__, modes.current()
+    with launches.emulating(name):
+        memory = mode.memory()
+        values = list(_machine_arguments(kernel, memory))
+        kinds = machine.module.parameter_types
+        if len(values) != len(kinds):
+            raise EmulationUnsupported(f"emulation cannot pass the arguments of {name}")
+        with np.errstate(all="ignore"):
+            arguments = [mode.scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
+        observe(memory)
+        machine.launch(grid, arguments, memory, order)
+
+
+def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architecture.DEFAULT) -> Compiled:
+    """`order` shuffles the programs of a kernel that uses atomics."""
+    if gpu.hardware is None:
+        raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
+    kernel, hardware = launch.specialise(gpu.target), gpu.hardware
+    if launch.warmup:
+        return Compiled(launch, kernel)
+    machine, limits = _prepared(kernel, gpu, hardware)
+    try:
+        grid = _grid(launch, kernel, hardware)
+        limits.require(kernel, programs=math.prod(grid))
+    except LaunchRefused as refusal:
+        code = kernel.kernel.fn.__code__
+        refusal.add_note(f"(kernel {code.co_name}, {code.co_filename}:{code.co_firstlineno})")
+        raise
+
+    def execute(observe: Callable[[Memory], None], is_trial: bool) -> None:
+        machine_now = _prepared(kernel, gpu, hardware)[0] if is_trial else machine  # a trial has a mode of its own
+        _execute(kernel, machine_now, grid, copy.deepcopy(order) if is_trial else order, observe)
+
+    launches.perform(_described(kernel, machine), execute)
+    return Compiled(launch, kernel)

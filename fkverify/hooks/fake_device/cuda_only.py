@@ -1,0 +1,38 @@
+"""Ops that have a kernel for CUDA and none for the CPU, as serving engines register their Triton wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fkverify.hooks.fake_device import widening
+from fkverify.hooks.untraced import untraced
+
+
+def is_served(op: Any) -> bool:
+    """Only a kernel in Python can be emulated. One in C++ would take the CPU's memory for a GPU's."""
+    is_in_python = f"{op.name().replace('::', '/')}/CUDA" in torch.library._impls
+    return is_in_python and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
+@untraced
+def _as_on_cuda(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_served(op):
+        raise NotImplementedError(f"{op.name()} has no kernel for the CPU, and none in Python for CUDA")
+    return op._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
+
+
+def _histogram_of_integers(op: Any, values: torch.Tensor, *bins: Any) -> Any:
+    """transformers counts each expert's tokens so."""
+    return NotImplemented if values.is_floating_point() else op(values.double(), *bins).to(values.dtype)
+
+
+@contextlib.contextmanager
+def served() -> Iterator[None]:
+    histograms = widening.serving({torch.ops.aten.histc.default: _histogram_of_integers})
+    with histograms, torch.library._scoped_library("_", "IMPL") as library:
+        library.fallback(_as_on_cuda, "CPU")
+        yield

@@ -1,0 +1,251 @@
+"""Puts on the CPU what a target asks to have on "cuda"."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._device import DeviceContext, _device_constructors
+
+from fkverify.hooks import tensors
+from fkverify.hooks.fake_device import callers
+from fkverify.hooks.tensors import Place
+from fkverify.hooks.untraced import untraced
+
+_CPU = torch.device("cpu")
+_REAL: Any = torch._C.TensorBase
+_GENERATOR = torch.Generator
+# torch's own list has the functions that follow the default device.
+_FACTORIES = {
+    *(function.__name__.removeprefix("fft_") for function in _device_constructors()),
+    *(name for name in vars(torch) if name.endswith(("_like", "_window"))),
+    *("normal", "from_dlpack", "from_file"),
+}
+_SHARING_MEMORY = ("as_tensor", "asarray", "from_dlpack")  # with their argument, where they can
+_FACTORY_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+_LEGACY_TYPES = [f"{kind}Tensor" for kind in "Double Float Half BFloat16 Long Int Short Char Byte Bool".split()]  # noqa: SIM905
+
+
+def means_the_gpu(device: Any) -> bool:
+    """Raises, as torch would, for any GPU but the one."""
+    if isinstance(device, torch.device):
+        kind, index = device.type, device.index or 0
+    elif isinstance(device, str):
+        kind, _, number = str(device).partition(":")
+        index = int(number) if number.isdecimal() else 0
+    elif type(device) is int:
+        kind, index = "cuda", device
+    else:
+        return False
+    if kind == "cuda" and index:
+        error = _placements[-1].no_such_gpu if _placements else RuntimeError
+        raise error(f"CUDA error: invalid device ordinal; one GPU is emulated, so there is no cuda:{index}")
+    return kind == "cuda"
+
+
+class Placement:
+    """What becomes of the tensors that a target makes and moves. Here every tensor counts as being on the GPU."""
+
+    no_such_gpu: type[RuntimeError] = RuntimeError
+
+    def made(self, tensor: Tensor, by: str, place: Place | None) -> Tensor:
+        """`by` names the function that made it."""
+        return tensor
+
+    def moved(self, tensor: Tensor, result: Tensor, device: Any) -> Tensor:
+        """`result` is what the CPU made of the move to `device`: the tensor itself, unless its dtype changed."""
+        return result
+
+
+_placements: list[Placement] = []
+
+
+def is_faking() -> bool:
+    return bool(_placements)
+
+
+def _is_faked_for_the_caller() -> bool:
+    """For the caller's caller. The verifier's own "cuda" is a real GPU."""
+    return is_faking() and not sys._getframe(2).f_globals.get("__name__", "").startswith("fkverify.")
+
+
+def _is_asked_by_a_target() -> bool:
+    """torch's own code knows that every tensor is on the CPU, so its "cpu" does not mean the host."""
+    return tensors.is_a_targets(sys._getframe(2).f_globals)
+
+
+def _gpu_is_the_default() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(getattr(mode, "means_the_gpu", False) for mode in modes)
+
+
+def _default_place(sources: list[Tensor]) -> Place | None:
+    if sources:
+        return tensors.place_of(sources[0])
+    return Place.GPU if _gpu_is_the_default() else Place.HOST
+
+
+@functools.cache
+def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(make)
+    @untraced
+    def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
+        if not _placements:
+            return make(*args, **kwargs)
+        device, pinned = kwargs.get("device"), kwargs.pop("pin_memory", False)
+        if on_gpu := means_the_gpu(device):
+            kwargs["device"] = _CPU
+        tensor = make(*args, **kwargs)
+        if torch.compiler.is_compiling() or type(tensor) is not Tensor or kwargs.get("out") is not None:
+            return tensor
+        sources = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if make.__name__ in _SHARING_MEMORY:
+            return tensor if device is None else _placements[-1].moved(tensor, tensor, device)
+        place = Place.GPU if on_gpu else _default_place(sources) if device is None else Place.HOST
+        if place is Place.HOST and (pinned or not _is_asked_by_a_target()):  # kernels can reach pinned memory
+            place = None
+        return _placements[-1].made(tensor, make.__name__, place)
+
+    return on_the_cpu
+
+
+@untraced
+def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    device = kwargs.get("device", args[0] if args else None)
+    if device is None or isinstance(device, torch.dtype | type) or not _is_faked_for_the_caller():
+        return _REAL.to(tensor, *args, **kwargs)
+    if isinstance(device, Tensor):
+        device = _CPU if tensors.is_on_the_host(device) else tensors.GPU
+    elif means_the_gpu(device):
+        args, kwargs = (args, kwargs | {"device": _CPU}) if "device" in kwargs else ((_CPU, *args[1:]), kwargs)
+    result = _REAL.to(tensor, *args, **kwargs)
+    return _placements[-1].moved(tensor, result, device) if means_the_gpu(device) or _is_asked_by_a_target() else result
+
+
+@untraced
+def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+    if not _is_faked_for_the_caller() or not means_the_gpu("cuda" if device is None else device):
+        return _REAL.cuda(tensor, device, non_blocking, **kwargs)
+    return _placements[-1].moved(tensor, _REAL.to(tensor, _CPU, **kwargs), "cuda")
+
+
+@untraced
+def _cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result = _REAL.cpu(tensor, *args, **kwargs)
+    return _placements[-1].moved(tensor, result, _CPU) if _placements and _is_asked_by_a_target() else result
+
+
+@untraced
+def _pin_memory(tensor: Tensor, *args: Any) -> Tensor:
+    return tensor.clone() if _is_faked_for_the_caller() else _REAL.pin_memory(tensor, *args)
+
+
+@untraced
+def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(dtype, type) and issubclass(dtype, _LegacyType):
+        return _placements[-1].moved(tensor, _REAL.type(tensor, dtype.on_cpu), "cuda")
+    return _REAL.type(tensor, dtype, *args, **kwargs)
+
+
+@untraced
+def _type_as(tensor: Tensor, other: Tensor) -> Tensor:
+    result = _REAL.type_as(tensor, other)
+    if _is_faked_for_the_caller() and tensors.is_on_the_host(tensor) and not tensors.is_on_the_host(other):
+        return _placements[-1].moved(tensor, result, tensors.GPU)
+    return result
+
+
+@untraced
+def _get_device(tensor: Tensor) -> int:
+    is_fake = tensors.is_a_targets(sys._getframe(1).f_globals) and tensor.is_cpu and not tensors.is_on_the_host(tensor)
+    return 0 if is_fake else _REAL.get_device(tensor)
+
+
+def _record_stream(tensor: Tensor, stream: Any) -> None:
+    if not tensor.is_cpu:
+        _REAL.record_stream(tensor, stream)
+
+
+METHODS = {
+    **{name: _factory(getattr(_REAL, name)) for name in _FACTORY_METHODS},
+    "to": _to,
+    "cuda": _cuda,
+    "cpu": _cpu,
+    "type": _type,
+    "type_as": _type_as,
+    "pin_memory": _pin_memory,
+    "get_device": _get_device,
+    "record_stream": _record_stream,
+}
+
+
+class _StandIn(type):
+    """Of a class whose instances are those of its `on_cpu`."""
+
+    on_cpu: Any
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.on_cpu)
+
+
+class _Generator(metaclass=_StandIn):
+    on_cpu = _GENERATOR
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return _GENERATOR(_CPU if _placements and means_the_gpu(device) else device)
+
+
+class _LegacyType(metaclass=_StandIn):
+    """Such as `torch.cuda.FloatTensor`."""
+
+    def __new__(cls, *args: Any) -> Any:
+        return _placements[-1].made(cls.on_cpu(*args), cls.__name__, Place.GPU)
+
+
+_LEGACY = {name: _StandIn(name, (_LegacyType,), {"on_cpu": getattr(torch, name)}) for name in _LEGACY_TYPES}
+
+
+@functools.cache
+def _loading(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def onto_the_cpu(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if _placements and (map_location is None or means_the_gpu(map_location)):
+            map_location = _CPU
+        return load(f, map_location, *args, **kwargs)
+
+    return onto_the_cpu
+
+
+_INIT_DEFAULT_DEVICE = DeviceContext.__init__
+
+
+def _init_default_device(context: Any, device: Any) -> None:
+    """For `torch.set_default_device("cuda")` and `with torch.device("cuda")`."""
+    context.means_the_gpu = means_the_gpu(device)
+    _INIT_DEFAULT_DEVICE(context, _CPU if context.means_the_gpu else device)
+
+
+@contextlib.contextmanager
+def on_the_cpu(placement: Placement) -> Iterator[None]:
+    factories = dict.fromkeys(_FACTORIES, _factory)
+    guards: Any = torch._C._dynamo.guards
+    strided = {"_empty_strided_cuda": guards._empty_strided_cpu}  # in Inductor's saved output
+    with (
+        callers.posed(torch, {**factories, "load": _loading, "Generator": lambda real: _Generator}),
+        callers.posed(torch.fft, factories),
+        callers.replaced(torch.cuda, _LEGACY),
+        callers.replaced(torch._C._dynamo.guards, strided),
+        mock.patch.multiple(Tensor, **METHODS),  # type: ignore[call-overload]
+        mock.patch.object(DeviceContext, "__init__", _init_default_device),
+    ):
+        _placements.append(placement)
+        try:
+            yield
+        finally:
+            _placements.pop()

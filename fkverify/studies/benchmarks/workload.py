@@ -1,0 +1,101 @@
+"""One problem, and the kernels that compete on it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify import ops
+from fkverify.declaring.meaning import Call
+from fkverify.numerics import metrics
+from fkverify.records.files import sources
+from fkverify.references.model import Arithmetic, Piece
+from fkverify.studies.benchmarks.timing import Timed
+
+PADDING_SCALES = (0.0, 1e-30)  # an input is multiplied by these, as padded tokens should cost no more than others
+
+
+@dataclass
+class Workload:
+    op: str
+    label: str  # the shape and options
+    dtype: str
+    bytes: int  # the least that must cross the memory bus
+    contenders: Mapping[str, Callable[[], Timed]]  # each `call` returns its results by name
+    exact: Callable[[], Iterable[Piece]]
+    flops: int = 0
+    warm_cache: bool = False
+    series: str = ""  # workloads of one series are plotted together, against `size`
+    size: int = 0
+    _pieces: list[Piece] = field(default_factory=list)
+    checked_pieces: int | None = 3  # the reference's first chunks: millions of elements, in a fraction of a second
+
+    def errors(self, results: Mapping[str, Tensor]) -> dict[str, dict[str, float]]:
+        self._pieces = self._pieces or list(itertools.islice(self.exact(), self.checked_pieces))
+        figures = {}
+        for name in dict.fromkeys(piece.output for piece in self._pieces if piece.output in results):
+            pieces = [piece for piece in self._pieces if piece.output == name]
+            got = torch.cat([results[name].detach()[piece.where].flatten() for piece in pieces])
+            exact = torch.cat([piece.exact.value.flatten() for piece in pieces])
+            relative = float((got - exact).norm() / exact.norm().clamp_min(1e-300))  # all may be zero
+            figures[name] = {"max_ulp": float(metrics.ulp_error(got, exact).max()), "relative_rms": relative}
+        return figures
+
+
+def of_op(
+    name: str,
+    tensors: dict[str, Tensor],
+    options: dict[str, Any],
+    upstream: Tensor | None,
+    functions: Mapping[str, str | Callable[..., Tensor]],
+    destructive: tuple[str, ...] = (),
+) -> dict[str, Any]:
+    """A workload's `op`, `contenders` and `exact`, for functions with an op's signature or "module:function".
+
+    With an `upstream` gradient, a call is forward and backward. `destructive` contenders get their own inputs.
+    """
+    op = ops.load(name)
+
+    def contender(label: str, function: str | Callable[..., Tensor]) -> Timed:
+        call = sources.load(function) if isinstance(function, str) else function
+        own = {key: tensor.clone() if label in destructive else tensor.detach() for key, tensor in tensors.items()}
+        leaves = [own[key].requires_grad_() for key in op.meaning.gradients if upstream is not None]
+
+        def run() -> dict[str, Tensor]:
+            out = call(*own.values(), **options)
+            gradients = torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if upstream is not None else ()
+            return {
+                op.meaning.output_names[0]: out,
+                **{f"d_{key}": each for key, each in zip(op.meaning.gradients, gradients, strict=False)},
+            }
+
+        def restore() -> None:
+            for key in tensors if label in destructive else ():
+                own[key].data.copy_(tensors[key])
+
+        return Timed(run, restore)
+
+    sent = {} if upstream is None else {op.meaning.output_names[0]: upstream}
+    return {
+        "op": name,
+        "contenders": {
+            label: lambda label=label, each=each: contender(label, each) for label, each in functions.items()
+        },
+        "exact": lambda: op.meaning.reference(Call({**tensors, **options}, sent, Arithmetic("compensated"), {})),
+    }
+
+
+def scaled(name: str, scale: float) -> str:
+    """The end of the label of a workload in which one input is multiplied by `scale`."""
+    return "" if scale == 1 else f", {name} times {scale:g}"
+
+
+def freshly_compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For fixed shapes, which is `torch.compile` at its best."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
