@@ -195,7 +195,7 @@ def written_by_foreign_code(x):
         (lambda x: torch.from_numpy(x.half().numpy() / 3), "through `numpy`"),
         (lambda x: (x / 3).view(torch.int16).clone().view(x.dtype), "read from memory as integers"),
         (lambda x: torch.fft.fft(x.float()).real, "another kind"),
-        (written_by_foreign_code, "neither a Triton kernel nor a torch op"),
+        (written_by_foreign_code, "neither a kernel nor a torch op"),
     ],
 )
 def test_what_cannot_be_followed_is_named(target, reason):

@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from fkverify.analysis.explaining import nonfinite, shares, source
-from fkverify.analysis.explaining.origins import Place
 from fkverify.analysis.explaining.shares import Charge, Part, Shares
 from fkverify.analysis.explaining.tape import MOST_ELEMENTS, Tape
 from fkverify.emulation.arithmetic.formats import Array
+from fkverify.emulation.core.sites import SourceLine
 from fkverify.emulation.unrounded import roundings_off
 from fkverify.emulation.unrounded.torch_ops import is_float_tensor
 from fkverify.records import text
@@ -69,7 +69,7 @@ def _note(charge: Charge) -> str:
 
 
 def _lines(name: str, found: Shares, error: float) -> list[Line]:
-    by_place: dict[Place, list[Charge]] = defaultdict(list)
+    by_place: dict[SourceLine, list[Charge]] = defaultdict(list)
     all_charges = found.sizes({charge: charge.part for charge in shares.charges(found)})
     for charge in all_charges:
         by_place[charge.origin.places[0]].append(charge)

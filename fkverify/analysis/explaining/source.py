@@ -6,14 +6,14 @@ import ast
 import linecache
 from dataclasses import replace
 
-from fkverify.analysis.explaining.origins import Place
+from fkverify.emulation.core.sites import SourceLine
 from fkverify.hooks.launches import FRONT_END
 from fkverify.records.lines import Line
 
 _MOST_AROUND = 100  # lines of a function to either side: a run file should stay small
 
 
-def text_at(place: Place) -> str:
+def text_at(place: SourceLine) -> str:
     return linecache.getline(place.file, place.line).strip()
 
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fkverify.analysis.explaining.origins import SUMS, Origin
+from fkverify.analysis.explaining.origins import Origin
 from fkverify.emulation.arithmetic.formats import Array
-from fkverify.emulation.unrounded.formulas import Formula
+from fkverify.emulation.core.formulas import SUMS, Formula
 from fkverify.emulation.unrounded.torch_ops import TorchCall
 
 # A forward difference over this fraction of its argument is right to half of float64's digits.

@@ -17,24 +17,22 @@ import torch
 from torch import Tensor
 
 from fkverify.analysis.explaining import origins
-from fkverify.analysis.explaining.origins import Origin, Place
+from fkverify.analysis.explaining.origins import Origin
 from fkverify.analysis.explaining.steps import Dot, Elementwise, Operand, Step, TorchOp, finite
 from fkverify.emulation.arithmetic.formats import Array, format_of, held, is_float
-from fkverify.emulation.triton.machine import Values
-from fkverify.emulation.triton.operations import expand
-from fkverify.emulation.triton.wide_machine import Site
-from fkverify.emulation.unrounded.formulas import FUNCTIONS, Formula
+from fkverify.emulation.core.formulas import formula
+from fkverify.emulation.core.sites import Site, SourceLine
 from fkverify.emulation.unrounded.shadows import float_format
 from fkverify.emulation.unrounded.torch_ops import TorchCall
-from fkverify.emulation.unrounded.wide_mode import Follower
+from fkverify.emulation.unrounded.wide_mode import Values, WideMode
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import following
 
 MOST_ELEMENTS = 1 << 27  # of all steps together. Each takes 8 to 16 bytes.
 _FEW = 256  # floats whose bits a kernel may keep in memory, as a record of a row
-_CAST = Formula("cast", FUNCTIONS["cast"])
-_TIMES_A_SIGN = Formula("mul", FUNCTIONS["mul"])
-_origins: dict[Site, Origin] = {}  # sites live as long as their machines, which are kept
+_CAST = formula("cast")
+_TIMES_A_SIGN = formula("mul")
+_origins = weakref.WeakKeyDictionary[Site, Origin]()
 
 
 class TooLarge(EmulationUnsupported):
@@ -54,7 +52,7 @@ def _difference(rounded: Array, exact: Array) -> Array | None:
     return None if not largest else lost.astype(np.float32) if 2.0**-64 < largest < 2.0**127 else lost
 
 
-class Tape(Follower):
+class Tape(WideMode):
     """`root` is the frame that calls the target."""
 
     wide = np.complex128
@@ -65,7 +63,7 @@ class Tape(Follower):
         self.size = 1
         self._results: dict[int, tuple[weakref.ref[Array], Step]] = {}  # by their ids
         self._root, self._most_elements = root, most_elements
-        self._forward_places: dict[int, tuple[Place, ...]] = {}  # by autograd's number for a node
+        self._forward_places: dict[int, tuple[SourceLine, ...]] = {}  # by autograd's number for a node
         self._last_read: Array = np.empty(0)  # the floats whose bits a kernel read last
         self._by_value: dict[float, complex] = {}  # of floats that were taken for integers
 
@@ -107,18 +105,15 @@ class Tape(Follower):
 
     def compute(self, site: Site, args: Values, as_on_a_gpu: Callable[[Values], Array]) -> Array:
         assert site.formula
-        if site.op.name == "arith.extf":
+        if site.is_widening:
             return args[0]
-        if is_dot := site.formula.name == "dot":
-            args = [expand(args[0], site.op.types[0]), expand(args[1], site.op.types[1]), args[2]]
-        is_double = any(kind.element == "f64" for kind in site.op.types)
-        operands = [self._operand(x, is_double) for x in args]
+        operands = [self._operand(x, site.has_fp64) for x in args]
         values = [operand.values for operand in operands]
         rounded = as_on_a_gpu(values)
         exact = site.formula.function(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in values))
         if rounded.shape != exact.shape:
             rounded, exact = np.broadcast_arrays(rounded, exact)
-        if is_dot:
+        if site.formula.name == "dot":
             return self._add(Dot, _origin(site), rounded, exact, operands)
         return self._add(Elementwise, _origin(site), rounded, exact, operands, site.formula)
 
@@ -131,7 +126,7 @@ class Tape(Follower):
         """A float that comes back from its bits as it was, or with another sign, still has its errors."""
         before = self._last_read
         if before.shape == x.shape and (np.abs(before.real) == np.abs(x)).all():
-            operands = [self._operand(before, site.element == "f64"), Operand(np.where(before.real == x, 1, -1), None)]
+            operands = [self._operand(before, site.has_fp64), Operand(np.where(before.real == x, 1, -1), None)]
             return self._add(Elementwise, _origin(site), x, x, operands, _TIMES_A_SIGN)
         if not self._by_value or x.size > _FEW:
             return self.widen(x)
@@ -145,7 +140,7 @@ class Tape(Follower):
             self._forward_places[node] = origins.calling_places(self._root)
         return super()._torch_op(op, args, kwargs)
 
-    def _torch_places(self) -> tuple[tuple[Place, ...], str]:
+    def _torch_places(self) -> tuple[tuple[SourceLine, ...], str]:
         """An op of autograd's own is charged to the line of its forward op. With it comes the name of its node."""
         places, running = origins.calling_places(self._root), following.running_node()
         if running and not places:

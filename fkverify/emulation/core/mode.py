@@ -10,19 +10,10 @@ import numpy as np
 
 from fkverify.emulation.arithmetic.formats import Array, held, is_float, round_to
 from fkverify.emulation.core.memory import Memory
-from fkverify.emulation.triton import passes
-from fkverify.emulation.triton.machine import Machine
-from fkverify.records.architectures import HardwareModel
 
 
 class Mode:
-    """Makes what one launch needs. Machines are kept by `name`, so modes of one name must build the same ones."""
-
-    name = "as on a GPU"
-
-    def machine(self, ttir: str, hardware: HardwareModel, fuses: bool) -> Machine:
-        """`fuses` is whether the compiler may contract a product and a sum."""
-        return Machine(passes.parse(ttir, contract=fuses, hardware=hardware), hardware)
+    """How a launch holds its floats, in memory and as arguments. A launcher picks its machine by the mode's class."""
 
     def memory(self) -> Memory:
         return Memory()

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 
 from fkverify.emulation.arithmetic import special_functions
 from fkverify.emulation.arithmetic.formats import Array, Function, flush, fma, held, round_to
+from fkverify.emulation.core.formulas import MATHEMATICAL
 from fkverify.emulation.ir.ttir import Operation
 from fkverify.emulation.ptx import elementwise
 from fkverify.emulation.triton.passes import BY_CONSTANT
@@ -28,34 +27,6 @@ OPERATIONS = frozenset(
 )
 _LOG2_E = np.float32(math.log2(math.e))
 
-
-def _from_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Function:
-    return lambda x: function(torch.from_numpy(x.copy())).numpy()
-
-
-_NUMPYS = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh "
-    "hypot fmod copysign pow floor ceil trunc rint fabs fmax fmin"
-)
-# Of float64 arrays, by the names that C and the vendors' libraries give them.
-MATHEMATICAL: dict[str, Function] = {
-    **{name: getattr(np, name) for name in _NUMPYS.split()},
-    **{name: _from_torch(getattr(torch.special, name)) for name in ("erf", "erfc", "erfcx", "erfinv", "i0", "i1")},
-    **{name: _from_torch(getattr(torch.special, f"bessel_{name}")) for name in ("j0", "j1", "y0", "y1")},
-    "lgamma": _from_torch(torch.lgamma),
-    "normcdf": _from_torch(torch.special.ndtr),
-    "normcdfinv": _from_torch(torch.special.ndtri),
-    "nearbyint": np.rint,
-    "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
-    "exp10": lambda x: np.power(10.0, x),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "rcp": np.reciprocal,
-    "powi": np.power,
-    "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32)),
-    "saturate": lambda x: np.clip(np.nan_to_num(x), 0, 1),
-    "sinpi": lambda x: np.sin(math.pi * x),
-    "cospi": lambda x: np.cos(math.pi * x),
-}
 
 # In fp32. A test holds each to the PTX that Triton makes of it.
 WRITTEN_OUT: dict[str, Function] = {

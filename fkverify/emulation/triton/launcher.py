@@ -14,9 +14,12 @@ from fkverify.emulation.core import launches
 from fkverify.emulation.core import mode as modes
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.ir import ttir
+from fkverify.emulation.triton import passes
 from fkverify.emulation.triton.launch_limits import LaunchLimits
 from fkverify.emulation.triton.lowering import Lowerings
 from fkverify.emulation.triton.machine import Machine
+from fkverify.emulation.triton.wide_machine import WideMachine
+from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import EmulationUnsupported, LaunchRefused
 from fkverify.hooks import architecture
 from fkverify.hooks.architecture import Architecture
@@ -24,7 +27,7 @@ from fkverify.hooks.launches import Launch, Specialised
 from fkverify.hooks.resources import Compiled
 from fkverify.records.architectures import HardwareModel
 
-_machines: dict[tuple[Any, ...], Machine] = {}  # by mode, GPU and kernel
+_machines: dict[tuple[Any, ...], Machine] = {}  # by whether it is wide, GPU and kernel
 _limits: dict[tuple[Any, ...], LaunchLimits] = {}  # by GPU and kernel
 _lowerings: dict[tuple[Any, ...], Lowerings] = {}  # likewise
 
@@ -62,17 +65,24 @@ def _grid(launch: Launch, kernel: Specialised, hardware: HardwareModel) -> tuple
     return x, y, z
 
 
+def _new_machine(text: str, hardware: HardwareModel, fuses: bool, is_wide: bool) -> Machine:
+    """`fuses` is whether the compiler may contract a product and a sum."""
+    if is_wide:
+        return WideMachine(passes.parse(text, contract=fuses), hardware)
+    return Machine(passes.parse(text, contract=fuses, hardware=hardware), hardware)
+
+
 def _prepared(kernel: Specialised, gpu: Architecture, hardware: HardwareModel) -> tuple[Machine, LaunchLimits]:
-    mode, name, code = modes.current(), kernel.kernel.__name__, (gpu.name, kernel.key())
-    if (mode.name, code) not in _machines:
+    is_wide, name, code = isinstance(modes.current(), WideMode), kernel.kernel.__name__, (gpu.name, kernel.key())
+    if (is_wide, code) not in _machines:
         text = kernel.ttir()  # an error in the kernel's source is the kernel's
         with launches.emulating(name):
-            machine, module = mode.machine(text, hardware, kernel.options.enable_fp_fusion), ttir.parse(text)
+            machine, module = _new_machine(text, hardware, kernel.options.enable_fp_fusion, is_wide), ttir.parse(text)
         if code not in _limits:
             _limits[code], _lowerings[code] = LaunchLimits(kernel, module, gpu), Lowerings(text, module)
-        _machines[mode.name, code] = machine
-    _machines[mode.name, code].lowering = _lowerings[code].of(kernel)
-    return _machines[mode.name, code], _limits[code]
+        _machines[is_wide, code] = machine
+    _machines[is_wide, code].lowering = _lowerings[code].of(kernel)
+    return _machines[is_wide, code], _limits[code]
 
 
 def _described(kernel: Specialised, machine: Machine) -> launches.Kernel:

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify.emulation.arithmetic.formats import Array, format_of, is_float, round_to
-from fkverify.emulation.triton.machine import Values
-from fkverify.emulation.triton.wide_machine import Site
+from fkverify.emulation.arithmetic.formats import Array, is_float, round_to
+from fkverify.emulation.core.sites import Site
 from fkverify.emulation.unrounded.shadows import float_format
 from fkverify.emulation.unrounded.torch_ops import TorchCall
-from fkverify.emulation.unrounded.wide_mode import Follower
+from fkverify.emulation.unrounded.wide_mode import Values, WideMode
 from fkverify.hooks import following
 from fkverify.records.dtypes import FORMATS
 
@@ -50,10 +49,12 @@ def _is_counting(before: Array, after: Array) -> bool:
     return bool((is_shifted & has_low_bits & (np.abs(after - before) <= _LOW_BITS)).all())
 
 
-class Unrounded(Follower):
+class RoundingsOff(WideMode):
+    """The mode in which every operation is exact in float64, but for casts to the `kept_formats`."""
+
     def __init__(self, keeps: Collection[str], nudge: int | None = None) -> None:
         super().__init__()
-        self._keeps, self._nudge = keeps, nudge
+        self.kept_formats, self.nudge = keeps, nudge
         self._last_read = np.empty(0)  # the floats whose bits a kernel read last
 
     def value(self, tensor: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ class Unrounded(Follower):
 
     def compute(self, site: Site, args: Values, as_on_a_gpu: Callable[[Values], Array]) -> Array:
         assert site.formula
-        if self._keeps and format_of(site.element).name in self._keeps:
+        if self.kept_formats and site.format.name in self.kept_formats:
             return self.widen(as_on_a_gpu(args))
         return site.formula.function(*args)
 
@@ -78,17 +79,17 @@ class Unrounded(Follower):
                 return returned if isinstance(returned, tuple | list) else wide  # a number, as from `item`
             if format := float_format(result.dtype):
                 bits = wide.to(result.dtype).contiguous().view(_BITS[result.element_size()]).numpy()
-                self.shadows.write(result, None if format.name in self._keeps else wide.numpy(), rounded=bits)
+                self.shadows.write(result, None if format.name in self.kept_formats else wide.numpy(), rounded=bits)
             else:
                 result.copy_(wide)
                 self.shadows.note_write(result.untyped_storage(), None)
         return returned
 
     def constant(self, x: Array, format: str, where: Callable[[], str]) -> Array:
-        if FORMATS[format].bits < 32 and format not in self._keeps:
+        if FORMATS[format].bits < 32 and format not in self.kept_formats:
             self._lose_if_rounded(x, format, where)
-        if FORMATS[format].bits == 32 and self._nudge is not None:
-            return _nudged(x, self._nudge)
+        if FORMATS[format].bits == 32 and self.nudge is not None:
+            return _nudged(x, self.nudge)
         return self.widen(x)
 
     def _lose_if_rounded(self, x: Array, format: str, where: Callable[[], str]) -> None:
@@ -99,14 +100,14 @@ class Unrounded(Follower):
             self.lose(f"the {format} constant {rounded[0]:g} in {where()}, which may have been rounded")
 
     def read_bits(self, site: Site, x: Array) -> None:
-        element = site.op.types[0].element
-        self._last_read = rounded = round_to(x, element)
-        if format_of(element).bits < 32:
+        format = site.operand_format
+        self._last_read = rounded = round_to(x, format.ir_name)
+        if format.bits < 32:
             is_lost = (rounded != x) & ~np.isnan(x)
         else:
             is_lost = np.isinf(rounded) & np.isfinite(x)
         if is_lost.any():
-            self.lose(f"the bits of a value that {format_of(element).name} cannot hold, at {site.where()}")
+            self.lose(f"the bits of a value that {format.name} cannot hold, at {site.where()}")
 
     def from_bits(self, site: Site, x: Array) -> Array:
         if x.shape == self._last_read.shape:
@@ -123,9 +124,9 @@ class Unrounded(Follower):
 
 def roundings_off(
     keeps: Collection[str] = frozenset(), nudge: int | None = None
-) -> contextlib.AbstractContextManager[Unrounded]:
+) -> contextlib.AbstractContextManager[RoundingsOff]:
     """For use inside `emulate`. `keeps` names the quantised formats, such as "float8_e4m3fn", to which casts stay.
 
     With `nudge`, a small number, the kernels' fp32 constants are moved by one rounding, to show what that costs.
     """
-    return Unrounded(keeps, nudge).active()
+    return RoundingsOff(keeps, nudge).active()

@@ -65,7 +65,7 @@ class Shadow:
         if not is_stale.any():
             return self._values[at].copy() if isinstance(at, slice) else self._values[at]
         if not self.has_other_writers:
-            self._lose("memory that was written by neither a Triton kernel nor a torch op")
+            self._lose("memory that was written by neither a kernel nor a torch op")
         return np.where(is_stale, self._widened(bits), self._values[at])
 
     def write(self, at: Index, values: Array | None = None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -12,15 +13,14 @@ from torch import Tensor
 
 from fkverify.emulation.arithmetic.formats import Array, is_float
 from fkverify.emulation.core import mode
-from fkverify.emulation.core.memory import Memory
-from fkverify.emulation.triton import passes
-from fkverify.emulation.triton.machine import Machine, Values
-from fkverify.emulation.triton.wide_machine import FollowedMemory, Site, WideMachine
+from fkverify.emulation.core.sites import Site
+from fkverify.emulation.unrounded.memory import ShadowedMemory
 from fkverify.emulation.unrounded.shadows import Shadows, float_format
 from fkverify.emulation.unrounded.torch_ops import TorchCall, is_float_tensor
 from fkverify.errors import one_line
 from fkverify.hooks import following
-from fkverify.records.architectures import HardwareModel
+
+Values = list[Array]
 
 _ALLOCATIONS = ("empty", "new_empty", "set_", "resize_", "resize_as_")  # the starts of their names
 _RELABELLINGS = (
@@ -40,10 +40,19 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_complex() or tensor.is_nested or tensor.is_cuda)
 
 
-class Follower(mode.Mode):
-    """The common part of the modes that hold floats wide. A subclass says what an operation's result is."""
+def is_magic(constant: float) -> bool:
+    """Whether adding this fp32 constant leaves few bits, or none, for a fraction. Such a sum is there to round."""
+    fraction, exponent = math.frexp(abs(constant))
+    return exponent in (24, 25) or (16 <= exponent < 24 and fraction in (0.5, 0.75))
 
-    name = "wide"
+
+class WideMode(mode.Mode):
+    """A mode that holds floats in a wider type than their own. A subclass says what an operation's result is.
+
+    Wide values are real, or complex with the value in the real part. A machine moves them as they are, and hands every
+    operation that computes to `compute`.
+    """
+
     wide: Any = np.float64
 
     def __init__(self) -> None:
@@ -51,6 +60,7 @@ class Follower(mode.Mode):
         self.shadows = Shadows(self.wide, self.lose)
 
     def lose(self, what: str) -> None:
+        """Notes something that the values cannot be followed through."""
         if what not in self.unfollowed:
             self.unfollowed.append(what)
 
@@ -59,22 +69,22 @@ class Follower(mode.Mode):
         with mode.using(self), following.following(self._torch_op, self.lose):
             yield self
 
-    def machine(self, ttir: str, hardware: HardwareModel, fuses: bool) -> Machine:
-        return WideMachine(passes.parse(ttir, contract=fuses), hardware)
-
-    def memory(self) -> Memory:
-        memory = FollowedMemory(self.shadows)
-        memory.follower = self
-        return memory
+    def memory(self) -> ShadowedMemory:
+        return ShadowedMemory(self.shadows)
 
     def scalar(self, value: Any, element: str) -> Array:
         usual = super().scalar(value, element)
         return self.widen(usual) if is_float(element) else usual
 
     def widen(self, x: Array) -> Array:
+        """Values that are exact as they are, in the wide type."""
         return x.astype(self.wide, copy=False)
 
     def compute(self, site: Site, args: Values, as_on_a_gpu: Callable[[Values], Array]) -> Array:
+        """The wide result of an operation. `as_on_a_gpu` takes wide values too, and gives its rounded result.
+
+        The operands of a dot are its two factors at their full size, and the accumulator.
+        """
         raise NotImplementedError
 
     def settle(self, call: TorchCall, args: Values, exact: list[Any], returned: Any) -> Any:
@@ -88,6 +98,7 @@ class Follower(mode.Mode):
         """A kernel takes `x` for an integer."""
 
     def from_bits(self, site: Site, x: Array) -> Array:
+        """A kernel has made the floats `x` of integers."""
         return self.widen(x)
 
     def constant(self, x: Array, format: str, where: Callable[[], str]) -> Array:

@@ -1,51 +1,28 @@
-"""What each operation on floats means when nothing is rounded: a function of float64 arrays."""
+"""Reads a kernel's operations on floats out of Triton's IR: what each computes, and where it was written."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
+import triton
 
-from fkverify.emulation.arithmetic.formats import Array, expand, unsigned
-from fkverify.emulation.ir.ttir import Operation
-from fkverify.emulation.triton.functions import MATHEMATICAL
+from fkverify.emulation.arithmetic.formats import Array, Function, format_of
+from fkverify.emulation.core.formulas import FUNCTIONS, Formula, formula
+from fkverify.emulation.core.sites import Site, SourceLine
+from fkverify.emulation.ir.ttir import Module, Operation
 
-Function = Callable[..., Array]
-
-
-class Formula(NamedTuple):
-    name: str  # one of `FUNCTIONS`, "dot" or "ptx"
-    function: Function
-    is_approximate: bool = False  # whether a GPU's instruction for it is worse than correctly rounded
-
-
-# By libdevice's names, where it has one.
-FUNCTIONS: dict[str, Function] = {
-    **MATHEMATICAL,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "fma": lambda a, b, c: a * b + c,
-    "fms": lambda a, b, c: a * b - c,
-    "fnma": lambda a, b, c: c - a * b,
-    "cast": lambda x: x,
-    "from signed": lambda x: x.astype(np.float64),
-    "from unsigned": lambda x: unsigned(x).astype(np.float64),
-    "clamp": lambda x, least, most: np.fmin(np.fmax(x, least), most),
-    "clamp with NaN": lambda x, least, most: np.minimum(np.maximum(x, least), most),
-}
-
+_TRITON = f"{Path(triton.__file__).parent}/"
+_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
+_INLINE_ASSEMBLY = "tt.elementwise_inline_asm"
 _OF_THE_IR = {
     **{f"arith.{name}f": name for name in ("add", "sub", "mul", "div", "neg", "maximum", "minimum")},
     **{f"math.{name}": name for name in FUNCTIONS},
-    **dict.fromkeys(("arith.extf", "arith.truncf", "tt.fp_to_fp"), "cast"),
+    **dict.fromkeys(_CASTS, "cast"),
+    **dict.fromkeys(("tt.atomic_rmw", "tt.atomic_cas"), "add"),  # the only atomic operation that rounds
+    "tt.dot": "dot",
     "arith.remf": "fmod",
     "arith.maxnumf": "fmax",
     "arith.minnumf": "fmin",
@@ -87,7 +64,7 @@ def _libdevice(symbol: str) -> Formula | None:
     name = re.sub(r"^fast_|_r[nzdu]$", "", symbol)
     for stem in (name, name.removesuffix("f")):  # "erf" is in fp64, and "erff" in fp32
         if (stem := _OF_LIBDEVICE.get(stem, stem)) in FUNCTIONS:
-            return Formula(stem, FUNCTIONS[stem], is_approximate=symbol.startswith("fast_"))
+            return formula(stem, is_approximate=symbol.startswith("fast_"))
     return None
 
 
@@ -136,15 +113,9 @@ def _ptx(op: Operation) -> Formula | None:
     return Formula("ptx", run, is_approximate=".approx" in op.string or ".full" in op.string)
 
 
-def _dot(op: Operation, a: Array, b: Array, accumulator: Array) -> Any:
-    return np.ascontiguousarray(expand(a, op.types[0])) @ np.ascontiguousarray(expand(b, op.types[1])) + accumulator
-
-
-def of(op: Operation) -> Formula | None:
-    """For an operation whose result is a float. None if it computes nothing, or nothing that is known here."""
+def _formula_of(op: Operation) -> Formula | None:
+    """None if it computes nothing, or nothing that is known here."""
     match op.name:
-        case "tt.dot":
-            return Formula("dot", partial(_dot, op))
         case "tt.extern_elementwise":
             return _libdevice(symbol_of(op))
         case "tt.elementwise_inline_asm":
@@ -153,4 +124,64 @@ def of(op: Operation) -> Formula | None:
             name = "clamp with NaN" if op.attribute("propagateNan") == "all" else "clamp"
         case _:
             name = _OF_THE_IR.get(op.name, "")
-    return Formula(name, FUNCTIONS[name], op.name in _APPROXIMATE_IN_THE_IR) if name else None
+    return formula(name, op.name in _APPROXIMATE_IN_THE_IR) if name else None
+
+
+def _instruction(op: Operation) -> str:
+    if op.name != _INLINE_ASSEMBLY:
+        return symbol_of(op)
+    opcodes = [word for word in op.string.split() if word.endswith(("f32", "f16")) and not word.startswith(".")]
+    return " ".join(dict.fromkeys(opcodes))
+
+
+def _precision(op: Operation) -> str:
+    if op.name == _INLINE_ASSEMBLY and "tf32" in op.string:
+        return "tf32"
+    return op.attribute("inputPrecision", "ieee")
+
+
+def _carried(module: Module) -> Iterator[Operation]:
+    """The operations whose results go round a loop, if need be by way of casts."""
+    loops = (op for op in module.operations() if op.name in ("scf.for", "scf.while"))
+    for body in (block.operations for loop in loops for block in loop.regions[-1].values()):
+        names = set(body[-1].operands) if body and body[-1].name == "scf.yield" else set()
+        for op in reversed(body):
+            if not names.isdisjoint(op.results):
+                yield op
+                names.update(op.operands if op.name in _CASTS else ())
+
+
+def authors_lines(module: Module, *operations: Operation) -> tuple[SourceLine, ...]:
+    """Where they were written. What Triton's own library does is charged to the line that calls it."""
+    lines = (SourceLine(*line) for op in operations for line in module.source_lines(op))
+    return tuple(dict.fromkeys(line for line in lines if not line.file.startswith(_TRITON)))
+
+
+class SiteReader:
+    """Makes the sites of one module's operations."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._carried = {id(op) for op in _carried(module)}
+        self._reductions = {  # by the id of each operation that combines for one
+            id(inner): op
+            for op in module.collectives()
+            for block in op.regions[0].values()
+            for inner in block.operations
+        }
+
+    def site(self, op: Operation) -> Site:
+        reduction = self._reductions.get(id(op))
+        callers = [reduction] if reduction else []  # a combining function has no caller in the IR
+        return Site(
+            kernel=self._module.kernel,
+            lines=authors_lines(self._module, op, *callers),
+            format=format_of(op.types[-1].element),
+            operand_format=format_of(op.types[0].element),
+            formula=_formula_of(op),
+            instruction=_instruction(op),
+            precision=_precision(op),
+            is_carried=id(op) in self._carried,
+            is_atomic=op.name.startswith("tt.atomic"),
+            is_in_reduction=reduction is not None,
+        )
