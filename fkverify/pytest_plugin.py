@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from fkverify.cli.plugin.session import Recorder
+from fkverify.cli.plugin.session import SessionRecorder
 from fkverify.cli.plugin.watcher import Watcher
 from fkverify.cli.plugin.workers import Workers
 from fkverify.errors import CannotVerify
@@ -91,5 +91,5 @@ def pytest_configure(config: pytest.Config) -> None:
     watcher = Watcher(_known_findings(config))
     config.pluginmanager.register(watcher, "fkverify-watcher")
     if not is_worker and not config.option.collectonly:
-        recorder = Recorder(config, file=config.stash.get(_RUN_FILE, None), watcher=watcher)
+        recorder = SessionRecorder(config, file=config.stash.get(_RUN_FILE, None), watcher=watcher)
         config.pluginmanager.register(recorder, "fkverify-recorder")

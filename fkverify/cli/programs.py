@@ -29,7 +29,7 @@ def run(
     """Run a program that was written for a GPU, unmodified, in emulation. These flags go before it."""
     from fkverify.checking import programs
 
-    outcome = programs.run(
+    report = programs.run(
         program,
         arguments or (),
         is_module=is_module,
@@ -39,5 +39,5 @@ def run(
         may_read_unwritten=may_read_unwritten or (),
     )
     sys.stdout.flush()
-    print(f"\n{outcome}", file=sys.stderr)
-    raise typer.Exit(outcome.exit_code)
+    print(f"\n{report}", file=sys.stderr)
+    raise typer.Exit(report.exit_code)

@@ -19,7 +19,7 @@ from fkverify.hooks.tensors import FAKE_DEVICE
 from fkverify.records import architectures
 
 _TOLD_THE_TRUTH = ("torch", "triton", "fkverify")
-# These keep no posed answer, so their caches and modules are left alone.
+# These keep no fake answer, so their caches and modules are left alone.
 _NOT_TARGETS = {*_TOLD_THE_TRUTH, "sympy", "numpy", "hypothesis", "_pytest", *sys.stdlib_module_names}
 # An H100's, for every architecture: bytes, bytes, and kHz with the bus's width in bits.
 _TOTAL_MEMORY = 80 << 30
@@ -59,7 +59,7 @@ class Architecture(architectures.Architecture):
         )
 
     def triton_properties(self) -> dict[str, Any]:
-        """As Triton's driver has them."""
+        """The device's properties, under the names that Triton's driver gives them."""
         properties = self.properties()
         return {
             **_CLOCKS,
@@ -85,7 +85,7 @@ def load(name: str) -> Architecture:
 
 
 def answers(architecture: Architecture) -> dict[str, Any]:
-    """By the name of the function in `torch.cuda`."""
+    """What `torch.cuda` would say of this GPU, by the name of the function."""
     return {
         "current_device": 0,
         "get_device_capability": architecture.capability,
@@ -127,10 +127,10 @@ def where_missing(architecture: Architecture, target_packages: tuple[str, ...] =
 
         return ask
 
-    posed = {**answers(architecture), "synchronize": None, "set_device": None}
+    fake_answers = {**answers(architecture), "synchronize": None, "set_device": None}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch.cuda.device, "__init__", init))
-        for name, answer in posed.items():
+        for name, answer in fake_answers.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, with_fallback(getattr(torch.cuda, name), answer)))
         yield
 
@@ -197,7 +197,7 @@ def faking(architecture: Architecture, target_packages: tuple[str, ...] = ()) ->
     """
     askers: set[str] = set()
 
-    def posing(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
+    def answering(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
         def ask(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():  # looking at frames would break the graph
                 return answer
@@ -210,11 +210,11 @@ def faking(architecture: Architecture, target_packages: tuple[str, ...] = ()) ->
         return ask
 
     modules_before = set(sys.modules)
-    posed = {**answers(architecture), "is_available": True, "device_count": 1}
+    fake_answers = {**answers(architecture), "is_available": True, "device_count": 1}
     with contextlib.ExitStack() as stack:
         stack.enter_context(where_missing(architecture, target_packages))
-        for name, answer in posed.items():
-            stack.enter_context(mock.patch.object(torch.cuda, name, posing(getattr(torch.cuda, name), answer)))
+        for name, answer in fake_answers.items():
+            stack.enter_context(mock.patch.object(torch.cuda, name, answering(getattr(torch.cuda, name), answer)))
         stack.enter_context(mock.patch.object(torch, "version", _Version(torch.version, architecture, target_packages)))
         stack.callback(forget_cached_answers)
         forget_cached_answers()

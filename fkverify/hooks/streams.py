@@ -1,4 +1,4 @@
-"""Notices work that is left on a side stream, on a GPU or when posing as one.
+"""Notices work that is left on a side stream, on a real GPU or a fake one.
 
 The caller may read such a result before it is written, and a timer on the caller's stream does not see the work.
 Streams are followed through `torch.cuda`, in the calling thread. Those that native code makes for itself are not seen.

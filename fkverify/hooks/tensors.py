@@ -47,30 +47,30 @@ FAKE_DEVICE = _FakeDevice("cpu")
 
 
 def is_a_targets(globals_: dict[str, Any]) -> bool:
-    """Of the code that has these globals. Code of no module is taken for torch's: its guards and graphs are such."""
+    """Whether the code that has these globals is a target's. Code of no module, such as a guard, counts as torch's."""
     return str(globals_.get("__name__", "torch")).partition(".")[0] not in _TOLD_THE_TRUTH
 
 
-class Place(Enum):
+class Location(Enum):
     HOST = auto()
     GPU = auto()
 
 
 def notes(tensor: torch.Tensor) -> dict[str, Any]:
-    """Kept with the tensor's memory, so that its views share them."""
+    """What the verifier has noted about a tensor. It is kept with the storage, so that views share it."""
     try:
         return vars(_REAL.untyped_storage(tensor))
     except RuntimeError:  # sparse tensors and functorch's have no storage
         return {}
 
 
-def place_of(tensor: torch.Tensor) -> Place | None:
+def location_of(tensor: torch.Tensor) -> Location | None:
     """Where a whole program has put it. None if that is not known, as for the result of an op."""
     return notes(tensor).get("place")
 
 
 def is_on_the_host(tensor: torch.Tensor) -> bool:
-    return place_of(tensor) is Place.HOST
+    return location_of(tensor) is Location.HOST
 
 
 def _faking(name: str, answer: Any, heeds_places: bool = False) -> property:

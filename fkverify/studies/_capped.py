@@ -18,7 +18,7 @@ from enum import Enum
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from fkverify.checking.programs.outcome import Kind, Outcome
+from fkverify.checking.programs.report import FaultKind, ProgramReport
 from fkverify.emulation import emulate
 from fkverify.emulation.arithmetic import compiled
 
@@ -38,7 +38,7 @@ class Ending(Enum):
 
 
 @dataclass(frozen=True)
-class Result:
+class CappedResult:
     ending: Ending
     reason: str = ""
     seconds: float = 0.0
@@ -50,11 +50,11 @@ class Limits:
     more_bytes: int  # than the process has already
 
 
-def of_faults(outcome: Outcome) -> Result | None:
+def of_faults(report: ProgramReport) -> CappedResult | None:
     """What stopped the emulator, which comes before whatever the program made of it."""
-    for fault in sorted(outcome.faults.values(), key=lambda fault: fault.kind is Kind.UNSUPPORTED):
-        ending = Ending.LACKING if fault.kind is Kind.UNSUPPORTED else Ending.FAULT
-        return Result(ending, f"{fault.kind.value}: {fault.message}")
+    for fault in sorted(report.faults.values(), key=lambda fault: fault.kind is FaultKind.UNSUPPORTED):
+        ending = Ending.LACKING if fault.kind is FaultKind.UNSUPPORTED else Ending.FAULT
+        return CappedResult(ending, f"{fault.kind.value}: {fault.message}")
     return None
 
 
@@ -66,7 +66,7 @@ def warm_up() -> None:
     gc.collect()
 
 
-def _run_alone(work: Callable[[], Result], limits: Limits, results: Connection) -> None:
+def _run_alone(work: Callable[[], CappedResult], limits: Limits, results: Connection) -> None:
     gc.freeze()  # a collection would copy every page that it visits
     silence = os.open(os.devnull, os.O_WRONLY)
     for stream in (1, 2):
@@ -79,7 +79,7 @@ def _run_alone(work: Callable[[], Result], limits: Limits, results: Connection) 
     results.send(replace(result, ending=ending, seconds=time.process_time()))
 
 
-def run(work: Callable[[], Result], limits: Limits) -> Result:
+def run(work: Callable[[], CappedResult], limits: Limits) -> CappedResult:
     fork = multiprocessing.get_context("fork")
     receiver, sender = fork.Pipe(duplex=False)
     process = fork.Process(target=_run_alone, args=(work, limits, sender))
@@ -90,14 +90,14 @@ def run(work: Callable[[], Result], limits: Limits) -> Result:
     except EOFError:
         process.join()
         if process.exitcode == -signal.SIGKILL:
-            return Result(Ending.TOO_LARGE, f"stopped at {limits.cpu_seconds} s", limits.cpu_seconds)
-        return Result(Ending.FAILED, f"its process ended with {process.exitcode}")
+            return CappedResult(Ending.TOO_LARGE, f"stopped at {limits.cpu_seconds} s", limits.cpu_seconds)
+        return CappedResult(Ending.FAILED, f"its process ended with {process.exitcode}")
     finally:
         process.kill()
         process.join()
 
 
-def tally(results: Iterable[Result], show: Callable[[str], None]) -> collections.Counter[Ending]:
+def tally(results: Iterable[CappedResult], show: Callable[[str], None]) -> collections.Counter[Ending]:
     counts = collections.Counter(result.ending for result in results)
     for ending in filter(counts.get, Ending):
         show(f"{counts[ending]:>5} {ending.value}")

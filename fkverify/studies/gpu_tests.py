@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from fkverify.checking.programs.outcome import Outcome
+from fkverify.checking.programs.report import ProgramReport
 from fkverify.checking.programs.watching import watched
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records import architectures
 from fkverify.studies import _capped
-from fkverify.studies._capped import Ending, Limits, Result
+from fkverify.studies._capped import CappedResult, Ending, Limits
 
 _LIMITS = Limits(cpu_seconds=3, more_bytes=256 << 20)
 
@@ -25,10 +25,10 @@ _LIMITS = Limits(cpu_seconds=3, more_bytes=256 << 20)
 class _Forking:
     """A plugin for pytest."""
 
-    def __init__(self, outcome: Outcome, show: Callable[[str], None]) -> None:
-        self._outcome, self._show = outcome, show
-        self._ending: Result | None = None  # in a fork: of its test, unless that passed
-        self.results: list[Result] = []
+    def __init__(self, report: ProgramReport, show: Callable[[str], None]) -> None:
+        self._report, self._show = report, show
+        self._ending: CappedResult | None = None  # in a fork: of its test, unless that passed
+        self.results: list[CappedResult] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -37,23 +37,25 @@ class _Forking:
         report = yield
         if not report.passed and not self._ending:
             reason = one_line(call.excinfo.value) if call.excinfo else str(report.longrepr)
-            self._ending = Result(Ending.SKIPPED if report.skipped else Ending.FAILED, reason)
+            self._ending = CappedResult(Ending.SKIPPED if report.skipped else Ending.FAILED, reason)
         return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._add(report.nodeid, Result(Ending.FAILED, f"not collected: {report.longreprtext.splitlines()[-1]}"))
+            self._add(
+                report.nodeid, CappedResult(Ending.FAILED, f"not collected: {report.longreprtext.splitlines()[-1]}")
+            )
 
-    def _add(self, name: str, result: Result) -> None:
+    def _add(self, name: str, result: CappedResult) -> None:
         self.results.append(result)
         self._show(f"{name}  {result.seconds:.1f} s  {result.ending.name.lower()}  {result.reason}".rstrip())
 
-    def _run(self, item: pytest.Item) -> Result:
-        self._outcome.kernels.clear()
-        self._outcome.faults.clear()
+    def _run(self, item: pytest.Item) -> CappedResult:
+        self._report.kernels.clear()
+        self._report.faults.clear()
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        passed = Result(Ending.PASSED if self._outcome.kernels else Ending.NO_KERNEL)
-        return _capped.of_faults(self._outcome) or self._ending or passed
+        passed = CappedResult(Ending.PASSED if self._report.kernels else Ending.NO_KERNEL)
+        return _capped.of_faults(self._report) or self._ending or passed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -66,9 +68,9 @@ def study(tests: str | None, show: Callable[[str], None]) -> bool:
     if not tests or not Path(tests).exists():
         raise CannotVerify(f"this study needs a folder or file of pytest's tests, and was given {tests or 'none'}")
     _capped.warm_up()
-    outcome = Outcome(architectures.DEFAULT)
-    plugin = _Forking(outcome, show)
-    with watched(outcome):
+    report = ProgramReport(architectures.DEFAULT)
+    plugin = _Forking(report, show)
+    with watched(report):
         pytest.main(
             [tests, "-p", "no:cacheprovider", "--capture=no", "--tb=no", "-qq", "--disable-warnings"], plugins=[plugin]
         )

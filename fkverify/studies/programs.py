@@ -13,23 +13,25 @@ from fkverify.checking import programs
 from fkverify.errors import CannotVerify, LaunchRefused
 from fkverify.hooks.compiler import CompilationError
 from fkverify.studies import _capped
-from fkverify.studies._capped import Ending, Limits, Result
+from fkverify.studies._capped import CappedResult, Ending, Limits
 
 _LIMITS = Limits(cpu_seconds=90, more_bytes=8 << 30)
 _CLAIM = 0.95  # of those that this Triton compiles
 _MISSING_FROM_TRITON = re.compile(r"(ImportError|ModuleNotFoundError|AttributeError): .*'triton\b")
 
 
-def _run(path: Path) -> Result:
+def _run(path: Path) -> CappedResult:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # for the files that it writes
-        outcome = programs.run(str(path))
-    if result := _capped.of_faults(outcome):
+        report = programs.run(str(path))
+    if result := _capped.of_faults(report):
         return result
-    if not outcome.failure:
-        return Result(Ending.PASSED) if outcome.kernels else Result(Ending.NO_KERNEL, "it launched no kernel")
-    if isinstance(outcome.error, CompilationError) or _MISSING_FROM_TRITON.search(outcome.failure):
-        return Result(Ending.OTHER_TRITON, outcome.failure)
-    return Result(Ending.REFUSED if isinstance(outcome.error, LaunchRefused) else Ending.FAILED, outcome.failure)
+    if not report.failure:
+        return (
+            CappedResult(Ending.PASSED) if report.kernels else CappedResult(Ending.NO_KERNEL, "it launched no kernel")
+        )
+    if isinstance(report.error, CompilationError) or _MISSING_FROM_TRITON.search(report.failure):
+        return CappedResult(Ending.OTHER_TRITON, report.failure)
+    return CappedResult(Ending.REFUSED if isinstance(report.error, LaunchRefused) else Ending.FAILED, report.failure)
 
 
 def study(folder: str | None, show: Callable[[str], None]) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from unittest import mock
 
-from fkverify.checking.programs.outcome import Outcome
+from fkverify.checking.programs.report import ProgramReport
 from fkverify.checking.programs.watching import watched
 from fkverify.errors import CannotVerify, one_line
 from fkverify.running import devices
@@ -52,7 +52,7 @@ def _print_traceback(error: BaseException) -> None:
     traceback.print_exception(type(error), error, trace)
 
 
-def _execute(program: str, is_module: bool, outcome: Outcome) -> None:
+def _execute(program: str, is_module: bool, report: ProgramReport) -> None:
     try:
         if is_module:
             runpy.run_module(program, run_name="__main__", alter_sys=True)
@@ -60,16 +60,16 @@ def _execute(program: str, is_module: bool, outcome: Outcome) -> None:
             runpy.run_path(program, run_name="__main__")
     except SystemExit as ending:
         if isinstance(ending.code, int):
-            outcome.failure = f"exited with {int(ending.code)}" if ending.code else None
-            outcome.inconclusive = ending.code not in (0, 1)  # as argparse and pytest use the higher codes
+            report.failure = f"exited with {int(ending.code)}" if ending.code else None
+            report.inconclusive = ending.code not in (0, 1)  # as argparse and pytest use the higher codes
         elif ending.code is not None:
-            outcome.failure = f"exited with: {ending.code}"
+            report.failure = f"exited with: {ending.code}"
     except KeyboardInterrupt:
-        outcome.failure, outcome.inconclusive = "was interrupted", True
+        report.failure, report.inconclusive = "was interrupted", True
     except BaseException as error:
         _print_traceback(error)
-        outcome.failure, outcome.error = " ".join(["raised", one_line(error), *getattr(error, "__notes__", ())]), error
-        outcome.inconclusive = isinstance(error, ImportError | SyntaxError | CannotVerify)
+        report.failure, report.error = " ".join(["raised", one_line(error), *getattr(error, "__notes__", ())]), error
+        report.inconclusive = isinstance(error, ImportError | SyntaxError | CannotVerify)
 
 
 def run(
@@ -81,13 +81,13 @@ def run(
     configuration: int = 0,
     explain: bool = False,
     may_read_unwritten: Collection[str] = (),
-) -> Outcome:
+) -> ProgramReport:
     """As `python PROGRAM` or `python -m PROGRAM` would, in this process."""
-    outcome = Outcome(str(devices.load("cpu", arch).arch))
+    report = ProgramReport(str(devices.load("cpu", arch).arch))
     with (
         _as_python_would(program, arguments, is_module),
         _exiting_by_exception(),
-        watched(outcome, configuration, explain, may_read_unwritten),
+        watched(report, configuration, explain, may_read_unwritten),
     ):
-        _execute(program, is_module, outcome)
-    return outcome
+        _execute(program, is_module, report)
+    return report

@@ -22,7 +22,7 @@ def _scaled(values: Tensor, scales: Tensor, block: int) -> Tensor:
 
 
 class Blas:
-    """Every `b` has its products along the last axis."""
+    """Matrix products in fp32. As in the real bindings, `b` is given transposed."""
 
     def __init__(self, workspace: Tensor) -> None: ...
 

@@ -12,7 +12,7 @@ from fkverify.emulation.arithmetic.formats import Array
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import tensors
 from fkverify.hooks.fake_device.placement import Placement, means_the_gpu
-from fkverify.hooks.tensors import Place
+from fkverify.hooks.tensors import Location
 
 _LARGEST = 1 << 30  # bytes: a larger buffer is left unfilled, since pages that are never touched cost nothing
 # What fresh memory is filled with: a NaN that no arithmetic makes, or an integer far from any index, count or sum.
@@ -41,7 +41,7 @@ class Tracked(Placement):
 
     no_such_gpu = _NoSuchGpu
 
-    def made(self, tensor: Tensor, by: str, place: Place | None) -> Tensor:
+    def made(self, tensor: Tensor, by: str, place: Location | None) -> Tensor:
         if not _is_plain(tensor) or tensor.layout != torch.strided:
             return tensor
         notes = tensors.notes(tensor)
@@ -54,10 +54,10 @@ class Tracked(Placement):
     def moved(self, tensor: Tensor, result: Tensor, device: Any) -> Tensor:
         if not _is_plain(result):
             return result
-        source, goal = tensors.place_of(tensor), Place.GPU if means_the_gpu(device) else Place.HOST
+        source, goal = tensors.location_of(tensor), Location.GPU if means_the_gpu(device) else Location.HOST
         # An op's result may be on either side. If it needs a gradient, or is sent to join another tensor, it is
         # most likely on the GPU already; otherwise a copy is the harmless guess.
-        if source is None and goal is Place.GPU and (tensor.requires_grad or device is tensors.GPU):
+        if source is None and goal is Location.GPU and (tensor.requires_grad or device is tensors.GPU):
             return result
         if result is tensor and source is not goal:
             result = tensor.clone()

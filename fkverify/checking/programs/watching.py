@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from torch import Tensor
 
 from fkverify.checking.programs import blas, memory
-from fkverify.checking.programs.outcome import Fault, KernelUse, Kind, Outcome
+from fkverify.checking.programs.report import FaultKind, KernelUse, ProgramFault, ProgramReport
 from fkverify.emulation import as_on_a_gpu
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.core import launches
@@ -23,28 +23,28 @@ _WHERE = re.compile(r"\(kernel .*\)$")  # as the machine ends its messages
 
 
 class _Watcher:
-    def __init__(self, outcome: Outcome, may_read_unwritten: Collection[str]) -> None:
-        self._outcome, self._may_read_unwritten = outcome, may_read_unwritten
+    def __init__(self, report: ProgramReport, may_read_unwritten: Collection[str]) -> None:
+        self._report, self._may_read_unwritten = report, may_read_unwritten
 
-    def _note(self, kind: Kind, message: str) -> None:
+    def _note(self, kind: FaultKind, message: str) -> None:
         where = _WHERE.search(message)
         key = kind, where[0] if where else message
-        if key in self._outcome.faults:
-            self._outcome.faults[key].times += 1
+        if key in self._report.faults:
+            self._report.faults[key].times += 1
         else:
             test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
-            self._outcome.faults[key] = Fault(kind, message, test or None)
+            self._report.faults[key] = ProgramFault(kind, message, test or None)
 
     def raised(self, error: Exception) -> None:
-        kinds = {OutOfBounds: Kind.STRAY, DeviceAssertion: Kind.ASSERTION}
-        self._note(kinds.get(type(error), Kind.UNSUPPORTED), str(error))
+        kinds = {OutOfBounds: FaultKind.STRAY, DeviceAssertion: FaultKind.ASSERTION}
+        self._note(kinds.get(type(error), FaultKind.UNSUPPORTED), str(error))
 
     def skipped_a_benchmark(self) -> None:
-        self._outcome.benchmarks_skipped += 1
+        self._report.benchmarks_skipped += 1
 
     def launching(self, kernel: launches.Kernel, launch_memory: Memory) -> None:
         name, source = kernel.name, kernel.source
-        use = self._outcome.kernels.setdefault((name, source), KernelUse(name, source))
+        use = self._report.kernels.setdefault((name, source), KernelUse(name, source))
         use.launches += 1
         use.is_watched = name not in self._may_read_unwritten
         lines: set[str] = set()  # each counts once for the launch
@@ -53,13 +53,13 @@ class _Watcher:
             if memory.is_unwritten(tensor, values) and (line := where()) not in lines:
                 lines.add(line)
                 what = f"`{argument}`, a tensor of shape {list(tensor.shape)}"
-                self._note(Kind.UNINITIALISED, f"load of what was never written to {what} (kernel {name}, {line})")
+                self._note(FaultKind.UNINITIALISED, f"load of what was never written to {what} (kernel {name}, {line})")
 
         launch_memory.on_load = loaded if use.is_watched else None
 
 
-def _describe_configurations(outcome: Outcome, seen: activity.Activity, chosen: dict[str, str]) -> None:
-    for kernel in outcome.kernels.values():
+def _describe_configurations(report: ProgramReport, seen: activity.Activity, chosen: dict[str, str]) -> None:
+    for kernel in report.kernels.values():
         if kernel.name in chosen:
             count = len(seen.configurations[kernel.name])
             kernel.configurations = f"of {count} autotune configurations it ran {chosen[kernel.name]}"
@@ -75,12 +75,12 @@ def _explained(explain: bool) -> contextlib.AbstractContextManager[Mapping[str, 
 
 @contextlib.contextmanager
 def watched(
-    outcome: Outcome, configuration: int = 0, explain: bool = False, may_read_unwritten: Collection[str] = ()
+    report: ProgramReport, configuration: int = 0, explain: bool = False, may_read_unwritten: Collection[str] = ()
 ) -> Iterator[None]:
     """A stray access or a failed assertion stops its launch and is raised. After an uninitialised read it goes on."""
-    watcher = _Watcher(outcome, may_read_unwritten)
+    watcher = _Watcher(report, may_read_unwritten)
     with (
-        as_on_a_gpu(outcome.arch, memory.Tracked()),
+        as_on_a_gpu(report.arch, memory.Tracked()),
         tensors.in_their_places(),
         widening.summed_in_fp32(),
         whole_program.with_tritons_blas(blas.Blas),
@@ -95,6 +95,6 @@ def watched(
         try:
             yield
         finally:
-            _describe_configurations(outcome, seen, chosen)
-            for kernel in outcome.kernels.values():
+            _describe_configurations(report, seen, chosen)
+            for kernel in report.kernels.values():
                 kernel.account = str(accounts.get(kernel.name, ""))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _RAN_TO_THE_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
-class Recorder:
+class SessionRecorder:
     def __init__(self, config: pytest.Config, file: RunFile | None, watcher: Watcher) -> None:
         self.config, self.file, self.watcher = config, file, watcher
         self.run: Run | None = None

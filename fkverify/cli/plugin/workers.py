@@ -75,7 +75,7 @@ def _welcome_replacements(scheduler: Any) -> None:
 
 
 class Workers:
-    """Registered in the controller and in each worker. `worker` is None in the controller."""
+    """The xdist hooks, in the controller and in each worker. `worker` is None in the controller."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.worker: dict[str, Any] | None = getattr(config, "workerinput", None)
@@ -110,7 +110,7 @@ class Workers:
             self.notes.cleanup()
 
     def _folder(self, item: pytest.Item) -> str | None:
-        """Of the notes, in a worker that runs a test of ours on the controller's machine."""
+        """The folder of notes, if this is a worker that runs a test of ours on the controller's machine."""
         if self.worker and item.get_closest_marker("accuracy") and os.path.isdir(self.worker["fkverify_notes"]):
             return str(self.worker["fkverify_notes"])
         return None

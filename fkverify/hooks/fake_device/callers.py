@@ -21,32 +21,32 @@ _SERVING_TARGETS = (
     *("triton.testing", "triton.tools.mxfp"),
 )
 
-Pose = Callable[[Any], Any]  # from an attribute's present value to what a target gets
+Wrapper = Callable[[Any], Any]  # from an attribute's present value to what a target gets
 
 
 def _sees_the_gpu(globals_: dict[str, Any]) -> bool:
     return is_a_targets(globals_) or str(globals_.get("__name__")).startswith(_SERVING_TARGETS)
 
 
-def _attribute(namespace: dict[str, Any], name: str, pose: Pose) -> property:
+def _attribute(namespace: dict[str, Any], name: str, wrap: Wrapper) -> property:
     original = namespace[name]
 
     @untraced
     def read(module: ModuleType) -> Any:
-        return pose(namespace[name]) if _sees_the_gpu(sys._getframe(1).f_globals) else namespace[name]
+        return wrap(namespace[name]) if _sees_the_gpu(sys._getframe(1).f_globals) else namespace[name]
 
     def write(module: ModuleType, value: Any) -> None:
-        """A test that patches the attribute puts back what it read, which is the posed value."""
-        namespace[name] = original if value is pose(original) else value
+        """A test that patches the attribute puts back what it read, which is the wrapped value."""
+        namespace[name] = original if value is wrap(original) else value
 
     return property(read, write, lambda module: namespace.pop(name))
 
 
 @contextlib.contextmanager
-def posed(module: ModuleType, poses: Mapping[str, Pose]) -> Iterator[None]:
-    """Names that this release of the module lacks are left out."""
+def wrapped(module: ModuleType, wrappers: Mapping[str, Wrapper]) -> Iterator[None]:
+    """Targets get these attributes through their wrappers. Names that this release of the module lacks are left out."""
     namespace, plain = vars(module), type(module)
-    attributes = {name: _attribute(namespace, name, pose) for name, pose in poses.items() if name in namespace}
+    attributes = {name: _attribute(namespace, name, wrap) for name, wrap in wrappers.items() if name in namespace}
     module.__class__ = type(plain.__name__, (plain,), attributes)
     try:
         yield
@@ -57,7 +57,7 @@ def posed(module: ModuleType, poses: Mapping[str, Pose]) -> Iterator[None]:
 def replaced(module: ModuleType, values: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Targets get these values, unless someone has patched the attribute meanwhile."""
 
-    def instead_of(original: Any, value: Any) -> Pose:
+    def instead_of(original: Any, value: Any) -> Wrapper:
         return lambda present: value if present is original else present
 
-    return posed(module, {name: instead_of(vars(module).get(name), value) for name, value in values.items()})
+    return wrapped(module, {name: instead_of(vars(module).get(name), value) for name, value in values.items()})

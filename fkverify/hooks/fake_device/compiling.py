@@ -1,4 +1,4 @@
-"""Has `torch.compile` see the posed GPU, and write for it the Triton kernels that emulation then runs.
+"""Has `torch.compile` see the fake GPU, and write for it the Triton kernels that emulation then runs.
 
 Dynamo and Inductor take seconds to import, so each is patched only when it starts to work, and only for that long.
 """
@@ -77,7 +77,7 @@ def _tracing(gpu: Architecture) -> Iterator[None]:
         else:
             call_function(tracer, function, *args, **kwargs)
 
-    def posing(name: str, answer: Any) -> Callable[..., Any]:
+    def fake_attribute(name: str, answer: Any) -> Callable[..., Any]:
         real = getattr(TensorVariable, f"method_attr_{name}", lambda tensor, tracer: None)
 
         def read(tensor: Any, tracer: Any) -> Any:
@@ -88,7 +88,7 @@ def _tracing(gpu: Architecture) -> Iterator[None]:
         return read
 
     places = tensors.ANSWERS | {"device": tensors.GPU}
-    attributes = {f"method_attr_{name}": posing(name, answer) for name, answer in places.items()}
+    attributes = {f"method_attr_{name}": fake_attribute(name, answer) for name, answer in places.items()}
     with (
         mock.patch.object(SubgraphTracer, "create_proxy", on_the_cpu),
         mock.patch.object(InstructionTranslatorBase, "call_function", answering),

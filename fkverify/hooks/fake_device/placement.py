@@ -15,7 +15,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from fkverify.hooks import tensors
 from fkverify.hooks.fake_device import callers
-from fkverify.hooks.tensors import Place
+from fkverify.hooks.tensors import Location
 from fkverify.hooks.untraced import untraced
 
 _CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ _LEGACY_TYPES = [f"{kind}Tensor" for kind in "Double Float Half BFloat16 Long In
 
 
 def means_the_gpu(device: Any) -> bool:
-    """Raises, as torch would, for any GPU but the one."""
+    """Whether a `device` argument names the fake GPU. It raises, as torch would, if it names a second one."""
     if isinstance(device, torch.device):
         kind, index = device.type, device.index or 0
     elif isinstance(device, str):
@@ -54,12 +54,12 @@ class Placement:
 
     no_such_gpu: type[RuntimeError] = RuntimeError
 
-    def made(self, tensor: Tensor, by: str, place: Place | None) -> Tensor:
-        """`by` names the function that made it."""
+    def made(self, tensor: Tensor, by: str, place: Location | None) -> Tensor:
+        """Returns what the target gets of a new tensor. `by` names the function that made it."""
         return tensor
 
     def moved(self, tensor: Tensor, result: Tensor, device: Any) -> Tensor:
-        """`result` is what the CPU made of the move to `device`: the tensor itself, unless its dtype changed."""
+        """Returns what the target gets of a move to `device`. `result` is `tensor` itself, unless its dtype changed."""
         return result
 
 
@@ -71,12 +71,12 @@ def is_faking() -> bool:
 
 
 def _is_faked_for_the_caller() -> bool:
-    """For the caller's caller. The verifier's own "cuda" is a real GPU."""
+    """Whether the code that called the patched method gets the fake GPU. The verifier's own "cuda" is a real one."""
     return is_faking() and not sys._getframe(2).f_globals.get("__name__", "").startswith("fkverify.")
 
 
 def _is_asked_by_a_target() -> bool:
-    """torch's own code knows that every tensor is on the CPU, so its "cpu" does not mean the host."""
+    """Whether a target called the patched method. In torch's own code, "cpu" does not mean the host."""
     return tensors.is_a_targets(sys._getframe(2).f_globals)
 
 
@@ -85,10 +85,10 @@ def _gpu_is_the_default() -> bool:
     return any(getattr(mode, "means_the_gpu", False) for mode in modes)
 
 
-def _default_place(sources: list[Tensor]) -> Place | None:
+def _default_place(sources: list[Tensor]) -> Location | None:
     if sources:
-        return tensors.place_of(sources[0])
-    return Place.GPU if _gpu_is_the_default() else Place.HOST
+        return tensors.location_of(sources[0])
+    return Location.GPU if _gpu_is_the_default() else Location.HOST
 
 
 @functools.cache
@@ -107,8 +107,8 @@ def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
         sources = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if make.__name__ in _SHARING_MEMORY:
             return tensor if device is None else _placements[-1].moved(tensor, tensor, device)
-        place = Place.GPU if on_gpu else _default_place(sources) if device is None else Place.HOST
-        if place is Place.HOST and (pinned or not _is_asked_by_a_target()):  # kernels can reach pinned memory
+        place = Location.GPU if on_gpu else _default_place(sources) if device is None else Location.HOST
+        if place is Location.HOST and (pinned or not _is_asked_by_a_target()):  # kernels can reach pinned memory
             place = None
         return _placements[-1].made(tensor, make.__name__, place)
 
@@ -186,7 +186,7 @@ METHODS = {
 
 
 class _StandIn(type):
-    """Of a class whose instances are those of its `on_cpu`."""
+    """The metaclass of a stand-in for one of torch's classes, `on_cpu`, whose instances count as its own."""
 
     on_cpu: Any
 
@@ -205,7 +205,7 @@ class _LegacyType(metaclass=_StandIn):
     """Such as `torch.cuda.FloatTensor`."""
 
     def __new__(cls, *args: Any) -> Any:
-        return _placements[-1].made(cls.on_cpu(*args), cls.__name__, Place.GPU)
+        return _placements[-1].made(cls.on_cpu(*args), cls.__name__, Location.GPU)
 
 
 _LEGACY = {name: _StandIn(name, (_LegacyType,), {"on_cpu": getattr(torch, name)}) for name in _LEGACY_TYPES}
@@ -237,8 +237,8 @@ def on_the_cpu(placement: Placement) -> Iterator[None]:
     guards: Any = torch._C._dynamo.guards
     strided = {"_empty_strided_cuda": guards._empty_strided_cpu}  # in Inductor's saved output
     with (
-        callers.posed(torch, {**factories, "load": _loading, "Generator": lambda real: _Generator}),
-        callers.posed(torch.fft, factories),
+        callers.wrapped(torch, {**factories, "load": _loading, "Generator": lambda real: _Generator}),
+        callers.wrapped(torch.fft, factories),
         callers.replaced(torch.cuda, _LEGACY),
         callers.replaced(torch._C._dynamo.guards, strided),
         mock.patch.multiple(Tensor, **METHODS),  # type: ignore[call-overload]

@@ -80,12 +80,12 @@ class _Answers:
     def __init__(self) -> None:
         self.lasting, self.were_asked = True, False
 
-    def function(self, real: Callable[..., Any], posed: Callable[..., Any], is_a_question: bool) -> Callable[..., Any]:
+    def function(self, real: Callable[..., Any], fake: Callable[..., Any], is_a_question: bool) -> Callable[..., Any]:
         @functools.wraps(real, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_a_question and not torch.compiler.is_dynamo_compiling():
                 self.were_asked |= is_a_targets(sys._getframe(1).f_globals)
-            return (posed if self.lasting else real)(*args, **kwargs)
+            return (fake if self.lasting else real)(*args, **kwargs)
 
         return call
 
@@ -97,8 +97,8 @@ def answered_as(gpu: architecture.Architecture) -> Iterator[None]:
 
     def functions(module: Any) -> dict[str, Any]:
         return {
-            name: answers.function(vars(module)[name], posed, is_a_question=name in questions)
-            for name, posed in (questions | actions).items()
+            name: answers.function(vars(module)[name], fake, is_a_question=name in questions)
+            for name, fake in (questions | actions).items()
             if name in vars(module)
         }
 

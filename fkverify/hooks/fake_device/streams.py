@@ -13,7 +13,7 @@ from fkverify.errors import EmulationUnsupported
 
 
 class Event:
-    """Its times are the emulator's, and say nothing of a GPU's."""
+    """Stands in for `torch.cuda.Event`. Its times are the emulator's, and say nothing of a GPU's."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._seconds: float | None = None
@@ -68,7 +68,7 @@ class Stream:
 
 
 class _Gpu:
-    """Its methods are what `hooks.streams` watches."""
+    """The fake GPU's current stream. `hooks.streams` watches its methods."""
 
     default = current = Stream()
 

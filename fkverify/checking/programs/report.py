@@ -9,7 +9,7 @@ from enum import Enum
 from fkverify.records.text import printable
 
 
-class Kind(Enum):
+class FaultKind(Enum):
     STRAY = "stray access"
     UNINITIALISED = "uninitialised read"
     ASSERTION = "device assertion"
@@ -17,10 +17,10 @@ class Kind(Enum):
 
 
 @dataclass
-class Fault:
+class ProgramFault:
     """All that went wrong in one way at one line. The message and the test are those of the first time."""
 
-    kind: Kind
+    kind: FaultKind
     message: str
     test: str | None = None  # under pytest
     times: int = 1
@@ -37,10 +37,10 @@ class KernelUse:
 
 
 @dataclass
-class Outcome:
+class ProgramReport:
     arch: str
     kernels: dict[tuple[str, str], KernelUse] = field(default_factory=dict)
-    faults: dict[tuple[Kind, str], Fault] = field(default_factory=dict)
+    faults: dict[tuple[FaultKind, str], ProgramFault] = field(default_factory=dict)
     benchmarks_skipped: int = 0
     failure: str | None = None  # how the program itself ended, if not well
     error: BaseException | None = None  # what it raised
@@ -49,7 +49,7 @@ class Outcome:
     @property
     def exit_code(self) -> int:
         kinds = {fault.kind for fault in self.faults.values()}
-        if kinds - {Kind.UNSUPPORTED}:
+        if kinds - {FaultKind.UNSUPPORTED}:
             return 1
         if kinds or self.inconclusive:  # the program's own failure may only follow from what is missing
             return 2
@@ -68,10 +68,10 @@ class Outcome:
         if self.benchmarks_skipped:
             yield f"NOTE  {_count(self.benchmarks_skipped, 'benchmark')} not run: emulation's times say nothing"
         for fault in self.faults.values():
-            yield f"{'SKIP' if fault.kind is Kind.UNSUPPORTED else 'FAIL'}  {fault.kind.value}: {fault.message}"
+            yield f"{'SKIP' if fault.kind is FaultKind.UNSUPPORTED else 'FAIL'}  {fault.kind.value}: {fault.message}"
             if fault.times > 1 or fault.test:
                 yield f"      {_count(fault.times, 'time')}" + (f", first in {fault.test}" if fault.test else "")
-        if any(fault.kind is Kind.UNINITIALISED for fault in self.faults.values()):
+        if any(fault.kind is FaultKind.UNINITIALISED for fault in self.faults.values()):
             yield "NOTE  if a kernel discards such values, as by tl.where, name it in --may-read-unwritten"
         if self.failure:
             yield f"{'FAIL' if self.exit_code == 1 else 'NOTE'}  the program {self.failure}"
@@ -84,7 +84,7 @@ class Outcome:
             return "No fault found."
         if self.exit_code == 2:
             return "Could not verify."
-        found = sum(fault.kind is not Kind.UNSUPPORTED for fault in self.faults.values())
+        found = sum(fault.kind is not FaultKind.UNSUPPORTED for fault in self.faults.values())
         return f"{_count(found, 'fault')} found." if found else "The program failed."
 
     def __str__(self) -> str:
