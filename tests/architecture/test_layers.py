@@ -89,8 +89,14 @@ def test_an_upward_import_would_be_seen(line):
     assert upward("fkverify.records.runs", imported(line))
 
 
+def loaded_by(module):
+    """Its imports and their packages, whose `__init__.py` runs first. Its own packages are loaded already."""
+    packages = {each for name in own_imports(module) for each in MODULES if name.startswith(f"{each}.")}
+    return own_imports(module) - {module} | {each for each in packages if not f"{module}.".startswith(f"{each}.")}
+
+
 def test_no_import_runs_in_a_circle():
-    order = graphlib.TopologicalSorter({module: own_imports(module) - {module} for module in MODULES})
+    order = graphlib.TopologicalSorter({module: loaded_by(module) for module in MODULES})
     assert set(order.static_order()) == set(MODULES)
 
 

@@ -11,6 +11,7 @@ import fkverify
 from fkverify.analysis.auditing import observe
 from fkverify.hooks import architecture
 from fkverify.running import reach
+from fkverify.running.storing import context
 
 
 @triton.jit
@@ -54,7 +55,7 @@ def test_check_takes_the_path_for_a_gpu(question):
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_both_views_of_the_audit_take_the_path_for_a_gpu(question, monkeypatch):
     x, runs = torch.ones(1024, dtype=torch.bfloat16), []
-    monkeypatch.setattr(fkverify.context, "observers", [runs.append])
+    monkeypatch.setattr(context, "observers", [runs.append])
     with pytest.raises(AssertionError, match="`factor` typed fp64 widens it"):
         fkverify.assert_no_fp64(behind(QUESTIONS[question]), x, x, arch="sm_90")
     assert {each.view for each in runs[0].audits if each.kernel == "_rounds_twice"} == {"launch", "inductor"}

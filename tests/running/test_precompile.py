@@ -70,5 +70,5 @@ assert hits and all(hits), hits
 
 
 def test_a_check_does_not_wait_for_inductor_to_be_imported():
-    code = "import sys, fkverify.verify; assert not {'torch._inductor', 'torch._dynamo'} & set(sys.modules)"
+    code = "import sys, fkverify; fkverify.check; assert not {'torch._inductor', 'torch._dynamo'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

@@ -15,6 +15,7 @@ from fkverify.analysis.auditing import examine
 from fkverify.hooks import architecture
 from fkverify.hooks.launches import FRONT_END, Launch, intercept
 from fkverify.properties.test_compile import assert_proved
+from fkverify.running.storing import context
 
 
 @triton.jit
@@ -46,11 +47,11 @@ def x():
 
 def audited(function, x, arch="sm_90", **options):
     runs = []
-    fkverify.context.observers.append(runs.append)
+    context.observers.append(runs.append)
     try:
         fkverify.assert_no_fp64(function, x, arch=arch, **options)
     finally:
-        fkverify.context.observers.pop()
+        context.observers.pop()
     return runs[0]
 
 

@@ -21,7 +21,8 @@ SIZES = {{"rows": [3], "cols": [16, 8, 1024, 2048]}}
 OP = fkverify.Op.from_reference("double", lambda x: x * 2, {{"x": "rows cols"}}, sizes=SIZES, differentiable=[])
 
 def lose_the_gpu():
-    fkverify.devices.Device.lost = lambda self: True
+    from fkverify.running import devices
+    devices.Device.lost = lambda self: True
     raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 def double(x):
