@@ -29,7 +29,8 @@ store.write_text(json.dumps(comments))
 """
 HEAD = f"""\
 import os, pathlib, pytest
-from fkverify import Run, recording
+from fkverify import Run
+from fkverify.running.storing import recording
 pytestmark = pytest.mark.accuracy
 
 def test_passes():

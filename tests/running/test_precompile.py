@@ -58,7 +58,7 @@ def test_ctrl_c_leaves_a_helper_to_its_parent(tmp_path):
 def test_a_check_compiles_nothing_between_its_cases(tmp_path):
     code = """
 import triton, fkverify
-from fkverify import precompile
+from fkverify.running import precompile
 hits, precompile.processes = [], lambda: 4
 def listen(*_):
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)

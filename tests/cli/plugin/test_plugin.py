@@ -99,7 +99,8 @@ def test_gpu(n, worker_id):
 # These make their runs by hand, so that no process starts torch.
 BY_HAND = f"""\
 import dataclasses, os, signal, subprocess, sys, types, pytest
-from fkverify import CannotVerify, Run, recording
+from fkverify import CannotVerify, Run
+from fkverify.running.storing import recording
 pytestmark = pytest.mark.accuracy
 
 def check(target="triton", json=None, budget="strict", cases=50):
