@@ -8,15 +8,28 @@ from dataclasses import dataclass, replace
 from fkverify.errors import CannotVerify, unknown
 
 PROMISES = ("strided", "deterministic", "empty")
+_SWITCHES = ("other_sizes", "like_example", "narrow", "batch_invariant")
 
 
 @dataclass(frozen=True)
 class Contract:
-    """For `strided`, `deterministic` and `empty`: True is a promise, and a breach is a finding. False is not tried.
+    """What a kernel promises its callers, where that is more or less than its reference does.
 
-    None leaves it unsaid, which `check` takes for a promise, and for which `compare` gives one warning. `in_place`
-    names the arguments that the kernel may overwrite. `keep` names tensors whose values must not be varied.
-    `approximates` is the relative error of a deliberate approximation, by which the `logic` test is widened.
+    Args:
+        strided: By default a wrong result on a strided tensor is a finding, and raising declines it. True makes raising
+            a finding too, and False leaves such tensors out.
+        in_place: The tensors that the kernel may overwrite. Overwriting any other is a finding.
+        deterministic: True promises the same bits in every run, and False leaves that out. By default `compare` warns
+            of a breach, and `check` takes it for a promise.
+        empty: The same for tensors with no elements.
+        keep: The arguments whose values must stay those of the example.
+        approximates: The relative error of a deliberate approximation, by which the `logic` test is widened.
+        other_sizes: False tries a plain example at its own sizes only.
+        like_example: True keeps all values within the sign and range of the example's.
+        narrow: True allows an fp32 or fp64 result that is only as accurate as a narrower format.
+        huge: By default an offset that wraps at 2**31 is a warning, and a finding if `sizes` reach it. True makes it a
+            finding, and False leaves it out.
+        batch_invariant: True promises that a row's bits do not depend on the rest of its batch.
     """
 
     strided: bool | None = None
@@ -25,11 +38,19 @@ class Contract:
     empty: bool | None = None
     keep: Sequence[str] = ()
     approximates: float = 0.0
+    other_sizes: bool = True
+    like_example: bool = False
+    narrow: bool = False
+    huge: bool | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        for name in PROMISES:
+        for name in (*PROMISES, "huge"):
             if not isinstance(getattr(self, name), bool | None):
                 raise CannotVerify(f"a contract's {name} must be True, False or None, not {getattr(self, name)!r}")
+        for name in _SWITCHES:
+            if not isinstance(getattr(self, name), bool):
+                raise CannotVerify(f"a contract's {name} must be True or False, not {getattr(self, name)!r}")
         is_number = isinstance(self.approximates, int | float) and not isinstance(self.approximates, bool)
         if not is_number or not 0 <= self.approximates <= 1:
             raise CannotVerify(f"approximates must be a relative error, such as 1e-4, not {self.approximates!r}")
