@@ -44,7 +44,7 @@ class Limit:
 
 
 @dataclass
-class Entry:
+class LimitEntry:
     """One `[[limit]]` of a file. A selector that is left out matches everything."""
 
     reason: str
@@ -104,8 +104,8 @@ def selects(selectors: dict[str, list[str]], key: dict[str, str]) -> bool:
 
 
 @dataclass
-class _File:
-    limit: list[Entry]
+class _BudgetFile:
+    limit: list[LimitEntry]
     format: int = FORMAT
     extends: str | None = None
     other_ops: list[str] = field(default_factory=list)
@@ -119,7 +119,7 @@ class _File:
 @dataclass
 class Budget:
     name: str
-    entries: list[Entry]
+    entries: list[LimitEntry]
     base: Budget | None = None
     other_ops: list[str] = field(default_factory=list)  # names that the file says are no misspellings
 
@@ -175,6 +175,6 @@ def load(budget: str | os.PathLike[str]) -> Budget:
         raise CannotVerify(f"the budget {name!r} is not a file, nor one of {', '.join(BUILT_IN)}")
     data = disk.read_toml(path)
     disk.require_known_format(data, path, FORMAT)
-    file = codec.decode(_File, data, name)
+    file = codec.decode(_BudgetFile, data, name)
     base = load(file.extends) if file.extends else None
     return Budget(name=name, entries=file.limit, base=base, other_ops=file.other_ops)

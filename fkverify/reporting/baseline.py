@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from fkverify.errors import CannotVerify
 from fkverify.records import text
@@ -24,8 +24,6 @@ _WORDS = {
 }
 # Cases that crashed before and run now bring their own waived elements. One in a hundred hides no kernel's fault.
 _WAIVED_BY_MORE_CASES = 0.01
-# Release 0.1.0 left these out too, and did not say so.
-_UNLISTED_BY_FIRST_RELEASE = ("autotune configurations", "sizes past")
 
 Subject = tuple[str, str, str, str]  # op, target, dtype and device
 
@@ -48,6 +46,7 @@ def cases_of(run: Run) -> dict[Subject, set[tuple[str, int, int]]]:
 
 
 def about(item: Row | Swept, kind: str, message: str) -> Finding:
+    """A finding of the gate's own about a row or a sweep."""
     op, output = (item.op, item.output) if isinstance(item, Row) else (item.name, "")
     return Finding(kind, op, output, None, message, target=item.target, dtype=item.dtype, device=item.device)
 
@@ -76,7 +75,10 @@ def _maker_of_other_cases(run: Run, baseline: Run) -> str:
 
 
 def _why_cases_differ(run: Run, baseline: Run) -> dict[Subject, str | None]:
-    """For each subject that both checked. A difference that no change of signature or contract explains is an error."""
+    """Why the two runs have other cases, or None if they have the same, for each subject that both checked.
+
+    A difference that no change of signature or contract explains is an error.
+    """
     if _devices(run) and _devices(baseline) - _devices(run):
         theirs, ours = (", ".join(sorted(_devices(each))) for each in (baseline, run))
         raise CannotVerify(f"the baseline is from another kind of device: {theirs}, and this run is from {ours}")
@@ -102,17 +104,22 @@ def _why_cases_differ(run: Run, baseline: Run) -> dict[Subject, str | None]:
 
 
 def loosened_contracts(run: Run, baseline: Run) -> list[Finding]:
-    """Once for each target, whatever its dtypes and devices."""
+    """A finding for each target whose contract asks less than it did, whatever its dtypes and devices."""
     now, found = _contracts(run), dict[tuple[str, str, str], None]()
     for key, before in _contracts(baseline).items():
-        # Of several checks of one subject, any may keep the promise.
-        changes = ([loosening.of_contract(old, new) for new in now.get(key, ())] for old in before)
-        found |= {(*key[:2], messages[0]): None for messages in changes if messages and all(messages)}
+        op, target, _, _ = key
+        for old in before:
+            messages = [loosening.of_contract(old, new) for new in now.get(key, ())]
+            if messages and all(messages):  # of several checks of one subject, any may keep the promise
+                found[op, target, messages[0]] = None
     return [Finding("loosened", op, "", None, message, target=target) for op, target, message in found]
 
 
 def _comparable_figures(before: Row, now: Row) -> list[str]:
-    """A tighter budget changes the shares, and another arithmetic also the unit of RMS error and what is waived."""
+    """The figures that mean the same in both rows.
+
+    A tighter budget changes the shares, and another arithmetic also the unit of RMS error and what is waived.
+    """
     if now.budget.arithmetic != before.budget.arithmetic:
         return []
     same_bound = (now.budget.max_ulp, now.budget.cond) == (before.budget.max_ulp, before.budget.cond)
@@ -125,13 +132,12 @@ def _figure(item: Row | Swept, name: str) -> float:
     return getattr(item.relative if name == "times" and isinstance(item, Row) else item, name)
 
 
-def _is_from_first_release(run: Run) -> bool:
-    return "0.1.0" in str(run.environment.get("fkverify")).split(", ")
-
-
 @dataclass
-class Comparison:
+class Changes:
+    """What changed since the baseline, and what could not be compared with it."""
+
     margin: float
+    other_release: str = ""  # the baseline's version of fkverify, if it is not the run's
     findings: list[Finding] = field(default_factory=list)
     rows: int = 0  # how many of each were compared
     sweeps: int = 0
@@ -144,6 +150,14 @@ class Comparison:
         self.not_compared.append(line)
         if blocking:
             self.obstacles.append(line)
+
+    def _less_is_covered(self, finding: Finding) -> None:
+        """Releases differ in what they count as waived or not covered, so across two the kernel is not to blame."""
+        if self.other_release:
+            why = f"{finding.message}, but fkverify {self.other_release} made the baseline and may not have counted it"
+            self._leave_out((finding.op, finding.target, finding.output, finding.dtype), why, blocking=True)
+        else:
+            self.findings.append(finding)
 
     def _growth(self, before: Row | Swept, now: Row | Swept, names: Sequence[str]) -> None:
         grown = []
@@ -161,7 +175,7 @@ class Comparison:
         old, new = before.waived_share, now.waived_share
         if new > old + (_WAIVED_BY_MORE_CASES if now.cases > before.cases else 0):
             message = f"the share of waived elements grew from {100 * old:.3g}% to {100 * new:.3g}%"
-            self.findings.append(about(now, "coverage", message))
+            self._less_is_covered(about(now, "coverage", message))
 
     def _row_errors(self, before: Row, now: Row) -> None:
         figures = _comparable_figures(before, now)
@@ -188,9 +202,6 @@ class Comparison:
             if why := reasons.get(subject(now), "a run does not say which cases it had"):
                 self._leave_out(now.key, why, blocking=True)
             else:
-                if now.loose and _is_from_first_release(baseline):
-                    self._leave_out(now.key, "its loosely bounded elements, which fkverify 0.1.0 did not count")
-                    now = replace(now, loose=0)
                 if not loosened and (weaker := loosening.of_worth(before.worth, now.worth)):
                     self.findings.append(about(now, "loosened", weaker))
                 self._row_coverage(before, now)
@@ -204,13 +215,11 @@ class Comparison:
         subjects |= {(audit.op, audit.target) for audit in baseline.audits}
         subjects |= {(sweep.name, sweep.target) for sweep in baseline.sweeps}
         for gap in run.not_covered:
-            if (gap.op, gap.target) not in subjects or (gap.op, gap.target, gap.what, gap.dtype) in known:
-                continue
-            if _is_from_first_release(baseline) and gap.what.startswith(_UNLISTED_BY_FIRST_RELEASE):
-                self._leave_out((gap.op, gap.target, gap.dtype), f"{gap.what}, which fkverify 0.1.0 did not list")
-            else:
+            if (gap.op, gap.target) in subjects and (gap.op, gap.target, gap.what, gap.dtype) not in known:
                 message = f"{gap.what} is no longer covered: {gap.reason}"
-                self.findings.append(Finding("coverage", gap.op, "", None, message, target=gap.target, dtype=gap.dtype))
+                self._less_is_covered(
+                    Finding("coverage", gap.op, "", None, message, target=gap.target, dtype=gap.dtype)
+                )
 
     def add_audits(self, run: Run, baseline: Run) -> None:
         now, before = ({(audit.op, audit.target, audit.arch) for audit in each.audits} for each in (run, baseline))
@@ -240,11 +249,12 @@ class Comparison:
             self._leave_out(key, "the baseline does not sweep it")
 
 
-def compare(run: Run, baseline: Run, margin: float) -> Comparison:
-    """Raises `CannotVerify` if the baseline is of no use for this run."""
-    comparison = Comparison(margin)
-    comparison.add_rows(run, baseline)
-    comparison.add_gaps(run, baseline)
-    comparison.add_audits(run, baseline)
-    comparison.add_sweeps(run, baseline)
-    return comparison
+def compare(run: Run, baseline: Run, margin: float) -> Changes:
+    """The changes from `baseline` to `run`. Raises `CannotVerify` if the baseline is of no use for this run."""
+    theirs, ours = (str(each.environment.get("fkverify")) for each in (baseline, run))
+    changes = Changes(margin, other_release=theirs if theirs != ours else "")
+    changes.add_rows(run, baseline)
+    changes.add_gaps(run, baseline)
+    changes.add_audits(run, baseline)
+    changes.add_sweeps(run, baseline)
+    return changes

@@ -12,7 +12,7 @@ from fkverify.records.results import Finding
 from fkverify.records.runs import Run
 from fkverify.reporting import known as known_findings
 from fkverify.reporting import shortfalls
-from fkverify.reporting.baseline import Comparison, about, cases_of, compare, loosened_contracts
+from fkverify.reporting.baseline import Changes, about, cases_of, compare, loosened_contracts
 from fkverify.reporting.known import Known
 from fkverify.reporting.shortfalls import Shortfall
 
@@ -23,13 +23,19 @@ DEFAULT_MARGIN = 0.25
 
 @dataclass
 class Decision:
+    """The gate's answer: what fails, what is known and accepted, and what changed since the baseline."""
+
     run: Run
     failures: list[Finding] = field(default_factory=list)
     accepted: list[tuple[Finding, Known]] = field(default_factory=list)
     stale: list[Known] = field(default_factory=list)
-    compared: bool = False  # whether anything was
-    comparison: Comparison | None = None  # None without a baseline
+    changes: Changes | None = None  # None without a baseline
     shortfalls: list[Shortfall] = field(default_factory=list)
+
+    @property
+    def compared(self) -> bool:
+        """Whether anything was compared with a baseline."""
+        return self.changes is not None and bool(self.changes.rows or self.changes.sweeps or self.changes.audits)
 
     @property
     def exit_code(self) -> int:
@@ -52,23 +58,23 @@ def load(paths: Sequence[Path]) -> Run:
 
 
 def _exceeded(run: Run) -> Iterator[Finding]:
-    """A row is judged for itself, whatever the list of findings says."""
+    """A finding for each row that is over its budget and has none."""
     explained = {key for finding in run.findings for key in finding.row_keys()}
     for row in run.rows:
         if (row.budget_used > 1 or row.over_budget) and row.key not in explained:
             yield about(row, "budget", f"the worst error is {text.percent(row.budget_used)} of its limit")
 
 
-def _compare(run: Run, baseline: Run, margin: float) -> Comparison:
-    """A baseline that is of no use must not hide the run's own findings."""
+def _compare(run: Run, baseline: Run, margin: float) -> Changes:
+    """The changes. A baseline that is of no use is an obstacle, so that it cannot hide the run's own findings."""
     loosened = loosened_contracts(run, baseline)
     try:
-        comparison = compare(run, baseline, margin)
+        changes = compare(run, baseline, margin)
     except CannotVerify as error:
-        return Comparison(margin, findings=loosened, not_compared=[str(error)], obstacles=[str(error)])
-    comparison.findings[:0] = loosened
-    comparison.obstacles = [f"cannot compare {line}; make a new baseline" for line in comparison.obstacles]
-    return comparison
+        return Changes(margin, findings=loosened, not_compared=[str(error)], obstacles=[str(error)])
+    changes.findings[:0] = loosened
+    changes.obstacles = [f"cannot compare {line}; make a new baseline" for line in changes.obstacles]
+    return changes
 
 
 def decide(
@@ -78,16 +84,15 @@ def decide(
     margin: float = DEFAULT_MARGIN,
     built_in_ops: Sequence[str] = (),
 ) -> Decision:
-    """Raises `CannotVerify` if nothing fails, and yet the run cannot pass."""
+    """The decision on a run. Raises `CannotVerify` if nothing fails, and yet the run cannot pass."""
     if not 0 <= margin < float("inf"):
         raise CannotVerify(f"the margin must be a finite number, 0 or more, not {margin}")
     known_findings.require_selectors_known(known, [run] if baseline is None else [run, baseline], built_in_ops)
     decision, found = Decision(run, shortfalls=shortfalls.of(run)), [*run.findings, *_exceeded(run)]
     obstacles: list[str] = []
     if baseline is not None:
-        decision.comparison = comparison = _compare(run, baseline, margin)
-        decision.compared = bool(comparison.rows or comparison.sweeps or comparison.audits)
-        found, obstacles = [*found, *comparison.findings], comparison.obstacles
+        decision.changes = changes = _compare(run, baseline, margin)
+        found, obstacles = [*found, *changes.findings], changes.obstacles
     for finding in found:
         if entry := known_findings.covering(known, finding):
             decision.accepted.append((finding, entry))

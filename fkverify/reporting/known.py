@@ -57,7 +57,7 @@ class Known:
 
 
 @dataclass
-class _File:
+class _KnownFile:
     known: list[Known] = field(default_factory=list)
     format: int = FORMAT
     other_ops: list[str] = field(default_factory=list)  # names that are no misspellings
@@ -66,7 +66,7 @@ class _File:
 def load(path: Path) -> list[Known]:
     data = disk.read_toml(path)
     disk.require_known_format(data, path, FORMAT)
-    file = codec.decode(_File, data, str(path))
+    file = codec.decode(_KnownFile, data, str(path))
     for number, entry in enumerate(file.known, 1):
         entry.origin, entry.other_ops = f"{path}: known {number}", file.other_ops
     return file.known

@@ -71,7 +71,7 @@ def _beside_the_largest(x: Tensor, scoring: str) -> Tensor:
     return scores / (1 + torch.exp(torch.where(x < 0, x, -x))) if scoring == "sigmoid" else scores
 
 
-class Version:
+class CorrectOps:
     """`total` is its order of summation, and `other_form` picks the second of two stable formulas."""
 
     def __init__(self, dtype: torch.dtype, total: Sum, other_form: bool) -> None:
@@ -160,7 +160,7 @@ def versions(op: str) -> dict[str, Callable[..., Any]]:
     # 262144 terms in one chain are past what `strict` admits of a sum of one sign, and no kernel adds them so.
     longest = _tree if op == "cross_entropy" else _chain
     return {
-        "float64, rounded once": getattr(Version(torch.float64, total=_tree, other_form=False), op),
-        "fp32, plain formula": getattr(Version(torch.float32, total=longest, other_form=False), op),
-        "fp32, other formula, 32 lanes": getattr(Version(torch.float32, total=_lanes, other_form=True), op),
+        "float64, rounded once": getattr(CorrectOps(torch.float64, total=_tree, other_form=False), op),
+        "fp32, plain formula": getattr(CorrectOps(torch.float32, total=longest, other_form=False), op),
+        "fp32, other formula, 32 lanes": getattr(CorrectOps(torch.float32, total=_lanes, other_form=True), op),
     }

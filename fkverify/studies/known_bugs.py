@@ -25,7 +25,7 @@ _CURRENT = "0.8.7"  # the release that pyproject.toml pins, and the last bad one
 
 
 @dataclass(frozen=True)
-class Fault:
+class KnownBug:
     op: str
     what: str
     last_bad: str
@@ -40,7 +40,7 @@ class Fault:
 
 
 FAULTS = (
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what='reduction="none" gives a sum',
         last_bad="0.4.2",
@@ -49,7 +49,7 @@ FAULTS = (
         kinds="shape loss",
         needs="reduction: none",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="one upstream gradient for all rows",
         last_bad="0.5.8",
@@ -58,7 +58,7 @@ FAULTS = (
         kinds="budget d_logits",
         needs="reduction: none; d_loss: (normal|with zeros)",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="logits that need no gradient are overwritten",
         last_bad="0.6.2",
@@ -67,7 +67,7 @@ FAULTS = (
         kinds="input-modified logits",
         needs="gradients: none",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="a softcap makes the padding finite",
         last_bad="0.8.3",
@@ -76,7 +76,7 @@ FAULTS = (
         kinds="budget loss",
         needs="(values: zeros; )?softcap: 1.0",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="a confident row's loss is 0",
         last_bad="0.8.5",
@@ -85,7 +85,7 @@ FAULTS = (
         kinds="budget loss",
         needs="values: (very confident|certain)",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="an fp16 mean underflows",
         last_bad="0.8.5",
@@ -94,7 +94,7 @@ FAULTS = (
         kinds="budget loss",
         needs="values: confident",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="transposed logits get no gradient",
         last_bad=_CURRENT,
@@ -103,7 +103,7 @@ FAULTS = (
         kinds="layout d_logits",
         needs="logits layout: transposed",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="a row that starts with -inf gives NaN",
         last_bad=_CURRENT,
@@ -112,7 +112,7 @@ FAULTS = (
         kinds="nonfinite loss",
         needs="values: masked start",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="a large offset loses the loss",
         last_bad=_CURRENT,
@@ -121,7 +121,7 @@ FAULTS = (
         kinds="budget loss",
         needs="values: (far|huge) offset",
     ),
-    Fault(
+    KnownBug(
         op="cross_entropy",
         what="logits that autograd needs are overwritten",
         last_bad=_CURRENT,
@@ -130,7 +130,7 @@ FAULTS = (
         kinds="input-modified logits",
         needs="",
     ),
-    Fault(
+    KnownBug(
         op="swiglu",
         what="swiglu(h, h) has the wrong gradient",
         last_bad=_CURRENT,
@@ -139,7 +139,7 @@ FAULTS = (
         kinds="budget d_(gate|up)",
         needs="up: is gate",
     ),
-    Fault(
+    KnownBug(
         op="swiglu",
         what="fp16 overflows before the multiplier",
         last_bad=_CURRENT,
@@ -148,7 +148,7 @@ FAULTS = (
         kinds="nonfinite out",
         needs="values: large; down_multiplier: 0.01",
     ),
-    Fault(
+    KnownBug(
         op="swiglu",
         what="a smaller `up` is read past its end",
         last_bad=_CURRENT,
@@ -157,7 +157,7 @@ FAULTS = (
         kinds="out-of-bounds out",
         needs="up: one row",
     ),
-    Fault(
+    KnownBug(
         op="swiglu",
         what="a row past element 2**31",
         last_bad="0.3.0",
@@ -166,7 +166,7 @@ FAULTS = (
         kinds="",
         needs="",
     ),
-    Fault(
+    KnownBug(
         op="swiglu",
         what="a multiplier typed fp64",
         last_bad="0.8.1",
@@ -175,7 +175,7 @@ FAULTS = (
         kinds="fp64 .*",
         needs="",
     ),
-    Fault(
+    KnownBug(
         op="moe",
         what="an expert past element 2**31",
         last_bad="0.8.0",
@@ -219,7 +219,7 @@ def _run(op: str, version: str, dtype: str, home: Path) -> Run:
     return Run.load(file)
 
 
-def found(fault: Fault, version: str, home: Path) -> bool:
+def found(fault: KnownBug, version: str, home: Path) -> bool:
     run = _run(fault.op, version, fault.dtype, home)
     if fault.dtype == "offsets":
         return any("in 32 bits" in note for audited in run.audits for note in audited.notes)

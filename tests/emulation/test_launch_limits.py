@@ -80,7 +80,7 @@ def test_a_kernel_that_makes_a_descriptor_needs_an_allocator_and_aligned_rows(em
             _copy_by_descriptor[(1,)](x, out, 4)
         triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
         _copy_by_descriptor[(1,)](x, out, 4)
-        with pytest.raises(DeviceAssertion, match=r"base must be aligned.*test_admission.py:\d+"):
+        with pytest.raises(DeviceAssertion, match=r"base must be aligned.*test_launch_limits.py:\d+"):
             _copy_by_descriptor[(1,)](x[1:], out, 4)
         with pytest.raises(DeviceAssertion, match="strides must be multiples of 16 bytes"):
             _copy_by_descriptor[(1,)](x, out, 5)

@@ -235,12 +235,9 @@ def test_a_pass_that_is_worth_less_fails(gate, passing):
     assert [gate(*pair)[0] for pair in ((next_step, fine), (fine, coarse), (coarse, passing))] == [0, 0, 0]
 
 
-def test_loosely_bounded_elements_count_as_waived_unless_the_baseline_did_not_count_them(gate, passing):
-    now = with_row(passing, loose=1000)
-    code, out = gate(now, replace(passing, environment={"fkverify": "0.2.0"}))
+def test_loosely_bounded_elements_count_as_waived(gate, passing):
+    code, out = gate(with_row(passing, loose=1000), passing)
     assert code == 1 and "the share of waived elements grew" in out
-    code, out = gate(now, passing)
-    assert code == 0 and "which fkverify 0.1.0 did not count" in out
 
 
 def test_fewer_cases_fail_under_a_known_crash(gate, passing):
@@ -308,12 +305,14 @@ def test_a_smaller_sweep_fails(gate, passing):
     assert code == 1 and "1,024 inputs were swept" in out
 
 
-@pytest.mark.parametrize("what", ["autotune configurations of _swiglu", "sizes past 4096"])
-def test_what_the_first_release_never_listed_is_no_regression_against_it(gate, passing, what):
-    now = replace(passing, not_covered=[*passing.not_covered, Gap("swiglu", "triton", what, "not run")])
-    code, out = gate(now, passing)
-    assert code == 0 and "which fkverify 0.1.0 did not list" in out
-    assert gate(now, replace(passing, environment={"fkverify": "0.2.0"}))[0] == 1
+def test_what_another_release_may_not_have_counted_asks_for_a_new_baseline(gate, passing):
+    gap = Gap("swiglu", "triton", "sizes past 4096", "not run")
+    upgraded = {"environment": {**passing.environment, "fkverify": "0.2.0"}}
+    assert gate(replace(passing, **upgraded), passing)[0] == 0
+    for now in (replace(passing, not_covered=[*passing.not_covered, gap]), with_row(passing, loose=1000)):
+        assert gate(now, passing)[0] == 1
+        code, out = gate(replace(now, **upgraded), passing)
+        assert code == 2 and "fkverify 0.1.0 made the baseline" in out and "make a new baseline" in out
 
 
 @pytest.mark.parametrize(
