@@ -36,13 +36,11 @@ def _read_text(path: Path, limit: int) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise CannotVerify(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
-    if not text.strip():
-        raise CannotVerify(f"{path} is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _depth(value: Any) -> int:
-    """Level by level, since recursion would overflow on the very files that this is to refuse."""
+    """How deeply a value is nested. It goes level by level, since recursion would overflow on the files to refuse."""
     depth, level = 0, [value]
     while level := [child for parent in level for child in _children(parent)]:
         depth += 1
@@ -55,10 +53,13 @@ def _children(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list) else ()
 
 
-def _parse(path: Path, language: str, parse: Callable[[str], Any], limit: int) -> Any:
+def _parse(path: Path, language: str, parse: Callable[[str], Any], limit: int, may_be_empty: bool = False) -> Any:
+    text = _read_text(path, limit)
+    if not (may_be_empty or text.strip()):
+        raise CannotVerify(f"{path} is empty")
     too_deep = CannotVerify(f"{path} is nested deeper than the limit of {MOST_NESTING} levels")
     try:
-        value = parse(_read_text(path, limit))
+        value = parse(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -83,12 +84,17 @@ def _load_toml(text: str) -> Any:
     keys = (line.partition("=")[0].partition("#")[0] for line in text.split("\n"))
     if any(key.count(".") > _MOST_DOTS_IN_A_KEY for key in keys):
         raise RecursionError
-    return _lower_keys(tomllib.loads(text))
+    return tomllib.loads(text)
 
 
-def read_toml(path: Path) -> Any:
-    """People type these files, so their keys may be in any letter case."""
-    return _parse(path, "TOML", _load_toml, MOST_TOML_BYTES)
+def read_toml(path: Path, keeps_case: bool = False) -> Any:
+    """A TOML file's table, with its keys in lower case, since people type them in any.
+
+    `keeps_case` is for a file that is shared with other tools: its keys stay as they are, and it may be empty.
+    """
+    if keeps_case:
+        return _parse(path, "TOML", _load_toml, MOST_TOML_BYTES, may_be_empty=True)
+    return _parse(path, "TOML", lambda text: _lower_keys(_load_toml(text)), MOST_TOML_BYTES)
 
 
 def read_json(path: Path) -> Any:
@@ -96,7 +102,7 @@ def read_json(path: Path) -> Any:
 
 
 def require_known_format(data: object, path: Path, newest: int) -> None:
-    """Checked before anything else, since a newer format may have keys that this release does not know."""
+    """Refuses a file of a newer format. Call it first, since such a file may have keys that this release lacks."""
     found = data.get("format", newest) if isinstance(data, dict) else newest
     if type(found) is not int or found < 1:
         raise CannotVerify(f"{path}: format must be a whole number from 1 up, not {found!r}")
@@ -105,7 +111,7 @@ def require_known_format(data: object, path: Path, newest: int) -> None:
 
 
 def require_writable(path: Path) -> None:
-    """Called before the work, so that a mistyped path does not cost a whole run."""
+    """Refuses a path that cannot be written. Call it before the work, so that a typo does not cost a whole run."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -119,7 +125,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Writes a file atomically: a reader sees the old file or the new one, never a part."""
     require_writable(path)
     scratch = path.resolve().with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -135,7 +141,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """One line for each entry of a top-level list, so that a stored run has readable diffs."""
+    """Writes strict JSON with one line for each entry of a top-level list, so that a stored run has readable diffs."""
 
     def lines(item: Any) -> str:
         if isinstance(item, list) and item:
