@@ -59,6 +59,12 @@ class Deadlock(KernelFault):
     kind = "deadlock"
 
 
+class FalseHint(KernelFault):
+    """A kernel promised its compiler something that is not so, as with `tl.assume` or `tl.multiple_of`."""
+
+    kind = "false-hint"
+
+
 class DeviceAssertion(KernelFault, RuntimeError):
     """An assertion failed, or a trap was reached, in an emulated kernel."""
 

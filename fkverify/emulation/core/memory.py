@@ -35,7 +35,7 @@ _ATOMICS: dict[str, Any] = {
 }
 
 
-class _Argument(NamedTuple):
+class _MappedTensor(NamedTuple):
     name: str
     tensor: torch.Tensor
     bytes: Array  # the whole of its storage, not a copy
@@ -56,7 +56,7 @@ def _range_number(address: Any) -> Any:
 
 class Memory:
     def __init__(self) -> None:
-        self._arguments: list[_Argument] = []
+        self._arguments: list[_MappedTensor] = []
         self._shifts: dict[range, int] = {}  # of the storages that real addresses have led to
         self._has_looked = False
         self.changes = 0  # counts the stores, and the atomic operations that changed something
@@ -64,13 +64,14 @@ class Memory:
         # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
         self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
         self.where: Callable[[], str] = str  # the line of the operation that is running; the machine sets it
+        self._recorded: dict[int, tuple[Array, Array]] | None = None  # by address: a storage, and its earlier bytes
 
     def map(self, name: str, tensor: torch.Tensor) -> int:
         """Gives the tensor's first element an address."""
         storage = tensor.untyped_storage()
         size = storage.nbytes()
         buffer: Any = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
-        self._arguments.append(_Argument(name, tensor, np.frombuffer(buffer, np.uint8)))
+        self._arguments.append(_MappedTensor(name, tensor, np.frombuffer(buffer, np.uint8)))
         return (len(self._arguments) << _RANGE_BITS) + int(tensor.storage_offset()) * tensor.element_size()
 
     def resolved(self, addresses: Array) -> Array:
@@ -127,9 +128,28 @@ class Memory:
         elements = raw[: raw.size - raw.size % dtype.itemsize].view(dtype)
         indices = (addresses - base) >> (dtype.itemsize.bit_length() - 1)  # quicker than a division
         self._touched[verb].add(number)
+        if verb == "store" and self._recorded is not None and raw.ctypes.data not in self._recorded:
+            self._recorded[raw.ctypes.data] = raw, raw.copy()
         if self.on_load and verb == "load":
             self.on_load(name, tensor, elements.take(indices), self.where)
         return [_Access(slice(None), elements, indices)]
+
+    def largest_storage(self) -> int:
+        """In bytes."""
+        return max((argument.bytes.size for argument in self._arguments), default=0)
+
+    def start_recording(self) -> None:
+        """From now on each storage is copied before its first store."""
+        self._recorded = {}
+
+    def recorded_changes(self) -> dict[int, bytes]:
+        """The contents of the storages that have changed since `start_recording`."""
+        recorded = (self._recorded or {}).items()
+        return {address: now.tobytes() for address, (now, before) in recorded if not np.array_equal(now, before)}
+
+    def undo_recorded(self) -> None:
+        for now, before in (self._recorded or {}).values():
+            now[:] = before
 
     def was_updated_in_place(self) -> bool:
         """Whether any storage was both read and written."""

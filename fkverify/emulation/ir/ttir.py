@@ -23,6 +23,7 @@ _BINDING = re.compile(r"(%[\w.$-]+) = ")  # in a loop's header
 _SYMBOL = re.compile(r'@("[^"]*"|[\w.$-]+)')
 # A name, and then a string, an array's items or a word.
 _ATTRIBUTE = re.compile(r'(?<![\w.])([\w.]+) = (?:("[^"]*")|array<\w+: ([^>]*)>|([\w-]+))')
+_HINT = re.compile(r"tt\.(divisibility|contiguity|constancy) = dense<\[?([\d, ]+)\]?> : tensor<(\d+)xi32>")
 _SUCCESSOR = re.compile(r"(\^\w+)(?:\(([^:]*):)?")  # ^label(%values : types)
 _OPERATION = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')  # %results = dialect.name rest
 
@@ -53,12 +54,18 @@ class Operation:
     string: str = ""  # the first quoted text: a message or PTX
     callee: str = ""
     successors: list[tuple[str, list[str]]] = field(default_factory=list)  # a branch's labels, each with its values
+    hints: dict[str, tuple[int, ...]] = field(default_factory=dict)  # what its author promises, for each axis
 
     def attribute(self, name: str, default: str | None = None) -> str:
         value = self.attributes.get(name, default)
         if value is None:
             raise EmulationUnsupported(f"emulation cannot read `{name}` in `{self.name}{self.text}`")
         return value
+
+    def operand_types(self) -> list[Type]:
+        """The IR lists them before the result's, or else gives one type for all."""
+        count = len(self.operands)
+        return self.types[:count] if len(self.types) > count else self.types[:1] * count
 
     def on_scalars(self) -> str:
         """The text of an elementwise operation, with scalars named `%0` and so on for its operands."""
@@ -158,6 +165,15 @@ def _attributes(text: str) -> dict[str, str]:
     return attributes
 
 
+def _hints(text: str) -> dict[str, tuple[int, ...]]:
+    """Such as "divisibility", from `tl.multiple_of`. One number stands for all the axes."""
+    hints = {}
+    for name, listed, axes in _HINT.findall(text):
+        numbers = tuple(map(int, listed.split(",")))
+        hints[name] = numbers * int(axes) if len(numbers) == 1 else numbers
+    return hints
+
+
 def _split_location(line: str) -> tuple[str, str]:
     """Cuts the trailing `loc(...)` off a line."""
     masked = _without_strings(line)
@@ -189,6 +205,7 @@ def _operation(line: str) -> Operation:
         string=_unquoted(string[0]) if string else "",
         callee=text[symbol.start(1) : symbol.end(1)] if symbol else "",
         successors=[(label, _VALUE.findall(passed)) for label, passed in _SUCCESSOR.findall(code)],
+        hints=_hints(code),
     )
 
 
@@ -208,7 +225,8 @@ def _parse_regions(lines: Iterator[str], owner: Operation) -> None:
             if line.endswith("{"):  # its next region, as in `} else {`
                 _parse_regions(lines, owner)
             else:
-                owner.types, owner.location = owner.types or _types(line), location
+                owner.types, owner.location = owner.types or _types(_HINT.sub("", line)), location
+                owner.hints = _hints(line)
             return
         else:
             operation = _operation(line)

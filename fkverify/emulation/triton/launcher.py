@@ -13,8 +13,9 @@ import torch
 from fkverify.emulation.core import launches
 from fkverify.emulation.core import mode as modes
 from fkverify.emulation.core.memory import Memory
+from fkverify.emulation.core.wraps import WrapSearch
 from fkverify.emulation.ir import ttir
-from fkverify.emulation.triton import passes
+from fkverify.emulation.triton import passes, wrap_machine
 from fkverify.emulation.triton.launch_limits import LaunchLimits
 from fkverify.emulation.triton.lowering import Lowerings
 from fkverify.emulation.triton.machine import Machine
@@ -117,12 +118,23 @@ def _execute(
         machine.launch(grid, arguments, memory, order)
 
 
+def _search_for_wraps(
+    kernel: Specialised, grid: tuple[int, int, int], hardware: HardwareModel, order: np.random.Generator
+) -> None:
+    """With neither layouts nor limits, for which a vast block would take the compiler minutes."""
+    machine = wrap_machine.of(kernel.ttir(), hardware)
+    launches.perform(_described(kernel, machine), lambda observe, _: _execute(kernel, machine, grid, order, observe))
+
+
 def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architecture.DEFAULT) -> Compiled:
     """`order` shuffles the programs of a kernel that uses atomics."""
     if gpu.hardware is None:
         raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
     kernel, hardware = launch.specialise(gpu.target), gpu.hardware
     if launch.warmup:
+        return Compiled(launch, kernel)
+    if isinstance(modes.current(), WrapSearch):
+        _search_for_wraps(kernel, _grid(launch, kernel, hardware), hardware, order)
         return Compiled(launch, kernel)
     machine, limits = _prepared(kernel, gpu, hardware)
     try:

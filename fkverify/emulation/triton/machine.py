@@ -16,8 +16,9 @@ from fkverify.emulation.arithmetic.formats import Array, expand, fma, held
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.ir.ttir import Block, Module, Operation, Region, entry
 from fkverify.emulation.triton import collectives, operations
+from fkverify.emulation.triton.hints import HintTrial
 from fkverify.emulation.triton.lowering import USUAL, Layout
-from fkverify.errors import DeviceAssertion, EmulationUnsupported, OutOfBounds
+from fkverify.errors import DeviceAssertion, EmulationUnsupported, FalseHint, OutOfBounds
 from fkverify.records.architectures import HOPPER_MODEL, HardwareModel
 
 _ELEMENTS_PER_BATCH = 1 << 16  # a few dozen live tensors of this size still fit a CPU's cache
@@ -36,7 +37,6 @@ _RETURNS = (
 _WITHOUT_EFFECT = (
     "gpu.barrier",
     "ttg.barrier",
-    "llvm.intr.assume",
     "tt.print",
     "tt.grid_dependency_wait",
     "tt.grid_dependency_launch_dependents",
@@ -129,6 +129,7 @@ class Machine:
             "tt.scan": self._scan,
             "tt.map_elementwise": self._map,
             "tt.assert": self._assert,
+            "llvm.intr.assume": self._assume,
             "tt.atomic_rmw": self._atomic,
             "tt.atomic_cas": self._atomic,
             "tt.atomic_poll": self._poll,
@@ -146,6 +147,8 @@ class Machine:
         self._may_wait = may_wait
         self.follows_pointers = any(op.name == "tt.int_to_ptr" for op in module.operations())
         self._may_race = False  # whether a launch has read what it also wrote
+        self._tries_hints = any(op.hints for op in module.operations())
+        self._hints: HintTrial | None = None  # of the running launch
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
@@ -155,11 +158,19 @@ class Machine:
         staggers = _STAGGERED.is_set() and self._may_race
         programs = order.permutation(count) if self._shuffles or staggers else np.arange(count)
         batch = min(self._batch, max(1, count // 2)) if staggers else self._batch
-        self._not_started = (self._frame(programs[at : at + batch], grid, arguments) for at in range(0, count, batch))
-        self._waiting = 0
-        with np.errstate(all="ignore"):
-            while self._run_next():
-                pass
+
+        def run() -> None:
+            batches = (programs[at : at + batch] for at in range(0, count, batch))
+            self._not_started, self._waiting = (self._frame(each, grid, arguments) for each in batches), 0
+            with np.errstate(all="ignore"):
+                while self._run_next():
+                    pass
+
+        if self._tries_hints:
+            self._hints = HintTrial(self.module)
+            self._hints.launch(memory, run)
+        else:
+            run()
         self._may_race = self._may_race or (not self._may_wait and memory.was_updated_in_place())
 
     def _frame(self, programs: Array, grid: tuple[int, int, int], arguments: Values) -> Frame:
@@ -200,6 +211,8 @@ class Machine:
                 arms = [partial(self._jump, region, label, passed) for label, passed in op.successors]
                 return arms[0](frame) if op.name == "cf.br" else _diverge(frame, args[0], *arms)
             results = self._execute(op, frame, args)
+            if op.hints and self._hints:
+                results = self._hints.as_promised(op, results)
             if isinstance(results, list):
                 frame.bind(op.results, results)
             elif op.results:
@@ -216,7 +229,7 @@ class Machine:
             if id(op) not in self._pure:
                 self._pure[id(op)] = operations.build(op, self.hardware, self.lowering)
             return self._pure[id(op)](*args)
-        except (OutOfBounds, EmulationUnsupported, DeviceAssertion) as error:
+        except (OutOfBounds, EmulationUnsupported, DeviceAssertion, FalseHint) as error:
             if op.regions or op.name == "tt.call":  # the operation inside it has said where
                 raise
             raise type(error)(f"{error} (kernel {self.module.kernel}, {self.module.where(op)})") from None
@@ -334,6 +347,11 @@ class Machine:
     def _assert(self, op: Operation, frame: Frame, args: Values) -> Values:
         if not args[0].all():
             raise DeviceAssertion(f"device-side assertion failed: {op.string}")
+        return []
+
+    def _assume(self, op: Operation, frame: Frame, args: Values) -> Values:
+        if not args[0].all():
+            raise FalseHint("`tl.assume` is given a condition that is false")
         return []
 
     def _atomic(self, op: Operation, frame: Frame, args: Values) -> Array:

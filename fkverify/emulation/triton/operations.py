@@ -57,6 +57,12 @@ def _as_unsigned(function: Function) -> Function:
     return lambda a, b: function(unsigned(a), unsigned(b)).view(a.dtype)
 
 
+# These move values and compute nothing, so they take any dtype.
+MOVES = frozenset(
+    {"arith.select", "tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans"}
+    | {"tt.join", "tt.split", "tt.cat", "tt.gather"}
+)
+
 # The operations that round nothing, and need nothing but their operands.
 _EXACT: dict[str, Function] = {
     # One bit wraps as an exclusive or, where NumPy would saturate or refuse.

@@ -16,16 +16,12 @@ from fkverify.emulation.core.sites import Site
 from fkverify.emulation.ir.ttir import Module, Operation
 from fkverify.emulation.triton import sites
 from fkverify.emulation.triton.machine import Frame, Machine, Values
+from fkverify.emulation.triton.operations import MOVES
 from fkverify.emulation.unrounded.memory import ShadowedMemory
 from fkverify.emulation.unrounded.wide_mode import WideMode, is_magic
 from fkverify.hooks.following import unwatched
 from fkverify.records.architectures import HardwareModel
 
-# These move values and compute nothing, so they take wide ones as they are.
-_MOVES = frozenset(
-    {"arith.select", "tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans"}
-    | {"tt.join", "tt.split", "tt.cat", "tt.gather"}
-)
 _TO_INTEGERS: dict[str, Function] = {
     **dict.fromkeys(("arith.fptosi", "arith.fptoui", "float2int_rz", "float2uint_rz", "float2ll_rz"), np.trunc),
     **dict.fromkeys(("float2int_rn", "float2uint_rn", "float2ll_rn", "llrintf", "llrint"), np.rint),
@@ -55,9 +51,7 @@ def _is_wide(x: Array) -> bool:
 
 def _rounded_operands(op: Operation, args: Values) -> Values:
     """In the dtypes in which the usual machine holds them."""
-    each_has_a_type = len(op.types) > len(args)
-    elements = [op.types[at if each_has_a_type else 0].element for at in range(len(args))]
-    dtypes = [np.float64 if element == "f64" else np.float32 for element in elements]
+    dtypes = [np.float64 if kind.element == "f64" else np.float32 for kind in op.operand_types()]
     return [
         x.real.astype(dtype, order="C", copy=False) if _is_wide(x) else x for x, dtype in zip(args, dtypes, strict=True)
     ]
@@ -75,6 +69,7 @@ class WideMachine(Machine):
         super().__init__(module, hardware)
         self._steps: dict[int, Step] = {}  # by the operation's id, built when it first runs
         self._magic = _magic_constants(module)
+        self._tries_hints = False  # a trial could not be undone in the shadows
         self._sites = sites.SiteReader(module)
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
@@ -99,7 +94,7 @@ class WideMachine(Machine):
         name = sites.symbol_of(op) or op.name
         if name in ("tt.atomic_rmw", "tt.atomic_cas"):
             return partial(self._update, op, self._sites.site(op))
-        if name in self._stateful or name in _MOVES:
+        if name in self._stateful or name in MOVES:
             return usual
         site = self._sites.site(op)
         if name in ("arith.constant", "ub.poison"):

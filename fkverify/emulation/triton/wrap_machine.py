@@ -1,0 +1,178 @@
+"""Runs a few programs of a vast launch, and finds the 32-bit integers that overflow on their way to an address.
+
+A 32-bit value that has overflowed is held in 64 bits, as what it should have been. It stays so through the arithmetic
+of offsets, and wraps where anything else reads it, so a hash that wraps on purpose leaves no trace. Where it is widened
+or added to a pointer it becomes a wild offset, and the checked memory says whether a lane that is not masked uses it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from fkverify.emulation.arithmetic.formats import Array
+from fkverify.emulation.core import mode as modes
+from fkverify.emulation.core.memory import Memory
+from fkverify.emulation.core.wraps import Wrap, WrapSearch
+from fkverify.emulation.ir.ttir import Operation, entry
+from fkverify.emulation.triton import passes, sites
+from fkverify.emulation.triton.machine import Frame, Machine, Values
+from fkverify.emulation.triton.operations import MOVES
+from fkverify.errors import EmulationUnsupported, KernelFault, OutOfBounds
+from fkverify.records.architectures import HardwareModel
+
+_MAY_OVERFLOW = ("arith.addi", "arith.subi", "arith.muli", "arith.shli")
+_WRONG_WITH_AN_OPERAND = ("arith.divsi", "arith.ceildivsi", "arith.maxsi", "arith.minsi")
+_ACCESSES = ("tt.load", "tt.store", "tt.atomic")  # the starts of their names
+_WILD = -(1 << 44)  # an offset that leaves any tensor
+_FIRST_ITERATIONS, _LAST_ITERATIONS = 3, 2  # of a loop. Those between them are skipped
+_MOST_OPERATIONS = 20_000  # of one program: a `while` loop cannot be shortened
+
+
+def _overflowed(x: Array, is_unsigned: bool = False) -> Array:
+    x = x.astype(np.int64, copy=False)
+    return (x < -(2**31)) | (x >= 2 ** (32 if is_unsigned else 31))
+
+
+def _operands(op: Operation, args: Values) -> Values:
+    """What an operation that cannot overflow is given. A mask is computed as its author meant it."""
+    is_signed_comparison = op.name == "arith.cmpi" and op.keyword.startswith("s")
+    if op.name in MOVES or op.name.startswith("scf.") or is_signed_comparison or not op.types:
+        return args
+    return [
+        x.astype(np.int32) if kind.element == "i32" else x for x, kind in zip(args, op.operand_types(), strict=True)
+    ]
+
+
+def _widens_32_bits(op: Operation) -> bool:
+    if op.name == "tt.addptr":
+        return op.types[-1].element == "i32"
+    return op.name in ("arith.extsi", "arith.extui") and op.types[0].element == "i32"
+
+
+def _extrapolated(history: list[Values], iterations: int) -> Values:
+    """What a loop carries after so many more iterations. Integers and pointers that rise evenly go on so."""
+
+    def further(first: Array, second: Array, third: Array) -> Array:
+        if third.dtype.kind != "i" or third.itemsize < 4:
+            return third
+        step = third.astype(np.int64) - second
+        return third + step * iterations if (second.astype(np.int64) - first == step).all() else third
+
+    return [further(*values) for values in zip(*history[-3:], strict=True)]
+
+
+class WrapMachine(Machine):
+    """Runs a module in the mode `WrapSearch`, one program at a time."""
+
+    def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
+        search = modes.current()
+        assert isinstance(search, WrapSearch)
+        self._memory, self._search, self._not_started, self._waiting = memory, search, iter(()), 0
+        for program in search.sample(grid):
+            self._causes: dict[str, Wrap] = {}  # by a value's name: the overflow that went into it
+            self._operations = 0
+            with np.errstate(all="ignore"), contextlib.suppress(KernelFault, EmulationUnsupported):
+                self._run(self.module.functions[self.module.kernel], self._frame(np.array([program]), grid, arguments))
+
+    def _execute(self, op: Operation, frame: Frame, args: Values) -> Any:
+        self._operations += 1
+        if self._operations > _MOST_OPERATIONS:
+            raise EmulationUnsupported("the program is too long")
+        if op.name.startswith(_ACCESSES):
+            return self._access(op, frame, args)
+        if op.name.startswith("tt.dot"):  # no address comes of it
+            return args[2] if op.name == "tt.dot" else args[-1]
+        inherited = self._cause(op.operands)
+        if op.name in _MAY_OVERFLOW and op.types[0].element == "i32":
+            result = super()._execute(op, frame, [x.astype(np.int64) for x in args])
+            return self._in_32_bits_if_it_fits(op, op.results[0], result, inherited)
+        if op.name == "arith.trunci" and op.types[-1].element == "i32":
+            return self._in_32_bits_if_it_fits(op, op.results[0], args[0], inherited)
+        if op.name in _WRONG_WITH_AN_OPERAND and op.types[0].element == "i32":
+            self._blame(op.results, inherited)
+            a, b = args
+            return np.where(_overflowed(a), a, np.where(_overflowed(b), b, super()._execute(op, frame, args)))
+        if _widens_32_bits(op):
+            return self._widen(op, frame, args)
+        result = super()._execute(op, frame, _operands(op, args))
+        if op.name.startswith("scf."):
+            ends = (block.operations[-1] for region in op.regions for block in region.values() if block.operations)
+            inherited = self._cause([*(name for end in ends for name in end.operands), *op.operands])
+        elif op.results and op.types and op.types[-1].element == "i32" and op.name not in MOVES:
+            inherited = None  # it has read the wrapped value, as a hash does
+        self._blame(op.results, inherited)
+        return result
+
+    def _cause(self, names: list[str]) -> Wrap | None:
+        return next((self._causes[name] for name in names if name in self._causes), None)
+
+    def _blame(self, names: list[str], cause: Wrap | None) -> None:
+        for name in names:
+            if cause:
+                self._causes[name] = cause
+            else:
+                self._causes.pop(name, None)
+
+    def _in_32_bits_if_it_fits(self, op: Operation, name: str, exact: Array, inherited: Wrap | None) -> Array:
+        if not _overflowed(exact).any():
+            self._blame([name], None)
+            return exact.astype(np.int32)
+        furthest = int(exact.flat[np.abs(exact).argmax()])
+        self._blame([name], inherited or Wrap(self.module.kernel, sites.authors_lines(self.module, op), furthest))
+        return exact
+
+    def _widen(self, op: Operation, frame: Frame, args: Values) -> Array:
+        *pointers, narrow = args
+        is_wrong = _overflowed(narrow, is_unsigned=op.name == "arith.extui")
+        self._blame(op.results, self._cause(op.operands if is_wrong.any() else op.operands[:-1]))
+        wide = super()._execute(op, frame, [*pointers, narrow.astype(np.int32)])
+        return np.where(is_wrong, wide + _WILD, wide)
+
+    def _access(self, op: Operation, frame: Frame, args: Values) -> Any:
+        self._blame(op.results, None)
+        try:
+            return super()._execute(op, frame, args)
+        except OutOfBounds:
+            if cause := self._cause(op.operands[:1]):
+                self._search.wraps.append(cause)
+            raise
+
+    def _for(self, op: Operation, frame: Frame, args: Values) -> Values:
+        """Runs the first iterations and the last."""
+        (start, stop, step), carried = (int(x[0]) for x in args[:3]), args[3:]
+        indices, history = range(start, stop, max(step, 1)), [carried]
+        body, names = op.regions[0], op.bound[1:]
+        self._blame(op.bound[:1], self._cause(op.operands[:1]))
+        sources, number = op.operands[3:], 0
+        while number < len(indices):
+            for name, source in zip(names, sources, strict=True):
+                self._blame([name], self._cause([source]))
+            if number == _FIRST_ITERATIONS and (skipped := len(indices) - _LAST_ITERATIONS - number) > 0:
+                number, carried = number + skipped, self._skipping(op, history, skipped)
+            fits = not _overflowed(np.array(indices[number]))
+            index = np.array([indices[number]], args[0].dtype if fits else np.int64)
+            carried = self._run(body, Frame(1, frame).bind(op.bound, [index, *carried]))
+            history.append(carried)
+            sources, number = entry(body).operations[-1].operands if names else [], number + 1
+        return carried
+
+    def _skipping(self, loop: Operation, history: list[Values], iterations: int) -> Values:
+        """The values that it carries, so many iterations on. An overflow meanwhile is charged to the value's step."""
+        body, carried = entry(loop.regions[0]).operations, _extrapolated(history, iterations)
+        for at, name in enumerate(loop.bound[1:]):
+            if history[-1][at].dtype == np.int32:
+                step = next((op for op in body if body[-1].operands[at] in op.results), loop)
+                carried[at] = self._in_32_bits_if_it_fits(step, name, carried[at], None)
+        return carried
+
+
+_machines: dict[tuple[str, str], WrapMachine] = {}  # by IR and GPU
+
+
+def of(ttir: str, hardware: HardwareModel) -> WrapMachine:
+    if (key := (ttir, hardware.name)) not in _machines:
+        _machines[key] = WrapMachine(passes.parse(ttir), hardware)
+    return _machines[key]
