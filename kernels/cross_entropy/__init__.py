@@ -130,9 +130,6 @@ class CrossEntropyLoss(torch.nn.Module):
     """`cross_entropy` with fixed options. Call it with `(logits, target)`."""
 
     weight: torch.Tensor | None
-    # A module that was pickled by an earlier release has neither.
-    expected_grad: float | None = None
-    backend: str = "auto"
 
     def __init__(
         self,

@@ -89,12 +89,9 @@ def route(
 class Router(torch.nn.Module):
     """`router_logits` with an fp32 `weight[experts, hidden]`, which stays fp32 when a model is cast.
 
-    Each call splits the weight as it is then, so no way of changing it can go unseen. For serving, `freeze` splits it
-    once.
+    Each call splits the weight as it is then, so no way of changing it can go unseen. For serving, `freeze` keeps the
+    split from call to call.
     """
-
-    frozen = False
-    _frozen_split: Tensor | None = None
 
     def __init__(
         self,
@@ -107,7 +104,8 @@ class Router(torch.nn.Module):
     ) -> None:
         super().__init__()
         _check_options(terms, backend)
-        self.terms, self.backend = terms, backend
+        self.terms, self.backend, self.frozen = terms, backend, False
+        self._frozen_split: Tensor | None = None
         with torch.inference_mode(False):  # so that it can be trained later
             bound = max(hidden_size, 1) ** -0.5
             weight = torch.empty(num_experts, hidden_size, device=device, dtype=torch.float32).uniform_(-bound, bound)
@@ -124,9 +122,10 @@ class Router(torch.nn.Module):
         return router
 
     def freeze(self) -> Router:
-        """Promises that the weight no longer changes, which saves each call a launch, and turns its gradient off.
+        """Keeps the weight's split, which saves each call a launch, and turns its gradient off.
 
-        The router's own `load_state_dict` and `.to()` split it again. After any other change, call `refresh`.
+        The router follows every change that torch counts. After one that it does not, such as a write through `.data`,
+        and before a CUDA graph is replayed with a changed weight, call `refresh`.
         """
         self.frozen = True
         self.weight.requires_grad_(False)
@@ -143,7 +142,7 @@ class Router(torch.nn.Module):
         weight = self.weight
         if self.frozen and weight.numel() and not _host.is_traced(weight) and _host.can_launch_on(weight):
             with torch.inference_mode(False):
-                self._frozen_split = _split.of(weight, self.terms, out=self._fitting_split())
+                self._frozen_split = _split.to_keep(weight, self.terms, out=self._fitting_split())
         else:
             self._frozen_split = None
 
@@ -156,6 +155,8 @@ class Router(torch.nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if self.frozen and self.weight.requires_grad:
             raise RuntimeError("Router: it is frozen, but its weight requires a gradient; call unfreeze() to train it")
+        if self.frozen and not torch.compiler.is_compiling() and not _split.is_current(self._frozen_split, self.weight):
+            self.refresh()
         return _logits(hidden, self.weight, self.terms, self.backend, self._fitting_split())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Router:

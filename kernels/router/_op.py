@@ -39,7 +39,7 @@ def _new_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str, split: Tensor | None = None) -> Tensor:
-    """`split` is a frozen router's. Without one, the weight is split for this call."""
+    """`split` is a frozen router's. Without one that is current, the weight is split for this call."""
     _host.require_gpu("router_logits", hidden)
     if backend == "cute":
         _host.require_cute("router_logits", "router", hidden)
@@ -63,7 +63,7 @@ def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str, split: Ten
     tiling = _dispatch.tiling(kernel, tokens, experts, size, terms)
     sums = logits.new_empty((tiling.parts, tokens, experts)) if tiling.parts > 1 else logits.view(1, tokens, experts)
     module = _host.cute_module("router") if kernel == "cute" else _triton
-    module.gemm(rows, _split.of(weight, terms) if split is None else split, sums, terms, tiling)
+    module.gemm(rows, split if _split.is_current(split, weight) else _split.of(weight, terms), sums, terms, tiling)
     if tiling.parts > 1:
         _triton.add_parts(sums, logits)
     return logits

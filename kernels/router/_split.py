@@ -59,3 +59,20 @@ def of(weight: Tensor, terms: int, out: Tensor | None = None) -> Tensor:
     arguments = weight, *weight.stride(), split, weight.shape[0], size, terms, _BLOCK
     _host.launch(split_kernel, (rows // terms * _host.ceil_div(size, _BLOCK),), weight, arguments)
     return split
+
+
+def _fingerprint(weight: Tensor) -> tuple[int, ...] | None:
+    """It changes with every write that torch counts, and torch counts none to a tensor made in inference mode."""
+    return None if weight.is_inference() else (weight.data_ptr(), weight._version, *weight.stride())
+
+
+def to_keep(weight: Tensor, terms: int, out: Tensor | None) -> Tensor:
+    """A split that `is_current` can be asked about."""
+    split = of(weight, terms, out)
+    vars(split)["made_from"] = _fingerprint(weight), weight.detach()  # held, so that its address is not reused
+    return split
+
+
+def is_current(split: Tensor | None, weight: Tensor) -> bool:
+    fingerprint, _ = getattr(split, "made_from", (None, None))
+    return fingerprint is not None and fingerprint == _fingerprint(weight)

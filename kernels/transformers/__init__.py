@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 from torch import nn
 
@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     raise ImportError(f"fkverify.kernels.transformers needs transformers 5 or later ({error})") from error
 
-from fkverify.kernels.transformers import _replacements
+from fkverify.kernels.transformers import _forwards, _replacements
 
 __all__ = ["Patched", "patch"]
 
@@ -53,7 +53,7 @@ def _why_not_forward(module: nn.Module, known: tuple[str, ...]) -> str | None:
     if _class_name(module) not in known:
         return f"{type(module).__name__} is not one of the library's {', '.join(known)}"
     forward = vars(module).get("forward")
-    if forward and getattr(forward, "func", None) not in (_replacements.mlp, _replacements.router):
+    if forward and not isinstance(forward, _forwards.Forward):
         return "its forward has been replaced already, as a device map or another patch does"
     return None
 
@@ -61,32 +61,33 @@ def _why_not_forward(module: nn.Module, known: tuple[str, ...]) -> str | None:
 def _patch_forwards(model: nn.Module, report: Patched) -> None:
     forward: Callable[..., object]
     for name, module in model.named_modules():
-        if hasattr(module, "gate_proj") and hasattr(module, "up_proj"):
+        if {"gate_proj", "up_proj"} <= dict(module.named_children()).keys():  # PEFT's wrappers pass `hasattr` on
             kernel, forward = "swiglu", _replacements.mlp
             reason = _why_not_forward(module, _MLPS) or _replacements.why_not_silu(module)
         elif type(module).__name__.endswith("Router"):
             kernel, forward = "router_logits and route", _replacements.router
             reason = _why_not_forward(module, _ROUTERS)
+            if not reason and _replacements.returns_probabilities(module):
+                forward = _replacements.router_with_probabilities
         else:
             continue
         if reason := reason or _replacements.why_not_dtype(module):
             report.left[name] = reason
         else:
-            module.forward = partial(forward, module)  # unlike a bound method, this follows a copy and a pickle
+            _forwards.replace(module, forward)
             report.replaced[name] = kernel
 
 
-def _patch_experts(model: nn.Module, owners: list[PreTrainedModel], report: Patched) -> None:
-    """One setting serves all of a model's experts, so all are replaced or none."""
-    found = {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
-    reason = next(filter(None, map(_replacements.why_not_experts, found.values())), None)
-    for owner in owners if found and not reason else ():
-        owner.set_experts_implementation(_IMPLEMENTATION)
-    for name, module in found.items():
-        if not reason and module.config._experts_implementation == _IMPLEMENTATION:
-            report.replaced[name] = "moe"
+def _patch_experts(model: nn.Module, report: Patched) -> None:
+    for name, module in model.named_modules():
+        if "is_concatenated" not in vars(module):
+            continue
+        if reason := _replacements.why_not_experts(module):
+            report.left[name] = reason
         else:
-            report.left[name] = reason or "its model does not let the experts' implementation be set"
+            module.config = copy.deepcopy(module.config)  # other models may hold the same object
+            module.config._experts_implementation = _IMPLEMENTATION
+            report.replaced[name] = "moe"
 
 
 def _patch_loss(name: str, owner: PreTrainedModel, report: Patched) -> None:
@@ -105,9 +106,8 @@ def _patch_loss(name: str, owner: PreTrainedModel, report: Patched) -> None:
 def patch(model: nn.Module) -> Patched:
     """Puts our SwiGLU, fp32 router, experts and cross-entropy into a Llama, Qwen2, Qwen3, Mixtral or Qwen MoE model.
 
-    It changes no class and no parameter. The experts are a setting of the model's config, and so change for any other
-    model that holds the same config object. `model` may be wrapped, as by DDP or PEFT. Print the result to see what
-    was replaced, and what was left and why.
+    It changes no class, no parameter and no config. `model` may be wrapped, as by DDP or PEFT. Print the result to
+    see what was replaced, and what was left and why.
     """
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     owners = {name: module for name, module in modules if isinstance(module, PreTrainedModel)}
@@ -115,6 +115,6 @@ def patch(model: nn.Module) -> Patched:
         raise TypeError(f"patch: expected a transformers model or a module that holds one, not {type(model).__name__}")
     report = Patched()
     _patch_forwards(model, report)
-    _patch_experts(model, list(owners.values()), report)
+    _patch_experts(model, report)
     _patch_loss(*next(iter(owners.items())), report)  # the outermost computes the loss
     return report

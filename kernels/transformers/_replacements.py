@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,6 +45,18 @@ def why_not_experts(module: Any) -> str | None:
 def mlp(module: Any, x: Tensor) -> Tensor:
     """The projections are called as modules, so that adapters, quantisation and hooks on them still work."""
     return module.down_proj(swiglu(module.gate_proj(x), module.up_proj(x)))
+
+
+def returns_probabilities(module: Any) -> bool:
+    """Whether a router's first result is the softmax of its logits, as it is in early releases of transformers 5."""
+    zeros = torch.zeros(2, 1, device="cpu")
+    two_experts = SimpleNamespace(weight=zeros, hidden_dim=1, num_experts=2, top_k=1, norm_topk_prob=False)
+    return bool(type(module).forward(two_experts, zeros)[0].any())
+
+
+def router_with_probabilities(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    logits, weights, indices = router(module, hidden_states)
+    return logits.softmax(-1), weights, indices
 
 
 def router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -105,15 +105,17 @@ EDITS = {
     "uncounted, as by dist.broadcast": lambda router, _: router.weight.data.mul_(2),
     "an inference tensor": edit_an_inference_tensor,
     "through a tied router": edit_through_a_tied_router,
+    "copy_": lambda router, _: router.weight.copy_(router.weight * 2),
 }
+SEEN_WHEN_FROZEN = ("load", "assign", "refresh", "copy_", "in place", "new data", "an inference tensor")
 
 
 @pytest.mark.parametrize(
     ("edit", "frozen", "compiled"),
     [
-        *((edit, False, False) for edit in EDITS),
+        *((edit, False, False) for edit in EDITS if edit != "copy_"),
         ("uncounted, as by dist.broadcast", False, True),
-        *((edit, True, compiled) for edit in ("load", "assign", "refresh") for compiled in (False, True)),
+        *((edit, True, compiled) for edit in SEEN_WHEN_FROZEN for compiled in (False, True)),
     ],
 )
 def test_the_split_is_never_stale(device, edit, frozen, compiled):

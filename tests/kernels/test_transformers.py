@@ -137,6 +137,40 @@ def test_a_copy_uses_its_own_weights(device):
     assert all(weight.grad is None for weight in patched.parameters())
 
 
+def test_a_data_parallel_replica_uses_its_own_weights(device):
+    patched, original = (model.model.layers[0].mlp for model in both("Llama", device))
+    replica, x = patched._replicate_for_data_parallel(), torch.randn(3, 32, device=device)
+    replica.down_proj = original.down_proj = torch.nn.Linear(24, 32, device=device)
+    assert_same(replica(x), original(x))
+    assert_same(replica._replicate_for_data_parallel()(x), original(x))
+
+
+def test_a_model_that_shares_the_config_is_not_changed():
+    model = tiny("Qwen3Moe")
+    other, tokens = type(model)(model.config), torch.tensor([[3, 1, 4]])
+    before = other(tokens).logits
+    assert "moe" in patch(model).replaced.values()
+    assert torch.equal(other(tokens).logits, before)  # outside emulation, where our kernels would refuse
+
+
+def test_a_router_that_returns_probabilities_still_does(device, monkeypatch):
+    """The auxiliary loss of early releases reads them."""
+    kind = type(tiny("Mixtral").model.layers[0].mlp.gate)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args: (forward(*args)[0].softmax(-1), *forward(*args)[1:]))
+    assert_same(*(step(model, device) for model in both("Mixtral", device)))
+
+
+@pytest.mark.parametrize("saved", ["experts", "gate", "mlp", "lm_head", "norm"])
+def test_peft(device, saved):
+    peft = pytest.importorskip("peft")
+    options = {"target_modules": ["q_proj"], "modules_to_save": [saved], "init_lora_weights": False}
+    original = peft.get_peft_model(tiny("Qwen2Moe", device), peft.LoraConfig(**options))
+    report = patch(patched := copy.deepcopy(original))
+    assert not report.left
+    assert_same(step(patched, device), step(original, device))
+
+
 def test_the_registered_experts_honour_the_librarys_flags(device):
     experts = tiny("Qwen3Moe", device, experts_implementation="fkverify").model.layers[0].mlp.experts
     x, weights = torch.randn(5, 32, device=device), torch.rand(5, 2, device=device)
