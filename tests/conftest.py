@@ -88,7 +88,7 @@ def checked():
         declared, where = ops.load(op), devices.load(options.get("device"))
         with where.active():
             named = targets.load(declared, target).options
-        space = Space(declared, named, dtype, profiles.load(profile), 0, not where.emulated, dealt_among=(dtype,))
+        space = Space(declared, named, dtype, profiles.load(profile), 0, not where.emulated, running_dtypes=(dtype,))
         cases, wanted = [space.case(choice) for choice in space.choices()], space.case(space.usual(pins, extent))
         assert wanted in cases, f"{profile} has no case {wanted.describe()}"
         alone = cases.index(wanted), len(cases)

@@ -80,7 +80,7 @@ class Checker:
             for what, reason in unsaid.not_covered.items():
                 self.gap(what, reason)
         if part.choices and searched:
-            space.explore(searched, lambda choice: visit(space.promised(space.tempered(choice))))
+            space.explore(searched, lambda choice: visit(space.promised(space.softened(choice))))
         for what, reason in space.left_out.items():
             self.gap(what, reason)
         search.conclude()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fkverify.checking import blame
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
-from fkverify.declaring import masking
+from fkverify.declaring import regimes
 from fkverify.declaring.choice import AxisValues
 from fkverify.generating.tensors import materialise
 from fkverify.records import budgets
@@ -51,7 +51,7 @@ def finding(
         notes.append(f"it fails when {', '.join(frozen)} {'is' if len(frozen) == 1 else 'are'} frozen")
     if len(outcome.configurations) == 1 or case.configuration is not None:  # several are told only if they matter
         notes += [f"autotune configuration of {kernel}: {chosen}" for kernel, chosen in outcome.configurations.items()]
-    if any(value == masking.UNUSED for value in (needs or {}).values()):
+    if any(value == regimes.UNUSED for value in (needs or {}).values()):
         notes.append("only elements that the reference never reads are NaN, as in a cache's unused slots")
     if case.may_refuse:
         notes.append("these shapes do not match: the right answer is an error, or the broadcast result")

@@ -9,9 +9,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fkverify.checking.accommodation import Accommodation
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
+from fkverify.checking.substitutes import Substitutes
 from fkverify.checking.trials import Trials
 from fkverify.declaring.choice import Choice
 from fkverify.errors import CannotVerify
@@ -19,9 +19,9 @@ from fkverify.generating.space import Space
 from fkverify.records.results import Finding
 
 
-def _pairs(space: Space, accommodation: Accommodation) -> Iterator[tuple[Choice, Choice]]:
+def _pairs(space: Space, substitutes: Substitutes) -> Iterator[tuple[Choice, Choice]]:
     """The other call has other values, and then other sizes and options too."""
-    if (usual := accommodation.usual) is None:
+    if (usual := substitutes.usual) is None:
         return
     yield usual, replace(usual, seed=1)
     larger = {
@@ -31,16 +31,16 @@ def _pairs(space: Space, accommodation: Accommodation) -> Iterator[tuple[Choice,
     }
     other = replace(usual, seed=1) | larger | space.option_combinations()[-1]
     with contextlib.suppress(CannotVerify):  # the reference may reject those sizes together
-        if not accommodation.takes(other):
-            stand_in = accommodation.instead_of(other)
-            other = stand_in.choice if stand_in else usual
+        if not substitutes.takes(other):
+            substitute = substitutes.instead_of(other)
+            other = substitute.choice if substitute else usual
         if other.by_axis != usual.by_axis:
             yield from ((usual, other), (other, usual))
 
 
 def findings(judge: Judge, space: Space, trials: Trials) -> list[Finding]:
     """Those of the first pair that fails. These cases add no rows: their errors are those of the calls alone."""
-    for pair in _pairs(space, Accommodation(space, trials)):
+    for pair in _pairs(space, Substitutes(space, trials)):
         alone = [trials.of_choice(space, choice) for choice in pair]
         if not all(outcome and not outcome.failure for outcome in alone):
             continue

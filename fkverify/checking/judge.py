@@ -47,8 +47,8 @@ def _is_wider(dtype: torch.dtype, names: tuple[str, ...]) -> bool:
 
 
 @contextlib.contextmanager
-def _at_its_unluckiest(case: Case) -> Iterator[None]:
-    """With what a GPU does only at times: another order of programs, and for a sample an autotuner's trials."""
+def _with_worst_scheduling(case: Case) -> Iterator[None]:
+    """Adds what a GPU does only at times: another order of programs, and for a sample an autotuner's trials."""
     with contextlib.ExitStack() as stack:
         if not case.between:  # whatever goes wrong in that one is put down to its other call
             stack.enter_context(machine.staggered())
@@ -59,6 +59,8 @@ def _at_its_unluckiest(case: Case) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Judge:
+    """Runs a case on a target, and says what is wrong with it."""
+
     op: Op
     target: Target
     budget: Budget
@@ -136,7 +138,7 @@ class Judge:
         with journal.current().calling_target(key):
             first = second = execute(self.op, self.target, case, values, self.device, POISONS[0])
             if not first.error:
-                with _at_its_unluckiest(case):
+                with _with_worst_scheduling(case):
                     second = execute(self.op, self.target, case, values, self.device, POISONS[1], between)
             fatal = second.error is not None and self.device.lost()
         outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, fatal=fatal)

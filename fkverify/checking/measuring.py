@@ -167,7 +167,7 @@ class Measuring:
     def of_rounding(self, limits: Mapping[str, Limit], is_sample: bool) -> dict[str, Exact]:
         """For the `measured` budget, of the results that `limits` names.
 
-        A sample says what a pass is worth, so it gets the further draws that a spoiled result would.
+        A sample says what a pass is worth, so it gets the further draws that a perturbed result would.
         """
 
         def draw(number: int) -> dict[str, Tensor]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from fkverify.checking import tempering
+from fkverify.checking import harsh_values
 from fkverify.checking.judge import Judge
 from fkverify.declaring.choice import Choice, Extent
 from fkverify.declaring.comparing.declaration import Declaration
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify, unknown
-from fkverify.generating.comparison import ExampleSpace
 from fkverify.generating.space import Space
 from fkverify.records import dtypes
 from fkverify.records.cases import Case
@@ -62,19 +60,22 @@ class Plan:
 
     def space(self, dtype: str) -> Space:
         judge = self.judge
-        make = partial(ExampleSpace, declaration=self.declaration) if self.declaration else Space
         subject = judge.op, judge.target.options, dtype
-        return make(*subject, self.profile, self.seed, on_gpu=not judge.device.emulated, contract=judge.contract)
+        return Space(*subject, self.profile, self.seed, on_gpu=not judge.device.emulated, contract=judge.contract)
 
     def part(self, dtype: str, taken: list[str], configurations: int = 1) -> Part:
-        """`taken` are the dtypes that will run, among which `quick` deals its cases."""
+        """`taken` are the dtypes that will run, among which `quick` shares out its cases."""
         space, mine = self.space(dtype), slice(self.shard, None, self.shards)
         if self.captured:
             return Part(space, captured=[case for case in self.captured if case.dtype == dtype][mine])
         if dtype in taken:
-            stand_ins = journal.current().once(("stand-ins", dtype), lambda: tempering.stand_ins(self.judge, space))
-            dealt_among = tuple(name for name in space.op.meaning.dtypes if name in taken)
-            space = replace(space, dealt_among=dealt_among, stand_ins=stand_ins, configurations=configurations)
+            milder_values = journal.current().once(
+                ("milder values", dtype), lambda: harsh_values.milder_values(self.judge, space)
+            )
+            running_dtypes = tuple(name for name in space.op.meaning.dtypes if name in taken)
+            space = replace(
+                space, running_dtypes=running_dtypes, milder_values=milder_values, configurations=configurations
+            )
         return Part(space, choices=space.choices()[mine])
 
     def record(self, part: Part) -> Check:

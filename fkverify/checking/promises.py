@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fkverify.checking import narrowing
-from fkverify.checking.accommodation import Accommodation
 from fkverify.checking.problems import Problem
+from fkverify.checking.substitutes import Substitutes
 from fkverify.checking.trials import Trials
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.errors import Rejected
@@ -24,10 +24,10 @@ class Unsaid:
         self._space, self._trials = space, trials
         self.not_covered: dict[str, str] = {}
 
-    def _new_problems(self, usual: Choice, pins: AxisValues, what: str) -> list[Problem] | None:
+    def _new_problems(self, usual: Choice, settings: AxisValues, what: str) -> list[Problem] | None:
         """None if it could not be tried, or was declined."""
         try:
-            before, outcome = (self._trials.of_choice(self._space, choice) for choice in (usual, usual | pins))
+            before, outcome = (self._trials.of_choice(self._space, choice) for choice in (usual, usual | settings))
         except Rejected as error:
             self.not_covered[what] = str(error)
             return None
@@ -54,8 +54,8 @@ class Unsaid:
             yield f"wrong on a strided {', '.join(names)}; {advice}"
 
     def _empty(self, usual: Choice) -> Iterator[str]:
-        for pins in self._space.empty():
-            if problems := self._new_problems(usual, pins, NOT_TRIED["empty"]):
+        for settings in self._space.empty():
+            if problems := self._new_problems(usual, settings, NOT_TRIED["empty"]):
                 yield f"on an empty tensor, {problems[0].message}; if it never gets one, say Contract(empty=False)"
                 return
 
@@ -64,7 +64,7 @@ class Unsaid:
         contract = self._space.contract
         if None not in (contract.strided, contract.empty):
             return
-        if (usual := Accommodation(self._space, self._trials).usual) is not None:
+        if (usual := Substitutes(self._space, self._trials).usual) is not None:
             yield from (("layout", message) for message in (self._strided(usual) if contract.strided is None else ()))
             yield from (("empty", message) for message in (self._empty(usual) if contract.empty is None else ()))
 

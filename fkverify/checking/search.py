@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from fkverify.checking.accommodation import Accommodation, StandIn
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
+from fkverify.checking.substitutes import Substitute, Substitutes
 from fkverify.checking.trials import Trials
 from fkverify.declaring.choice import Choice, Extent
 from fkverify.errors import CannotVerify, Rejected
@@ -41,13 +41,13 @@ class Search:
     def __init__(self, judge: Judge, space: Space, run: Run, trials: Trials | None = None) -> None:
         self.judge, self.space, self.run = judge, space, run
         self._trials = trials or Trials(judge, run)
-        self._accommodation = Accommodation(space, self._trials)
+        self._substitutes = Substitutes(space, self._trials)
         self._smallest: dict[Problem, list[Choice]] = defaultdict(list)
         self._told: dict[Problem, list[tuple[Choice, Finding]]] = defaultdict(list)
         self._recorded: set[int] = set()
-        self._stood_in: set[int] = set()  # many declined cases have one stand-in, which may be planned as well
+        self._substituted: set[int] = set()  # many declined cases may have one substitute
         self._visited: list[Case] = []
-        self._ran: list[Case] = []  # those that the target did not decline, and the stand-ins of the others
+        self._ran: list[Case] = []  # those that the target did not decline, and the substitutes of the others
         self._declined_sizes: list[Failure] = []
         self._avoided = 0
         self.refused = 0
@@ -61,7 +61,7 @@ class Search:
         """In any dtype. A target that takes none is broken, whatever it raises."""
         spaces = (replace(self.space, dtype=dtype) for dtype in self.space.op.meaning.dtypes)
         for space in sorted(spaces, key=lambda space: space.dtype != self.space.dtype):
-            usual = Accommodation(space, self._trials).usual
+            usual = Substitutes(space, self._trials).usual
             if usual and (outcome := self._trials.of_choice(space, usual)) and not outcome.failure:
                 return True
         return False
@@ -71,7 +71,7 @@ class Search:
         outcome = self._trials.of_choice(self.space, self.space.usual())
         if outcome is None or (failure := outcome.failure) is None:
             return False
-        if failure.declined and self._accommodation.usual:
+        if failure.declined and self._substitutes.usual:
             return False
         if failure.declined and self._takes_some_case():
             self._gap(f"dtype {self.space.dtype}", failure.reason)
@@ -87,7 +87,7 @@ class Search:
         return failure.cause is Cause.UNSUPPORTED
 
     def visit(self, choice: Choice) -> float:
-        """Checks one choice, or its stand-in if the target declines it. Returns the largest share of a budget used."""
+        """Checks one choice, or its substitute if it is declined. Returns the largest share of a budget used."""
         try:
             self._visited.append(case := self.space.case(choice))
         except Rejected:  # only a search draws such a one
@@ -95,11 +95,11 @@ class Search:
         outcome = self._outcome(choice)
         failure = outcome.failure if outcome and not case.may_refuse else None
         if outcome and failure and failure.declined:
-            if stand_in := self._accommodation.instead_of(choice):
-                self._declined(choice, failure, stand_in)
+            if substitute := self._substitutes.instead_of(choice):
+                self._declined(choice, failure, substitute)
                 self._take(choice, replace(outcome, problems=_without_crash(outcome.problems)))
-                choice, outcome = stand_in.choice, self._outcome(stand_in.choice)
-                self._stood_in.add(self.space.case(choice).digest())
+                choice, outcome = substitute.choice, self._outcome(substitute.choice)
+                self._substituted.add(self.space.case(choice).digest())
             elif failure.cause is Cause.UNSUPPORTED:
                 self.refused += 1
                 self._gap(failure.reason, "the target says that it is not implemented")
@@ -124,12 +124,12 @@ class Search:
         self._avoided += outcome is None
         return outcome
 
-    def _declined(self, choice: Choice, failure: Failure, stand_in: StandIn) -> None:
+    def _declined(self, choice: Choice, failure: Failure, substitute: Substitute) -> None:
         self.refused += 1
-        kinds = [self.space.axes[name].kind for name in stand_in.declined]
+        kinds = [self.space.axes[name].kind for name in substitute.declined]
         if "size" in kinds:
             self._declined_sizes.append(failure)
-        for name, kind in zip(stand_in.declined, kinds, strict=True):
+        for name, kind in zip(substitute.declined, kinds, strict=True):
             # Each layout and option is also tried alone, so naming those is enough.
             if kind != "size" and kinds.count(kind) == 1 and (kind == "option" or len(kinds) == 1):
                 self._gap(f"{name} {choice[name]}", failure.reason)
@@ -140,7 +140,7 @@ class Search:
         A harsh case, whose values the budget cannot judge, is listed as not covered and has no part in a pass.
         """
         digest = case.digest()
-        if outcome.fatal or (digest in self._stood_in and digest in self._recorded):
+        if outcome.fatal or (digest in self._substituted and digest in self._recorded):
             return []
         self._recorded.add(digest)
         if not (outcome.failure and outcome.failure.declined):
@@ -161,14 +161,14 @@ class Search:
         return outcome.problems
 
     def _take(self, choice: Choice, outcome: Outcome) -> None:
-        is_harsh = self.space.tempered(choice) != choice
+        is_harsh = self.space.softened(choice) != choice
         if is_harsh:  # there, even a mask of -1e6 is another function than one of -inf
             outcome = replace(outcome, problems=[problem for problem in outcome.problems if problem.kind != "logic"])
         for problem in self._record(self.space.case(choice), outcome, is_harsh):
             self._report(choice, outcome, problem)
 
     def visit_captured(self, case: Case) -> None:
-        """Real tensors are reported as they are, and have no stand-in."""
+        """Real tensors are reported as they are, and have no substitute."""
         outcome = self._trials.of_case(case)
         problems, failure = self._record(case, outcome), outcome.failure
         if failure and failure.declined and (failure.cause is Cause.UNSUPPORTED or self._takes_some_case()):
@@ -180,7 +180,7 @@ class Search:
     def _problems(self, choice: Choice) -> list[Problem]:
         try:
             outcome = self._trials.of_choice(self.space, choice)
-            if outcome and outcome.failure and outcome.failure.declined and self._accommodation.instead_of(choice):
+            if outcome and outcome.failure and outcome.failure.declined and self._substitutes.instead_of(choice):
                 return _without_crash(outcome.problems)
         except CannotVerify:
             return []
@@ -208,7 +208,7 @@ class Search:
     def conclude(self) -> None:
         """Says what the target's refusals and deaths have left out."""
         visited, ran = self._visited, self._ran
-        if milder := ", ".join(map(str, self.space.stand_ins.values())):
+        if milder := ", ".join(map(str, self.space.milder_values.values())):
             tried = "the budget bounds little there, so each had one case, which is not counted"
             self._gap("the harshest values", f"{tried}; the other {self.space.dtype} cases took {milder}")
         if self._avoided:

@@ -8,8 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fkverify.declaring import regimes
 from fkverify.declaring.choice import AxisValues, Choice
-from fkverify.records.cases import Case, Recipe
+from fkverify.records.cases import LAYOUTS, Case, Recipe
+from fkverify.records.profiles import Profile
 
 # A prime past the grids that kernels cap themselves at: 4096, or 32 programs on each of an H100's 132 processors.
 MANY_ROWS = 4513
@@ -26,7 +28,7 @@ class Axis:
     values: Sequence[Any]
     usual: Any = ...  # its value while other axes are explored, if that is not the first
     any_size: bool = False  # whether sizes that are not listed are valid too, for a target that declines these
-    # For values that may be past what a budget can judge: stand-ins, from the harshest down.
+    # For values that may be past what a budget can judge: their milder forms, from the harshest down.
     milder: Mapping[Any, Sequence[Any]] = field(default_factory=dict)
 
     @property
@@ -42,11 +44,22 @@ class Draft(NamedTuple):
     options: dict[str, Any]
     aliases: dict[str, str] | None = None  # an input that is the same memory as another
     may_refuse: bool = False  # the shapes do not match, so an error is a right answer
+    is_typical: bool = False  # it is an example or its like, and so a sample unless the verifier changes it
+
+
+class Listing(NamedTuple):
+    """The cases that an op picks itself for one profile."""
+
+    choices: list[Choice]  # each with only the axes that are not usual
+    left_out: Mapping[str, str]  # what, and why
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cases:
-    """Every value of every axis is tried by itself. The lists below add to that; axes that they leave out are usual."""
+    """The cases of an op.
+
+    Every value of every axis is tried by itself. The lists below add to that; axes that they leave out are usual.
+    """
 
     axes: Mapping[str, Axis]
     draft: Callable[[Choice, str, int], Draft]  # of a choice, a dtype and the most elements a tensor should have
@@ -62,3 +75,9 @@ class Cases:
     gpu_only: Sequence[AxisValues] = ()  # more of those, which emulation would take minutes over
     huge: Sequence[AxisValues] = ()  # cases with a contiguous tensor past 2**31 elements
     untried: Mapping[str, str] = field(default_factory=dict)  # what all of these leave out, and why
+    # For an op whose axes cannot all be afforded: its cases, in place of each value of each axis and of random ones.
+    listed: Callable[[Profile], Listing] | None = None
+    empty: Sequence[AxisValues] | None = None  # cases with no elements; by default each size of 0
+    layouts: Sequence[str] = LAYOUTS  # of the inputs, the usual one first
+    upstream: Sequence[str] = regimes.UPSTREAM  # the regimes of upstream gradients, the simplest first
+    example: str | None = None  # the id of the comparison, for an op that is made of one

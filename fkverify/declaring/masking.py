@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from fkverify.declaring.plain import under
+from fkverify.declaring.regimes import MASKED, UNUSED
 from fkverify.errors import Rejected
 from fkverify.hooks.dispatch import tree_leaves
 from fkverify.numerics.yardstick.wide import Wide, name_of
 from fkverify.records.cases import Case
 from fkverify.records.dtypes import torch_dtype
 
-MASKED, UNUSED = "with -inf", "NaN where unused"
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Sequence[Tensor]]
 # To these, -inf is "leave this one out". To `exp` or `sigmoid` alone it is only a limit, which few kernels are given.
@@ -70,7 +70,7 @@ class Probe:
 
 
 def _masks(shape: torch.Size, rng: np.random.RandomState) -> Iterator[Tensor]:
-    """From the most to the least: a whole row; then all rows' first halves; then a few elements of one row."""
+    """Masks, from the one that hides most: a whole row; then all rows' first halves; then a few elements of one row."""
     width = shape[-1] if shape else 1
     half = torch.from_numpy(rng.uniform(size=(math.prod(shape) // width, width)) < 0.5)
     half[0, 0] = True
@@ -117,7 +117,7 @@ def _with_unused_poisoned(probe: Probe, tensors: Tensors, names: Sequence[str]) 
 
 
 def as_the_case_says(case: Case, function: Function, tensors: Tensors, rng: np.random.RandomState) -> Tensors:
-    """Puts them into the tensors whose recipes name one of these regimes. Where the reference has no place, none."""
+    """The tensors with -inf or NaN where their recipes ask for it, and the reference has a place for it."""
 
     def named(regime: str) -> list[str]:
         fitting = (name for name, recipe in case.tensors.items() if recipe.values == regime)

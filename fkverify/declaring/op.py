@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
-from fkverify.declaring import derived, flat
+from fkverify.declaring import derived
 from fkverify.declaring.cases import Cases
 from fkverify.declaring.catalogue import Catalogue
 from fkverify.declaring.meaning import Meaning, Plain
@@ -16,36 +16,17 @@ from fkverify.records.cases import Case
 from fkverify.records.files import sources, spelling
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, kw_only=True)
 class Op:
+    """A function to be verified: what it computes, its cases, and the targets that it knows by name."""
+
     meaning: Meaning
     cases: Cases
-    catalogue: Catalogue
-    home: str  # the module that made it, if it is not one of ours
+    catalogue: Catalogue = field(default_factory=Catalogue)
+    home: str = ""  # the module that made it, if it is not one of ours
 
-    def __init__(
-        self,
-        *flat_values: Any,
-        meaning: Meaning | None = None,
-        cases: Cases | None = None,
-        catalogue: Catalogue | None = None,
-        home: str = "",
-        **flat_fields: Any,
-    ) -> None:
-        """Give it `meaning` and `cases`. The other arguments are the form that `flat` describes."""
-        given = dict(zip(flat.FIELDS, flat_values, strict=False)) | flat_fields
-        home = given.pop("home", home)
-        base = (meaning, cases, catalogue or Catalogue()) if meaning and cases else None
-        meaning, cases, catalogue = flat.parts(given, base)
-        vars(self).update(meaning=meaning, cases=cases, catalogue=catalogue, home=home)
-        spelling.declared_ops.add(meaning.name)
-
-    if not TYPE_CHECKING:  # a type checker would take this to mean that every attribute exists
-
-        def __getattr__(self, name: str) -> Any:
-            if name not in flat.FIELDS:
-                raise AttributeError(f"an Op has no attribute {name!r}")
-            return flat.flatten(self.meaning, self.cases, self.catalogue)[name]
+    def __post_init__(self) -> None:
+        spelling.declared_ops.add(self.meaning.name)
 
     @property
     def name(self) -> str:

@@ -26,7 +26,7 @@ _CAPTURED = "captured "  # starts a recipe's `values`, before the entry's key
 _MOST_KEYS_SHOWN = 12  # in a message
 
 
-class _Call(NamedTuple):
+class _CapturedCall(NamedTuple):
     keys: dict[str, str]  # for each tensor argument, the entry that holds it
     options: dict[str, Any]
 
@@ -93,7 +93,7 @@ class _Capture:
             return default  # which the tensor could hold no better, and the target need not name
         return value
 
-    def call(self, label: str, entries: dict[str, str]) -> _Call:
+    def call(self, label: str, entries: dict[str, str]) -> _CapturedCall:
         """Parts a call's entries into tensors and options, and checks that the op and the target can take them."""
         meaning, path, named = self.op.meaning, self.path, self.target_options
         keys = {name: entries[name] for name in (*meaning.positional, *meaning.optional_tensors) if name in entries}
@@ -107,9 +107,9 @@ class _Capture:
             raise CannotVerify(f"{path} sets {unnamed[0]}, which the target's signature does not name")
         if meaning.pairwise and len({self.stored[keys[name]].shape for name in meaning.positional}) > 1:
             raise CannotVerify(f"{path}: {' and '.join(keys.values())} must have one shape")
-        return _Call(keys, options)
+        return _CapturedCall(keys, options)
 
-    def own_dtype(self, call: _Call) -> str:
+    def own_dtype(self, call: _CapturedCall) -> str:
         """That of its first float tensor."""
         tensors = (self.stored[key] for key in call.keys.values())
         dtype = next((dtypes.short_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()), "fp32")
@@ -117,7 +117,7 @@ class _Capture:
             raise CannotVerify(f"{self.path} is in {dtype}: choose one of {', '.join(supported)} with --dtype")
         return dtype
 
-    def _recipes(self, call: _Call, dtype: str) -> dict[str, Recipe]:
+    def _recipes(self, call: _CapturedCall, dtype: str) -> dict[str, Recipe]:
         """Tensors take the ranks of the op's usual case, and `dtype` wherever that case has it."""
         space = Space(self.op, tuple(self.op.meaning.defaults), dtype, profiles.load("quick"), 0)
         with_every_option = space.option_combinations()[-1]  # so that it has the optional tensors too
@@ -132,7 +132,7 @@ class _Capture:
             recipes[name] = Recipe.of(list(tensor.shape), usual[name].dtype, _CAPTURED + key)
         return recipes
 
-    def _plain_results(self, call: _Call, case: Case, tensors: dict[str, Tensor]) -> Sequence[Tensor]:
+    def _plain_results(self, call: _CapturedCall, case: Case, tensors: dict[str, Tensor]) -> Sequence[Tensor]:
         """Plain PyTorch on the CPU finds the results' shapes, and what is wrong with the inputs."""
         try:
             plain = targets.load(self.op, "torch")
@@ -143,7 +143,7 @@ class _Capture:
             raise CannotVerify(f"{self.path}: {self.op.name} cannot take {shapes}: {error}") from None
         return results if isinstance(results, tuple | list) else [results]
 
-    def case(self, call: _Call, dtype: str) -> _Made:
+    def case(self, call: _CapturedCall, dtype: str) -> _Made:
         case = Case(
             op=self.op.name,
             dtype=dtype,

@@ -16,7 +16,7 @@ import hypothesis
 from hypothesis import strategies
 
 from fkverify.declaring import regimes
-from fkverify.declaring.cases import Axis
+from fkverify.declaring.cases import Axis, Listing
 from fkverify.declaring.choice import AxisValues, Choice, Extent
 from fkverify.declaring.meaning import Role, free_name
 from fkverify.declaring.op import Op
@@ -26,7 +26,7 @@ from fkverify.records.contracts import PROMISING, Contract
 from fkverify.records.dtypes import torch_dtype
 from fkverify.records.profiles import Profile
 
-_NEVER_DEALT = 8  # a list as short as this runs in every dtype
+_NEVER_SHARED = 8  # a list as short as this runs in every dtype
 _UNCAPPED = 1 << 30  # elements
 _SEEDS = range(64)  # Hypothesis mixes constants from the user's source into wider ranges, which would change the cases
 
@@ -45,9 +45,9 @@ class Space:
     profile: Profile
     seed: int
     on_gpu: bool = False
-    dealt_among: tuple[str, ...] = ()  # the dtypes that will run, if not all of the op's
+    running_dtypes: tuple[str, ...] = ()  # the dtypes that will run, if not all of the op's
     # By axis and value: what takes the place of a value that the budget cannot judge, in all its cases but one.
-    stand_ins: Mapping[tuple[str, Any], Any] = field(default_factory=dict)
+    milder_values: Mapping[tuple[str, Any], Any] = field(default_factory=dict)
     contract: Contract = PROMISING  # other layouts and empty tensors are among its cases only if they are promised
     configurations: int = 1  # the most that one of the target's autotuned kernels has
     left_out: dict[str, str] = field(default_factory=dict, compare=False)  # by `choices`: what, and why
@@ -77,11 +77,8 @@ class Space:
 
     @cached_property
     def axes(self) -> dict[str, Axis]:
-        return self._axes()
-
-    def _axes(self) -> dict[str, Axis]:
         """The op's own, each tensor's layout, each upstream gradient's values, and which gradients are wanted."""
-        meaning, own = self.op.meaning, self.op.cases.axes
+        meaning, cases, own = self.op.meaning, self.op.cases, self.op.cases.axes
         axes = {
             name: replace(axis, values=axis.values[:1], usual=...) if self._is_unnamed(name) else axis
             for name, axis in own.items()
@@ -89,23 +86,27 @@ class Space:
         sent = [output.name for output in meaning.outputs if output.role is Role.OUTPUT and meaning.gradients]
         upstream = [self._upstream_axis(output) for output in sent]
         optional = [name for name in meaning.optional_tensors if name in self.options]
-        axes |= {layout_axis(name): Axis("layout", LAYOUTS) for name in (*meaning.positional, *optional, *upstream)}
-        milder = regimes.MILDER_UPSTREAM if any(axis.milder for axis in own.values()) else {}
-        axes |= {name: Axis("values", regimes.UPSTREAM, usual="normal", milder=milder) for name in upstream}
+        axes |= {layout_axis(name): Axis("layout", cases.layouts) for name in (*meaning.positional, *optional)}
+        axes |= {layout_axis(name): Axis("layout", LAYOUTS) for name in upstream}
+        milder = regimes.milder_forms(cases.upstream) if any(axis.milder for axis in own.values()) else {}
+        axes |= {name: Axis("values", cases.upstream, usual=regimes.NORMAL, milder=milder) for name in upstream}
         axes[self._gradients_axis] = Axis("feature", tuple(self._wanted_gradients))
         if self.configurations > 1:  # None is the autotuner's own choice, which in emulation is the first
             numbers = range(0 if self.on_gpu else 1, self.configurations)
             axes[self._configuration_axis] = Axis("configuration", (None, *numbers))
         return axes
 
-    def usual(self, pins: AxisValues | None = None, extent: Extent | None = None) -> Choice:
-        """AxisValues on options that the target lacks are dropped."""
-        allowed = {name: value for name, value in (pins or {}).items() if not self._is_unnamed(name)}
-        choice = Choice.of({name: axis.base for name, axis in self.axes.items()} | allowed, self.axes)
-        return replace(choice, extent=extent or choice.extent)
+    def usual(self, settings: AxisValues | None = None, extent: Extent | None = None) -> Choice:
+        """The usual choice but for `settings`. Those of options that the target lacks are dropped."""
+        allowed = {name: value for name, value in (settings or {}).items() if not self._is_unnamed(name)}
+        return Choice({name: axis.base for name, axis in self.axes.items()} | allowed, extent=extent or Extent.CAPPED)
 
-    def case(self, chosen: AxisValues) -> Case:
-        choice = Choice.of(chosen, self.axes)
+    @cached_property
+    def _added_axes(self) -> dict[str, Axis]:
+        """Those that the verifier adds to the op's own."""
+        return {name: axis for name, axis in self.axes.items() if name not in self.op.cases.axes}
+
+    def case(self, choice: Choice) -> Case:
         most = self.profile.elements if choice.extent is Extent.CAPPED else _UNCAPPED
         draft = self.op.cases.draft(choice, self.dtype, most)
         aliases = draft.aliases or {}
@@ -118,6 +119,7 @@ class Space:
             return laid_out(axis, Recipe.of(shape, self.dtype, choice.get(axis, "ones")))
 
         wanted = "none" if draft.may_refuse else choice[self._gradients_axis]
+        is_typical = draft.is_typical and all(choice[name] == axis.base for name, axis in self._added_axes.items())
         return Case(
             op=self.op.name,
             dtype=self.dtype,
@@ -128,7 +130,8 @@ class Space:
             seed=(self.seed * len(_SEEDS) + choice.seed) % 2**32,
             aliases=aliases,
             may_refuse=draft.may_refuse,
-            sample=choice.extent is Extent.SAMPLE,
+            sample=is_typical or choice.extent is Extent.SAMPLE,
+            example=self.op.cases.example,
             configuration=choice.get(self._configuration_axis),
         )
 
@@ -183,15 +186,15 @@ class Space:
 
     @property
     def _running(self) -> tuple[str, ...]:
-        return self.dealt_among or self.op.meaning.dtypes
+        return self.running_dtypes or self.op.meaning.dtypes
 
-    def _share(self, pins: list[AxisValues], dtypes: Sequence[str]) -> list[AxisValues]:
+    def _share(self, settings: list[AxisValues], dtypes: Sequence[str]) -> list[AxisValues]:
         """This dtype's part of a long list, which `quick` shares out among `dtypes`."""
-        if not self.profile.deals or len(pins) <= _NEVER_DEALT:
-            return pins
+        if not self.profile.abridged or len(settings) <= _NEVER_SHARED:
+            return settings
         count, mine = len(dtypes), dtypes.index(self.dtype)
         # The order rotates after each round, or a dtype would always get the same value of the last axis.
-        return [one for index, one in enumerate(pins) if (index + index // count) % count == mine]
+        return [one for index, one in enumerate(settings) if (index + index // count) % count == mine]
 
     def _small(self) -> Iterator[AxisValues]:
         def one_at_a_time(*kinds: str) -> list[AxisValues]:
@@ -204,7 +207,7 @@ class Space:
         for crossing in self.op.cases.crossings:
             yield from self._share(list(_product(crossing)), self._running)
         # Each combination may be a kernel to compile, so `quick` takes one share of them, in one dtype.
-        if not self.profile.deals or self.dtype == self._running[0]:
+        if not self.profile.abridged or self.dtype == self._running[0]:
             yield from self._share(self.option_combinations(), self.op.meaning.dtypes)
 
     def _far(self) -> list[AxisValues]:
@@ -215,16 +218,35 @@ class Space:
         fitting = (name for name in self.op.meaning.positional if recipes[name].laid_out(FAR).layout == FAR)
         return [{layout_axis(name): FAR} for name in fitting]
 
+    def _of_added_axes(self) -> Iterator[AxisValues]:
+        """Each of their values by itself. `quick` takes one upstream regime, no gradient, and each input frozen."""
+        for name, axis in self._added_axes.items():
+            others = axis.values[1:]
+            if axis.kind == "values" and self.profile.abridged:
+                others = others[:1]
+            elif axis.kind == "feature" and self.profile.abridged:
+                frozen = [value for value in others if value.startswith("all but")] or others[1:]
+                others = [*others[:1], *frozen]
+            if axis.kind != "configuration":
+                yield from ({name: value} for value in others)
+
+    def _listed(self, listing: Listing) -> Iterator[Choice]:
+        self.left_out.update(listing.left_out)
+        yield self.usual()
+        yield from (replace(self.usual(choice), seed=choice.seed) for choice in listing.choices)
+        yield from map(self.usual, self._of_added_axes())
+        yield from map(self.usual, self.empty() if self.contract.empty else ())
+
     def _systematic(self) -> Iterator[Choice]:
         cases = self.op.cases
         yield from map(self.usual, self._small())
-        yield from (self.usual(pins, Extent.LARGE) for pins in cases.essential)
-        yield from (self.usual(pins, Extent.SAMPLE) for pins in cases.samples)
+        yield from (self.usual(settings, Extent.LARGE) for settings in cases.essential)
+        yield from (self.usual(settings, Extent.SAMPLE) for settings in cases.samples)
         yield from map(self.usual, self._far())
-        if not self.profile.deals:
+        if not self.profile.abridged:
             huge, gpu_only = cases.huge if self.dtype == "bf16" else (), cases.gpu_only if self.on_gpu else ()
-            yield from (self.usual(pins, Extent.HUGE) for pins in huge)
-            yield from (self.usual(pins, Extent.LARGE) for pins in (*cases.large, *gpu_only))
+            yield from (self.usual(settings, Extent.HUGE) for settings in huge)
+            yield from (self.usual(settings, Extent.LARGE) for settings in (*cases.large, *gpu_only))
 
     def _with_options(self, choice: Choice, combination: AxisValues) -> Choice:
         """Where both say that an option is on, the drawn value stays."""
@@ -243,8 +265,9 @@ class Space:
             drawn[at] = self._with_options(drawn[at], combination)
         return drawn
 
-    def tempered(self, choice: Choice) -> Choice:
-        return choice | {name: mild for (name, harsh), mild in self.stand_ins.items() if choice[name] == harsh}
+    def softened(self, choice: Choice) -> Choice:
+        """The choice with each value that the budget cannot judge replaced by its milder form."""
+        return choice | {name: mild for (name, harsh), mild in self.milder_values.items() if choice[name] == harsh}
 
     def promised(self, choice: Choice) -> Choice:
         """The nearest choice that the contract covers."""
@@ -262,6 +285,8 @@ class Space:
         return [name for name, axis in self.axes.items() if axis.kind == "layout" and name not in indices]
 
     def empty(self) -> list[AxisValues]:
+        if self.op.cases.empty is not None:
+            return list(self.op.cases.empty)
         return [{name: 0} for name, axis in self.axes.items() if axis.kind == "size" and 0 in axis.values]
 
     def _configured(self, choices: list[Choice]) -> list[Choice]:
@@ -273,24 +298,26 @@ class Space:
             return choices
         axis = self._configuration_axis
         numbers = list(self.axes[axis].values)
-        if self.profile.deals:
+        if self.profile.abridged:
             numbers = list(dict.fromkeys([numbers[0], numbers[len(numbers) // 2], numbers[-1]]))
         few = [choices[0], *[choice for choice in choices[1:] if choice.extent is Extent.SAMPLE][-1:]]
-        turns = itertools.cycle(numbers[:1] if self.profile.deals else numbers)
+        turns = itertools.cycle(numbers[:1] if self.profile.abridged else numbers)
         return [
             *(choice | {axis: number} for choice in few for number in numbers),
             *(choice | {axis: next(turns)} for choice in choices[1:]),
         ]
 
     def _candidates(self) -> list[Choice]:
+        if self.op.cases.listed:
+            return list(self._listed(self.op.cases.listed(self.profile)))
         return [*self._systematic(), *self._drawn()]
 
     def choices(self) -> list[Choice]:
         """The same list for the same seed, with no case twice."""
         # A harsh value still has one small case, in which it may cause a NaN, a crash or a stray access.
-        harsh = [self.usual({name: value}) for name, value in self.stand_ins]
+        harsh = [self.usual({name: value}) for name, value in self.milder_values]
         unique: dict[int, Choice] = {}
-        for choice in [*self._configured([self.promised(self.tempered(one)) for one in self._candidates()]), *harsh]:
+        for choice in [*self._configured([self.promised(self.softened(one)) for one in self._candidates()]), *harsh]:
             try:
                 unique.setdefault(self.case(choice).digest(), choice)
             except Rejected as error:

@@ -1,4 +1,4 @@
-"""Measures what a pass is worth, by judging spoiled copies of the exact result."""
+"""Measures what a pass is worth, by judging perturbed copies of the exact result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def smallest_caught(tolerance: Tolerance, sample: SampleLimits | MeasuredLimits 
     """The smallest relative error that fails if every element has it, whether too large or too small.
 
     The copy is rounded to the result's dtype, as a kernel's would be. Infinite if even 100% would pass. Integers
-    are spoiled by 1, and give 0 if that fails.
+    are perturbed by 1, and give 0 if that fails.
     """
     if not tolerance.dtype.is_floating_point:
         return 0.0 if bool((tolerance.allowed < 1).any()) else math.inf

@@ -22,7 +22,7 @@ from fkverify.references.model import Exact, Piece
 # A relative error past this, at so many times its budget, is no matter of rounding.
 _GROSS, _GROSS_SHARE = 2.0**-4, 8
 _PLOTTED = 1 << 16  # elements of a chunk that go into the plot of error against input
-_SPOILED = 1 << 9  # elements of a chunk that are spoiled. More could only show a smaller error caught.
+_PERTURBED = 1 << 9  # elements of a chunk that are perturbed. More could only show a smaller error caught.
 # Under `measured`, a result that fails is held against more draws, and what is said to be caught must fail then too.
 # Of a sample's 12 draws the first may have been exact, and chance in the others overstates a squared ratio by 11 / 9.
 # Another case has had only one draw, and shows no small error.
@@ -49,7 +49,7 @@ class Tally:
         self.excess: Excess | None = None  # over the yardstick's error
         self._counts = torch.zeros(2 * ERRORS.last + 1, dtype=torch.int64, device=got.device)
         self._curve = torch.full((2 * INPUTS.last + 1,), -1.0, dtype=torch.float64, device=got.device)
-        self._kept: list[Tensor] = []  # some exact values over their scales, to be spoiled
+        self._kept: list[Tensor] = []  # some exact values over their scales, to be perturbed
         self._constants = -math.inf, math.inf
         self.nonfinite = 0  # elements that are over budget because one side is NaN or infinite
         self.first_nonfinite: Worst | None = None
@@ -118,7 +118,7 @@ class Tally:
         # An error shows first where the bound is tightest. A sample is kept whole, for its RMS error and bias.
         size = tolerance.exact.abs() if self._got.is_floating_point() else 1
         tightness = (size / tolerance.allowed).masked_fill_(~tolerance.bounded, -1).flatten()
-        count = len(tightness) if self._is_kept_whole else min(len(tightness), _SPOILED)
+        count = len(tightness) if self._is_kept_whole else min(len(tightness), _PERTURBED)
         tightest, at = tightness.topk(count, sorted=False)
         exact, scale = (values.flatten()[at[tightest >= 0]] for values in (tolerance.exact, tolerance.scale))
         self._kept.append(torch.stack([exact, scale]).cpu())

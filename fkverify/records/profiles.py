@@ -9,15 +9,17 @@ from fkverify.errors import CannotVerify, unknown
 
 @dataclass(frozen=True)
 class Profile:
+    """How many cases a check runs, and how large they are."""
+
     name: str
     elements: int  # rows are dropped from a case until its tensors have no more than this
     drawn: int  # cases that Hypothesis draws for each dtype
     searched: int = 0  # further cases, in which it climbs toward the largest error
-    deals: bool = False  # whether sizes, layouts and options are dealt out among the dtypes
+    abridged: bool = False  # whether long lists of cases are cut short, or shared out among the dtypes
 
 
 PROFILES = {
-    "quick": Profile("quick", elements=1 << 16, drawn=3, deals=True),
+    "quick": Profile("quick", elements=1 << 16, drawn=3, abridged=True),
     "ci": Profile("ci", elements=1 << 18, drawn=120),
     "deep": Profile("deep", elements=1 << 20, drawn=120, searched=1000),
 }

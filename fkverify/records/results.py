@@ -63,7 +63,7 @@ class Worst:
 
 @dataclass(frozen=True)
 class Worth:
-    """What a pass is worth: which spoiled copies of the exact result the budget would have let through."""
+    """What a pass is worth: which perturbed copies of the exact result the budget would have let through."""
 
     caught: float  # the smallest uniform relative error that fails; 0 for integers, if an error of 1 does
     lowest_constant: float  # a result that is one number from here...
@@ -117,7 +117,7 @@ class Row:
     p999_ulp: float = 0.0
     rms: float | None = None
     bias: float | None = None
-    # Release 0.1.0 did not measure these.
+    # A run file may lack these.
     loose: int = 0  # elements whose bound is finite, but larger than 1 and than every result of their case
     worth: Worth | None = None
     relative: Relative | None = None  # of the sample case that is worst beside its yardstick

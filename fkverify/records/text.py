@@ -200,7 +200,7 @@ def verdict(run: Results) -> str:
     ]
     line = f"VERIFIED: {'; '.join(filter(None, claims))}" if any(claims) else "MEASURED: no limit was given"
     if without := dict.fromkeys(gap.target or gap.op for gap in run.not_covered if gap.what == NO_KERNEL):
-        line += f"; but {', '.join(without)} ran no Triton kernel, so this says nothing of one"
+        line += f"; but {', '.join(without)} ran no GPU kernel, so this says nothing of one"
     return printable(f"{line}; {count(len(run.warnings), 'warning')}" if run.warnings else line)
 
 

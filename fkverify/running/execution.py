@@ -60,7 +60,7 @@ def _snapshot(results: dict[str, Any]) -> dict[str, Any]:
     return {name: value.detach().clone() if isinstance(value, Tensor) else value for name, value in results.items()}
 
 
-class _Call:
+class _TargetCall:
     """One call of the target, on inputs in poisoned memory."""
 
     def __init__(
@@ -144,8 +144,8 @@ def _execute(
     poison: int,
     between: tuple[Case, dict[str, Tensor]] | None,
 ) -> Execution:
-    call = _Call(op, target, case, values, device, poison)
-    calls = [call, _Call(op, target, *between, device, poison)] if between else [call]
+    call = _TargetCall(op, target, case, values, device, poison)
+    calls = [call, _TargetCall(op, target, *between, device, poison)] if between else [call]
     run, launched = Execution(without_backward=call.without_backward), activity.launches()
     try:
         with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated, launches.unswallowed():

@@ -12,38 +12,38 @@ from fkverify.errors import CannotVerify, one_line
 from fkverify.records import text
 from fkverify.studies import Show
 from fkverify.studies._outside import running
-from fkverify.studies._outside.entry import Entry, Planted
+from fkverify.studies._outside.entry import OutsideKernel, Planted
 from fkverify.studies._outside.running import Verdict
 
 _RIGHT, _CAUGHT = 0.9, 0.95  # the shares that it claims
 _WORDS = "verified", "failed", "not verified"
 
 
-class Trial(NamedTuple):
+class Verdicts(NamedTuple):
     verdict: Verdict
     passes_allclose: bool
 
 
-def trial(entry: Entry, folder: Path, planted: Planted | None = None) -> Trial:
+def trial(entry: OutsideKernel, folder: Path, planted: Planted | None = None) -> Verdicts:
     try:
         with running.loaded(entry, folder, planted) as kernel:
-            return Trial(running.compared(kernel, entry), running.passes_allclose(kernel, entry))
+            return Verdicts(running.compared(kernel, entry), running.passes_allclose(kernel, entry))
     except (CannotVerify, ImportError) as error:
-        return Trial(Verdict(2, one_line(error)), passes_allclose=False)
+        return Verdicts(Verdict(2, one_line(error)), passes_allclose=False)
 
 
-def _is_right(entry: Entry, verdict: Verdict) -> bool:
+def _is_right(entry: OutsideKernel, verdict: Verdict) -> bool:
     return verdict.exit_code == bool(entry.fault)
 
 
-def _as_it_is(entry: Entry, verdict: Verdict) -> str:
+def _as_it_is(entry: OutsideKernel, verdict: Verdict) -> str:
     line = f"{entry.name}: {_WORDS[verdict.exit_code]} in {verdict.seconds:.1f} s  {verdict.remark}"
     if verdict.exit_code != 1:
         return f"{line} (MISSED: {entry.fault})" if entry.fault else line
     return f"{line} (real: {entry.fault})" if entry.fault else f"{line} (FALSE ALARM: {entry.false_alarm or 'new'})"
 
 
-def _library_row(name: str, done: Sequence[tuple[Entry, Trial, list[Trial]]]) -> list[str]:
+def _library_row(name: str, done: Sequence[tuple[OutsideKernel, Verdicts, list[Verdicts]]]) -> list[str]:
     """A bug is caught by a finding that the kernel does not have as it is."""
     bugs = [(honest, bug) for _, honest, planted in done for bug in planted]
     counts = (

@@ -14,14 +14,14 @@ from fkverify.kernels.swiglu import _triton as swiglu
 from fkverify.records import text
 from fkverify.running import devices
 from fkverify.studies import Show, _judging
-from fkverify.studies._outside.entry import Entry, Tolerance
+from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance
 from fkverify.studies._outside.running import in_forks, passes_allclose
 from fkverify.studies.mutants import operators
 from fkverify.studies.planted_losses import SUBJECTS, kernels
 
 SIZES = 1e-2, 1e-3, 1e-4, 1e-5
 _CLAIM = 1e-4
-_TOLERANCE = Tolerance(2e-2, 2e-2)  # a usual one for bf16
+_TOLERANCE = OwnTolerance(2e-2, 2e-2)  # a usual one for bf16
 _RULES = "allclose", "strict", "measured", "logic"
 
 
@@ -58,7 +58,7 @@ FAULTS = (
 def _failed(subject: Any) -> set[str]:
     """The rules that the kernel fails as it now is. A budget counts without the logic test that comes with it."""
     example = tuple(subject.arguments("bf16"))
-    entry = Entry(subject.name, "", subject.reference, lambda: example, tolerance=_TOLERANCE)
+    entry = OutsideKernel(subject.name, "", subject.reference, lambda: example, tolerance=_TOLERANCE)
     failed = set() if passes_allclose(subject.kernel, entry) else {"allclose"}
     for budget in ("strict", "measured"):
         plan = _judging.of_comparison(subject.kernel, subject.reference, example, {}, budget)

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fkverify import ops
-from fkverify.checking import tempering
+from fkverify.checking import harsh_values
 from fkverify.checking.plan import Plan
 from fkverify.records import text
 from fkverify.running import devices
 from fkverify.studies import Show, _judging
 from fkverify.studies._outside import running
-from fkverify.studies._outside.entry import Entry
+from fkverify.studies._outside.entry import OutsideKernel
 
 SEEDS = 20
 
@@ -29,14 +29,14 @@ class Count(NamedTuple):
 
 
 def counted(plan_of: Callable[[int], Plan], seeds: int = SEEDS) -> Count:
-    tested, alarms, stand_ins = 0, [], {}
+    tested, alarms, milder_values = 0, [], {}
     for seed in range(seeds):
         plan = plan_of(seed)
         space = plan.space(dtype := plan.dtypes[seed % len(plan.dtypes)])
-        if dtype not in stand_ins:
-            stand_ins[dtype] = tempering.stand_ins(plan.judge, space)
-        space = replace(space, stand_ins=stand_ins[dtype])
-        mild = [choice for choice in space.choices() if space.tempered(choice) == choice][1:]
+        if dtype not in milder_values:
+            milder_values[dtype] = harsh_values.milder_values(plan.judge, space)
+        space = replace(space, milder_values=milder_values[dtype])
+        mild = [choice for choice in space.choices() if space.softened(choice) == choice][1:]
         for choice in (space.usual(), *mild[seed * len(mild) // seeds :][:1]):
             outcome = plan.judge(case := space.case(choice))
             tested += outcome.had_logic_test
@@ -50,7 +50,7 @@ def _of_ours(op: str) -> Count:
         return counted(partial(_judging.of_our_kernel, op))
 
 
-def _of_theirs(entry: Entry, folder: Path) -> Count:
+def _of_theirs(entry: OutsideKernel, folder: Path) -> Count:
     def plan_of(seed: int) -> Plan:
         return _judging.of_comparison(kernel, entry.reference, running.example_of(entry, seed), entry.kwargs, seed=seed)
 

@@ -135,4 +135,4 @@ def test_autotune_configurations_that_did_not_run_are_listed():
 def test_the_verdict_says_that_a_compiled_target_ran_no_triton_kernel():
     run = fkverify.check(SCALE, torch.compile(lambda x: x * x * 2, backend="eager"), **FIRST_CASE)
     torch.compiler.reset()
-    assert run.ok and "ran no Triton kernel" in text.verdict(run) and "torch.compile" in run.not_covered[-1].reason
+    assert run.ok and "ran no GPU kernel" in text.verdict(run) and "torch.compile" in run.not_covered[-1].reason

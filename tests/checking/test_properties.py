@@ -235,7 +235,9 @@ def test_a_seed_gives_the_same_bits_in_every_release():
 
 
 def test_deep_goes_on_searching(monkeypatch):
-    monkeypatch.setitem(profiles.PROFILES, "deep", profiles.Profile("deep", 1 << 10, drawn=2, searched=30, deals=True))
+    monkeypatch.setitem(
+        profiles.PROFILES, "deep", profiles.Profile("deep", 1 << 10, drawn=2, searched=30, abridged=True)
+    )
     run = fkverify.check("swiglu", right, profile="deep", dtypes="fp32")
     assert run.ok and max(row.cases for row in run.rows) >= run.checks[0].cases + 25
 

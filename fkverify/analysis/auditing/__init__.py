@@ -96,7 +96,7 @@ def audit(
     run, auditor = Run(), None
     with recorded(run, json):
         wanted, where = _architectures(arch), devices.load()
-        quick = profiles.load(profile or context.profile or profiles.DEFAULT).deals
+        quick = profiles.load(profile or context.profile or profiles.DEFAULT).abridged
         run.environment = dict(environment.describe(where.label))
         for done, gpu in enumerate(wanted):
             # The target is loaded in here, as it may ask for the GPU when imported.

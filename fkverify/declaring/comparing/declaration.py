@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from fkverify.declaring import masking
+from fkverify.declaring.arguments import Example, positional_names, returned_numbers, returned_tensors
 from fkverify.declaring.cases import Axis, Cases, Draft
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.declaring.comparing import sizes, values
-from fkverify.declaring.comparing.arguments import Example, positional_names, returned_numbers, returned_tensors
+from fkverify.declaring.comparing.coverage import Coverage
 from fkverify.declaring.comparing.domains import Domain
 from fkverify.declaring.comparing.modules import Modules
 from fkverify.declaring.comparing.subject import Subject
@@ -32,16 +33,12 @@ from fkverify.hooks import activity
 from fkverify.hooks.dispatch import tree_leaves
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import contracts, dtypes
-from fkverify.records.cases import GIVEN, Case, Recipe
+from fkverify.records.cases import GIVEN, LAYOUTS, Case, Recipe
 from fkverify.records.contracts import Contract
 from fkverify.records.results import Comparison
 
 DRAW, EMPTY = "example number", "with no rows"  # options of ours: no argument's name has a space
 _CPU = torch.device("cpu")
-
-
-def values_axis(tensor: str) -> str:
-    return f"{tensor} values"
 
 
 class _Counting(Wide):
@@ -55,7 +52,7 @@ class _Counting(Wide):
 
 
 @dataclass(frozen=True)
-class Form:
+class ReferenceRun:
     """What the reference makes of one example, and what that costs."""
 
     shapes: list[list[int]]
@@ -79,19 +76,22 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _narrowest(tensors: Sequence[Tensor]) -> str:
+    """The dtype of a case with these tensors. Steps beside fp8 are taken to be in bf16."""
     names = {dtypes.short_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
-    wider_than_fp8 = [name for name in ("bf16", "fp16") if name in names]
-    return wider_than_fp8[0] if wider_than_fp8 else "bf16" if any(map(dtypes.is_quantised, names)) else "fp32"
+    for name in ("bf16", "fp16"):
+        if name in names:
+            return name
+    return "bf16" if any(map(dtypes.is_quantised, names)) else "fp32"
 
 
 class Declaration:
-    """`wanted` are dtypes to use in place of the example's narrowest."""
+    """The op and the target of a comparison. `wanted` are dtypes to use in place of the example's narrowest."""
 
     def __init__(self, subject: Subject, contract: Contract, seed: int, wanted: Sequence[str] = ()) -> None:
         self.subject, self._seed = subject, seed
         self._modules = Modules(subject.kernel, subject.reference, shares=not subject.keeps_parameters)
         self._example = functools.lru_cache(maxsize=4)(self._new_example)
-        self._forms: dict[tuple[Any, ...], Form] = {}
+        self._forms: dict[tuple[Any, ...], ReferenceRun] = {}
         self._untried = dict(subject.untried)
         self.size_axes = {name: sizes.axis(listed) for name, listed in subject.sizes.items()}
         self._usual = self.example({})
@@ -120,9 +120,9 @@ class Declaration:
         subject = self.subject
         return Comparison(self.id, subject.reference_source, subject.inputs_source, dict(subject.sizes), subject.saved)
 
-    def _key(self, pins: AxisValues) -> tuple[Any, ...]:
-        chosen = [axis.base if pins.get(name) is None else pins[name] for name, axis in self.size_axes.items()]
-        return tuple(chosen), 0 if self.subject.is_fixed else pins.get(DRAW, 0), pins.get(EMPTY, False)
+    def _key(self, settings: AxisValues) -> tuple[Any, ...]:
+        chosen = [axis.base if settings.get(name) is None else settings[name] for name, axis in self.size_axes.items()]
+        return tuple(chosen), 0 if self.subject.is_fixed else settings.get(DRAW, 0), settings.get(EMPTY, False)
 
     def _new_example(self, chosen: tuple[int, ...], draw: int, is_empty: bool) -> Example:
         subject, named = self.subject, dict(zip(self.size_axes, chosen, strict=True))
@@ -146,11 +146,11 @@ class Declaration:
                     raise Rejected(f"`{name}` may point into the rows that an empty case lacks")
         return example
 
-    def example(self, pins: AxisValues) -> Example:
-        return self._example(*self._key(pins))
+    def example(self, settings: AxisValues) -> Example:
+        return self._example(*self._key(settings))
 
-    def tensors(self, pins: AxisValues) -> dict[str, Tensor]:
-        example = self.example(pins)
+    def tensors(self, settings: AxisValues) -> dict[str, Tensor]:
+        example = self.example(settings)
         if example.tensors.keys() != self._usual.tensors.keys():
             raise Rejected(f"the inputs hold other tensors for some sizes: {', '.join(example.tensors)}")
         return example.tensors | self._modules.tensors
@@ -230,19 +230,19 @@ class Declaration:
         results = [*ordered, *(named[name] for name in self._written)]
         return results if len(results) > 1 else results[0]
 
-    def form(self, pins: AxisValues) -> Form:
-        if (key := self._key(pins)) not in self._forms:
+    def form(self, settings: AxisValues) -> ReferenceRun:
+        if (key := self._key(settings)) not in self._forms:
             mode = _Counting(_CPU, dtypes.torch_dtype(self.dtype))
-            copies = {name: mode.take(tensor) for name, tensor in self.tensors(pins).items()}
+            copies = {name: mode.take(tensor) for name, tensor in self.tensors(settings).items()}
             with under(mode):
-                outputs = self._plain({**self._options(pins), **copies})
+                outputs = self._plain({**self._options(settings), **copies})
             if len(outputs) != len(self._outputs):
                 raise Rejected(f"the reference returns {len(outputs)} tensors for some sizes")
-            self._forms[key] = Form([list(output.shape) for output in outputs], mode.largest, mode.steps)
+            self._forms[key] = ReferenceRun([list(output.shape) for output in outputs], mode.largest, mode.steps)
         return self._forms[key]
 
-    def _options(self, pins: AxisValues) -> dict[str, Any]:
-        chosen, draw, is_empty = self._key(pins)
+    def _options(self, settings: AxisValues) -> dict[str, Any]:
+        chosen, draw, is_empty = self._key(settings)
         return {**dict(zip(self.size_axes, chosen, strict=True)), DRAW: draw, EMPTY: is_empty}
 
     def _in(self, tensor: Tensor, dtype: str) -> str:
@@ -250,19 +250,21 @@ class Declaration:
         return dtype if name == self.dtype else name
 
     def _draft(self, choice: Choice, dtype: str, most: int) -> Draft:
-        pins = {**choice.by_axis, DRAW: choice.seed}
+        settings = {**choice.by_axis, DRAW: choice.seed}
 
         def recipe(name: str, tensor: Tensor) -> Recipe:
-            regime = choice.get(values_axis(name), values.EXAMPLE)
+            regime = choice.get(values.axis_of(name), values.EXAMPLE)
             if regime == values.EXAMPLE and choice.seed and self.subject.is_fixed and name in self.domains:
                 regime = values.NORMAL  # another seed must give other values
             plain = Recipe.of(list(tensor.shape), self._in(tensor, dtype), regime)
             return plain if tensor.is_contiguous() else replace(plain, strides=list(tensor.stride()), layout=GIVEN)
 
+        changed = {choice[name] for name, axis in self.op.cases.axes.items() if choice[name] != axis.base}
         return Draft(
-            tensors={name: recipe(name, tensor) for name, tensor in self.tensors(pins).items()},
-            outputs=dict(zip(self._outputs, self.form(pins).shapes, strict=True)),
-            options=self._options(pins),
+            tensors={name: recipe(name, tensor) for name, tensor in self.tensors(settings).items()},
+            outputs=dict(zip(self._outputs, self.form(settings).shapes, strict=True)),
+            options=self._options(settings),
+            is_typical=changed <= {values.NORMAL} and not choice.get(EMPTY),
         )
 
     def _fill(self, case: Case, rng: np.random.RandomState) -> dict[str, Tensor]:
@@ -302,6 +304,13 @@ class Declaration:
             return (own,)
         return (own, case.dtype) if own != "fp64" else (case.dtype, own)
 
+    def _empty(self) -> list[AxisValues]:
+        if not self.subject.may_be_empty:
+            return []
+        sizes = self.subject.sizes
+        listed = [name for name, allowed in sizes.items() if 0 in allowed]
+        return [{name: 0} for name in listed or list(sizes)[:1]] or [{EMPTY: True}]
+
     def _op(self, tensors: dict[str, Tensor], wanted: tuple[str, ...]) -> Op:
         def argument(name: str, tensor: Tensor) -> Argument:
             differentiable = name in self._requires_grad
@@ -330,9 +339,19 @@ class Declaration:
             plain=self._plain,
             dtypes=wanted,
         )
-        axes = {values_axis(name): Axis("values", values.REGIMES) for name in self.domains}
+        axes = {values.axis_of(name): Axis("values", values.REGIMES) for name in self.domains}
         untried = dict(self._untried)
         if self._modules.unpaired and not self.subject.keeps_parameters:
             untried[f"the gradients of {', '.join(self._modules.unpaired)}"] = "the reference has no such parameters"
-        cases = Cases(axes={**self.size_axes, **axes}, draft=self._draft, fill=self._fill, untried=untried)
+        cases = Cases(
+            axes={**self.size_axes, **axes},
+            draft=self._draft,
+            fill=self._fill,
+            untried=untried,
+            listed=functools.cache(lambda profile: Coverage(self, list(self.domains), profile, self._seed).listing()),
+            empty=self._empty(),
+            layouts=(GIVEN, *(layout for layout in LAYOUTS if layout != "expanded")),  # which would change the values
+            upstream=values.UPSTREAM,
+            example=self.id,
+        )
         return Op(meaning=meaning, cases=cases)

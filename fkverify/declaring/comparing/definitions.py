@@ -15,7 +15,8 @@ from typing import Any
 import safetensors
 import torch
 
-from fkverify.declaring.comparing.subject import Arguments, Subject
+from fkverify.declaring.arguments import Arguments
+from fkverify.declaring.comparing.subject import Subject
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records.dtypes import torch_dtype
 from fkverify.records.files import disk, sources
@@ -49,7 +50,7 @@ def _unpacked(files: dict[str, str]) -> Path:
     return folder
 
 
-class _Definition:
+class _BenchmarkDefinition:
     def __init__(self, path: Path) -> None:
         data = disk.read_json(path)
         with _reading(path, "a definition"):
@@ -181,7 +182,7 @@ def _entry_point(path: Path, solution: Json) -> Callable[..., Any]:
 
 
 def subject(path: Path, definition_path: Path, workload_path: Path | None) -> Subject:
-    solution, definition = disk.read_json(path), _Definition(definition_path)
+    solution, definition = disk.read_json(path), _BenchmarkDefinition(definition_path)
     given = _workloads(workload_path) if workload_path else definition.without_a_workload()
     with _reading(workload_path or definition_path, f"workloads of {definition.name}"):
         distinct = list({repr(small): small for small in map(definition.shrunk, given)}.values())

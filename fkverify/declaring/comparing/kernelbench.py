@@ -34,7 +34,7 @@ class _WithoutMemory(TorchDispatchMode):
         return op(*args, **named)
 
 
-class _Problem:
+class _ProblemFile:
     """Its sizes are whole numbers that are assigned at its top level, alone or in a tuple."""
 
     def __init__(self, path: Path) -> None:
@@ -87,7 +87,7 @@ def _halved(sizes: Sizes) -> Iterator[Sizes]:
         yield {other: size // 2 if size == sizes[name] else size for other, size in sizes.items()}
 
 
-def _fitting(problem: _Problem) -> Sizes:
+def _fitting(problem: _ProblemFile) -> Sizes:
     sizes = problem.sizes
     excess = problem.excess(sizes)
     while excess > 1:
@@ -104,7 +104,7 @@ def _fitting(problem: _Problem) -> Sizes:
 
 
 def subject(solution: Path, path: Path) -> Subject:
-    problem, built = _Problem(path), {}
+    problem, built = _ProblemFile(path), {}
     try:
         names = problem.load(sizes := _fitting(problem))
     except CannotVerify:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify.declaring.comparing.subject import Arguments
+from fkverify.declaring.arguments import Arguments
 
 
 def _state(function: Callable[..., Any]) -> dict[str, Tensor]:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
+from fkverify.declaring.arguments import Arguments
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
+    """A kernel, its reference, and the means to make examples for them."""
+
     name: str
     kernel: Callable[..., Any]
     reference: Callable[..., Any]

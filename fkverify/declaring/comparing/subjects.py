@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fkverify.declaring.arguments import Arguments, signature_of
 from fkverify.declaring.comparing import definitions, kernelbench, sizes
-from fkverify.declaring.comparing.arguments import signature_of
-from fkverify.declaring.comparing.subject import Arguments, Subject
+from fkverify.declaring.comparing.subject import Subject
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records import capture_file
 from fkverify.records.files import sources

@@ -39,7 +39,7 @@ def _fill(definition: Definition, case: Case, rng: np.random.RandomState) -> dic
         if name in definition.integers and given is None:
             return rng.randint(0, max(1, int(recipe.values.removeprefix("below "))), recipe.shape)
         if given is None:
-            return values.draw(recipe, rng)
+            return regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype)
         drawn = given(rng, recipe.shape) if callable(given) else rng.uniform(*given, recipe.shape)
         return np.broadcast_to(drawn, recipe.shape)
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fkverify.declaring.arguments import returned_numbers, returned_tensors
 from fkverify.declaring.cases import Axis
 from fkverify.declaring.choice import AxisValues
 from fkverify.declaring.derived import values
@@ -40,7 +41,7 @@ class Dimension(NamedTuple):
 
 
 class Form(NamedTuple):
-    """Of a result."""
+    """The shape and dtype of a result."""
 
     shape: list[int]
     dtype: torch.dtype
@@ -48,6 +49,8 @@ class Form(NamedTuple):
 
 @dataclass(kw_only=True)
 class Definition:
+    """What `Op.from_reference` was given, checked and parsed."""
+
     name: str
     function: Callable[..., Any]
     shapes: dict[str, list[Dimension]]  # of the tensors, in the order of the call
@@ -77,8 +80,7 @@ class Definition:
                 f"the reference of {self.name} raised {type(error).__name__} on {shapes}: {error}; "
                 "if it takes only some sizes, list them in `sizes`"
             ) from error
-        results = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if not results or not all(isinstance(result, Tensor) for result in results):
+        if not (results := list(returned_tensors(returned).values())) or returned_numbers(returned):
             raise CannotVerify(f"the reference of {self.name} must return a tensor, or a tuple of them")
         return results
 
@@ -88,9 +90,9 @@ class Definition:
     def index_dtype(self, tensor: str) -> str:
         return self.dtypes.get(tensor, "int64")
 
-    def recipes(self, pins: AxisValues, dtype: str, most: int) -> dict[str, Recipe]:
+    def recipes(self, settings: AxisValues, dtype: str, most: int) -> dict[str, Recipe]:
         """With sizes that give way, the outer ones first, until no tensor has more than `most` elements."""
-        sizes = {name: pins.get(name, axis.base) for name, axis in self.sizes.items()}
+        sizes = {name: settings.get(name, axis.base) for name, axis in self.sizes.items()}
 
         def shape(tensor: str) -> list[int]:
             return [factor * (sizes[size] if size else 1) for factor, size in self.shapes[tensor]]
@@ -104,25 +106,25 @@ class Definition:
             if (limit := self.integers.get(tensor)) is not None:
                 below = f"below {sizes[limit] if isinstance(limit, str) else limit}"
                 return Recipe.of(shape(tensor), self.index_dtype(tensor), "given" if tensor in self.ranges else below)
-            regime = "given" if tensor in self.ranges else pins.get(self.values_axis, values.AXIS.base)
+            regime = "given" if tensor in self.ranges else settings.get(self.values_axis, values.AXIS.base)
             return Recipe.of(shape(tensor), self.dtypes.get(tensor, dtype), regime)
 
         return {tensor: recipe(tensor) for tensor in self.shapes}
 
-    def chosen_options(self, pins: AxisValues) -> dict[str, Any]:
-        return {name: pins.get(name, axis.base) for name, axis in self.options.items()}
+    def chosen_options(self, settings: AxisValues) -> dict[str, Any]:
+        return {name: settings.get(name, axis.base) for name, axis in self.options.items()}
 
-    def on_zeros(self, pins: AxisValues, dtype: str, most: int) -> list[Tensor]:
-        recipes = self.recipes(pins, dtype, most).values()
+    def on_zeros(self, settings: AxisValues, dtype: str, most: int) -> list[Tensor]:
+        recipes = self.recipes(settings, dtype, most).values()
         zeros = [torch.zeros(recipe.shape, dtype=formats.torch_dtype(recipe.dtype)) for recipe in recipes]
-        return self.call(zeros, self.chosen_options(pins))
+        return self.call(zeros, self.chosen_options(settings))
 
-    def forms(self, pins: AxisValues, dtype: str = "fp32", most: int = _EXAMPLE_ELEMENTS) -> list[Form]:
+    def forms(self, settings: AxisValues, dtype: str = "fp32", most: int = _EXAMPLE_ELEMENTS) -> list[Form]:
         """Of the results. No dtype is tried that was not asked for: a mask of -1e30 is an error in fp16."""
-        shapes = [recipe.shape for recipe in self.recipes(pins, dtype, most).values()]
-        key = repr((shapes, dtype, self.chosen_options(pins)))
+        shapes = [recipe.shape for recipe in self.recipes(settings, dtype, most).values()]
+        key = repr((shapes, dtype, self.chosen_options(settings)))
         if key not in self._forms:
-            self._forms[key] = [Form([*result.shape], result.dtype) for result in self.on_zeros(pins, dtype, most)]
+            self._forms[key] = [Form([*result.shape], result.dtype) for result in self.on_zeros(settings, dtype, most)]
         return self._forms[key]
 
     def output_names(self, given: Sequence[str] | None) -> tuple[str, ...]:

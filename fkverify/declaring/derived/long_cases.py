@@ -51,10 +51,10 @@ class LongCases:
         self._definition, self._sizes = definition, definition.sizes
         self.untried: dict[str, str] = {}
 
-    def _fits(self, pins: AxisValues, elements: int) -> bool:
+    def _fits(self, settings: AxisValues, elements: int) -> bool:
         try:
             with _CostLimit(elements):
-                self._definition.on_zeros(pins, "fp32", MOST_ELEMENTS)
+                self._definition.on_zeros(settings, "fp32", MOST_ELEMENTS)
         except (_TooCostly, CannotVerify):
             return False
         return True
@@ -65,18 +65,18 @@ class LongCases:
 
         return {name: size(axis) for name, axis in self._sizes.items()}
 
-    def _affordable(self, pins: AxisValues, elements: int) -> AxisValues | None:
+    def _affordable(self, settings: AxisValues, elements: int) -> AxisValues | None:
         """With the other sizes narrow, or else as small as they go."""
-        choices = ({**self._narrow(smallest), **pins} for smallest in (False, True))
+        choices = ({**self._narrow(smallest), **settings} for smallest in (False, True))
         return next((choice for choice in choices if self._fits(choice, elements)), None)
 
     def _longest(self, name: str, sizes: Sequence[int]) -> AxisValues:
         """Empty if not even the first is affordable."""
         longest: AxisValues = {}
         for size in sizes:
-            if (pins := self._affordable({name: size}, _MOST_ELEMENTS_FOR_ROWS)) is None:
+            if (settings := self._affordable({name: size}, _MOST_ELEMENTS_FOR_ROWS)) is None:
                 break
-            longest = pins
+            longest = settings
         return longest
 
     def many_rows(self) -> Iterator[AxisValues]:
@@ -107,8 +107,8 @@ class LongCases:
             if value > MANY_ROWS and self._longest(name, _ROWS).get(name) != MANY_ROWS:
                 continue
             for size, elements in [*cheap, *needed] if axis.any_size else needed:
-                if pins := self._affordable({option: value, name: size}, elements):
-                    yield pins
+                if settings := self._affordable({option: value, name: size}, elements):
+                    yield settings
                     break
 
     def past_options(self) -> Iterator[AxisValues]:

@@ -19,7 +19,7 @@ class Planted(NamedTuple):
     module: str = ""  # if it is not the kernel's own
 
 
-class Tolerance(NamedTuple):
+class OwnTolerance(NamedTuple):
     """Of a library's own test: `allclose`'s two, or else a relative RMS error."""
 
     atol: float = 0.0
@@ -34,13 +34,13 @@ class Tolerance(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class OutsideKernel:
     name: str
     source: str  # "module:attribute"
     reference: Callable[..., Any]
     example: Callable[[], tuple[Any, ...]]
     kwargs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    tolerance: Tolerance | None = field(default=None, kw_only=True)  # by default, `assert_close`'s for the dtype
+    tolerance: OwnTolerance | None = field(default=None, kw_only=True)  # by default, `assert_close`'s for the dtype
     planted: tuple[Planted, ...] = field(default=(), kw_only=True)
     # Model-labelled: what is wrong with the kernel as it is, or with our verdict on it.
     fault: str = field(default="", kw_only=True)

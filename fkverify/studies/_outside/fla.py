@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fkverify.studies._outside import formulas
-from fkverify.studies._outside.entry import Entry, Planted, Tolerance, normal, trained
+from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance, Planted, normal, trained
 
-_TOLERANCE = Tolerance(rms=0.02)  # that of a gate's gradient, and its loosest
+_TOLERANCE = OwnTolerance(rms=0.02)  # that of a gate's gradient, and its loosest
 _SHAPE = 1, 80, 1, 32  # batch, time, heads and width: past one chunk of 64
 
 
@@ -53,7 +53,7 @@ def _for_a_delta_rule() -> tuple[Tensor, ...]:
 
 
 ENTRIES = [
-    Entry(
+    OutsideKernel(
         "fla simple gla",
         "fla.ops.simple_gla.chunk:chunk_simple_gla",
         _recurrence,
@@ -61,7 +61,7 @@ ENTRIES = [
         tolerance=_TOLERANCE,
         planted=(Planted("1 / ln(2) typed as 1.44", "1.4426950216", "1.44", "fla.ops.utils.constant"),),
     ),
-    Entry(
+    OutsideKernel(
         "fla gla",
         "fla.ops.gla.chunk:chunk_gla",
         _recurrence,
@@ -69,7 +69,7 @@ ENTRIES = [
         tolerance=_TOLERANCE,
         planted=(Planted("1 / ln(2) typed as 1.4425", "1.4426950216", "1.4425", "fla.ops.utils.constant"),),
     ),
-    Entry(
+    OutsideKernel(
         "fla gated delta rule",
         "fla.ops.gated_delta_rule.chunk:chunk_gated_delta_rule",
         _recurrence,
@@ -77,7 +77,7 @@ ENTRIES = [
         tolerance=_TOLERANCE,
         planted=(Planted("a token does not see itself", "] >= o_t[", "] > o_t[", "fla.ops.common.chunk_o"),),
     ),
-    Entry(
+    OutsideKernel(
         "fla recurrent delta rule",
         "fla.ops.gated_delta_rule.fused_recurrent:fused_recurrent_gated_delta_rule",
         lambda q, k, v, gate, _gk, _gv, beta: _recurrence(q, k, v, gate, beta),
@@ -85,7 +85,7 @@ ENTRIES = [
         tolerance=_TOLERANCE,
         planted=(Planted("a truncated series for the decay", "*= exp(b_g)", "*= 1 / (1 - b_g + b_g * b_g / 2)"),),
     ),
-    Entry(
+    OutsideKernel(
         "fla hgrn",
         "fla.ops.hgrn.fused_recurrent:fused_recurrent_hgrn",
         _decayed_sum,
@@ -94,7 +94,7 @@ ENTRIES = [
         planted=(Planted("the first step's gradient is skipped", "if i > 0:", "if i > 1:"),),
         false_alarm="the reference never reads the first gate, so it is made NaN; the kernel multiplies it by 0",
     ),
-    Entry(
+    OutsideKernel(
         "fla attention",
         "fla.ops.attn.parallel:parallel_attn",
         _attention,
@@ -102,7 +102,7 @@ ENTRIES = [
         tolerance=_TOLERANCE,
         planted=(Planted("the scale is that of a wider head", "shape[-1] ** -0.5", "shape[-1] ** -0.501"),),
     ),
-    Entry(
+    OutsideKernel(
         "fla l2 norm",
         "fla.modules.norm.l2norm:l2norm",
         lambda x: (x.float() * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype),
@@ -110,7 +110,7 @@ ENTRIES = [
         tolerance=_TOLERANCE,
         planted=(Planted("no epsilon", "+ eps)", ")"),),
     ),
-    Entry(
+    OutsideKernel(
         "fla gated rms norm",
         "fla.modules.norm.fused_norm_gate:rms_norm_gated",
         lambda x, gate, weight, _bias: formulas.rms_norm(x, weight) * F.silu(gate),
@@ -118,7 +118,7 @@ ENTRIES = [
         tolerance=_TOLERANCE,
         planted=(Planted("an unbiased variance", "/ D\n", "/ (D - 1)\n"),),
     ),
-    Entry(
+    OutsideKernel(
         "fla cumulative sum",
         "fla.ops.utils.cumsum:chunk_global_cumsum",
         lambda x: x.float().cumsum(1),

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fkverify.studies._outside import formulas
-from fkverify.studies._outside.entry import Entry, Planted, Tolerance, normal, trained
+from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance, Planted, normal, trained
 
 _FP32 = torch.float32
 
@@ -59,28 +59,28 @@ def _planted(module: str, what: str, old: str, new: str) -> tuple[Planted]:
 
 
 ENTRIES = [
-    Entry(
+    OutsideKernel(
         "liger rms norm",
         _function("rms_norm"),
         formulas.rms_norm,
         lambda: (trained(33, 300), trained(300, mean=1), 1e-6),
-        tolerance=Tolerance(2e-1, 2e-2),
+        tolerance=OwnTolerance(2e-1, 2e-2),
         planted=_planted("rms_norm", "n - 1 in the gradient", "-(1 / n_cols)", "-(1 / (n_cols - 1))"),
     ),
-    Entry(
+    OutsideKernel(
         "liger add and rms norm",
         _function("fused_add_rms_norm"),
         lambda x, residual, weight, eps: (formulas.rms_norm(x + residual, weight, eps), x + residual),
         lambda: (trained(33, 300), trained(33, 300), trained(300, mean=1), 1e-6),
-        tolerance=Tolerance(2e-1, 2e-2),
+        tolerance=OwnTolerance(2e-1, 2e-2),
         planted=_planted("fused_add_rms_norm", "epsilon is ten times too large", "+ eps)", "+ 10 * eps)"),
     ),
-    Entry(
+    OutsideKernel(
         "liger layer norm",
         _function("layer_norm"),
         formulas.layer_norm,
         lambda: (trained(33, 1000), trained(1000, mean=1), trained(1000), 1e-5),
-        tolerance=Tolerance(2e-2, 2e-2),
+        tolerance=OwnTolerance(2e-2, 2e-2),
         planted=_planted(
             "layer_norm",
             "the gradient's mean is over the block",
@@ -88,19 +88,19 @@ ENTRIES = [
             "(wdy, axis=0) / BLOCK_SIZE",
         ),
     ),
-    Entry(
+    OutsideKernel(
         "liger group norm",
         _function("group_norm"),
         lambda x, weight, bias, channels, groups, eps: F.group_norm(x, groups, weight, bias, eps),
         lambda: (trained(2, 8, 100, dtype=_FP32), trained(8, dtype=_FP32), trained(8, dtype=_FP32), 8, 4, 1e-5),
         fault="its variance is E[x**2] - E[x]**2, which cancels at a large mean",
     ),
-    Entry(
+    OutsideKernel(
         "liger swiglu",
         _function("swiglu"),
         formulas.swiglu,
         lambda: (trained(17, 431), trained(17, 431)),
-        tolerance=Tolerance(1e-1, 1e-2),
+        tolerance=OwnTolerance(1e-1, 1e-2),
         planted=_planted(
             "swiglu",
             "the sigmoid is rounded to fp8",
@@ -108,29 +108,29 @@ ENTRIES = [
             "= tl.sigmoid(a_row).to(tl.float8e4nv).to(tl.float32)",
         ),
     ),
-    Entry(
+    OutsideKernel(
         "liger geglu",
         _function("geglu"),
         formulas.geglu_tanh,
         lambda: (trained(17, 431), trained(17, 431)),
-        tolerance=Tolerance(1e-2, 1e-2),
+        tolerance=OwnTolerance(1e-2, 1e-2),
         planted=_planted("geglu", "a constant is mistyped in the gradient", "3 * 0.044715", "3 * 0.044175"),
     ),
-    Entry(
+    OutsideKernel(
         "liger rope",
         _function("rope"),
         _rope,
         _rope_example,
-        tolerance=Tolerance(1e-1, 1e-5),
+        tolerance=OwnTolerance(1e-1, 1e-5),
         planted=_planted("rope", "a sign is wrong in k's gradient", "cos_row - k_tile_1", "cos_row + k_tile_1"),
     ),
-    Entry(
+    OutsideKernel(
         "liger cross-entropy",
         _function("cross_entropy"),
         F.cross_entropy,
         lambda: (trained(12, 1000), _labels(12, 1000)),
         kwargs={"label_smoothing": 0.1},
-        tolerance=Tolerance(1e-8, 5e-2),
+        tolerance=OwnTolerance(1e-8, 5e-2),
         planted=_planted(
             "cross_entropy",
             "smoothing over n - 1 classes",
@@ -138,43 +138,43 @@ ENTRIES = [
             "label_smoothing / (n_cols - 1)",
         ),
     ),
-    Entry(
+    OutsideKernel(
         "liger linear cross-entropy",
         _function("fused_linear_cross_entropy"),
         lambda x, weight, labels: F.cross_entropy((x @ weight.T).float(), labels),
         lambda: (trained(24, 64), trained(200, 64, scale=0.1), _labels(24, 200)),
         fault="the weight gets no gradient when the input is frozen",
     ),
-    Entry(
+    OutsideKernel(
         "liger softmax",
         _function("softmax"),
         formulas.softmax,
         lambda: (trained(17, 431),),
-        tolerance=Tolerance(5e-2, 5e-2),
+        tolerance=OwnTolerance(5e-2, 5e-2),
         planted=_planted("softmax", "padding is 0 and not -inf", 'other=-float("inf")', "other=0.0"),
     ),
-    Entry(
+    OutsideKernel(
         "liger kl divergence",
         _function("kl_div"),
         F.kl_div,
         lambda: (_log_probabilities().requires_grad_(), _log_probabilities().exp()),
         kwargs={"reduction": "batchmean"},
-        tolerance=Tolerance(1e-8, 5e-2),
+        tolerance=OwnTolerance(1e-8, 5e-2),
         planted=_planted("kl_div", "no floor under the logarithm", "tl.maximum(y_true, eps)", "y_true"),
     ),
-    Entry(
+    OutsideKernel(
         "liger jsd",
         _function("jsd"),
         _jsd,
         lambda: (_log_probabilities().requires_grad_(), _log_probabilities()),
     ),
-    Entry(
+    OutsideKernel(
         "liger total variation",
         _function("tvd"),
         lambda p, q, reduction: (p - q).abs().sum() / (2 * len(p)),
         lambda: (_log_probabilities().exp().requires_grad_(), _log_probabilities().exp()),
         kwargs={"reduction": "batchmean"},
-        tolerance=Tolerance(1e-8, 1e-6),
+        tolerance=OwnTolerance(1e-8, 1e-6),
         planted=_planted(
             "tvd",
             "the last column is dropped from the sum",
@@ -182,29 +182,29 @@ ENTRIES = [
             "tl.sum(tv_loss * (offsets < n_cols - 1),",
         ),
     ),
-    Entry(
+    OutsideKernel(
         "liger dyt",
         _function("dyt"),
         lambda x, alpha, gamma, beta: (alpha * x).tanh() * gamma + beta,
         lambda: (trained(300, 200), trained(1, scale=0.1, mean=0.5), trained(200, mean=1), trained(200)),
-        tolerance=Tolerance(1e-8, 5e-2),
+        tolerance=OwnTolerance(1e-8, 5e-2),
         planted=_planted("dyt", "a sum keeps only its last row", "db += dy", "db = dy"),
     ),
-    Entry(
+    OutsideKernel(
         "liger poly norm",
         _function("poly_norm"),
         _poly_norm,
         lambda: (trained(17, 300), trained(3), trained(), 1e-6),
-        tolerance=Tolerance(2e-1, 2e-2),
+        tolerance=OwnTolerance(2e-1, 2e-2),
         planted=_planted("poly_norm", "one epsilon is missing", "mean_square_2 + eps", "mean_square_2"),
     ),
-    Entry(
+    OutsideKernel(
         "liger squared relu",
         _function("relu_squared"),
         lambda x: x.relu().square(),
         lambda: (trained(17, 431),),
-        tolerance=Tolerance(1e-1, 5e-2),
+        tolerance=OwnTolerance(1e-1, 5e-2),
         planted=_planted("relu_squared", "a small leak in the gradient", "2 * relu_x", "2 * (relu_x + 1e-3)"),
     ),
-    Entry("liger sparsemax", _function("sparsemax"), _sparsemax, lambda: (trained(17, 100, dtype=_FP32),)),
+    OutsideKernel("liger sparsemax", _function("sparsemax"), _sparsemax, lambda: (trained(17, 100, dtype=_FP32),)),
 ]

@@ -101,7 +101,7 @@ class _OnDemand(Loader):
         raise AttributeError(f"{self._path} has no {name}")
 
 
-class _Finder(MetaPathFinder):
+class _LibraryFinder(MetaPathFinder):
     def __init__(self, library: Path, planted: Planted | None, scratch: Path) -> None:
         self._library, self._planted, self._scratch = library, planted, scratch
 
@@ -129,5 +129,5 @@ def load(source: str, folder: Path, planted: Planted | None, scratch: Path) -> A
     module, _, attribute = source.partition(":")
     planted = planted and planted._replace(module=planted.module or module)
     sys.path.append(str(folder))
-    sys.meta_path.insert(0, _Finder(folder / module.partition(".")[0], planted, scratch))
+    sys.meta_path.insert(0, _LibraryFinder(folder / module.partition(".")[0], planted, scratch))
     return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))

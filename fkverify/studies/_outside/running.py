@@ -15,21 +15,21 @@ import torch
 from torch import Tensor
 
 from fkverify.checking import verify
-from fkverify.declaring.comparing.arguments import returned_tensors
+from fkverify.declaring.arguments import returned_tensors
 from fkverify.errors import CannotVerify, unknown
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 from fkverify.running import devices
 from fkverify.studies._outside import ENTRIES, reading
-from fkverify.studies._outside.entry import Entry, Planted, Tolerance
+from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance, Planted
 
 Result = TypeVar("Result")
 # `torch.testing.assert_close`'s own, for a kernel whose library states none.
-_DEFAULTS = {torch.bfloat16: Tolerance(1e-5, 1.6e-2), torch.float16: Tolerance(1e-5, 1e-3)}
-_DEFAULT = Tolerance(1e-5, 1.3e-6)
+_DEFAULTS = {torch.bfloat16: OwnTolerance(1e-5, 1.6e-2), torch.float16: OwnTolerance(1e-5, 1e-3)}
+_DEFAULT = OwnTolerance(1e-5, 1.3e-6)
 _jobs: Sequence[Callable[[], Any]] = ()  # a fork finds them here, so they need not be picklable
 
 
-def chosen(subject: str | None) -> tuple[Path, list[Entry]]:
+def chosen(subject: str | None) -> tuple[Path, list[OutsideKernel]]:
     """`subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names."""
     folder, _, words = (subject or "").partition("::")
     if not folder or not (Path(folder) / "tutorials").is_dir():
@@ -52,19 +52,19 @@ def in_forks(jobs: Sequence[Callable[[], Result]]) -> Iterator[Result]:
 
 
 @contextlib.contextmanager
-def loaded(entry: Entry, folder: Path, planted: Planted | None = None) -> Iterator[Callable[..., Any]]:
+def loaded(entry: OutsideKernel, folder: Path, planted: Planted | None = None) -> Iterator[Callable[..., Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         with devices.load().active():
             kernel = reading.load(entry.source, folder, planted, Path(scratch))
         yield kernel
 
 
-def example_of(entry: Entry, seed: int = 0) -> tuple[Any, ...]:
+def example_of(entry: OutsideKernel, seed: int = 0) -> tuple[Any, ...]:
     torch.manual_seed(seed)
     return entry.example()
 
 
-def _results(function: Callable[..., Any], entry: Entry, device: torch.device) -> list[Tensor]:
+def _results(function: Callable[..., Any], entry: OutsideKernel, device: torch.device) -> list[Tensor]:
     """What it returns, or else its arguments after the call; and the gradients."""
     given = example_of(entry)
     args = tree_map_only(Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), given)
@@ -78,7 +78,7 @@ def _results(function: Callable[..., Any], entry: Entry, device: torch.device) -
     return results
 
 
-def passes_allclose(kernel: Callable[..., Any], entry: Entry) -> bool:
+def passes_allclose(kernel: Callable[..., Any], entry: OutsideKernel) -> bool:
     """On the example, against the reference as it is written."""
     with (where := devices.load()).active(), contextlib.suppress(Exception):
         pairs = zip(_results(kernel, entry, where.torch), _results(entry.reference, entry, where.torch), strict=True)
@@ -96,7 +96,7 @@ class Verdict(NamedTuple):
         return bool(self.findings - other.findings)
 
 
-def compared(kernel: Callable[..., Any], entry: Entry) -> Verdict:
+def compared(kernel: Callable[..., Any], entry: OutsideKernel) -> Verdict:
     start = time.process_time()
     run = verify.compare(kernel, entry.reference, example_of(entry), entry.kwargs, profile="quick")
     found = [f"{each.kind} in {each.output}, {', '.join(each.needs) or 'the example'}" for each in run.findings]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fkverify.studies._outside import formulas
-from fkverify.studies._outside.entry import Entry, Planted, normal
+from fkverify.studies._outside.entry import OutsideKernel, Planted, normal
 
 _FP32, _OPS = torch.float32, "sglang.kernels.ops"
 
@@ -34,49 +34,49 @@ def _gates(log_rate: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> tuple[Tensor
 
 
 ENTRIES = [
-    Entry(
+    OutsideKernel(
         "sglang prefill attention",
         f"{_OPS}.attention.prefill_attention:context_attention_fwd",
         _prefill,
         _prefill_example,
         planted=(Planted("one future key is seen", "offs_m[:, None] >= ", "offs_m[:, None] + 1 >= "),),
     ),
-    Entry(
+    OutsideKernel(
         "sglang merge state",
         f"{_OPS}.attention.merge_state:merge_state_triton",
         _merged,
         lambda: (normal(9, 4, 48), normal(9, 4, dtype=_FP32), normal(9, 4, 48), normal(9, 4, dtype=_FP32)),
         planted=(Planted("the first part's maximum only", "tl.maximum(p_lse, s_lse)", "p_lse"),),
     ),
-    Entry(
+    OutsideKernel(
         "sglang softcap",
         f"{_OPS}.activation.softcap:softcap_inplace_logits",
         lambda logits, cap: logits.div_(cap).tanh_().mul_(cap),
         lambda: (normal(5, 1000, dtype=_FP32, scale=4), 30.0),
         planted=(Planted("a tanh that overflows", "libdevice.tanh(x)", "(tl.exp(2 * x) - 1) / (tl.exp(2 * x) + 1)"),),
     ),
-    Entry(
+    OutsideKernel(
         "sglang gelu and multiply",
         f"{_OPS}.activation.gelu_and_mul_triton:gelu_and_mul_triton",
         lambda x: F.gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
         lambda: (normal(17, 600),),
         planted=(Planted("1 / sqrt(2) typed as 0.707", "0.7071067811865475", "0.707"),),
     ),
-    Entry(
+    OutsideKernel(
         "sglang rms norm",
         f"{_OPS}.diffusion.norm.rmsnorm_onepass_triton:_triton_one_pass_rms_norm_cuda",
         formulas.rms_norm,
         lambda: (normal(33, 120, dtype=torch.float16), normal(120, dtype=torch.float16, mean=1)),
         planted=(Planted("squares are in fp16", "other=0.0).to(tl.float32)", "other=0.0)"),),
     ),
-    Entry(
+    OutsideKernel(
         "sglang delta-net gates",
         f"{_OPS}.attention.linear.fused_gdn_gating:fused_gdn_gating",
         _gates,
         lambda: (normal(12, dtype=_FP32), normal(9, 12), normal(9, 12), normal(12)),
         planted=(Planted("softplus is cut off at 5", "threshold: float = 20.0", "threshold: float = 5.0"),),
     ),
-    Entry(
+    OutsideKernel(
         "sglang depthwise convolution",
         f"{_OPS}.diffusion.conv.depthwise_conv1d_triton:conv1d_depthwise_fma",
         lambda x, weight, stride: F.conv1d(x, weight, stride=stride, groups=len(weight)),

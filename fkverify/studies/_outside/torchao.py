@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fkverify.studies._outside import formulas
-from fkverify.studies._outside.entry import Entry, Planted, normal
+from fkverify.studies._outside.entry import OutsideKernel, Planted, normal
 
 _BLOCKWISE = "torchao.kernel.blockwise_quantization"
 
@@ -17,28 +17,28 @@ def _int8_operands() -> tuple[Tensor, ...]:
 
 
 ENTRIES = [
-    Entry(
+    OutsideKernel(
         "torchao fp8 quantiser",
         f"{_BLOCKWISE}:fp8_blockwise_act_quant",
         formulas.block_quantised,
         lambda: (normal(9, 384),),
         fault="an all-zero block is 0 / 0",
     ),
-    Entry(
+    OutsideKernel(
         "torchao fp8 dequantiser",
         f"{_BLOCKWISE}:fp8_blockwise_weight_dequant",
         formulas.dequantised,
         lambda: formulas.block_operands()[2:],
         planted=(Planted("the scale is narrowed to bf16", "y = x * s", "y = x * s.to(tl.bfloat16)"),),
     ),
-    Entry(
+    OutsideKernel(
         "torchao fp8 gemm",
         f"{_BLOCKWISE}:blockwise_fp8_gemm",
         formulas.block_product,
         formulas.block_operands,
         planted=(Planted("every block takes the first one's scale", "b_s_ptrs += 1", "b_s_ptrs += 0"),),
     ),
-    Entry(
+    OutsideKernel(
         "torchao int8 gemm",
         "torchao.prototype.quantized_training.int8_mm:scaled_int8_mm_cuda",
         lambda a, b, rows, columns: (a.float() @ b.float() * rows[:, None] * columns).to(rows.dtype),

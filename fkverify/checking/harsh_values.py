@@ -22,13 +22,13 @@ from fkverify.records.budgets import MEASURED, Limit
 from fkverify.records.dtypes import torch_dtype
 from fkverify.references.model import Piece
 
-_TOO_HARSH = 0.25  # the share of an output that is waived, from which a regime gets a stand-in
+_TOO_HARSH = 0.25  # the share of an output that is waived, from which a regime gets a milder form
 _MILD_ENOUGH = 0.01  # at the usual size: longer rows have more chances to overflow
 
 
-def _waived_share(judge: Judge, space: Space, pins: AxisValues) -> float:
-    """Of the output that has most."""
-    op, case, dtype = space.op, space.case(space.usual(pins)), space.dtype
+def _waived_share(judge: Judge, space: Space, settings: AxisValues) -> float:
+    """The largest share of any output that the budget waives."""
+    op, case, dtype = space.op, space.case(space.usual(settings)), space.dtype
     arithmetic = judge.budget.arithmetic(
         op.name, judge.target.name, op.meaning.output_names[0], dtype, dtype, judge.device.label
     )
@@ -46,8 +46,8 @@ def _waived_share(judge: Judge, space: Space, pins: AxisValues) -> float:
     return max((waived[output] / count for output, count in elements.items()), default=0.0)
 
 
-def _stand_in(judge: Judge, space: Space, name: str, milder: Sequence[Any]) -> Any:
-    """The harshest that is mild enough, or else the best. None if none is much use."""
+def _milder_form(judge: Judge, space: Space, name: str, milder: Sequence[Any]) -> Any:
+    """The harshest form that is mild enough, or else the best. None if none is much use."""
     shares = {}
     for mild in milder:
         shares[mild] = _waived_share(judge, space, {name: mild})
@@ -57,10 +57,10 @@ def _stand_in(judge: Judge, space: Space, name: str, milder: Sequence[Any]) -> A
     return best if shares[best] < _TOO_HARSH else None
 
 
-def stand_ins(judge: Judge, space: Space) -> dict[tuple[str, Any], Any]:
-    """For `Space.stand_ins`. A regime that no milder form helps stays as it is, and its elements count as waived."""
+def milder_values(judge: Judge, space: Space) -> dict[tuple[str, Any], Any]:
+    """The form to use of each harsh regime. One that no form helps stays, and its elements count as waived."""
     found = {
-        (name, harsh): _stand_in(judge, space, name, milder)
+        (name, harsh): _milder_form(judge, space, name, milder)
         for name, axis in space.axes.items()
         for harsh, milder in axis.milder.items()
         if _waived_share(judge, space, {name: harsh}) >= _TOO_HARSH

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify.declaring.comparing.subject import Arguments
 from fkverify.errors import CannotVerify
 from fkverify.hooks import trees
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
 _AS_BYTES = ("float4_e2m1fn_x2", "float8_e8m0fnu")  # packed, or with no zero and no sign: their bits are their values
 
 
@@ -35,7 +35,7 @@ def _as_given(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
-    """None for what is built in."""
+    """The signature of a function or of a module's `forward`. None for what is built in."""
     try:
         return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except (TypeError, ValueError):
@@ -43,7 +43,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def positional_names(functions: Sequence[Callable[..., Any]], count: int) -> list[str]:
-    """Those of the first function that names them all."""
+    """Names for `count` positional arguments, from the first function that names them all."""
     for signature in filter(None, map(signature_of, functions)):
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         names = [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
@@ -90,7 +90,7 @@ class Example:
         return [f"{name}={leaf!r}" for name, leaf in leaves if not isinstance(leaf, _Slot) and "0x" not in repr(leaf)]
 
     def call_with(self, tensors: Mapping[str, Tensor]) -> Arguments:
-        """Its lists and dicts are new each time."""
+        """The arguments, with these tensors in place of its own. Its lists and dicts are new each time."""
 
         def filled(leaf: Any) -> Any:
             return _as_given(tensors[leaf.name], leaf.dtype) if isinstance(leaf, _Slot) else leaf
@@ -99,13 +99,19 @@ class Example:
         return tuple(value for _, value in values[: self._positional]), dict(values[self._positional :])
 
 
+def named_tensors(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Every tensor in them, however it is nested, by a name such as `parts[0]` or `box.x`."""
+    leaves = ((name + path, leaf) for name, value in arguments.items() for path, leaf in trees.flattened(value)[0])
+    return {name: leaf for name, leaf in leaves if isinstance(leaf, Tensor)}
+
+
 def returned_numbers(returned: Any) -> int:
     """How many Python numbers there are in it."""
     return sum(isinstance(leaf, Number) for _, leaf in trees.flattened(returned)[0])
 
 
 def returned_tensors(returned: Any) -> dict[str, Tensor]:
-    """By name. Whatever else is returned, such as a None for a state that was not asked for, is left out."""
+    """The tensors in a call's result, by name. Whatever else is there, such as a None, is left out."""
     found = {path: as_real(leaf) for path, leaf in trees.flattened(returned)[0] if isinstance(leaf, Tensor)}
     if isinstance(returned, Mapping) or hasattr(returned, "_fields"):
         return {path.replace("['", "", 1).replace("']", "", 1).lstrip("."): leaf for path, leaf in found.items()}

@@ -16,7 +16,7 @@ from fkverify.generating.space import Space
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)  # what kernels want their sizes to be multiples of
 _MODEL_WIDTHS = (768, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 7168, 8192)  # and what some are written for alone
 _LIMITS = ("layout", "size", "option")  # the kinds of axis on which a refusal is a limit. One for values is a crash.
-_MOST_GROWTH = 4  # of a stand-in's tensors, over those of the declined case or the profile's limit
+_MOST_GROWTH = 4  # of a substitute's tensors, over those of the declined case or the profile's limit
 
 
 def _nearby(axis: Axis, size: int) -> list[int]:
@@ -29,17 +29,21 @@ def _nearby(axis: Axis, size: int) -> list[int]:
 
 
 @dataclass
-class StandIn:
+class Substitute:
+    """A case that the target takes, near one that it declines."""
+
     choice: Choice
     declined: list[str]  # the axes that had to change
 
 
-class Accommodation:
+class Substitutes:
+    """The cases that run in place of those that a target declines."""
+
     def __init__(self, space: Space, trials: Trials) -> None:
         self._space, self._trials = space, trials
 
     def takes(self, choice: Choice) -> bool:
-        """A crash is no refusal, so it is taken too."""
+        """Whether the target does not decline it. A crash is no refusal."""
         try:
             outcome = self._trials.of_choice(self._space, choice)
         except EmulationUnsupported:
@@ -49,7 +53,7 @@ class Accommodation:
         return not (outcome and outcome.failure and outcome.failure.declined)
 
     def _may_be_a_self_test(self, choice: Choice) -> bool:
-        """Then no other size or option may take its place: it would be one at which the kernel is right."""
+        """Whether the refusal may be a failed test of the result. A substitute would then hide the fault."""
         outcome = self._trials.of_choice(self._space, choice)
         return bool(outcome and outcome.failure and outcome.failure.may_be_a_self_test)
 
@@ -86,8 +90,8 @@ class Accommodation:
         most = _MOST_GROWTH * max(space.case(original).elements, space.profile.elements)
         return choice if space.case(choice).elements <= most else replace(choice, extent=Extent.CAPPED)
 
-    def _stand_ins(self, choice: Choice, usual: Choice) -> Iterator[Choice]:
-        """From the least changed. The last ones are for limits that join two axes, such as `m == n`."""
+    def _from_the_nearest(self, choice: Choice, usual: Choice) -> Iterator[Choice]:
+        """Candidates, from the least changed. The last are for limits that join two axes, such as `m == n`."""
 
         def made_usual(kind: str) -> AxisValues:
             return {name: usual[name] for name in self._axes(kind)}
@@ -104,14 +108,14 @@ class Accommodation:
         yield plain | made_usual("size") | options
         yield plain | made_usual("size") | made_usual("option")
 
-    def instead_of(self, choice: Choice) -> StandIn | None:
-        """None if other layouts, sizes and options do not help."""
-        for other in self._stand_ins(choice, self.usual) if self.usual else ():
+    def instead_of(self, choice: Choice) -> Substitute | None:
+        """The nearest case that the target takes. None if other layouts, sizes and options do not help."""
+        for other in self._from_the_nearest(choice, self.usual) if self.usual else ():
             try:
                 other = self._no_larger(other, choice)
             except CannotVerify:
                 continue
             if self.takes(other):
                 changed = [name for kind in _LIMITS for name in self._axes(kind) if other[name] != choice[name]]
-                return StandIn(other, changed)
+                return Substitute(other, changed)
         return None
