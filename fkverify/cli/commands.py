@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from pathlib import Path
 from typing import Annotated
 
@@ -177,16 +178,22 @@ def bench(
     op: Annotated[str | None, typer.Argument(metavar="[OP]", help="All of them by default.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Also sweep tokens, widths and dtypes.")] = False,
     json: Annotated[Path | None, typer.Option(help="Write the figures to this file.")] = None,
-    plots: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For SVG plots. Default: beside --json.")] = None,
+    plots: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="For SVG plots. Default: beside --json, given matplotlib.")
+    ] = None,
 ) -> None:
     """Time our kernels beside every installed peer, with the error of each. Needs a GPU."""
     from fkverify.studies import benchmarks
 
+    if importlib.util.find_spec("matplotlib"):
+        plots = plots or (json and json.parent)
+    elif plots:
+        raise CannotVerify(f"--plots {studies.NEEDS_MATPLOTLIB}")
     benchmarks.run(
         op,
         sweep=sweep,
         json=json,
-        plots=plots or (json and json.parent),
+        plots=plots,
         show=lambda lines: print(lines, end="\n\n", flush=True),
     )
 

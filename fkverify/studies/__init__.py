@@ -18,6 +18,7 @@ NAMES = tuple(
     for module in pkgutil.iter_modules(__path__)
     if module.name[0] != "_" and module.name != "benchmarks"  # which are `fkverify bench`
 )
+NEEDS_MATPLOTLIB = "needs the extra `plots`: pip install matplotlib"
 Show = Callable[[str], None]
 
 
@@ -28,10 +29,15 @@ def chosen_ops(op: str | None) -> tuple[str, ...]:
 
 
 def run(name: str, subject: str | None = None, show: Show = print) -> bool:
-    """Whether what the study claims holds. `subject` is an op, for those that cover several, or a path."""
+    """Runs a study, and says whether its claim holds. `subject` is an op, for those that cover several, or a path."""
     if name not in NAMES:
         raise CannotVerify(unknown("study", name, NAMES))
-    study = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").study
+    try:
+        study = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").study
+    except ModuleNotFoundError as error:
+        if error.name != "matplotlib":
+            raise
+        raise CannotVerify(f"the study {name} {NEEDS_MATPLOTLIB}") from None
     if len(inspect.signature(study).parameters) > 1:
         return bool(study(subject, show))
     if subject is not None:

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -106,3 +107,15 @@ def test_a_killed_check_leaves_what_it_had(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         fkverify.check("swiglu", "torch", profile="quick", json=tmp_path / "run.json", progress=look)
     assert seen[0].rows and not seen[0].complete
+
+
+@pytest.mark.parametrize("arguments", [("bench", "--plots", "figures"), ("study", "router-precision")])
+def test_what_draws_says_that_it_needs_matplotlib(command, monkeypatch, arguments):
+    import fkverify.studies.benchmarks
+
+    monkeypatch.delattr(fkverify.studies.benchmarks, "plots", raising=False)
+    for name in ("fkverify.studies.benchmarks.plots", "fkverify.studies.router_precision"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    code, _, error = command(*arguments)
+    assert code == 2 and "pip install matplotlib" in error and "Traceback" not in error

@@ -89,8 +89,8 @@ def test_runs_that_overlap_lose_no_failure(path):
 
 def test_a_killed_run_spoils_those_beside_it_and_no_later_one(path):
     code = (
-        "import os, sys; from fkverify import recording, runs\n"
-        "with recording.recorded(runs.Run(), sys.argv[1]): os._exit('torch' in sys.modules)"
+        "import os, sys, fkverify; from fkverify.running.storing import recording\n"
+        "with recording.recorded(fkverify.Run(), sys.argv[1]): os._exit('torch' in sys.modules)"
     )
     command = [sys.executable, "-c", code, path]
     with recorded(Run(), path):
