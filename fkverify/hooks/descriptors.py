@@ -20,7 +20,7 @@ _MAKE = TritonSemantic.make_tensor_descriptor
 
 
 def has_copy_engine(target: GPUTarget) -> bool:
-    """On other GPUs Triton too uses plain pointers."""
+    """Whether descriptors go to a copy engine (TMA). On other GPUs Triton too uses plain pointers."""
     return target.backend == "cuda" and target.arch >= 90
 
 
@@ -37,7 +37,7 @@ def _make_asserting(semantic: Any, base: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def asserted(target: GPUTarget) -> contextlib.AbstractContextManager[Any]:
-    """Round Triton's front end."""
+    """A block in which Triton's front end adds those assertions."""
     if not has_copy_engine(target):
         return contextlib.nullcontext()
     return mock.patch.object(TritonSemantic, "make_tensor_descriptor", _make_asserting)

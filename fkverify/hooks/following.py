@@ -72,7 +72,7 @@ def _is_composite(op: Any) -> bool:
     return bool(torch._C._dispatch_has_kernel(op.name()) and has("CompositeImplicitAutograd") and not has("CPU"))
 
 
-class _Mode(TorchDispatchMode):
+class _FollowingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, handle: Handler, lose: Callable[[str], None]) -> None:
@@ -100,7 +100,7 @@ class _Mode(TorchDispatchMode):
 class _Opened:
     """A custom op whose own torch ops are followed."""
 
-    def __init__(self, op: Any, mode: _Mode) -> None:
+    def __init__(self, op: Any, mode: _FollowingMode) -> None:
         self._op, self._mode, self.namespace = op, mode, op.namespace
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -133,5 +133,5 @@ def following(handle: Handler, lose: Callable[[str], None]) -> Iterator[None]:
             stack.enter_context(mock.patch.object(sys.modules[_DYNAMO], "_callback_from_stance", run_eagerly))
         for name in _WAYS_OUT:
             stack.enter_context(mock.patch.object(torch.Tensor, name, _noting_way_out(name, lose)))
-        stack.enter_context(_Mode(handle, lose))
+        stack.enter_context(_FollowingMode(handle, lose))
         yield

@@ -97,7 +97,7 @@ def prepare() -> None:
 
 
 def _fake_attribute(name: str) -> Any:
-    """Dynamo reads attributes from its own tensors. It can pose only those that never reach the graph."""
+    """Dynamo reads attributes from its own tensors. It can fake only those that never reach the graph."""
     real = getattr(TensorVariable, f"method_attr_{name}", lambda tensor, tracer: None)
 
     def read(tensor: Any, tracer: Any) -> Any:

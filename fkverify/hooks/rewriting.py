@@ -14,7 +14,7 @@ from fkverify.errors import CannotVerify
 
 @contextlib.contextmanager
 def rewritten(function: Any, source: str, callers: Sequence[Any], names: Mapping[str, Any]) -> Iterator[None]:
-    """For emulation and offline compiles. `names` become globals of the function's module for the while."""
+    """A block in which emulation and offline compiles see `source`. Meanwhile `names` are globals of its module."""
     if not (hasattr(function, "_unsafe_update_src") and hasattr(function, "hash")):
         raise CannotVerify(f"Triton {triton.__version__} is not supported: a kernel's source cannot be replaced")
 

@@ -25,8 +25,8 @@ _TOLERANCE = OwnTolerance(2e-2, 2e-2)  # a usual one for bf16
 _RULES = "allclose", "strict", "measured", "logic"
 
 
-class Fault(NamedTuple):
-    """`old` is multiplied by 1 + the size: everywhere, or where the condition holds."""
+class PlantedMistake(NamedTuple):
+    """A mistake in which `old` is multiplied by 1 + the size: everywhere, or where the condition holds."""
 
     subject: str
     what: str
@@ -41,17 +41,23 @@ class Fault(NamedTuple):
 
 
 FAULTS = (
-    Fault("our SwiGLU", "the result", swiglu._forward_tile, "(gate * up)"),
-    Fault("our SwiGLU", "one gradient, in one column", swiglu._backward_tile, "up * slope", "tile.column == 255"),
-    Fault("our cross-entropy", "the target's gradient", cross_entropy.target_gradient, "return gradient"),
-    Fault("attention", "the scores' scale", kernels.attention_kernel, "WIDTH**-0.5"),
-    Fault("attention", "the last tile", kernels.attention_kernel, "tl.sum(weights, 1)", "start + _TILE == length"),
-    Fault("GEMM", "a constant of the GELU", kernels.gemm_kernel, "0.7978845608028654"),
-    Fault("GEMM", "the last row", kernels.gemm_kernel, "0.5 * x", "rows == 63"),
-    Fault("layer norm", "the variance", kernels.norm_kernel, "tl.sum(centred * centred)"),
-    Fault("layer norm", "one term of a gradient", kernels.norm_backward_kernel, "normal * along"),
-    Fault("linear attention", "the state's decay", kernels.linear_attention_kernel, "state * whole_chunk"),
-    Fault("linear attention", "the last chunk", kernels.linear_attention_kernel, "near + far", "start == 224 * WIDTH"),
+    PlantedMistake("our SwiGLU", "the result", swiglu._forward_tile, "(gate * up)"),
+    PlantedMistake(
+        "our SwiGLU", "one gradient, in one column", swiglu._backward_tile, "up * slope", "tile.column == 255"
+    ),
+    PlantedMistake("our cross-entropy", "the target's gradient", cross_entropy.target_gradient, "return gradient"),
+    PlantedMistake("attention", "the scores' scale", kernels.attention_kernel, "WIDTH**-0.5"),
+    PlantedMistake(
+        "attention", "the last tile", kernels.attention_kernel, "tl.sum(weights, 1)", "start + _TILE == length"
+    ),
+    PlantedMistake("GEMM", "a constant of the GELU", kernels.gemm_kernel, "0.7978845608028654"),
+    PlantedMistake("GEMM", "the last row", kernels.gemm_kernel, "0.5 * x", "rows == 63"),
+    PlantedMistake("layer norm", "the variance", kernels.norm_kernel, "tl.sum(centred * centred)"),
+    PlantedMistake("layer norm", "one term of a gradient", kernels.norm_backward_kernel, "normal * along"),
+    PlantedMistake("linear attention", "the state's decay", kernels.linear_attention_kernel, "state * whole_chunk"),
+    PlantedMistake(
+        "linear attention", "the last chunk", kernels.linear_attention_kernel, "near + far", "start == 224 * WIDTH"
+    ),
 )
 
 
@@ -68,7 +74,7 @@ def _failed(subject: Any) -> set[str]:
     return failed
 
 
-def trial(fault: Fault, sizes: tuple[float, ...] = SIZES) -> dict[float, set[str]]:
+def trial(fault: PlantedMistake, sizes: tuple[float, ...] = SIZES) -> dict[float, set[str]]:
     """The rules that fail, by size. 0 is the kernel as it is."""
     (subject,) = (subject for subject in SUBJECTS if subject.name == fault.subject)
     callers = [*kernels.FUNCTIONS, *operators.functions().values()]

@@ -1,10 +1,14 @@
 """Programs that wait for each other, and pointers that are read from memory."""
 
+import linecache
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
+import fkverify
+from fkverify.emulation.core import launches
 from fkverify.errors import EmulationUnsupported, OutOfBounds
 
 
@@ -47,3 +51,20 @@ def test_a_table_of_pointers_is_followed_and_checked(emulated):
     assert out.tolist() == [4, 14]
     with pytest.raises(OutOfBounds, match="a tensor in a table of pointers"):
         _sum_of_each[(2,)](table, out, 8)
+
+
+@triton.jit
+def _one_branch_of_two(out, count):
+    if tl.program_id(0) < count:
+        tl.store(out, 1.0)
+    else:
+        tl.store(out + 1, 2.0)
+
+
+def test_a_launch_lists_the_lines_that_ran():
+    memories = []
+    with fkverify.emulate(), launches.observed(lambda kernel, memory: memories.append(memory)):
+        for count in (9, 2):
+            _one_branch_of_two[(3,)](torch.zeros(2), count)
+    first, second = ({linecache.getline(*line).strip() for line in memory.lines_run} for memory in memories)
+    assert "tl.store(out, 1.0)" in first and "tl.store(out + 1, 2.0)" in second - first

@@ -12,7 +12,7 @@ from typing import Any
 
 from fkverify import ops
 from fkverify.analysis.auditing import examine, observe
-from fkverify.analysis.auditing.examine import Examined, Fault
+from fkverify.analysis.auditing.examine import AuditFault, Examined
 from fkverify.analysis.auditing.inductor_view import InductorView
 from fkverify.emulation.ir.assembly import Assembly
 from fkverify.errors import CannotVerify, one_line
@@ -64,14 +64,17 @@ def _examine_generated(generated: Generated, architecture: Architecture, eager_h
 
 
 class Auditor:
-    """Call `add` or `add_cute` for each architecture, and then `finish`, which makes one finding of each fault."""
+    """The audit of one target.
+
+    Call `add` or `add_cute` for each architecture, and then `finish`, which makes one finding of each fault.
+    """
 
     def __init__(self, run: Run, op: str, target: str) -> None:
         self.run, self.op, self.target = run, op, target
         self._inductor = InductorView(self.gap)
         # By kernel and fault: the architectures and views in which it showed, as an ordered set.
-        self._sightings: dict[tuple[str, Fault], dict[str, None]] = defaultdict(dict)
-        self._first_seen: dict[tuple[str, str, str], Fault] = {}
+        self._sightings: dict[tuple[str, AuditFault], dict[str, None]] = defaultdict(dict)
+        self._first_seen: dict[tuple[str, str, str], AuditFault] = {}
 
     def gap(self, what: str, reason: str, blocking: bool = False) -> None:
         self.run.add_gap(Gap(op=self.op, target=self.target, what=what, reason=reason, blocking=blocking))
@@ -90,7 +93,7 @@ class Auditor:
             self.record(architecture, view, list(filter(None, pool.map(attempt, jobs))))
 
     def record(self, architecture: Architecture, view: str, results: list[Examined]) -> None:
-        """One entry for each kernel, however many variants of it were compiled."""
+        """Adds one entry for each kernel, however many variants of it were compiled."""
         for kernel in dict.fromkeys(result.kernel for result in results):
             variants = [result for result in results if result.kernel == kernel]
             plain = [variant.plain for variant in variants]
@@ -114,7 +117,7 @@ class Auditor:
             self._note_faults(architecture, view, variants)
 
     def _note_faults(self, architecture: Architecture, view: str, variants: list[Examined]) -> None:
-        """Each with the figures of the first variant that has it."""
+        """Notes each fault once, with the figures of the first variant that has it."""
         noted = set()
         for variant in variants:
             for fault in variant.faults:
@@ -126,11 +129,11 @@ class Auditor:
                     self._sightings[variant.kernel, fault][f"{architecture.name}, {how}{_figures(variant)}"] = None
 
     def add_cute(self, source: str, architecture: Architecture) -> None:
-        """Kernels of ours in CuTe DSL. Their scalars are declared fp32, so any fp64 at all is a fault."""
+        """Audits kernels of ours in CuTe DSL. Their scalars are declared fp32, so any fp64 at all is a fault."""
         if architecture.is_amd:
             self.gap(architecture.name, "CuTe DSL compiles for NVIDIA GPUs only")
             return
-        any_fp64 = Fault(
+        any_fp64 = AuditFault(
             kind="fp64", argument="", where="its PTX", what="has fp64 instructions", fix="declare its scalars Float32"
         )
         results = []
@@ -151,7 +154,7 @@ class Auditor:
                     self.add_cute(source, architecture)
 
     def add(self, function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> None:
-        """Both views of one architecture. The caller has entered `observe.as_if_on(architecture)`."""
+        """Audits both views of one architecture. The caller has entered `observe.as_if_on(architecture)`."""
         try:
             eager = observe.eager(function, invocations, architecture)
         except CannotVerify:

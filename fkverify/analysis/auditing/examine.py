@@ -16,7 +16,9 @@ _LONGEST_REASON = 200  # characters of a compiler's message, which may quote a w
 
 
 @dataclass(frozen=True)
-class Fault:
+class AuditFault:
+    """A line that widens a kernel to fp64, or that cuts it to TF32 unasked."""
+
     kind: str  # "fp64" or "tf32"
     argument: str  # the float that is to blame, if one is
     where: str  # file:line, and that line's text
@@ -26,16 +28,18 @@ class Fault:
 
 @dataclass
 class Examined:
+    """What the audit found in one compiled variant of a kernel."""
+
     kernel: str
     plain: Assembly  # with its floats typed fp32
     widened: Assembly | None = None  # with them typed fp64, if that adds fp64 arithmetic
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[AuditFault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def _uncast(argument: str, where: str, what: str) -> Fault:
+def _uncast(argument: str, where: str, what: str) -> AuditFault:
     fix = f"write `{argument} = tl.cast({argument}, tl.float32)` before its first use"
-    return Fault(kind="fp64", argument=argument, where=where, what=what, fix=fix)
+    return AuditFault(kind="fp64", argument=argument, where=where, what=what, fix=fix)
 
 
 def _located(frames: dataflow.Frames) -> str:
@@ -46,7 +50,7 @@ def _located(frames: dataflow.Frames) -> str:
 
 
 def _compile_error(kernel: Specialised, error: BaseException) -> tuple[str, str]:
-    """Where in the kernel, and why. Triton counts lines from the `def`."""
+    """The line at which a kernel fails to compile, and why. Triton counts lines from the `def`."""
     code, cause = kernel.kernel.fn.__code__, error
     lines = linecache.getlines(code.co_filename)
     from_first_decorator = range(code.co_firstlineno - 1, len(lines))
@@ -58,7 +62,7 @@ def _compile_error(kernel: Specialised, error: BaseException) -> tuple[str, str]
     return _located([(code.co_filename, line)]), why.strip().partition("\n")[0][:_LONGEST_REASON]
 
 
-def _culprits(kernel: Specialised, floats: list[str], error: Exception) -> list[Fault]:
+def _culprits(kernel: Specialised, floats: list[str], error: Exception) -> list[AuditFault]:
     """The arguments that break the kernel on their own, or else all of them together."""
     errors = {}
     for name in floats:
@@ -73,8 +77,8 @@ def _culprits(kernel: Specialised, floats: list[str], error: Exception) -> list[
     return faults
 
 
-def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[Fault]:
-    """Takes away the TF32 that the author asked for. What is left is a default, or a sum that Triton made a product."""
+def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[AuditFault]:
+    """The TF32 products that the author did not ask for: a default, or a sum that Triton made a product."""
     if not dataflow.tf32_products(module):
         return []
     with chosen_precisions_made_exact():
@@ -82,7 +86,7 @@ def _unasked_tf32(kernel: Specialised, module: ttir.Module) -> list[Fault]:
     fix = 'give tl.dot input_precision="ieee", or "tf32" if that is meant'
     what = "multiplies fp32 operands in TF32, which keeps 10 of their 23 bits"
     lines = dict.fromkeys(map(_located, unasked))
-    return [Fault(kind="tf32", argument="", where=where, what=what, fix=fix) for where in lines]
+    return [AuditFault(kind="tf32", argument="", where=where, what=what, fix=fix) for where in lines]
 
 
 def _whose_fp64(module: ttir.Module) -> str:
@@ -93,7 +97,7 @@ def _whose_fp64(module: ttir.Module) -> str:
 
 
 def launched(kernel: Specialised, floats: list[str]) -> Examined:
-    """A kernel that somebody wrote. `floats` are the arguments to try as fp64."""
+    """Examines a kernel that somebody wrote. `floats` are the arguments to try as fp64."""
     kernel = kernel.retyped(dict.fromkeys(floats, "fp32"))
     compiled = kernel.compile()
     module = ttir.parse(compiled.asm["ttir"])
@@ -125,7 +129,7 @@ def launched(kernel: Specialised, floats: list[str]) -> Examined:
 
 
 def generated(kernel: Specialised, eager_has_fp64: bool) -> Examined:
-    """A kernel that Inductor wrote."""
+    """Examines a kernel that Inductor wrote."""
     compiled = kernel.compile()
     result = Examined(kernel=kernel.kernel.__name__, plain=Assembly.of(compiled))
     frames = dataflow.first_wide_data(ttir.parse(compiled.asm["ttir"]))
@@ -135,5 +139,5 @@ def generated(kernel: Specialised, eager_has_fp64: bool) -> Examined:
         else:
             fix = "pass the scalar as an fp32 tensor, or compile with dynamic=False"
             what = "computes in fp64, and eager mode does not"
-            result.faults.append(Fault(kind="fp64", argument="", where=_located(frames), what=what, fix=fix))
+            result.faults.append(AuditFault(kind="fp64", argument="", where=_located(frames), what=what, fix=fix))
     return result

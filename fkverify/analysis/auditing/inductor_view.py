@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fkverify.analysis.auditing import observe
-from fkverify.analysis.auditing.observe import Eager
+from fkverify.analysis.auditing.observe import EagerTrace
 from fkverify.errors import one_line
 from fkverify.hooks.inductor import Generated
 from fkverify.running.dry_run import Invocation
@@ -17,14 +17,14 @@ from fkverify.running.dry_run import Invocation
 class _Path:
     """One way through the function's Python, and what Inductor made of it."""
 
-    eager: Eager
+    eager: EagerTrace
     generated: list[Generated] | None  # None if it compiled in no mode
 
-    def serves(self, other: Eager) -> bool:
+    def serves(self, other: EagerTrace) -> bool:
         """Whether the same steps were taken, and every kernel that Inductor copied has the same constants."""
         copied = {kernel.name for kernel in self.generated or ()}
 
-        def steps(seen: Eager) -> set[Any]:
+        def steps(seen: EagerTrace) -> set[Any]:
             named = ((launched.kernel.__name__, launched) for launched in seen.kernels.values())
             return seen.ops | {(name, launched.variant() if name in copied else None) for name, launched in named}
 
@@ -32,14 +32,16 @@ class _Path:
 
 
 class InductorView:
+    """The kernels that Inductor generates for one target, kept across architectures."""
+
     def __init__(self, gap: Callable[[str, str, bool], None]) -> None:
         self._gap = gap  # it takes what, why, and whether that blocks a pass
         self._paths: list[_Path] = []
 
     def kernels(
-        self, function: Callable[..., Any], invocations: list[Invocation], eager: Eager
+        self, function: Callable[..., Any], invocations: list[Invocation], eager: EagerTrace
     ) -> list[Generated] | None:
-        """None if nothing could be compiled. Only the first path is compiled in every mode: each takes seconds."""
+        """Its kernels, or None if nothing compiles. Only the first path gets every mode: each takes seconds."""
         for path in self._paths:
             if path.serves(eager):
                 return path.generated

@@ -20,7 +20,7 @@ from fkverify.targets import ours_audited
 
 
 @dataclass
-class Eager:
+class EagerTrace:
     """What a function does without `torch.compile`."""
 
     kernels: dict[tuple[Any, ...], Specialised] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Eager:
 
 
 class _OpRecorder(TorchDispatchMode):
-    def __init__(self, seen: Eager) -> None:
+    def __init__(self, seen: EagerTrace) -> None:
         super().__init__()
         self.seen = seen
 
@@ -51,9 +51,9 @@ class _OpRecorder(TorchDispatchMode):
 
 @contextlib.contextmanager
 def as_if_on(architecture: Architecture, on_gpu: bool = False) -> Iterator[None]:
-    """For loading a target: Triton and `torch.cuda` both describe this architecture.
+    """A block in which Triton and `torch.cuda` both describe this architecture, for loading a target.
 
-    If the inputs are `on_gpu`, CPU tensors do not pose: the target may have one to move there.
+    If the inputs are `on_gpu`, CPU tensors do not claim to be there too: the target may have one to move there.
     """
     inductor.prepare()
     with (
@@ -65,8 +65,8 @@ def as_if_on(architecture: Architecture, on_gpu: bool = False) -> Iterator[None]
         yield
 
 
-def eager(function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> Eager:
-    seen = Eager()
+def eager(function: Callable[..., Any], invocations: list[Invocation], architecture: Architecture) -> EagerTrace:
+    seen = EagerTrace()
 
     def record(launch: Launch) -> None:
         kernel = launch.specialise(architecture.target)
@@ -81,7 +81,7 @@ def eager(function: Callable[..., Any], invocations: list[Invocation], architect
 
 
 def compiled(function: Callable[..., Any], invocation: Invocation, dynamic: bool | None) -> list[inductor.Generated]:
-    """With `dynamic` None, only each tensor's first size is symbolic."""
+    """The kernels that Inductor generates for a call. With `dynamic` None, only first sizes are symbolic."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if dynamic is None:

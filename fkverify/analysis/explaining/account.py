@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from fkverify.analysis.explaining import nonfinite, shares, source
-from fkverify.analysis.explaining.shares import Charge, Part, Shares
+from fkverify.analysis.explaining import nonfinite, numbered, shares, source
+from fkverify.analysis.explaining.shares import Charge, Contribution, Shares
 from fkverify.analysis.explaining.tape import MOST_ELEMENTS, Tape
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.core.sites import SourceLine
@@ -27,7 +27,7 @@ _MOSTLY = 0.75  # of an error: if the lines account for less, the account says s
 
 @dataclass
 class Account:
-    """It prints as a table."""
+    """What each line of source costs a call's results. It prints as a table."""
 
     lines: list[Line] = field(default_factory=list)  # of all results together, the costliest first
     errors: dict[str, float] = field(default_factory=dict)  # by result: the relative RMS error of its finite elements
@@ -73,7 +73,7 @@ def _lines(name: str, found: Shares, error: float) -> list[Line]:
     all_charges = found.sizes({charge: charge.part for charge in shares.charges(found)})
     for charge in all_charges:
         by_place[charge.origin.places[0]].append(charge)
-    parts = {place: Part() for place in by_place}
+    parts = {place: Contribution() for place in by_place}
     for place, charges in by_place.items():
         for charge in charges:
             parts[place].add(charge.part)
@@ -102,7 +102,7 @@ def _lines(name: str, found: Shares, error: float) -> list[Line]:
 
 
 def _norm(x: Array) -> float:
-    """Safe from overflow and underflow."""
+    """The Euclidean norm, safe from overflow and underflow."""
     largest = float(np.abs(x).max(initial=0.0))
     return largest and largest * float(np.linalg.norm(x / largest))
 
@@ -110,12 +110,12 @@ def _norm(x: Array) -> float:
 def _add_result(account: Account, tape: Tape, name: str, taped: Array, exact: Array) -> None:
     if line := nonfinite.first_line(tape, name, taped):
         account.lines.append(line)
-    elif not np.isfinite(taped.real).all():
+    elif not np.isfinite(numbered.values(taped)).all():
         account.notes.append(f"{name} has a NaN or an infinity that is an input's or a constant")
     taped, exact = taped.ravel(), exact.ravel()
-    is_finite = np.isfinite(taped.real) & np.isfinite(exact)
+    is_finite = np.isfinite(numbered.values(taped)) & np.isfinite(exact)
     taped, exact = taped[is_finite], exact[is_finite]
-    difference = taped.real - exact
+    difference = numbered.values(taped) - exact
     size = _norm(difference)
     if not size:
         account.errors[name] = math.nan if is_finite.size and not is_finite.any() else 0.0
@@ -133,8 +133,9 @@ def _add_result(account: Account, tape: Tape, name: str, taped: Array, exact: Ar
 
 
 def of(prepare: Callable[[], Callable[[], Mapping[str, object]]], most_elements: int = MOST_ELEMENTS) -> Account:
-    """Inside `emulate`. `prepare` makes fresh inputs, and gives the call on them, which returns its results by name.
+    """The account of one call, inside `emulate`.
 
+    `prepare` makes fresh inputs, and gives the call on them, which returns its results by name.
     The call is made twice: with its roundings off, and then as on a GPU.
     """
     call = prepare()

@@ -26,7 +26,7 @@ from fkverify.running.execution import execute
 
 
 def call_of(op: Op, target: Target, case: Case, device: Device) -> Callable[[], dict[str, Any]]:
-    """It runs the case on fresh copies, and gives its results. `device` is an emulated one, and active."""
+    """A function that runs the case on fresh copies, and gives its results. `device` is emulated, and active."""
     if unable := op.why_not_runnable(target.source, has_gpu=False):
         raise CannotVerify(f"only what can be emulated can be explained, and {target.name} cannot: {unable}")
     if any(recipe.layout in (FAR, HUGE) for recipe in [*case.tensors.values(), *case.upstream.values()]):
@@ -53,7 +53,7 @@ def title(op: Op, target: Target, case: Case, device: Device) -> str:
 
 
 def _typical_case(op: Op, target: Target, dtype: str | None) -> Case:
-    """The first on which a check measures RMS error."""
+    """The first case on which a check measures RMS error."""
     known = op.catalogue.target_dtypes.get(target.source, op.meaning.dtypes)
     name = dtypes.parse(dtype) if dtype else "bf16" if "bf16" in known else known[0]
     if name not in op.meaning.dtypes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,46 +12,26 @@ from torch import Tensor
 
 from fkverify.analysis.explaining import account
 from fkverify.analysis.explaining.account import Account
+from fkverify.declaring.arguments import named_tensors, returned_tensors, signature_of
 from fkverify.emulation.core import launches
 from fkverify.errors import CannotVerify
-from fkverify.hooks import following
+from fkverify.hooks import following, trees
 from fkverify.running import devices
 
 _SEED = 0x5EED0FD0  # of the gradients that are sent back. From a common seed, they would be the example's own values.
 
 
-def _named_tensors(name: str, value: object) -> dict[str, Tensor]:
-    if isinstance(value, Tensor):
-        return {name: value}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
-    return {inner: tensor for key, item in items for inner, tensor in _named_tensors(f"{name}[{key}]", item).items()}
-
-
 def _named_arguments(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+    if (signature := signature_of(kernel)) is None:
+        return named_tensors({f"arg{at}": value for at, value in enumerate(args)} | dict(kwargs))
     try:
-        signature = inspect.signature(kernel.forward if isinstance(kernel, torch.nn.Module) else kernel)
-    except (TypeError, ValueError):  # built in
-        given = {f"arg{at}": value for at, value in enumerate(args)} | dict(kwargs)
-    else:
-        try:
-            given = signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise CannotVerify(f"the kernel cannot be called with these arguments: {error}") from None
-    return {inner: tensor for name, value in given.items() for inner, tensor in _named_tensors(name, value).items()}
+        return named_tensors(signature.bind(*args, **kwargs).arguments)
+    except TypeError as error:
+        raise CannotVerify(f"the kernel cannot be called with these arguments: {error}") from None
 
 
-def _named_outputs(returned: object) -> dict[str, Tensor]:
-    if isinstance(returned, Mapping):
-        items = [(str(name), value) for name, value in returned.items()]
-    elif isinstance(returned, tuple | list) and len(returned) > 1:
-        items = [(f"out{at}", value) for at, value in enumerate(returned)]
-    else:
-        items = [("out", returned[0] if isinstance(returned, tuple | list) and returned else returned)]
-    return {inner: tensor for name, value in items for inner, tensor in _named_tensors(name, value).items()}
-
-
-def _copied(value: Any, storages: dict[Any, Any]) -> Any:
-    """On the CPU, with the same strides. Tensors that share memory still do."""
+def _copied(value: Any, storages: dict[torch.UntypedStorage, torch.UntypedStorage]) -> Any:
+    """With copies of its tensors, on the CPU and with the same strides. Tensors that share memory still do."""
     if isinstance(value, Tensor):
         storage = value.untyped_storage()
         if storage not in storages:
@@ -60,25 +39,28 @@ def _copied(value: Any, storages: dict[Any, Any]) -> Any:
         tensor = torch.empty(0, dtype=value.dtype)
         tensor.set_(storages[storage], value.storage_offset(), value.shape, value.stride())
         return tensor.requires_grad_(value.requires_grad)
-    if type(value) in (tuple, list):
-        return type(value)(_copied(item, storages) for item in value)
-    if type(value) is dict:
-        return {key: _copied(item, storages) for key, item in value.items()}
-    return value
+    leaves, structure = trees.flattened(value)
+    if not structure.is_leaf():
+        return trees.rebuilt([_copied(leaf, storages) for _, leaf in leaves], structure)
+    if callable(value) or not named_tensors(getattr(value, "__dict__", {})):
+        return value
+    holder = copy.copy(value)  # such as a dataclass, or a cache of keys and values
+    vars(holder).update(_copied(vars(value), storages))
+    return holder
 
 
 def upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """They are inputs, so their own rounding is no error."""
+    """Gradients to send into the outputs. They are inputs, so their own rounding is no error."""
     generator = torch.Generator().manual_seed(_SEED)
     with following.unwatched():
         return [torch.randn(x.shape, generator=generator, dtype=torch.float32).to(x.dtype) for x in outputs]
 
 
 def _call(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], before: Mapping[str, Tensor]) -> dict[str, Any]:
-    """`before` has the example's own tensors."""
+    """The outputs and gradients of one call, by name. `before` has the example's own tensors."""
     inputs = _named_arguments(kernel, args, kwargs)
     with launches.unswallowed(), torch.enable_grad():
-        outputs = _named_outputs(kernel(*args, **kwargs))
+        outputs = returned_tensors(kernel(*args, **kwargs))
         results: dict[str, Any] = {name: output.detach().clone() for name, output in outputs.items()}
         if not outputs:  # it works in place
             return {name: x for name, x in inputs.items() if not torch.equal(x.double(), before[name].cpu().double())}

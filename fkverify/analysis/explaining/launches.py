@@ -20,12 +20,12 @@ _MOST_ELEMENTS = 1 << 26  # on the tape: the program needs its memory too
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Each element's, along a last axis."""
+    """The bytes of each element, along a last axis."""
     return tensor.detach().clone(memory_format=torch.contiguous_format)[..., None].view(torch.uint8)
 
 
 def _of_launch(kernel: launches.Kernel, run: Callable[[], None]) -> Account:
-    """Its results are the elements that it changes, under the names of its arguments."""
+    """The account of one launch. Its results are the elements that it changes, by the names of its arguments."""
     if kernel.follows_pointers:
         return Account(notes=["it follows pointers from a table, so what it writes could not be put back"])
     tensors = kernel.tensors

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fkverify.analysis.explaining import source
-from fkverify.analysis.explaining.steps import Step
+from fkverify.analysis.explaining import numbered, source
+from fkverify.analysis.explaining.numbered import NumberedFloat
+from fkverify.analysis.explaining.steps import TapeStep
 from fkverify.analysis.explaining.tape import Tape
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.records.lines import Line
@@ -16,46 +17,50 @@ from fkverify.records.lines import Line
 OVERFLOW, INVALID, PASSED_ON = "overflow", "invalid operation", "not finite on entry"
 
 
-def _worst_operands(step: Step, number: int) -> Iterator[complex]:
-    """Of each operand, among the elements that this one was made from: a NaN, or else the largest. With its number."""
+def _worst_operands(step: TapeStep, number: int) -> Iterator[NumberedFloat]:
+    """Of each operand, among the elements that this one was made from: a NaN, or else the largest."""
     index = tuple(map(int, np.unravel_index(number - step.start, step.result.shape)))
     for at, operand in enumerate(step.operands):
         values, numbers = (step.taken_for(index, at, x) for x in (operand.values, operand.numbers()))
         if values.size:
             worst = np.abs(values).argmax()
-            yield complex(values[worst], numbers[worst])
+            yield NumberedFloat(float(values[worst]), int(numbers[worst]))
 
 
-def _made(tape: Tape, element: complex) -> tuple[Step, str, float, list[float]]:
+def _first_fault(tape: Tape, element: NumberedFloat) -> tuple[TapeStep, str, float, list[float]]:
     """The step, the kind of its fault, its result and its operands.
 
     Infinities that mask, and NaNs that are selected away, are harmless. So this follows one element back, and gives the
     earliest step on its way that made an infinity from finite operands or a NaN from others.
     """
     found = None
-    while element.imag:
-        step = tape.step_of(int(element.imag))
-        operands = list(_worst_operands(step, int(element.imag)))
-        values = [x.real for x in operands]
-        alike = [x for x in operands if (math.isnan if math.isnan(element.real) else math.isinf)(x.real)]
+    while element.number:
+        step, is_nan = tape.step_of(element.number), math.isnan(element.value)
+        operands = list(_worst_operands(step, element.number))
+        values = [operand.value for operand in operands]
+        infinite = [operand for operand in operands if math.isinf(operand.value)]
+        alike = [operand for operand in operands if math.isnan(operand.value)] if is_nan else infinite
         if not alike:
-            found = step, INVALID if math.isnan(element.real) else OVERFLOW, element.real, values
+            found = step, INVALID if is_nan else OVERFLOW, element.value, values
         elif found is None or found[1] == PASSED_ON:
-            found = step, PASSED_ON, element.real, values
-        element = max(alike or [x for x in operands if math.isinf(x.real)], key=lambda x: x.imag > 0, default=0j)
+            found = step, PASSED_ON, element.value, values
+        computed = [operand for operand in alike or infinite if operand.number]
+        if not computed:
+            break
+        element = computed[0]
     assert found
     return found
 
 
 def first_line(tape: Tape, name: str, output: Array) -> Line | None:
-    """For the first element that is a NaN, or else an infinity. None if no step made or passed on any."""
-    is_wrong, is_traced = ~np.isfinite(output.real), output.imag != 0
-    is_nan = np.isnan(output.real) & is_traced
+    """The line behind an output's first NaN, or else its first infinity. None if no step made or passed on any."""
+    is_wrong, is_traced = ~np.isfinite(numbered.values(output)), numbered.is_computed(output)
+    is_nan = np.isnan(numbered.values(output)) & is_traced
     candidates = np.flatnonzero(is_nan if is_nan.any() else is_wrong & is_traced)
     if not candidates.size:
         return None
-    element = complex(output.flat[candidates[0]])
-    step, kind, result, operands = _made(tape, element)
+    element = numbered.element(output, candidates[0])
+    step, kind, result, operands = _first_fault(tape, element)
     if kind == OVERFLOW and 0 in operands and not step.origin.operation.startswith("dot"):
         kind = "division by zero"  # as IEEE 754 calls any exact infinity, such as log(0)
     index = [int(at) for at in np.unravel_index(candidates[0], output.shape)]
@@ -71,6 +76,6 @@ def first_line(tape: Tape, name: str, output: Array) -> Line | None:
         share=1.0,
         operation=f"{step.origin.operation} {made}",
         kind=kind,
-        note=f"so {name}{index} is {element.real} ({count})" if index else "",
+        note=f"so {name}{index} is {element.value} ({count})" if index else "",
         callers=list(map(str, callers)),
     )

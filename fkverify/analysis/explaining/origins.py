@@ -30,6 +30,8 @@ IN_TORCH = SourceLine("(PyTorch)", 0)
 
 @dataclass(frozen=True)
 class Origin:
+    """An operation in the source, to which its roundings are charged."""
+
     places: tuple[SourceLine, ...]  # the innermost call first
     operation: str
     kind: str
@@ -97,7 +99,10 @@ def of_argument(places: tuple[SourceLine, ...], value: float, format: Format) ->
 def of_torch_op(
     name: str, places: tuple[SourceLine, ...], source: Format | None, format: Format, backward: str
 ) -> Origin:
-    """`source` is the format of its last float argument, and `backward` the autograd node that runs it, if any."""
+    """The origin of a torch op.
+
+    `source` is the format of its last float argument, and `backward` the autograd node that runs it, if any.
+    """
     if name in ("_to_copy", "copy_") and source:
         operation, kind = f"{source.name} to {format.name}", NARROWING_CAST
     else:

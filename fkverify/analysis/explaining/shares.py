@@ -14,9 +14,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from fkverify.analysis.explaining import origins
+from fkverify.analysis.explaining import numbered, origins
 from fkverify.analysis.explaining.origins import Origin
-from fkverify.analysis.explaining.steps import NoDerivative, Step, finite
+from fkverify.analysis.explaining.steps import NoDerivative, TapeStep, finite
 from fkverify.analysis.explaining.tape import Tape
 from fkverify.emulation.arithmetic.formats import Array, smallest_normal
 
@@ -28,15 +28,18 @@ Key = TypeVar("Key")
 
 
 @dataclass
-class Part:
-    """Sums over elements, of `c`: an element's own rounding, times how far the output moves with it along `e`."""
+class Contribution:
+    """What one origin adds to the error, as sums over its elements.
+
+    `c` is an element's own rounding, times how far the output moves with it along `e`.
+    """
 
     along: float = 0.0  # of c, which is <e, J d>
     squares: float = 0.0  # of c**2
     underflowed: float = 0.0  # of c**2, where the result is below its format's normal range
     leverage: float = 0.0  # of |c|, if each element's rounding were as large as its value
 
-    def add(self, other: Part) -> None:
+    def add(self, other: Contribution) -> None:
         self.along += other.along
         self.squares += other.squares
         self.underflowed += other.underflowed
@@ -45,15 +48,17 @@ class Part:
 
 @dataclass
 class Shares:
-    """In units of `|e|`."""
+    """The contributions to one output's error, in units of `|e|`."""
 
-    parts: dict[tuple[Origin, Origin | None], Part]  # by origin, and by the cancelling sum that its errors go through
+    parts: dict[
+        tuple[Origin, Origin | None], Contribution
+    ]  # by origin, and by the cancelling sum that its errors go through
     fourth_powers: float  # the sum of e**4
     leverage: float  # that of the output itself
     blocked: list[Origin]  # through which errors could not be followed
 
-    def sizes(self, parts: Mapping[Key, Part]) -> dict[Key, float]:
-        """`|J d|` of each.
+    def sizes(self, parts: Mapping[Key, Contribution]) -> dict[Key, float]:
+        """The size of the error that each contribution makes, `|J d|`.
 
         Errors of different lines are unrelated, so `<e, J d>` is `|J d|**2`, plus noise from the other lines whose
         variance is about `squares`. Where the noise is the larger, the size is estimated from the noise itself. It is
@@ -64,7 +69,7 @@ class Shares:
         weighed = sum(abs(part.along) * part.squares for part in parts.values())
         ratio = max(self.fourth_powers, sum(part.squares**2 for part in parts.values()) / (weighed or 1.0))
 
-        def size(part: Part) -> float:
+        def size(part: Contribution) -> float:
             is_clear = part.along > _SIGNIFICANT * math.sqrt(part.squares)
             return max(abs(part.along), math.sqrt(part.along if is_clear else part.squares / ratio))
 
@@ -80,17 +85,19 @@ class _Arrived:
     largest: float = 0.0
 
 
-class _Pass:
+class _BackwardPass:
+    """Carries an output's error back over the tape, one step at a time."""
+
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._starts = np.array([step.start for step in tape.steps])
-        self._arrived: dict[Step, _Arrived] = {}
+        self._arrived: dict[TapeStep, _Arrived] = {}
         self._has_met_a_cancellation = False
-        self.parts: dict[tuple[Origin, Origin | None], Part] = defaultdict(Part)
+        self.parts: dict[tuple[Origin, Origin | None], Contribution] = defaultdict(Contribution)
         self.blocked: list[Origin] = []
 
-    def _send(self, step: Step, at: Array | None, weights: Array, through: Origin | None) -> None:
-        """`at` is which of its elements, or None for all in their order."""
+    def _send(self, step: TapeStep, at: Array | None, weights: Array, through: Origin | None) -> None:
+        """Adds weights to those that a step has. `at` is which of its elements, or None for all in their order."""
         arrived = self._arrived.get(step)
         if arrived is None and at is None:
             arrived = self._arrived[step] = _Arrived(weights)
@@ -103,9 +110,9 @@ class _Pass:
         if self._has_met_a_cancellation and (size := float(weights @ weights)) > arrived.largest:
             arrived.through, arrived.largest = through, size
 
-    def send(self, source: Step | Array, weights: Array, through: Origin | None) -> None:
-        """To an operand's source."""
-        if isinstance(source, Step):
+    def send(self, source: TapeStep | Array, weights: Array, through: Origin | None) -> None:
+        """Hands weights back to the steps that made an operand."""
+        if isinstance(source, TapeStep):
             return self._send(source, None, weights.ravel(), through)
         numbers, weights = source.ravel(), weights.ravel()
         if not numbers.all():
@@ -122,7 +129,7 @@ class _Pass:
             self._send(step, numbers[mine] - step.start, weights[mine], through)
         return None
 
-    def _charge(self, step: Step, lost: Array, arrived: _Arrived) -> None:
+    def _charge(self, step: TapeStep, lost: Array, arrived: _Arrived) -> None:
         costs, sizes = arrived.weights * lost.ravel(), np.abs(step.result).ravel()
         tiny = costs[sizes < smallest_normal(step.origin.format.ir_name)]
         part = self.parts[step.origin, arrived.through]
@@ -132,12 +139,12 @@ class _Pass:
         if arrived.through:
             part.leverage += np.abs(arrived.weights) @ finite(sizes)
 
-    def _cancels(self, step: Step, weights: Array) -> bool:
+    def _cancels(self, step: TapeStep, weights: Array) -> bool:
         if (term := step.term()) is None:
             return False
         return bool(np.abs(finite(weights * term)).sum() > MAGNIFIED * np.abs(finite(weights * step.result)).sum())
 
-    def undo(self, step: Step) -> None:
+    def undo(self, step: TapeStep) -> None:
         if (arrived := self._arrived.pop(step, None)) is None:
             return
         if step.lost is not None:
@@ -153,23 +160,26 @@ class _Pass:
 
 
 def of(tape: Tape, output: Array, direction: Array, size: float) -> Shares:
-    """`output` is flat, finite and has its numbers. Its error is `size` times `direction`, whose norm is 1."""
-    backward, weights = _Pass(tape), direction / size
-    backward.send(output.imag.astype(np.int32), weights, None)
+    """The contributions to an output, which is flat, finite and numbered.
+
+    Its error is `size` times `direction`, whose norm is 1.
+    """
+    backward, weights = _BackwardPass(tape), direction / size
+    backward.send(numbered.numbers(output), weights, None)
     with np.errstate(all="ignore"):
         for step in reversed(tape.steps):
             backward.undo(step)
-    fourth_powers, leverage = np.square(direction * direction).sum(), np.abs(weights * output.real).sum()
+    fourth_powers, leverage = np.square(direction * direction).sum(), np.abs(weights * numbered.values(output)).sum()
     return Shares(backward.parts, float(fourth_powers), float(leverage), backward.blocked)
 
 
 @dataclass(eq=False)
 class Charge:
-    """What is laid at one origin's door."""
+    """The error for which one origin is blamed."""
 
     origin: Origin
     kind: str
-    part: Part = field(default_factory=Part)
+    part: Contribution = field(default_factory=Contribution)
     magnifies: dict[Origin, float] = field(default_factory=dict)  # other origins, with the size of each one's error
     magnified_by: Origin | None = None
 

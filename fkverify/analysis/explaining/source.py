@@ -18,7 +18,7 @@ def text_at(place: SourceLine) -> str:
 
 
 def _function_around(line: Line) -> range:
-    """Or the line alone, outside any function or in a file that has changed and no longer parses."""
+    """The lines of the function that holds it. Outside any, or in a file that no longer parses, the line alone."""
     try:
         with FRONT_END:
             tree = ast.parse("".join(linecache.getlines(line.file)))

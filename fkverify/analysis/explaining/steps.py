@@ -30,12 +30,16 @@ class NoDerivative(Exception):
     """Errors that reach this step cannot be followed through it."""
 
 
-class Operand(NamedTuple):
+class TapedOperand(NamedTuple):
+    """What a step was given."""
+
     values: Array
-    source: Step | Array | None  # the step whose whole result it is, or else its elements' numbers; None if all are 0
+    source: (
+        TapeStep | Array | None
+    )  # the step whose whole result it is, or else its elements' numbers; None if all are 0
 
     def numbers(self) -> Array:
-        if isinstance(self.source, Step):
+        if isinstance(self.source, TapeStep):
             return np.arange(self.source.start, self.source.start + self.values.size).reshape(self.values.shape)
         return np.zeros(self.values.shape, np.int32) if self.source is None else self.source
 
@@ -49,7 +53,7 @@ def _summed_to(x: Array, shape: tuple[int, ...]) -> Array:
 
 
 def finite(x: Array) -> Array:
-    """With 0 for what is not."""
+    """The values, with 0 in place of each NaN and infinity."""
     return x if np.isfinite(x.sum()) else np.where(np.isfinite(x), x, 0.0)
 
 
@@ -60,12 +64,14 @@ def _by_difference(function: Callable[..., Array], values: list[Array], at: int)
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class TapeStep:
+    """One operation on the tape, on all the elements that it had at once."""
+
     origin: Origin
     start: int  # the number of its first element
     result: Array
     lost: Array | None  # the result less what its operands give exactly; None if nothing
-    operands: list[Operand]
+    operands: list[TapedOperand]
 
     def traced(self) -> list[int]:
         """Which operands come from other steps."""
@@ -88,7 +94,9 @@ class Step:
 
 
 @dataclass(eq=False, slots=True)
-class Elementwise(Step):
+class Elementwise(TapeStep):
+    """An operation of a kernel that treats each element by itself."""
+
     formula: Formula
 
     def _slope(self, at: int) -> Any:
@@ -119,7 +127,7 @@ class Elementwise(Step):
 
 
 @dataclass(eq=False, slots=True)
-class Dot(Step):
+class Dot(TapeStep):
     """`a @ b + accumulator`, with `a` and `b` at their full size."""
 
     def pull(self, weights: Array) -> Iterator[tuple[int, Array]]:
@@ -132,14 +140,16 @@ class Dot(Step):
 
     def taken_for(self, index: tuple[int, ...], at: int, x: Array) -> Array:
         if at == 2:
-            return Step.taken_for(self, index, at, x)
+            return TapeStep.taken_for(self, index, at, x)
         *batch, row, column = index
         matrix = np.broadcast_to(x, (*self.result.shape[:-2], *x.shape[-2:]))[tuple(batch)]
         return matrix[:, column] if at else matrix[row]
 
 
 @dataclass(eq=False, slots=True)
-class TorchOp(Step):
+class TorchOp(TapeStep):
+    """One result of a torch op."""
+
     call: TorchCall
     position: int  # of this result among the op's
 
@@ -168,7 +178,7 @@ class TorchOp(Step):
             return _summed_to(finite(weights * _by_difference(self._evaluate, self.wide_operands(), at)), shape)
 
     def pull(self, weights: Array) -> Iterator[tuple[int, Array]]:
-        """If it raises, it has first given all that it can."""
+        """As for any step. If it raises, it has first given all that it can."""
         takes_only_a_shape, failure = self.call.name.endswith("_like") or self.call.name.startswith("new_"), None
         for at in () if takes_only_a_shape else self.traced():
             try:
@@ -186,4 +196,6 @@ class TorchOp(Step):
         is_copy = self.call.name in _TORCH_COPIES
         if is_copy and self.call.floats[at] is not self.call.tensors[-1]:  # it is overwritten
             return x.ravel()[:0]
-        return Step.taken_for(self, index, at, x) if is_copy or torch.Tag.pointwise in self.call.op.tags else x.ravel()
+        return (
+            TapeStep.taken_for(self, index, at, x) if is_copy or torch.Tag.pointwise in self.call.op.tags else x.ravel()
+        )

@@ -1,8 +1,4 @@
-"""Runs a target as a GPU would, and writes down every operation on floats.
-
-A float travels as a complex number: itself in the real part, and its number on the tape in the imaginary one. So it
-keeps its number through whatever merely moves it: a select, a transpose, a store and a load.
-"""
+"""Runs a target as a GPU would, and writes down every operation on floats."""
 
 from __future__ import annotations
 
@@ -16,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify.analysis.explaining import origins
+from fkverify.analysis.explaining import numbered, origins
 from fkverify.analysis.explaining.origins import Origin
-from fkverify.analysis.explaining.steps import Dot, Elementwise, Operand, Step, TorchOp, finite
+from fkverify.analysis.explaining.steps import Dot, Elementwise, TapedOperand, TapeStep, TorchOp, finite
 from fkverify.emulation.arithmetic.formats import Array, format_of, held, is_float
 from fkverify.emulation.core.formulas import formula
 from fkverify.emulation.core.sites import Site, SourceLine
@@ -35,7 +31,7 @@ _TIMES_A_SIGN = formula("mul")
 _origins = weakref.WeakKeyDictionary[Site, Origin]()
 
 
-class TooLarge(EmulationUnsupported):
+class TapeTooLong(EmulationUnsupported):
     """The tape would not fit in memory."""
 
 
@@ -46,52 +42,62 @@ def _origin(site: Site) -> Origin:
 
 
 def _difference(rounded: Array, exact: Array) -> Array | None:
-    """In fp32 if that holds it well: the tape's size is most of its cost."""
+    """What a rounding lost, or None if nothing. In fp32 if that holds it well: the tape's size is most of its cost."""
     lost = finite(np.asarray(rounded - exact))
     largest = max(lost.max(initial=0.0), -lost.min(initial=0.0))
-    return None if not largest else lost.astype(np.float32) if 2.0**-64 < largest < 2.0**127 else lost
+    if not largest:
+        return None
+    return lost.astype(np.float32) if 2.0**-64 < largest < 2.0**127 else lost
 
 
 class Tape(WideMode):
-    """`root` is the frame that calls the target."""
+    """The mode that records each operation as a step, and gives its results `numbered`.
 
-    wide = np.complex128
+    `root` is the frame that calls the target.
+    """
+
+    wide = numbered.DTYPE
 
     def __init__(self, root: FrameType | None, most_elements: int = MOST_ELEMENTS) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[TapeStep] = []
         self.size = 1
-        self._results: dict[int, tuple[weakref.ref[Array], Step]] = {}  # by their ids
+        self._results: dict[int, tuple[weakref.ref[Array], TapeStep]] = {}  # by their ids
         self._root, self._most_elements = root, most_elements
         self._forward_places: dict[int, tuple[SourceLine, ...]] = {}  # by autograd's number for a node
         self._last_read: Array = np.empty(0)  # the floats whose bits a kernel read last
-        self._by_value: dict[float, complex] = {}  # of floats that were taken for integers
+        self._numbers_by_value: dict[float, int] = {}  # of floats that were taken for integers
 
-    def step_of(self, number: int) -> Step:
+    def step_of(self, number: int) -> TapeStep:
         return self.steps[bisect.bisect_right(self.steps, number, key=lambda step: step.start) - 1]
 
-    def _operand(self, x: Array, is_double: bool) -> Operand:
-        if x.dtype.kind != "c":
-            return Operand(x, None)
+    def _operand(self, x: Array, is_double: bool) -> TapedOperand:
+        if not numbered.has_numbers(x):
+            return TapedOperand(x, None)
         result, step = self._results.get(id(x), (None, None))
         if result and step and result() is x:
-            return Operand(step.result, step)
-        numbers = x.imag.astype(np.int32)
-        return Operand(x.real.astype(np.float64 if is_double else np.float32), numbers if numbers.any() else None)
+            return TapedOperand(step.result, step)
+        values, numbers = numbered.values(x).astype(np.float64 if is_double else np.float32), numbered.numbers(x)
+        return TapedOperand(values, numbers if numbers.any() else None)
 
     def _add(
-        self, kind: type[Step], origin: Origin, rounded: Array, exact: Array, operands: list[Operand], *rest: Any
+        self,
+        kind: type[TapeStep],
+        origin: Origin,
+        rounded: Array,
+        exact: Array,
+        operands: list[TapedOperand],
+        *rest: Any,
     ) -> Array:
-        """The result with its numbers. One that is exact and comes of inputs alone needs none."""
+        """Records a step, and returns its result with its numbers. An exact one of inputs alone needs none."""
         lost = _difference(rounded, exact)
         if lost is None and all(operand.source is None for operand in operands):
             return self.widen(rounded)
         start, self.size = self.size, self.size + rounded.size
         if self.size > self._most_elements:
-            raise TooLarge(f"this call computes over {self._most_elements:,} floats: explain it on smaller tensors")
+            raise TapeTooLong(f"this call computes over {self._most_elements:,} floats: explain it on smaller tensors")
         self.steps.append(step := kind(origin, start, rounded, lost, operands, *rest))
-        result = np.empty(rounded.shape, self.wide)
-        result.real, result.imag = rounded, np.arange(start, self.size, dtype=np.int32).reshape(rounded.shape)
+        result = numbered.of(rounded, np.arange(start, self.size, dtype=np.int32).reshape(rounded.shape))
         self._results[id(result)] = weakref.ref(result), step
         return result
 
@@ -101,7 +107,8 @@ class Tape(WideMode):
         if not is_float(element):
             return wide
         origin = origins.of_argument(origins.calling_places(self._root), value, format_of(element))
-        return self._add(Elementwise, origin, wide.real.astype(held(element)), np.array([value], np.float64), [], _CAST)
+        rounded, exact = numbered.values(wide).astype(held(element)), np.array([value], np.float64)
+        return self._add(Elementwise, origin, rounded, exact, [], _CAST)
 
     def compute(self, site: Site, args: Values, as_on_a_gpu: Callable[[Values], Array]) -> Array:
         assert site.formula
@@ -120,20 +127,20 @@ class Tape(WideMode):
     def read_bits(self, site: Site, x: Array) -> None:
         self._last_read = x
         if x.size <= _FEW:
-            self._by_value.update((value.real, value) for value in x[x.imag != 0].tolist())
+            computed = x[numbered.is_computed(x)]
+            self._numbers_by_value.update(zip(numbered.values(computed), numbered.numbers(computed), strict=True))
 
     def from_bits(self, site: Site, x: Array) -> Array:
         """A float that comes back from its bits as it was, or with another sign, still has its errors."""
-        before = self._last_read
-        if before.shape == x.shape and (np.abs(before.real) == np.abs(x)).all():
-            operands = [self._operand(before, site.has_fp64), Operand(np.where(before.real == x, 1, -1), None)]
+        before = numbered.values(self._last_read)
+        if before.shape == x.shape and (np.abs(before) == np.abs(x)).all():
+            operands = [self._operand(self._last_read, site.has_fp64), TapedOperand(np.where(before == x, 1, -1), None)]
             return self._add(Elementwise, _origin(site), x, x, operands, _TIMES_A_SIGN)
-        if not self._by_value or x.size > _FEW:
+        if not self._numbers_by_value or x.size > _FEW:
             return self.widen(x)
-        is_a_power = (np.frexp(x)[0] == 0.5).ravel()  # such a one is made of an exponent, and is equal by chance
-        values = zip(x.ravel().tolist(), is_a_power, strict=True)
-        found = [value if is_power else self._by_value.get(value, value) for value, is_power in values]
-        return np.array(found, self.wide).reshape(x.shape)
+        numbers = np.array([self._numbers_by_value.get(value, 0) for value in x.ravel().tolist()]).reshape(x.shape)
+        is_power_of_two = np.frexp(x)[0] == 0.5  # such a one is made of an exponent, and is equal by chance
+        return numbered.of(x, np.where(is_power_of_two, 0, numbers))
 
     def _torch_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not following.running_node() and (node := following.last_node()) not in self._forward_places:

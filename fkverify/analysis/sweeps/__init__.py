@@ -16,7 +16,13 @@ from torch import Tensor
 from fkverify import ops, targets
 from fkverify.analysis.sweeps import inputs
 from fkverify.analysis.sweeps.extremes import Extreme, Extremes, absolute_error
-from fkverify.analysis.sweeps.primitives import PRIMITIVES, TWINS, ZERO_OR_NAN_AT_MINUS_INFINITY, Primitive, in_float64
+from fkverify.analysis.sweeps.primitives import (
+    IN_MPMATH,
+    PRIMITIVES,
+    ZERO_OR_NAN_AT_MINUS_INFINITY,
+    Primitive,
+    in_float64,
+)
 from fkverify.declaring.meaning import Call
 from fkverify.declaring.op import Op
 from fkverify.emulation.core import launches
@@ -33,8 +39,8 @@ from fkverify.running.devices import Device
 from fkverify.running.storing import environment, journal
 from fkverify.running.storing.recording import PathLike, Progress, recorded
 
-_TWIN_BITS = 200
-# The reference may be this far from its twin: 2**-16 of an fp32 rounding, and thousands of float64's.
+_MPMATH_BITS = 200
+# The reference may be this far from mpmath: 2**-16 of an fp32 rounding, and thousands of float64's.
 _REFERENCE_ERROR = 2.0**-40
 _SMALLEST_CONFIRMED = 1e-200  # far below fp32's range, and far above where float64 loses digits
 _FLUSH_MARGIN = 1 + 2.0**-16  # a result just above the smallest normal number may be computed just below it
@@ -90,13 +96,13 @@ def _pairs(
     return extremes
 
 
-def _confirm(extreme: Extreme, twin: Callable[..., mpmath.mpf]) -> None:
-    """A worst case that is the reference's fault would be worthless."""
+def _confirm(extreme: Extreme, in_mpmath: Callable[..., mpmath.mpf]) -> None:
+    """Holds the float64 reference to mpmath at a worst case, which would be worthless if it were the reference's."""
     is_finite = all(map(math.isfinite, [*extreme.inputs, extreme.exact]))
     if not (extreme.value > 0 and is_finite and abs(extreme.exact) > _SMALLEST_CONFIRMED):
         return
-    with mpmath.workprec(_TWIN_BITS):
-        true = twin(*map(mpmath.mpf, extreme.inputs))
+    with mpmath.workprec(_MPMATH_BITS):
+        true = in_mpmath(*map(mpmath.mpf, extreme.inputs))
         if abs(true - extreme.exact) > _REFERENCE_ERROR * abs(true):
             raise CannotVerify(f"at {extreme.inputs} float64 gives {extreme.exact} but mpmath {mpmath.nstr(true, 17)}")
 
@@ -111,12 +117,12 @@ def _record(
     device: str,
     bound: str,
     limit: budgets.Limit | None,
-    twin: Callable[..., Any],
+    in_mpmath: Callable[..., Any],
 ) -> None:
-    """`bound` is the promise in words, and empty if there is none."""
+    """Adds a sweep's results to the run. `bound` is the promise in words, and empty if there is none."""
     worst, share = extremes.ulp, extremes.share
     for extreme in (worst, share):
-        _confirm(extreme, twin)
+        _confirm(extreme, in_mpmath)
     swept = Swept(
         name=name,
         target=target,
@@ -147,8 +153,8 @@ def _record(
 
 def _own_function(name: str, reference: str | None, max_ulp: float | None) -> Primitive:
     function, reference = sources.load(name), reference or name.rpartition(":")[2]
-    if reference not in TWINS:
-        raise CannotVerify(f"say what it computes with --reference: {unknown('reference', reference, TWINS)}")
+    if reference not in IN_MPMATH:
+        raise CannotVerify(f"say what it computes with --reference: {unknown('reference', reference, IN_MPMATH)}")
     if max_ulp is None:
         return Primitive(function, reference)
     if not 0 < max_ulp < math.inf:
@@ -167,7 +173,7 @@ def _sweep_function(
         extremes = _unary(name, primitive, where, progress)
         flat = budgets.Limit(max_ulp=max_ulp, cond=0, rms=0, bias=0, arithmetic="fp32") if max_ulp else None
         subject = {"name": name, "target": "", "dtype": "fp32", "device": where.label}
-        _record(run, extremes, **subject, bound=primitive.bound, limit=flat, twin=TWINS[primitive.reference])
+        _record(run, extremes, **subject, bound=primitive.bound, limit=flat, in_mpmath=IN_MPMATH[primitive.reference])
 
 
 def _sweep_op(
@@ -184,7 +190,7 @@ def _sweep_op(
             extremes = _pairs(op, kernel, dtype, limit, where, progress)
             bound = f"{limit.max_ulp:g} ULP + {limit.cond:g} u of the {limit.arithmetic} scale"
             subject = {"name": op.name, "target": kernel.name, "dtype": dtype, "device": where.label}
-            _record(run, extremes, **subject, bound=bound, limit=limit, twin=op.meaning.pairwise)
+            _record(run, extremes, **subject, bound=bound, limit=limit, in_mpmath=op.meaning.pairwise)
 
 
 def sweep(
@@ -198,8 +204,11 @@ def sweep(
     json: PathLike | None = None,
     progress: Progress = lambda what, done, total: None,
 ) -> Run:
-    """`name` is a primitive, an op with two elementwise inputs (then `target` and `budget` apply), or
-    `path/file.py:function` for a function of one fp32 tensor (then `reference` and `max_ulp` do)."""
+    """Finds the largest error of a function over all its inputs, or without a GPU over a sample.
+
+    `name` is a primitive, an op with two elementwise inputs (then `target` and `budget` apply), or
+    `path/file.py:function` for a function of one fp32 tensor (then `reference` and `max_ulp` do).
+    """
     run = Run()
     with recorded(run, json) as checkpoint:
 

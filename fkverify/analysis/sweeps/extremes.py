@@ -13,6 +13,8 @@ from fkverify.numerics import metrics
 
 @dataclass
 class Extreme:
+    """The largest value of one measure of error, and where it was."""
+
     value: float = -1.0
     inputs: list[float] = field(default_factory=list)
     got: float = 0.0
@@ -20,6 +22,8 @@ class Extreme:
 
 
 class Extremes:
+    """The worst errors so far: in ULPs, as a share of the bound, and relative."""
+
     def __init__(self) -> None:
         self.ulp, self.share, self.relative = Extreme(), Extreme(), Extreme()
         self.count = self.flushed = 0
@@ -27,7 +31,7 @@ class Extremes:
     def add(
         self, inputs: Sequence[Tensor], got: Tensor, exact: Tensor, error: Tensor, ulp: Tensor, allowed: Tensor | None
     ) -> None:
-        """`error` is absolute, and 0 where nothing is promised.
+        """Takes in one chunk. `error` is absolute, and 0 where nothing is promised.
 
         A wrong NaN or infinity has an infinite error, which is past any bound, even one that is not finite there.
         """

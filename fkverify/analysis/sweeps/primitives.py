@@ -17,7 +17,7 @@ _SUBNORMAL_ROUNDING = 2.0**-150  # half of fp32's smallest step
 _LARGEST_EXP_ARGUMENT = 200  # beyond it either way, the result is 0 or infinite in fp32
 
 # The functions that a sweep can compare with, in mpmath. Each confirms the worst case of its float64 version.
-TWINS: dict[str, Callable[[mpmath.mpf], mpmath.mpf]] = {
+IN_MPMATH: dict[str, Callable[[mpmath.mpf], mpmath.mpf]] = {
     **{name: getattr(mpmath, name) for name in ("exp", "expm1", "log", "log1p", "log10", "sqrt", "sin", "cos", "tan")},
     **{name: getattr(mpmath, name) for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan", "erf", "erfc")},
     "exp2": lambda x: 2**x,
@@ -58,7 +58,7 @@ def unary(inputs: tl.tensor, outputs: tl.tensor, NAME: tl.constexpr, PTX: tl.con
 
 
 def _launcher(name: str) -> Callable[[Tensor], Tensor]:
-    """Of one of Triton's functions, or of the PTX instruction of that name."""
+    """A function that launches one of Triton's functions, or the PTX instruction of that name."""
 
     def launch(x: Tensor) -> Tensor:
         out = torch.empty_like(x)
@@ -70,8 +70,10 @@ def _launcher(name: str) -> Callable[[Tensor], Tensor]:
 
 @dataclass(frozen=True)
 class Primitive:
+    """A function of one fp32 tensor, with what it computes and its bound."""
+
     function: Callable[[Tensor], Tensor]
-    reference: str  # a key of TWINS
+    reference: str  # a key of IN_MPMATH
     bound: str = ""  # in words
     allowed: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # the error, of (x, |exact|, ulp(exact))
     flushes: bool = False  # whether a subnormal input or result may be taken for 0
@@ -84,7 +86,7 @@ def within_ulps(function: Callable[[Tensor], Tensor], reference: str, ulps: floa
 def _relative(
     function: Callable[[Tensor], Tensor], reference: str, roundings: float, flushes: bool = False
 ) -> Primitive:
-    """A subnormal result has the same relative error, and is then rounded."""
+    """A primitive with a relative bound. A subnormal result has the same relative error, and is then rounded."""
 
     def allowed(x: Tensor, size: Tensor, ulp: Tensor) -> Tensor:
         return roundings * U * size + _SUBNORMAL_ROUNDING

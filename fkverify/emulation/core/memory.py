@@ -64,6 +64,7 @@ class Memory:
         # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
         self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
         self.where: Callable[[], str] = str  # the line of the operation that is running; the machine sets it
+        self.lines_run: set[tuple[str, int]] = set()  # files and lines, callers too; the machine adds to it
         self._recorded: dict[int, tuple[Array, Array]] | None = None  # by address: a storage, and its earlier bytes
 
     def map(self, name: str, tensor: torch.Tensor) -> int:

@@ -146,14 +146,18 @@ class Machine:
         self._shuffles = bool(atomics) and not may_wait  # a program that waits needs the earlier ones to have run
         self._may_wait = may_wait
         self.follows_pointers = any(op.name == "tt.int_to_ptr" for op in module.operations())
-        self._may_race = False  # whether a launch has read what it also wrote
+        # Whether a launch has read what it also wrote. Each block of emulation has an `order`, and starts afresh.
+        self._may_race, self._order = False, np.random.default_rng(0)
+        self._runs = self.lowering.runs  # with which the products in `_pure` were built
+        self._lines: dict[int, set[tuple[str, int]]] = {}  # of each block's own operations, by its id
         self._tries_hints = any(op.hints for op in module.operations())
         self._hints: HintTrial | None = None  # of the running launch
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
-        self._memory = memory
+        self._memory, self._entered = memory, set[int]()
         memory.where = lambda: self.module.where(self._running)
+        self._forget_earlier_launches(order)
         count = math.prod(grid)
         staggers = _STAGGERED.is_set() and self._may_race
         programs = order.permutation(count) if self._shuffles or staggers else np.arange(count)
@@ -172,6 +176,13 @@ class Machine:
         else:
             run()
         self._may_race = self._may_race or (not self._may_wait and memory.was_updated_in_place())
+
+    def _forget_earlier_launches(self, order: np.random.Generator) -> None:
+        """Machines are kept, and a result must not depend on what ran before."""
+        if order is not self._order:
+            self._may_race, self._order = False, order
+        if self.lowering.runs != self._runs:
+            self._pure, self._runs = {}, self.lowering.runs
 
     def _frame(self, programs: Array, grid: tuple[int, int, int], arguments: Values) -> Frame:
         frame = Frame(len(programs)).bind(entry(self.module.functions[self.module.kernel]).parameters, arguments)
@@ -203,7 +214,9 @@ class Machine:
         return has_run
 
     def _run(self, region: Region, frame: Frame, block: Block | None = None) -> Values:
-        for op in (block or entry(region)).operations:
+        block = block or entry(region)
+        self._note_lines(block)
+        for op in block.operations:
             args = [frame[name] for name in op.operands]
             if op.name in _RETURNS:
                 return args
@@ -220,6 +233,13 @@ class Machine:
             for name in op.dead:
                 del frame[name]
         return []
+
+    def _note_lines(self, block: Block) -> None:
+        if id(block) not in self._entered and block.operations:
+            self._entered.add(id(block))
+            if id(block) not in self._lines:
+                self._lines[id(block)] = {line for op in block.operations for line in self.module.source_lines(op)}
+            self._memory.lines_run |= self._lines[id(block)]
 
     def _execute(self, op: Operation, frame: Frame, args: Values) -> Any:
         try:

@@ -71,6 +71,7 @@ class WrapMachine(Machine):
         search = modes.current()
         assert isinstance(search, WrapSearch)
         self._memory, self._search, self._not_started, self._waiting = memory, search, iter(()), 0
+        self._entered = set()
         for program in search.sample(grid):
             self._causes: dict[str, Wrap] = {}  # by a value's name: the overflow that went into it
             self._operations = 0

@@ -37,7 +37,7 @@ _LEAST_FIRST, _FEWEST = 19 / 20, 20
 
 
 @dataclass(frozen=True)
-class Subject:
+class StudiedKernel:
     name: str
     kernel: Callable[..., Any]
     reference: Callable[..., Any]
@@ -51,14 +51,16 @@ class Subject:
 
 
 SUBJECTS = (
-    Subject("attention", kernels.attention, kernels.attention_reference, lambda r: (r(64, 32), r(512, 32), r(512, 32))),
-    Subject("GEMM", kernels.gemm, kernels.gemm_reference, lambda r: (r(64, 1024), r(1024, 32))),
-    Subject("layer norm", kernels.norm, kernels.norm_reference, lambda r: (r(64, 256) + 30, r(256)), True),
-    Subject(
+    StudiedKernel(
+        "attention", kernels.attention, kernels.attention_reference, lambda r: (r(64, 32), r(512, 32), r(512, 32))
+    ),
+    StudiedKernel("GEMM", kernels.gemm, kernels.gemm_reference, lambda r: (r(64, 1024), r(1024, 32))),
+    StudiedKernel("layer norm", kernels.norm, kernels.norm_reference, lambda r: (r(64, 256) + 30, r(256)), True),
+    StudiedKernel(
         "linear attention", kernels.linear_attention, kernels.linear_attention_reference, lambda r: (*r(3, 256, 32),)
     ),
-    Subject("our SwiGLU", swiglu, lambda gate, up: F.silu(gate) * up, lambda r: (r(16, 256), r(16, 256)), True),
-    Subject(
+    StudiedKernel("our SwiGLU", swiglu, lambda gate, up: F.silu(gate) * up, lambda r: (r(16, 256), r(16, 256)), True),
+    StudiedKernel(
         "our cross-entropy",
         partial(cross_entropy, reduction="none"),
         partial(F.cross_entropy, reduction="none"),
@@ -69,7 +71,7 @@ SUBJECTS = (
 
 
 @dataclass(frozen=True)
-class Trial:
+class PlantedTrial:
     plant: Plant
     growth: float  # of the error, in the result that it harms most
     first: str  # the line that `explain` puts first there
@@ -78,7 +80,7 @@ class Trial:
 
 
 def _results(function: Callable[..., Any], arguments: Sequence[Tensor], sent: torch.dtype | None) -> list[Tensor]:
-    """In the order of an account's, and for the gradient that `explain` sends."""
+    """Each result's error against float64, in an account's order, for the gradient that `explain` sends."""
     out = function(*arguments)
     if not (leaves := [x for x in arguments if x.requires_grad]):
         return [out]
@@ -86,14 +88,14 @@ def _results(function: Callable[..., Any], arguments: Sequence[Tensor], sent: to
     return [out.detach(), *torch.autograd.grad(out, leaves, upstream.to(out.dtype))]
 
 
-def _errors(subject: Subject, arguments: Sequence[Tensor]) -> list[float]:
+def _errors(subject: StudiedKernel, arguments: Sequence[Tensor]) -> list[float]:
     got = _results(subject.kernel, arguments, None)
     wide = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in arguments]
     exact = _results(subject.reference, wide, got[0].dtype)
     return [float((one - right).norm() / right.norm()) for one, right in zip(got, exact, strict=True)]
 
 
-def _plants(subject: Subject, arguments: Sequence[Tensor], functions: Sequence[Any]) -> list[Plant]:
+def _plants(subject: StudiedKernel, arguments: Sequence[Tensor], functions: Sequence[Any]) -> list[Plant]:
     modules = []
     with launches.observed(lambda kernel, memory: modules.append(ttir.parse(kernel.triton.ttir()))):
         _results(subject.kernel, arguments, None)
@@ -102,8 +104,8 @@ def _plants(subject: Subject, arguments: Sequence[Tensor], functions: Sequence[A
     return [plant for function in functions for plant in plants.of(function) if (plant.file, plant.line) in places]
 
 
-def trials(subject: Subject, dtype: str) -> Iterator[Trial]:
-    """Inside `emulate`. Of the plants that count."""
+def trials(subject: StudiedKernel, dtype: str) -> Iterator[PlantedTrial]:
+    """A trial of each plant that raises an error enough to count. Call it inside `emulate`."""
     arguments, functions = subject.arguments(dtype), [*kernels.FUNCTIONS, *operators.functions().values()]
     honest = _errors(subject, arguments)
     for plant in _plants(subject, arguments, functions):
@@ -117,7 +119,7 @@ def trials(subject: Subject, dtype: str) -> Iterator[Trial]:
                 continue
             account = explain(subject.kernel, arguments)
         first = next(iter(account.of(list(account.errors)[at])), None)
-        yield Trial(
+        yield PlantedTrial(
             plant=plant,
             growth=errors[at] / honest[at],
             first=first.where if first else "none",
@@ -126,7 +128,7 @@ def trials(subject: Subject, dtype: str) -> Iterator[Trial]:
         )
 
 
-def _cost_in_runs(subject: Subject) -> float:
+def _cost_in_runs(subject: StudiedKernel) -> float:
     def seconds(work: Callable[[], object]) -> float:
         start = time.process_time()
         work()
@@ -137,14 +139,18 @@ def _cost_in_runs(subject: Subject) -> float:
     return min(seconds(account) for _ in range(4)) / min(seconds(run) for _ in range(4))
 
 
-def _summary(name: str, done: Sequence[Trial]) -> list[str]:
+def _summary(name: str, done: Sequence[PlantedTrial]) -> list[str]:
     close = sum(1 / 1.25 < trial.estimate < 1.25 for trial in done)
     median = statistics.median(trial.growth for trial in done) if done else math.nan
     return [name, str(len(done)), str(sum(trial.is_first for trial in done)), str(close), f"{median:.3g}x"]
 
 
 def study(show: Show) -> bool:
-    by_kind, by_subject, costs = defaultdict[str, list[Trial]](list), defaultdict[str, list[Trial]](list), []
+    by_kind, by_subject, costs = (
+        defaultdict[str, list[PlantedTrial]](list),
+        defaultdict[str, list[PlantedTrial]](list),
+        [],
+    )
     with devices.load("cpu").active():
         for subject in SUBJECTS:
             costs.append(f"{subject.name} {_cost_in_runs(subject):.1f}")

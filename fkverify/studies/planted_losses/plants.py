@@ -39,7 +39,7 @@ class Plant:
 
 
 def _changes(source: str) -> Iterator[tuple[str, int, str]]:
-    """(name, the index of a line, its new text)."""
+    """Each possible change: its name, the index of a line, and that line's new text."""
     lines = source.splitlines()
     for at, line in enumerate(lines):
         yield from ((name, at, line.replace(old, new)) for name, old, new in _REPLACEMENTS if old in line)

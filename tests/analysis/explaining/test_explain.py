@@ -1,5 +1,7 @@
 """An account names the line that rounds, with what it costs."""
 
+import collections
+import dataclasses
 import inspect
 import math
 
@@ -260,3 +262,10 @@ def test_casts_that_the_compiler_folds_into_one_do_not_call_each_other():
 
     (line,) = fkverify.explain(kernel, (torch.arange(1000, 1064),)).lines
     assert line.kind == "narrowing cast" and not line.callers
+
+
+@pytest.mark.parametrize("box", [collections.namedtuple("Box", "x"), dataclasses.make_dataclass("Box", "x")])
+def test_the_callers_tensors_are_left_alone_wherever_they_sit(box):
+    x = torch.ones(200)
+    assert fkverify.explain(lambda given: given.x.div_(3), (box(x),)).errors
+    assert bool((x == 1).all())
