@@ -24,7 +24,8 @@ def main(arguments: list[str] | None = None) -> int:
             print("fkverify: interrupted", file=sys.stderr)
         return done.code if done.code in (0, 1) else 2
     except CannotVerify as error:
-        print(f"fkverify: {text.printable(' '.join(str(error).split(chr(10))))}", file=sys.stderr)
+        message = str(error).replace("\n", " ")
+        print(f"fkverify: {text.printable(message)}", file=sys.stderr)
     except Exception:  # our own fault must not look like a finding
         traceback.print_exc()
     return 2

@@ -55,7 +55,7 @@ def _root(version: Annotated[bool, typer.Option("--version", callback=_print_ver
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar on a terminal; in a log, a line for each stage."""
+    """Shows progress: a bar on a terminal, and in a log a line for each stage."""
     console, stages = Console(stderr=True), set()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     # With no thread and no redirection, which a forked worker would inherit.
@@ -73,7 +73,7 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
 
 
 def _call(name: str, *args: Any, progress: Callable[[str, int, int], None], **options: Any) -> Run:
-    """In the worker."""
+    """Calls `fkverify.<name>`. It runs in the worker."""
     shows_progress = name != "replay"
     return getattr(fkverify, name)(*args, **options, **({"progress": progress} if shows_progress else {}))
 

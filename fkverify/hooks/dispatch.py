@@ -10,7 +10,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only", "unw
 
 
 def unwatched_tolist(tensor: torch.Tensor) -> Any:
-    """`tolist` asks for a copy on the host, and reads it as one wherever a mode has put it."""
+    """`tolist` with all dispatch modes off. It reads its copy as host memory, wherever a mode would have put it."""
     with _disable_current_modes():
         return torch._C.TensorBase.tolist(tensor)
 

@@ -10,7 +10,7 @@ Structure = _pytree.TreeSpec
 
 
 def flattened(tree: Any) -> tuple[list[tuple[str, Any]], Structure]:
-    """Paths look like `[0]`, `['k']` and `.field`."""
+    """Each leaf with its path, and the structure. Paths look like `[0]`, `['k']` and `.field`."""
     leaves, structure = _pytree.tree_flatten_with_path(tree)
     return [(_pytree.keystr(path), leaf) for path, leaf in leaves], structure
 

@@ -17,7 +17,7 @@ def spin(cycles: int) -> None:
 
 
 def one_compiler_thread() -> AbstractContextManager[Any]:
-    """Inductor would otherwise start a pool of processes."""
+    """Keeps Inductor from starting a pool of processes."""
     from torch._inductor import config
 
     return config.patch(compile_threads=1)

@@ -12,7 +12,7 @@ _FRAMES: Any = torch._C._dynamo.eval_frame
 
 
 def untraced(function: Function) -> Function:
-    """After a graph break Dynamo compiles each frame that starts. Not this function's, nor those that it calls."""
+    """Makes Dynamo skip a function and all that it calls. After a graph break it would compile each new frame."""
     skip = _FRAMES._FrameAction.SKIP
     _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
     return function

@@ -27,7 +27,10 @@ _SELECTORS = ("op", "target", "output", "dtype", "output_dtype", "gpu")
 
 @dataclass(frozen=True)
 class Limit:
-    """`rms` and `bias` are in units of `ulp(exact) + 2**-24 * scale`. `arithmetic` says what a scale counts."""
+    """The limits on one output's error.
+
+    `rms` and `bias` are in units of `ulp(exact) + 2**-24 * scale`. `arithmetic` says what a scale counts.
+    """
 
     max_ulp: float
     cond: float
@@ -94,7 +97,7 @@ def key_of(op: str, target: str, output: str, dtype: str, output_dtype: str, gpu
 
 
 def selects(selectors: dict[str, list[str]], key: dict[str, str]) -> bool:
-    """A GPU is matched by any part of its name, and a target also by its function's name alone."""
+    """Whether all selectors match. A GPU matches by any part of its name, and a target by its function's too."""
 
     def fits(name: str, wanted: str) -> bool:
         actual = key[name].lower()
@@ -118,13 +121,15 @@ class _BudgetFile:
 
 @dataclass
 class Budget:
+    """The limits of one file, and the built-in budget that it extends."""
+
     name: str
     entries: list[LimitEntry]
     base: Budget | None = None
     other_ops: list[str] = field(default_factory=list)  # names that the file says are no misspellings
 
     def require_selectors_known(self, op: str, outputs: Collection[str], built_in_ops: Iterable[str]) -> None:
-        """A misspelt selector would leave its limit unapplied. `outputs` includes the gradients, as `d_x`."""
+        """Refuses a misspelt selector, whose limit would never apply. `outputs` includes gradients, as `d_x`."""
         if self.name.lower() in BUILT_IN:  # a user's op may have a name close to one of ours, or the same
             return
         others = [*built_in_ops, *spelling.declared_ops, *self.other_ops]
@@ -132,7 +137,7 @@ class Budget:
             spelling.require_known(f"{self.name}: limit {number}", entry.selectors, {op: outputs}, others)
 
     def _values(self, key: dict[str, str]) -> dict[str, float | str]:
-        """Each number comes from the matching entry with the most selectors that sets it."""
+        """The limits for `key`. Each comes from the matching entry with the most selectors that sets it."""
         chosen: dict[str, tuple[int, int, float | str]] = {}
         matching = [(number, entry) for number, entry in enumerate(self.entries, 1) if selects(entry.selectors, key)]
         for number, entry in sorted(matching, key=lambda pair: -len(pair[1].selectors)):
@@ -147,7 +152,7 @@ class Budget:
         return inherited | {name: value for name, (_, _, value) in chosen.items()}
 
     def arithmetic(self, op: str, target: str, output: str, dtype: str, output_dtype: str, gpu: str) -> str:
-        """For an output that needs no other limit, such as an integer."""
+        """The arithmetic alone, for an output that needs no other limit, such as an integer."""
         key = key_of(op, target, output, dtype, output_dtype, gpu)
         return str(self._values(key).get("arithmetic", "fp32"))
 
@@ -168,7 +173,7 @@ def _spell(key: dict[str, str]) -> str:
 
 
 def load(budget: str | os.PathLike[str]) -> Budget:
-    """`strict`, `relaxed`, `measured`, `ours`, or the path of a TOML file."""
+    """Reads a budget: `strict`, `relaxed`, `measured`, `ours`, or the path of a TOML file."""
     name = os.fspath(budget)
     path = BUILT_IN.get(name.lower(), Path(name))
     if not path.exists():

@@ -55,7 +55,7 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def _load(path: Path) -> tuple[Any, Any]:
-    """(entries, header), neither of them checked yet."""
+    """The file's entries and its header, neither of them checked yet."""
     if not path.is_file():
         raise CannotVerify(f"cannot read {path}: there is no such file")
     try:

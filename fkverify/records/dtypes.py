@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Format:
+    """A number format, such as bf16 or int8."""
+
     name: str
     torch_name: str  # NumPy and ml_dtypes call it the same
     ir_name: str
@@ -25,7 +27,7 @@ class Format:
 
     @property
     def is_quantised(self) -> bool:
-        """A cast to an integer or to so few bits is an op's meaning, and not a rounding."""
+        """Whether it is an integer or has at most 8 bits. A cast to it is then an op's meaning, not a rounding."""
         return not self.is_float or self.bits <= 8
 
 
@@ -71,7 +73,7 @@ def parse(dtype: object) -> str:
 
 
 def parse_all(wanted: object) -> list[str]:
-    """Of None, one dtype or several."""
+    """The distinct short names of None, one dtype or several."""
     given = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
     return [] if wanted is None else list(dict.fromkeys(map(parse, given)))
 

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Bins:
-    """Bin 0 holds sizes below 2**lowest. Bins 1, 2, ... cut each later binade into 2**bits equal parts, and their
-    negatives hold the negative values. The last bin has no upper end."""
+    """Bins on a log scale.
+
+    Bin 0 holds sizes below 2**lowest. Bins 1, 2, ... cut each later binade into 2**bits equal parts, and their
+    negatives hold the negative values. The last bin has no upper end.
+    """
 
     lowest: int
     highest: int
@@ -20,7 +23,7 @@ class Bins:
         return ((self.highest - self.lowest) << self.bits) + 1
 
     def upper_edge(self, index: int) -> float:
-        """Of the sizes in a bin."""
+        """The largest size in a bin."""
         binade, part = divmod(abs(index), 1 << self.bits)
         return math.inf if abs(index) >= self.last else 2.0 ** (self.lowest + binade) * (1 + part / (1 << self.bits))
 

@@ -11,6 +11,8 @@ SMALLEST_SHOWN = 0.01  # share of an output's error
 
 @dataclass(frozen=True, kw_only=True)
 class Line:
+    """A line of source, with its share of one output's error."""
+
     file: str
     line: int
     text: str  # the source at that line
@@ -31,7 +33,7 @@ class Line:
 
     @property
     def cause(self) -> str:
-        """All but the place and the figures."""
+        """The kind of loss, the operation and the callers, as one line of text."""
         called = f"called from {', '.join(map(short, self.callers))}" if self.callers else ""
         return "; ".join(filter(None, [": ".join(filter(None, [self.kind, self.operation])), self.note, called]))
 
@@ -48,7 +50,7 @@ def percent(share: float) -> str:
 
 def describe(lines: Sequence[Line], most: int = 3) -> list[str]:
     """Two lines of a terminal for each of the costliest. They hold users' text, so pass them through `printable`."""
-    shown = [line for at, line in enumerate(lines[:most]) if not at or line.share >= SMALLEST_SHOWN]
+    shown = [line for at, line in enumerate(lines[:most]) if at == 0 or line.share >= SMALLEST_SHOWN]
     width = max((len(line.where) for line in shown), default=0)
     described = []
     for line in shown:

@@ -18,7 +18,10 @@ _IN_A_PROPERTY = _IN_A_MESSAGE | {ord(each): f"%{ord(each):02X}" for each in ":,
 
 
 def _in_checkout(line: Line, root: Path) -> str | None:
-    """The kernel may have run from an installed copy. So this is the shortest end of its path that has the line."""
+    """The path of a line's file within the checkout, if it is there.
+
+    The kernel may have run from an installed copy, so this is the shortest end of its path that has the line.
+    """
     parts = PurePath(line.file).parts
     for count in range(1, len(parts) + 1):
         path = PurePath(*parts[-count:])
@@ -38,10 +41,10 @@ def _command(finding: Finding, line: Line, path: str) -> str:
 
 
 def commands(findings: Sequence[Finding], root: Path) -> str:
-    """One for each line of the checkout at `root`. Every finding's first line comes before any second."""
+    """One command for each line at fault under `root`. Every finding's first line comes before any second."""
     ranked = [(rank, finding, line) for finding in findings for rank, line in enumerate(finding.lines)]
     by_place: dict[tuple[str, int], str] = {}
     for rank, finding, line in sorted(ranked, key=lambda entry: entry[0]):
-        if line.text and (not rank or line.share >= _LEAST_SHARE) and (path := _in_checkout(line, root)):
+        if line.text and (rank == 0 or line.share >= _LEAST_SHARE) and (path := _in_checkout(line, root)):
             by_place.setdefault((path, line.line), _command(finding, line, path))
     return "".join(list(by_place.values())[:_MOST])

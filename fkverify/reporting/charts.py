@@ -16,6 +16,8 @@ _OCTAVES = 12  # on each side; larger errors are gathered in the outermost bar
 
 @dataclass
 class Chart:
+    """A bar chart, for SVG or as a line of block characters."""
+
     heights: list[float]  # of evenly spaced bars, from 0 to 1
     tips: list[str]
     ticks: list[tuple[float, str]]  # position from 0 to 1, label
@@ -39,7 +41,7 @@ def _signed(value: float, sign: float) -> str:
 
 
 def errors(row: Row) -> Chart:
-    """Counts on a log scale, by octave of signed error. Right of the middle is away from zero."""
+    """A histogram of a row's errors, on a log scale, by octave. Right of the middle is away from zero."""
     counts: Counter[int] = Counter()
     for key, count in row.histogram.items():
         octave = min(_OCTAVES, math.ceil(abs(int(key)) / (1 << ERRORS.bits)))

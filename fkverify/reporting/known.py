@@ -45,7 +45,10 @@ class Known:
         self.other_ops: list[str] = []
 
     def covers(self, finding: Finding) -> bool:
-        """A finding in several outputs, dtypes or GPUs must be selected in all, or a new fault could hide in it."""
+        """Whether this entry accepts the finding.
+
+        One in several outputs, dtypes or GPUs must be selected in all of them, or a new fault could hide in it.
+        """
         keys = (dict(zip(_ROW_KEY, key, strict=True), kind=finding.kind) for key in finding.row_keys())
         needs_match = self.needs is None or {each.lower() for each in self.needs} == {
             each.lower() for each in finding.needs
@@ -77,7 +80,7 @@ def covering(entries: Sequence[Known], finding: Finding) -> Known | None:
 
 
 def _outputs_by_op(run: Run) -> Iterable[tuple[str, set[str]]]:
-    """A case names the outputs and gradients that have no row."""
+    """Each op of a run, with outputs that it is known to have. Those with no row are read off its cases."""
     yield from ((each.op, set()) for each in (*run.checks, *run.audits, *run.not_covered))  # type: ignore[attr-defined]
     yield from ((sweep.name, set()) for sweep in run.sweeps)
     seen = [(row.op, row.output, row.worst.case if row.worst else None) for row in run.rows]
@@ -87,7 +90,7 @@ def _outputs_by_op(run: Run) -> Iterable[tuple[str, set[str]]]:
 
 
 def require_selectors_known(entries: Sequence[Known], runs: Sequence[Run], built_in_ops: Iterable[str]) -> None:
-    """An entry for an op that these runs lack is stale, and no error, unless its name is a near miss."""
+    """Refuses a misspelt selector. An entry for an op that these runs lack is only stale, unless it is a near miss."""
     checked: dict[str, set[str]] = {}
     for run in runs:
         for op, outputs in _outputs_by_op(run):

@@ -10,12 +10,14 @@ from fkverify.records.lines import Line
 
 @dataclass(frozen=True)
 class Listing:
+    """One function's source."""
+
     file: str
     rows: list[tuple[int, str, Line | None]]  # a line's number, its text, and its cost if it has one
 
 
 def of(lines: Sequence[Line]) -> list[Listing]:
-    """The function with the costliest line is first."""
+    """A listing for each function that holds one of `lines`, the one with the costliest first."""
     costs = {(line.file, line.line): line for line in lines}
 
     def listing(first: Line) -> Listing:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from functools import cache
@@ -19,6 +20,7 @@ from fkverify.reporting import charts, listings
 from fkverify.reporting.gate import Decision
 
 _COMMENT_CHARACTERS = 50_000  # GitHub refuses a comment of more than 65536
+_FINDING_CHARACTERS = 4000  # so that one long finding leaves room for others
 _DTYPE_ORDER = {name: place for place, name in enumerate(dtypes.FLOATS)}
 
 
@@ -29,11 +31,10 @@ def _ticks(content: str, least: int) -> str:
 def code(value: object) -> str:
     """A Markdown code span. It is the one place where no markup, link or @mention takes effect."""
     content = text.printable(str(value))
-    return (
-        f"{_ticks(content, 1)}{f' {content} ' if '`' in content else content}{_ticks(content, 1)}"
-        if content.strip()
-        else ""
-    )
+    if not content.strip():
+        return ""
+    ticks, padding = _ticks(content, 1), " " if "`" in content else ""
+    return f"{ticks}{padding}{content}{padding}{ticks}"
 
 
 def cell(value: object) -> str:
@@ -75,8 +76,30 @@ def _templates() -> jinja2.Environment:
 
 
 def _identity(item: Row | Finding) -> tuple[object, ...]:
-    """Of several files with one row, the merged row has the case of the one that used most of the budget."""
+    """What finds a row or a finding again among the files that were merged.
+
+    A merged row has the case of the part that used most of the budget, so that figure tells the parts apart.
+    """
     return (*item.key, item.budget_used) if isinstance(item, Row) else (item.id,)
+
+
+def _dtype_place(dtype: str) -> int:
+    return _DTYPE_ORDER.get(dtype, len(_DTYPE_ORDER))
+
+
+def _row_order(row: Row) -> tuple[object, ...]:
+    """An op's outputs come before its gradients."""
+    return row.op, row.output.startswith("d_"), row.output, _dtype_place(row.dtype), row.device, row.target
+
+
+def _line_order(line: tuple[str, str, str]) -> tuple[object, ...]:
+    op, output, target = line
+    return op, output.startswith("d_"), output, target
+
+
+def _column_order(column: tuple[str, str]) -> tuple[object, ...]:
+    device, dtype = column
+    return device, _dtype_place(dtype), dtype
 
 
 class Report:
@@ -84,32 +107,26 @@ class Report:
 
     def __init__(self, files: Sequence[tuple[str, Run]]) -> None:
         self.files, self.run = files, runs.merge(run for _, run in files)
-        self.rows = sorted(self.run.rows, key=self._order)
-        self.columns = sorted(
-            {(row.device, row.dtype) for row in self.rows}, key=lambda c: (c[0], _DTYPE_ORDER.get(c[1], 3), c[1])
-        )
+        self.rows = sorted(self.run.rows, key=_row_order)
+        self.columns = sorted({(row.device, row.dtype) for row in self.rows}, key=_column_order)
         self.devices = {device: sum(each == device for each, _ in self.columns) for device, _ in self.columns}
         by_key = {row.key: row for row in self.rows}
         subjects = dict.fromkeys((row.op, row.output, row.target) for row in self.rows)
         self.matrix = {
             (op, output, target): [by_key.get((op, target, output, dtype, device)) for device, dtype in self.columns]
-            for op, output, target in sorted(subjects, key=lambda line: (line[0], line[1].startswith("d_"), *line[1:]))
+            for op, output, target in sorted(subjects, key=_line_order)
         }
         self.budgets = {(check.op, check.target): check.budget for check in self.run.checks}
-        self._homes = {_identity(row): path for path, run in reversed(files) for row in run.rows}
-        self._homes |= {_identity(finding): path for path, run in reversed(files) for finding in run.findings}
-
-    @staticmethod
-    def _order(row: Row) -> tuple[object, ...]:
-        return row.op, row.output.startswith("d_"), row.output, _DTYPE_ORDER.get(row.dtype, 3), row.device, row.target
+        self._files = {_identity(row): path for path, run in reversed(files) for row in run.rows}
+        self._files |= {_identity(finding): path for path, run in reversed(files) for finding in run.findings}
 
     def replay(self, item: Row | Finding) -> str:
-        """The command, with the file that holds this very case."""
-        path = self._homes.get(_identity(item))
+        """The command that replays a row or a finding, from the file that holds its case."""
+        path = self._files.get(_identity(item))
         return "" if path is None else text.replay_command(path, item.id)
 
     def findings(self) -> list[tuple[str, list[listings.Listing]]]:
-        """Each one's text, and its source."""
+        """Each finding's text, with the source of the functions at fault."""
         return [
             (
                 text.findings(group)[0]
@@ -131,10 +148,10 @@ def write(paths: Sequence[Path], output: Path) -> Run:
 
 def comment(decision: Decision, path: str | None) -> str:
     """Markdown for a pull request or a job summary. `path` is the run file, if there is only one."""
-    blocks, shown, room = text.findings(decision.failures, path), [], _COMMENT_CHARACTERS
-    while blocks and (room := room - len(blocks[0][:4000])) > _COMMENT_CHARACTERS / 2:
-        shown.append(blocks.pop(0)[:4000])
+    blocks = [block[:_FINDING_CHARACTERS] for block in text.findings(decision.failures, path)]
+    ends = itertools.accumulate(map(len, blocks))
+    shown = [block for block, end in zip(blocks, ends, strict=True) if end < _COMMENT_CHARACTERS / 2]
     template = _templates().get_template("comment.md.jinja")
-    parts = {"decision": decision, "run": decision.run, "shown": shown, "left_out": len(blocks)}
+    parts = {"decision": decision, "run": decision.run, "shown": shown, "left_out": len(blocks) - len(shown)}
     whole = template.render(**parts, details=True)
     return whole if len(whole) <= _COMMENT_CHARACTERS else template.render(**parts, details=False)

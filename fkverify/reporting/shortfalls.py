@@ -17,6 +17,8 @@ _UNMEASURED = ("crash", "out-of-bounds", "shape", "dtype", "unwritten")
 
 @dataclass(frozen=True)
 class Shortfall:
+    """A check that measured fewer cases than it planned. A `blocking` one keeps the run from passing."""
+
     subject: Subject
     output: str  # empty for all of them
     measured: int
@@ -46,7 +48,7 @@ def of(run: Run) -> list[Shortfall]:
             shortfalls.append(Shortfall(key, output="", measured=most, planned=cases, blocking=not excused))
             continue
         unmeasured = (row for finding in run.findings if finding.kind in _UNMEASURED for row in finding.row_keys())
-        outputs = {row[2] for row in unmeasured if (*row[:2], *row[3:]) == key}
+        outputs = {output for op, target, output, *where in unmeasured if (op, target, *where) == key}
         for output in sorted(outputs):
             if (ran := measured[key].get(output, 0)) < cases:
                 shortfalls.append(Shortfall(key, output=output, measured=ran, planned=cases, blocking=False))

@@ -72,7 +72,7 @@ def _beside_the_largest(x: Tensor, scoring: str) -> Tensor:
 
 
 class CorrectOps:
-    """`total` is its order of summation, and `other_form` picks the second of two stable formulas."""
+    """One correct version of every op. `total` is its order of summation, and `other_form` picks another formula."""
 
     def __init__(self, dtype: torch.dtype, total: Sum, other_form: bool) -> None:
         self.dtype, self.total, self.other_form = dtype, total, other_form

@@ -26,6 +26,8 @@ _CURRENT = "0.8.7"  # the release that pyproject.toml pins, and the last bad one
 
 @dataclass(frozen=True)
 class KnownBug:
+    """A fault of a release of Liger-Kernel, and the finding by which it shows."""
+
     op: str
     what: str
     last_bad: str

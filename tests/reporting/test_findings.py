@@ -107,6 +107,13 @@ def under(run, contract, digest=0):
         ({"in_place": ["x"]}, {"in_place": ["x", "y"]}, "in_place from"),
         ({}, {"keep": ["x"]}, "keep from"),
         ({}, {"approximates": 1e-3}, "approximates from 0.0 to 0.001"),
+        ({}, {"in_place": ["x"]}, "in_place from None to ('x',)"),
+        ({}, {"other_sizes": False}, "other_sizes from True to False"),
+        ({}, {"like_example": True}, "like_example from False to True"),
+        ({}, {"narrow": True}, "narrow from False to True"),
+        ({"huge": True}, {}, "huge from True to None"),
+        ({}, {"huge": False}, "huge from None to False"),
+        ({"batch_invariant": True}, {}, "batch_invariant from True to False"),
     ],
 )
 def test_a_loosened_contract_fails_once_even_if_the_cases_changed(passing, tighter, looser, words):

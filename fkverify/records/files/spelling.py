@@ -11,35 +11,38 @@ from collections.abc import Collection, Iterable, Mapping
 from fkverify.errors import CannotVerify, unknown
 
 # Shorter names are often one letter apart on purpose: geglu and reglu, d_q and d_k.
-_SHORTEST_WITH_A_SLIP = 6
+_SHORTEST_WITH_A_TYPO = 6
 declared_ops: set[str] = set()  # the name of every `Op` made in this process
 
 
 def _same_letters(name: str, other: str) -> bool:
-    """Letters swapped, or another separator: swigul, cross-entropy."""
+    """Whether they differ only in order or separators, as swigul and cross-entropy do from the right names."""
     return sorted(filter(str.isalnum, name)) == sorted(filter(str.isalnum, other))
 
 
-def _one_slip(name: str, other: str) -> bool:
-    """One letter is missing, extra or wrong. A digit is a version, and no slip."""
+def _one_typo(name: str, other: str) -> bool:
+    """Whether one letter is missing, extra or wrong. Another digit is a version, and no typo."""
     changes = [
         (name[start:end], other[other_start:other_end])
         for action, start, end, other_start, other_end in difflib.SequenceMatcher(None, name, other).get_opcodes()
         if action != "equal"
     ]
-    if len(changes) != 1 or max(len(name), len(other)) < _SHORTEST_WITH_A_SLIP:
+    if len(changes) != 1 or max(len(name), len(other)) < _SHORTEST_WITH_A_TYPO:
         return False
     return all(len(letters) <= 1 and not letters.isdigit() for letters in changes[0])
 
 
 def _is_misspelt(name: str, right_names: Iterable[str]) -> bool:
-    return any(_same_letters(name, right) or _one_slip(name, right) for right in right_names)
+    return any(_same_letters(name, right) or _one_typo(name, right) for right in right_names)
 
 
 def require_known(
     where: str, selectors: Mapping[str, list[str]], checked: Mapping[str, Collection[str]], other_ops: Iterable[str]
 ) -> None:
-    """`checked` has the outputs of each op at hand. `other_ops` are known to exist, with outputs that are not."""
+    """Raises `CannotVerify` for a misspelt op or output.
+
+    `checked` has the outputs of each op at hand. `other_ops` are known to exist, but their outputs are unknown.
+    """
     outputs_of = {op.lower(): {name.lower() for name in names} for op, names in checked.items()}
     existing = {*outputs_of, *(name.lower() for name in other_ops)}
     for op in selectors.get("op", ()):

@@ -24,7 +24,7 @@ def _names(path: Path, event: str, arguments: tuple[Any, ...]) -> bool:
 
 
 def _notice(event: str, arguments: tuple[Any, ...]) -> None:
-    """A file counts as read once it is opened, or is named to another program."""
+    """The audit hook. A file counts as read once it is opened, or is named to another program."""
     if not _unread or event not in _EVENTS:
         return
     for path, run in list(_unread.items()):
@@ -35,7 +35,7 @@ def _notice(event: str, arguments: tuple[Any, ...]) -> None:
 
 @cache
 def _listen() -> None:
-    """Python cannot remove an audit hook, so there is one at most, and only once it is needed."""
+    """Installs the audit hook, once and only when needed, since Python cannot remove one."""
     sys.addaudithook(_notice)
 
 
@@ -47,5 +47,5 @@ def watch(run: Run, file: Path | None) -> None:
 
 
 def forget(file: Path) -> None:
-    """Before the file gets another run: from then on, reading it says nothing about this one."""
+    """Stops watching a file that is about to get another run."""
     _unread.pop(file, None)

@@ -19,29 +19,31 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Death:
-    """The entry of a case that its worker did not outlive."""
+    """The journal's entry for a case in which the worker died."""
 
     message: str
     variety: str  # deaths of one variety are one finding: "exit", "hang", "signal 11"
 
 
 class Journal:
+    """The journal of a process with no supervisor, which keeps nothing."""
+
     def recall(self, key: Key) -> Any:
         """What was noted, a `Death`, or None."""
 
     def note(self, key: Key, value: object, start_afresh: bool = False) -> None:
-        """With `start_afresh` this process is of no more use, and a supervised one is replaced."""
+        """Records a value. `start_afresh` says that this process is of no more use, and should be replaced."""
 
     @contextlib.contextmanager
     def calling_target(self, key: Key) -> Iterator[None]:
-        """A death or a hang within this block is that case's."""
+        """Charges a death or a hang within this block to the case `key`."""
         yield
 
     def keep(self, run: Run) -> None:
-        """What has been found so far."""
+        """Saves what has been found so far."""
 
     def once(self, key: Key, compute: Callable[[], T]) -> T:
-        """For what is random or slow, and must be the same in every worker."""
+        """Computes a value once for all workers. It is for what is random or slow."""
         if (value := self.recall(key)) is None:
             self.note(key, value := compute())
         return value
@@ -55,6 +57,6 @@ def current() -> Journal:
 
 
 def install(journal: Journal) -> None:
-    """For the rest of this process."""
+    """Makes `journal` the current one, for the rest of this process."""
     global _current
     _current = journal

@@ -48,7 +48,10 @@ def _save(run: Run, file: RunFile) -> None:
 
 @contextlib.contextmanager
 def recorded(run: Run, json: PathLike | None) -> Iterator[Callable[[], None]]:
-    """Whatever stops a run, what it has found is kept. Against a kill, call what this gives between steps."""
+    """Keeps `run` in the file `json`, whatever stops the block.
+
+    It gives a function that saves a checkpoint. Call that between steps, so that even a kill loses little.
+    """
     if json is not None:
         examined.forget(Path(json).resolve())
     file = None if json is None else RunFile(json)
@@ -69,7 +72,11 @@ def recorded(run: Run, json: PathLike | None) -> Iterator[Callable[[], None]]:
 
 
 def load_to_replay(run: PathLike | Run, only: str | None, json: PathLike | None) -> Run:
-    """This comes before `recorded`, since `json` may be the very file. If it is another, a failure still voids it."""
+    """Reads the run to replay.
+
+    Call it before `recorded`, since `json` may be the same file. If `json` is another and the run cannot be read,
+    `json` is marked incomplete, so that no earlier pass is left in it.
+    """
     try:
         stored = run if isinstance(run, Run) else Run.load(run)
         stored.cases_to_replay(only)

@@ -35,7 +35,7 @@ def _require_replaceable(path: Path) -> None:
 
 
 def _is_held(lock: Path) -> bool:
-    """The system lets go of a lock when its process dies."""
+    """Whether a live process holds the lock. The system lets go of it when the process dies."""
     with lock.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -45,7 +45,7 @@ def _is_held(lock: Path) -> bool:
 
 
 class RunFile:
-    """Making one claims the file, which holds an incomplete run until the next `write`."""
+    """One run's claim on a run file. From the start, the file holds an incomplete run until the next `write`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()  # a target may change the working directory
@@ -67,7 +67,7 @@ class RunFile:
 
     @contextlib.contextmanager
     def _sole_writer(self) -> Iterator[None]:
-        """The folder is what is locked, because the file is replaced with each write."""
+        """Keeps other writers out. It locks the folder, because each write replaces the file."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             folder = os.open(self.path.parent, os.O_RDONLY)

@@ -39,7 +39,7 @@ _GRACE = 5.0  # seconds for a worker that is told to stop to send what it has
 
 
 def _has_autograd_threads() -> bool:
-    """A first backward pass starts one for each GPU, even for those that an audit only pretends."""
+    """Whether autograd has threads. A first backward pass starts one for each GPU, even for a fake one."""
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):  # a thread may end meanwhile
             if name.read_bytes().startswith(b"pt_autograd"):
@@ -48,13 +48,13 @@ def _has_autograd_threads() -> bool:
 
 
 def _start_method() -> str:
-    """A fork can use neither its parent's GPU nor its autograd threads. A caller of `cli.main` may have both."""
+    """How to start workers: by a fork, unless this process has a GPU or autograd threads, which a fork loses."""
     has_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_available()
     return "spawn" if has_gpu or _has_autograd_threads() else "fork"
 
 
 def _death(exit_code: int) -> Death:
-    """multiprocessing gives a signal's number as a negative exit code."""
+    """Describes a worker's death. multiprocessing gives a signal's number as a negative exit code."""
     if exit_code >= 0:
         return Death(f"it ended its process, with exit code {exit_code}", variety="exit")
     number = -exit_code
@@ -74,6 +74,8 @@ def _sigterm_as_interrupt() -> Iterator[None]:
 
 
 class _Supervisor:
+    """Starts workers, and keeps the journal and the run that they send."""
+
     def __init__(self, job: Job, run: Run, checkpoint: Callable[[], None], timeout: float, progress: Progress) -> None:
         self._job, self._run, self._checkpoint, self._progress = job, run, checkpoint, progress
         self._timeout, self._slowest = timeout, 0.0
@@ -84,7 +86,7 @@ class _Supervisor:
         self._since = time.monotonic()  # the last message
 
     def _take(self, snapshot: Run, final: bool = False) -> None:
-        """A new worker starts from nothing, so its first snapshots hold less than is known."""
+        """Adopts a worker's snapshot, unless it holds less than is known, as a new worker's first ones do."""
 
         def extent(run: Run) -> tuple[int, int]:
             return sum(row.cases for row in run.rows), len(run.findings)

@@ -49,7 +49,7 @@ class Progressed:
 
 @dataclass
 class Ended:
-    """With a run if the job was finished, an error if it could not be, and neither if a new worker should go on."""
+    """A worker's last message. It has a run, or an error, or neither if a new worker should go on."""
 
     run: Run | None = None
     error: BaseException | None = None
@@ -85,7 +85,7 @@ class _SupervisedJournal(journal.Journal):
 
 
 def _leave(connection: Connection, message: Ended) -> None:
-    """At once: the target may have left threads running, or a GPU that cannot be shut down."""
+    """Ends this process at once: the target may have left threads running, or a GPU that cannot be shut down."""
     sys.stdout.flush()
     sys.stderr.flush()
     connection.send(message)
@@ -97,8 +97,8 @@ def _stop_once(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
-def _follow_the_supervisor() -> None:
-    """If that is killed, a target that hangs must not live on."""
+def _exit_with_the_supervisor() -> None:
+    """Ends this process when the supervisor's ends, so that a target that hangs does not live on."""
     supervisor = multiprocessing.parent_process()
     assert supervisor is not None
     supervisor.join()
@@ -108,7 +108,7 @@ def _follow_the_supervisor() -> None:
 def work(job: Job, connection: Connection, entries: dict[Key, object]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor answers Ctrl-C, with a SIGTERM
     signal.signal(signal.SIGTERM, _stop_once)
-    threading.Thread(target=_follow_the_supervisor, daemon=True).start()
+    threading.Thread(target=_exit_with_the_supervisor, daemon=True).start()
     import torch
 
     torch.set_num_threads(1)  # a fork has none of its parent's OpenMP threads, and would wait for them
