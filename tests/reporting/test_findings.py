@@ -101,7 +101,7 @@ def under(run, contract, digest=0):
 @pytest.mark.parametrize(
     ("tighter", "looser", "words"),
     [
-        (None, {"strided": True, "deterministic": True, "empty": True}, "in_place from () to None"),
+        (None, {"strided": True, "deterministic": False, "empty": True}, "deterministic from True to False"),
         ({"strided": True}, {}, "strided from True to None"),
         ({}, {"empty": False}, "empty from None to False"),
         ({"in_place": ["x"]}, {"in_place": ["x", "y"]}, "in_place from"),
