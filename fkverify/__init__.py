@@ -8,6 +8,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fkverify._version import __version__ as __version__
+from fkverify.hooks import builders as _builders
+
+_builders.take_over()
 
 _HOMES = {
     "CannotVerify": "errors",

@@ -11,6 +11,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from fkverify.emulation import runtime
 from fkverify.emulation.triton import launcher, probe
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import architecture, fake_device, tensors
@@ -37,7 +38,7 @@ def emulate(arch: str | None = None) -> Iterator[None]:
     if os.environ.get("TRITON_INTERPRET", "0") not in ("0", ""):
         raise EmulationUnsupported("TRITON_INTERPRET is set, and Triton's interpreter rounds unlike a GPU: unset it")
     gpu = architecture.load(arch) if arch else architecture.DEFAULT
-    with _launching_on(gpu), architecture.where_missing(gpu), tensors.on_a_gpu():
+    with _launching_on(gpu), architecture.where_missing(gpu), tensors.on_a_gpu(), runtime.standing_in(gpu):
         _probe_once()
         yield
 

@@ -1,0 +1,30 @@
+"""Runs the host code of CUDA C++ and CuTe DSL programs, unchanged, against a stand-in for CUDA's runtime.
+
+Each launch reaches the PTX machine as plain data. Nothing is built or patched for a language until a program uses it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from fkverify.emulation.runtime import bindings, calls, cute, memory, native
+from fkverify.hooks import importing
+from fkverify.hooks.architecture import Architecture
+
+
+@contextlib.contextmanager
+def standing_in(gpu: Architecture) -> Iterator[None]:
+    try:
+        with (
+            calls.emulating(gpu),
+            importing.once_imported("cuda.bindings.driver", bindings.served),
+            importing.once_imported("cuda.bindings.runtime", bindings.served),
+            importing.once_imported("cutlass", partial(cute.emulated, gpu)),
+        ):
+            native.tell_whether_emulating()
+            yield
+    finally:
+        native.tell_whether_emulating()
+        memory.release()
