@@ -13,9 +13,7 @@ from typing import Any
 from fkverify.hooks import importing
 
 # A module, a function in it, and what is called in its place, with the real one and then its arguments.
-HANDLERS = (
-    ("cutlass.base_dsl.compiler", "CompileCallable._compile", "fkverify.hooks.cute_functions:remembering"),
-)
+HANDLERS = (("cutlass.base_dsl.compiler", "CompileCallable._compile", "fkverify.hooks.cute_functions:remembering"),)
 
 
 def _divert(name: str, handler: str, module: ModuleType) -> None:

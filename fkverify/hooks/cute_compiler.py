@@ -1,4 +1,4 @@
-"""Makes CuTe DSL compile for emulation: for a GPU that is not there, with line information, and with PTX for a cubin."""
+"""Makes CuTe DSL compile for emulation: for a GPU that is not there, with line information, and to PTX."""
 
 from __future__ import annotations
 
