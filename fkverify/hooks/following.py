@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fkverify.hooks.fake_device import cuda_only
 from fkverify.hooks.tensors import is_a_targets
+from fkverify.hooks.untraced import untraced
 
 __all__ = ["following", "is_custom", "last_node", "name_of", "running_node", "tree_flatten", "tree_unflatten"]
 __all__ += ["unwatched", "without_out", "written_arguments"]
@@ -22,7 +23,7 @@ __all__ += ["unwatched", "without_out", "written_arguments"]
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _CPU, _CUDA = map(torch._C.DispatchKeySet, (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA))
-_DYNAMO = "torch._dynamo.eval_frame"
+_UPDATE_STATISTICS = ("native_batch_norm", "batch_norm_update_stats")  # though their schemas do not say so
 _WAYS_OUT = ("numpy", "__array__", "tolist", "__dlpack__")  # by which values leave torch with no op
 
 
@@ -41,10 +42,13 @@ def is_custom(op: Any) -> bool:
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not op._schema.is_mutable:
+    updates_statistics = name_of(op) in _UPDATE_STATISTICS
+    if not (op._schema.is_mutable or updates_statistics):
         return []
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    if updates_statistics and given.get("training", True):
+        written += [given.get("running_mean"), given.get("running_var")]
     return [leaf for leaf in tree_flatten(written)[0] if isinstance(leaf, torch.Tensor)]
 
 
@@ -81,9 +85,15 @@ class _FollowingMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled under this mode, and importing Dynamo to be skipped by it takes seconds."""
+        """Importing Dynamo to be skipped by it takes seconds."""
         return False
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Dynamo then compiles as usual, and the mode sees what the compiled code runs."""
+        return True
+
+    @untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, torch._ops.OpOverload) or any(kind is not torch.Tensor for kind in types):
@@ -123,14 +133,7 @@ def _noting_way_out(name: str, lose: Callable[[str], None]) -> Callable[..., Any
 def following(handle: Handler, lose: Callable[[str], None]) -> Iterator[None]:
     """`handle(op, args, kwargs)` runs each op. `lose` is told of what is computed past it."""
 
-    def run_eagerly(callback: Any) -> None:
-        """Dynamo would too under a dispatch mode, but would then never compile that function again."""
-        if callback:
-            lose("code under torch.compile")
-
     with contextlib.ExitStack() as stack:
-        if _DYNAMO in sys.modules:
-            stack.enter_context(mock.patch.object(sys.modules[_DYNAMO], "_callback_from_stance", run_eagerly))
         for name in _WAYS_OUT:
             stack.enter_context(mock.patch.object(torch.Tensor, name, _noting_way_out(name, lose)))
         stack.enter_context(_FollowingMode(handle, lose))

@@ -4,12 +4,13 @@ import ctypes
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
 from fkverify import ops, targets
 from fkverify.checking.accuracy import reference_call
-from fkverify.emulation.unrounded import roundings_off
+from fkverify.emulation.unrounded import BY_BITS, roundings_off
 from fkverify.generating.space import Space
 from fkverify.generating.tensors import materialise
 from fkverify.records import profiles
@@ -66,8 +67,8 @@ def counted_in_bits(x):
 
 
 @triton.jit
-def large_rounded_by_bits(x):
-    return rounded_by_bits(x + 3.6e7)
+def four_bits_kept(x):
+    return (third(x).to(tl.int32, bitcast=True) & -1048576).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -170,7 +171,110 @@ def test_a_cast_to_fp8_stays_only_if_it_is_named(target):
 
 def test_the_bits_of_an_fp32_value_are_followed():
     got, unfollowed = unrounded(mapped(abs_by_bits), x := randn(N))
-    assert torch.equal(got, (x.double() / 3).float().abs().double()) and not unfollowed
+    assert torch.equal(got, (x.double() / 3).abs()) and not unfollowed
+
+
+@triton.jit
+def to_nearest_by_bits(x):
+    bits = third(x).to(tl.uint32, bitcast=True)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def split_in_two_by_bits(x):
+    whole, other = third(x).to(tl.int32, bitcast=True), (x * 5.0).to(tl.float32).to(tl.int32, bitcast=True)
+    high = (whole & -8192).to(tl.float32, bitcast=True)
+    return tl.where(other == 1, 0.0, high)
+
+
+@triton.jit
+def upper_half_of_the_bits(x):
+    return (third(x).to(tl.int32, bitcast=True) >> 16).to(tl.int16)
+
+
+def stored_as_integers(x, out=None):
+    out = torch.empty(N, dtype=torch.int16) if out is None else out.view(torch.int16)
+    mapping_kernel[(1,)](x, out, upper_half_of_the_bits)
+    return out.view(x.dtype)
+
+
+def masked_in_place(x):
+    (y := x.float() / 3).view(torch.int32).bitwise_and_(-8192)
+    return y
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        mapped(rounded_by_bits),
+        mapped(to_nearest_by_bits),
+        mapped(split_in_two_by_bits),
+        stored_as_integers,
+        lambda x: stored_as_integers(x, torch.empty_like(x)),
+        lambda x: ((x.float() / 3).view(torch.int32) & -8192).view(torch.float32),
+        masked_in_place,
+    ],
+)
+def test_a_rounding_by_bits_is_off_too_unless_it_is_kept(target):
+    got, unfollowed = unrounded(target, x := randn(N))
+    assert error(got, x.double() / 3) < 1e-14 and not unfollowed
+    assert error(unrounded(target, x, keeps={BY_BITS})[0], x.double() / 3) > 1e-5
+
+
+@triton.jit
+def next_bf16(x):
+    return (x.to(tl.int16, bitcast=True) + 1).to(tl.bfloat16, bitcast=True)
+
+
+def test_a_step_to_the_next_float_is_no_rounding():
+    x = randn(N).abs()
+    assert torch.equal(unrounded(mapped(next_bf16), x)[0], (x.view(torch.int16) + 1).view(x.dtype).double())
+
+
+@triton.jit
+def through_a_table(table):
+    at = tl.arange(0, 32)
+    source, out = tl.load(table).to(tl.pointer_type(tl.bfloat16)), tl.load(table + 1).to(tl.pointer_type(tl.bfloat16))
+    tl.store(out + at, third(tl.load(source + at)))
+
+
+def test_values_pass_through_a_table_of_pointers():
+    def target(x):
+        y, out = x / 7, torch.empty(2, N, dtype=x.dtype)[1]
+        through_a_table[(1,)](torch.tensor([y.data_ptr(), out.data_ptr()]))
+        return out
+
+    got, unfollowed = unrounded(target, x := randn(N))
+    assert error(got, x.double() / 21) < 1e-14 and not unfollowed
+
+
+def with_running_statistics(norm):
+    def function(x):
+        mean, variance = torch.zeros_like(x[0, :, 0]), torch.ones_like(x[0, :, 0])
+        return norm(x, mean, variance) + (mean * variance)[:, None]
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.layer_norm(x, (5,), x[0, 0], x[1, 1]),
+        lambda x: F.rms_norm(x, (5,), x[0, 0], 1e-6),
+        lambda x: F.group_norm(x, 2, x[0, :, 0]),
+        lambda x: F.batch_norm(x, x[0, :, 0].detach(), x[1, :, 0].detach().abs(), x[2, :, 0]),
+        with_running_statistics(lambda x, mean, variance: F.batch_norm(x, mean, variance, training=True)),
+        with_running_statistics(lambda x, mean, variance: F.instance_norm(x, mean, variance)),
+    ],
+)
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_values_pass_through_torchs_own_norms(norm, needs_gradient):
+    def target(x):
+        out = norm((x := x.clone().requires_grad_(needs_gradient)) / 3)
+        return out + torch.autograd.grad(out, x, out.detach().sin())[0] if needs_gradient else out
+
+    got, unfollowed = unrounded(target, x := randn(3, 4, 5))
+    assert error(got, target(x.double()).detach()) < 1e-12 and not unfollowed
 
 
 def test_counting_in_the_bits_of_a_shifted_integer_is_no_rounding():
@@ -187,8 +291,7 @@ def written_by_foreign_code(x):
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        (mapped(rounded_by_bits), "rounding by operations on bits"),
-        (mapped(large_rounded_by_bits), "rounding by operations on bits"),
+        (mapped(four_bits_kept), "rounding by operations on bits"),
         (mapped(narrow_bits), "bf16 cannot hold"),
         (mapped(narrow_constant), "bf16 constant 0.100098"),
         (lambda x: x * torch.tensor(0.1, dtype=x.dtype), "bf16 constant 0.100098"),
@@ -202,12 +305,17 @@ def test_what_cannot_be_followed_is_named(target, reason):
     assert reason in " ".join(unrounded(target, randn(N))[1])
 
 
-def test_compiled_code_is_named_and_is_still_compiled_afterwards():
+def test_compiled_code_is_followed_and_is_compiled_once():
     graphs = []
-    compiled = torch.compile(lambda x: x / 3, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    assert unrounded(compiled, randn(N))[1] == ["code under torch.compile"]
-    compiled(randn(N))
-    assert len(graphs) == 1
+
+    def with_a_mistake(graph, _):
+        graphs.append(graph)
+        return lambda x: (x / 5,)
+
+    compiled, x = torch.compile(lambda x: x / 3, backend=with_a_mistake), randn(N)
+    compiled(x)
+    got, unfollowed = unrounded(compiled, x)
+    assert error(got, x.double() / 5) < 1e-14 and not unfollowed and len(graphs) == 1
 
 
 def test_random_numbers_are_drawn_once():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 
 from fkverify.emulation.core.formulas import SUMS
@@ -78,6 +78,10 @@ def _operation_and_kind(site: Site) -> tuple[str, str]:
 
 def of_site(site: Site) -> Origin:
     return Origin(site.lines or (SourceLine(f"(kernel {site.kernel})", 0),), *_operation_and_kind(site), site.format)
+
+
+def of_rounding_by_bits(site: Site) -> Origin:
+    return replace(of_site(site), operation="rounding by operations on bits", kind=NARROWING_CAST)
 
 
 def calling_places(root: FrameType | None) -> tuple[SourceLine, ...]:

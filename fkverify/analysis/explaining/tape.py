@@ -18,6 +18,7 @@ from fkverify.analysis.explaining.steps import Dot, Elementwise, TapedOperand, T
 from fkverify.emulation.arithmetic.formats import Array, format_of, held, is_float
 from fkverify.emulation.core.formulas import formula
 from fkverify.emulation.core.sites import Site, SourceLine
+from fkverify.emulation.unrounded import bits
 from fkverify.emulation.unrounded.shadows import float_format
 from fkverify.emulation.unrounded.torch_ops import TorchCall
 from fkverify.emulation.unrounded.wide_mode import Values, WideMode
@@ -136,6 +137,10 @@ class Tape(WideMode):
         if before.shape == x.shape and (np.abs(before) == np.abs(x)).all():
             operands = [self._operand(self._last_read, site.has_fp64), TapedOperand(np.where(before == x, 1, -1), None)]
             return self._add(Elementwise, _origin(site), x, x, operands, _TIMES_A_SIGN)
+        if before.shape == x.shape and bits.is_rounding(before, x):
+            signs, origin = np.where(np.signbit(before) == np.signbit(x), 1, -1), origins.of_rounding_by_bits(site)
+            operands = [self._operand(self._last_read, site.has_fp64), TapedOperand(signs, None)]
+            return self._add(Elementwise, origin, x, before * signs, operands, _TIMES_A_SIGN)
         if not self._numbers_by_value or x.size > _FEW:
             return self.widen(x)
         numbers = np.array([self._numbers_by_value.get(value, 0) for value in x.ravel().tolist()]).reshape(x.shape)

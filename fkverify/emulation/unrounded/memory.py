@@ -15,7 +15,7 @@ from fkverify.emulation.unrounded.shadows import Shadows
 from fkverify.errors import EmulationUnsupported
 
 
-class _Mapped(NamedTuple):
+class _MappedStorage(NamedTuple):
     start: int  # the address of the storage's first byte
     storage: torch.UntypedStorage
 
@@ -29,19 +29,19 @@ def _active(pointers: Array, mask: Array | None, *others: Array) -> list[Array]:
 
 
 class ShadowedMemory(Memory):
-    """Every access is also made to the storage itself, which checks it."""
+    """Memory whose floats are wide. Every access is also made to the storage itself, which checks it."""
 
     def __init__(self, shadows: Shadows) -> None:
         super().__init__()
-        self._shadows, self._mapped = shadows, list[_Mapped]()
+        self._shadows, self._mapped = shadows, list[_MappedStorage]()
 
     def map(self, name: str, tensor: torch.Tensor) -> int:
         address = super().map(name, tensor)
         start = address - int(tensor.storage_offset()) * tensor.element_size()
-        bisect.insort(self._mapped, _Mapped(start, tensor.untyped_storage()), key=lambda mapped: mapped.start)
+        bisect.insort(self._mapped, _MappedStorage(start, tensor.untyped_storage()), key=lambda mapped: mapped.start)
         return address
 
-    def _by_storage(self, addresses: Array) -> Iterator[tuple[_Mapped, Any]]:
+    def _by_storage(self, addresses: Array) -> Iterator[tuple[_MappedStorage, Any]]:
         """Each storage that flat addresses fall in, and which of them do."""
         if not addresses.size:
             return
@@ -62,6 +62,14 @@ class ShadowedMemory(Memory):
                 self._shadows.note_bits_read(mapped.storage)
             if writes:
                 self._shadows.note_write(mapped.storage, None)
+
+    def _follow_into_floats(self, width: int, pointers: Array, mask: Array | None) -> None:
+        """After a store of integers, which in a tensor of floats of the same width are the bits of those."""
+        (addresses,) = _active(pointers, mask)
+        for (start, storage), lanes in self._by_storage(addresses):
+            for format in self._shadows.formats_of(storage):
+                if format.bits == width:
+                    self._shadows.of(storage, format).write_integers((addresses[lanes] - start) // (width // 8))
 
     def _gather_wide(self, addresses: Array, element: str) -> Array:
         format, values = format_of(element), np.empty(addresses.shape, self._shadows.wide)
@@ -86,6 +94,7 @@ class ShadowedMemory(Memory):
         if not is_float(element):
             super().store(element, pointers, values, mask)
             self._note_integer_access(pointers, mask, reads=False, writes=True)
+            self._follow_into_floats(format_of(element).bits, pointers, mask)
             return
         format, (addresses, values) = format_of(element), _active(pointers, mask, values)
         shadows = [(self._shadows.of(m.storage, format), m, lanes) for m, lanes in self._by_storage(addresses)]
@@ -96,7 +105,7 @@ class ShadowedMemory(Memory):
             self._shadows.note_write(storage, format)
 
     def atomic(self, kind: str, element: str, pointers: Array, values: Array, condition: Array) -> Array:
-        """Of integers. Floats go through `update`."""
+        """An atomic operation on integers. Floats go through `update`."""
         old = super().atomic(kind, element, pointers, values, condition)
         self._note_integer_access(pointers, None if kind == "cas" else condition, reads=True, writes=True)
         return old

@@ -37,21 +37,21 @@ def indices_of(tensor: torch.Tensor) -> Index:
 
 
 class Shadow:
-    """Of one storage, read as one format. An element counts while the storage has the bits it was set with."""
+    """The wide values of one storage, read as one format. Each counts while the storage keeps the bits set with it."""
 
-    def __init__(self, storage: torch.UntypedStorage, format: Format, wide: Any, lose: Callable[[str], None]) -> None:
-        self.format, self.place, self._lose = format, (storage.data_ptr(), storage.nbytes()), lose
+    def __init__(self, storage: torch.UntypedStorage, format: Format, owner: Shadows) -> None:
+        self.format, self.place = format, (storage.data_ptr(), storage.nbytes())
+        self._wide, self._lose, self._take_for_floats = owner.wide, owner.lose, owner.take_for_floats
         size = format.bits // 8
         count = storage.nbytes() // size
         buffer: Any = (ctypes.c_uint8 * (count * size)).from_address(storage.data_ptr()) if count else bytearray()
         self.bits = np.frombuffer(buffer, f"u{size}")  # the storage itself
         self.has_other_writers = False  # whether it was seen to be written as another type
-        self._wide = wide
         self._is_kept = count <= _MOST_ELEMENTS
         if self._is_kept:
             self._bits_when_set, self._values = self.bits.copy(), self._widened(self.bits)
         else:
-            lose(f"a storage of {count} elements, which is too large to hold again")
+            self._lose(f"a storage of {count} elements, which is too large to hold again")
 
     def _widened(self, bits: Array) -> Array:
         with np.errstate(invalid="ignore"):
@@ -66,13 +66,19 @@ class Shadow:
             return self._values[at].copy() if isinstance(at, slice) else self._values[at]
         if not self.has_other_writers:
             self._lose("memory that was written by neither a kernel nor a torch op")
-        return np.where(is_stale, self._widened(bits), self._values[at])
+        values = self._values[at].copy()
+        values[is_stale] = self._take_for_floats(self._widened(bits[is_stale]), self.format, values[is_stale])
+        return values
 
     def write(self, at: Index, values: Array | None = None) -> None:
-        """After the storage itself has been written. With no `values`, those in the storage are exact."""
+        """Sets values, after the storage itself has been written. With no `values`, those in the storage are exact."""
         if self._is_kept:
             self._bits_when_set[at] = bits = self.bits[at]
             self._values[at] = self._widened(bits) if values is None else values
+
+    def write_integers(self, at: Array) -> None:
+        """After a kernel has stored integers of the same width in the storage."""
+        self.write(at, self._take_for_floats(self._widened(self.bits[at]), self.format, None))
 
     def differs(self) -> bool:
         """Whether it holds anything that the storage does not."""
@@ -83,30 +89,42 @@ class Shadow:
 
 
 class Shadows:
-    """`wide` is their NumPy dtype. `lose` is told of what cannot be followed."""
+    """The shadows of all storages that a run has touched.
 
-    def __init__(self, wide: Any, lose: Callable[[str], None]) -> None:
-        self.wide, self._lose = wide, lose
+    `wide` is their NumPy dtype. `lose` and `take_for_floats` are those of the `WideMode`.
+    """
+
+    def __init__(
+        self, wide: Any, lose: Callable[[str], None], take_for_floats: Callable[[Array, Format, Array | None], Array]
+    ) -> None:
+        self.wide, self.lose, self.take_for_floats = wide, lose, take_for_floats
         self._by_storage: weakref.WeakKeyDictionary[Any, dict[str, Shadow]] = weakref.WeakKeyDictionary()
 
     def of(self, storage: torch.UntypedStorage, format: Format) -> Shadow:
-        """A storage that is seen for the first time is taken to be exact."""
+        """Its shadow. A storage that is seen for the first time is taken to be exact."""
         shadows = self._by_storage.setdefault(storage, {})
         shadow = shadows.get(format.name)
         if shadow is None or shadow.place != (storage.data_ptr(), storage.nbytes()):
-            shadow = shadows[format.name] = Shadow(storage, format, self.wide, self._lose)
+            shadow = shadows[format.name] = Shadow(storage, format, self)
         return shadow
+
+    def formats_of(self, storage: torch.UntypedStorage) -> list[Format]:
+        """The formats of floats in which it has been seen."""
+        return [shadow.format for shadow in self._by_storage.get(storage, {}).values()]
 
     def note_write(self, storage: torch.UntypedStorage, format: Format | None) -> None:
         for shadow in self._by_storage.get(storage, {}).values():
             shadow.has_other_writers |= shadow.format != format
 
     def note_bits_read(self, storage: torch.UntypedStorage) -> None:
-        """Bits are those of the rounded value. In fp32 that costs no more than its constants do."""
+        """Notes that it is read as integers. They are the bits of the rounded values.
+
+        In fp32 that costs no more than its constants do.
+        """
         for shadow in self._by_storage.get(storage, {}).values():
             is_narrow = shadow.format.bits < 32 and shadow.place == (storage.data_ptr(), storage.nbytes())
             if is_narrow and shadow.differs():
-                self._lose(f"computed {shadow.format.name} values that are read from memory as integers")
+                self.lose(f"computed {shadow.format.name} values that are read from memory as integers")
 
     def watch(self, tensor: torch.Tensor) -> None:
         """From now on, a write that passes the shadow by will show."""
@@ -118,7 +136,7 @@ class Shadows:
         return shadow.read(indices_of(tensor)).reshape(tuple(tensor.shape))
 
     def write(self, tensor: torch.Tensor, values: Array | None = None, rounded: Array | None = None) -> None:
-        """With `rounded`, the tensor itself is given those bits first."""
+        """Sets its wide values. With `rounded`, the tensor itself is given those bits first."""
         storage, format, at = tensor.untyped_storage(), FORMATS[short_name(tensor.dtype)], indices_of(tensor)
         shadow = self.of(storage, format)
         if rounded is not None:

@@ -19,6 +19,7 @@ from fkverify.emulation.unrounded.shadows import Shadows, float_format
 from fkverify.emulation.unrounded.torch_ops import TorchCall, is_float_tensor
 from fkverify.errors import one_line
 from fkverify.hooks import following
+from fkverify.records.dtypes import Format
 
 Values = list[Array]
 
@@ -57,7 +58,7 @@ class WideMode(mode.Mode):
 
     def __init__(self) -> None:
         self.unfollowed: list[str] = []  # if it is not empty, nothing may be concluded
-        self.shadows = Shadows(self.wide, self.lose)
+        self.shadows = Shadows(self.wide, self.lose, self.take_for_floats)
 
     def lose(self, what: str) -> None:
         """Notes something that the values cannot be followed through."""
@@ -101,6 +102,13 @@ class WideMode(mode.Mode):
         """A kernel has made the floats `x` of integers."""
         return self.widen(x)
 
+    def take_for_integers(self, x: Array) -> None:
+        """A torch op views the floats `x` as integers."""
+
+    def take_for_floats(self, x: Array, format: Format, replaced: Array | None = None) -> Array:
+        """The wide values of floats that were written to memory as integers, perhaps over those in `replaced`."""
+        return x
+
     def constant(self, x: Array, format: str, where: Callable[[], str]) -> Array:
         """As a wide value. `x` was rounded to its format before anything here could see it."""
         return self.widen(x)
@@ -114,7 +122,10 @@ class WideMode(mode.Mode):
         name = following.name_of(op)
         if name == "lift_fresh" and is_float_tensor(args[0]) and _is_plain(args[0]):  # made from Python's numbers
             format = float_format(args[0].dtype)
-            self.constant(self.shadows.read(args[0]).real, format.name if format else "", lambda: "a new tensor")
+            constants = self.shadows.read(args[0]).real
+            self.shadows.write(args[0], self.constant(constants, format.name if format else "", lambda: "a new tensor"))
+        if op is torch.ops.aten.view.dtype and _is_plain(args[0]) and not args[0].is_meta:
+            return self._reinterpret(args[0], op(*args, **kwargs))
         if name.startswith(_ALLOCATIONS):
             return self._allocate(name, op, args, kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name in _RELABELLINGS:
@@ -130,6 +141,15 @@ class WideMode(mode.Mode):
         if name.startswith(_DRAWS):
             return self._as_it_is(call, call.run())
         return self._repeat(call) if call.floats else self._of_integers(call)
+
+    def _reinterpret(self, tensor: Tensor, view: Tensor) -> Tensor:
+        """Follows floats into integers and back, if the integers are another tensor than the floats were."""
+        format = float_format(view.dtype)
+        if is_float_tensor(tensor) and not format:
+            self.take_for_integers(self.shadows.read(tensor))
+        elif format and not is_float_tensor(tensor) and not self.shadows.formats_of(view.untyped_storage()):
+            self.shadows.write(view, self.take_for_floats(self.shadows.read(view), format))
+        return view
 
     def _allocate(self, name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kept = name.startswith("resize") and is_float_tensor(args[0]) and args[0].is_contiguous() and args[0].numel()

@@ -42,7 +42,7 @@ def test_a_second_rounding_fails_the_sweep_of_pairs():
 
 
 def test_mpmath_must_confirm_the_worst_input(monkeypatch):
-    monkeypatch.setitem(primitives.TWINS, "exp", lambda x: x)
+    monkeypatch.setitem(primitives.IN_MPMATH, "exp", lambda x: x)
     with pytest.raises(fkverify.CannotVerify, match="but mpmath"):
         fkverify.sweep("mine.py:exp", device="cpu")
 
