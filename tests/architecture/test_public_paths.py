@@ -1,6 +1,8 @@
 """What a release has called public still imports. A path leaves these lists only with a step in the changelog."""
 
 import importlib.util
+import re
+from pathlib import Path
 
 import pytest
 
@@ -51,3 +53,9 @@ def test_the_other_public_modules_are_there(package):
 
 def test_every_name_of_the_package_imports():
     assert all(callable(getattr(fkverify, name)) for name in fkverify.__all__)
+
+
+def test_the_changelog_sends_each_old_path_to_a_module_that_exists():
+    table = (Path(__file__).parents[2] / "CHANGELOG.md").read_text().partition("| in 0.1.0 |")[2].partition("\n\n")[0]
+    today = re.findall(r"(?:\| |: )`([\w.]+)`(?: \||;)", re.sub(r"(?m)^\|[^|]*", "", table))
+    assert len(today) > 50 and not [path for path in today if not importlib.util.find_spec(f"fkverify.{path}")]
