@@ -169,9 +169,9 @@ class Judge:
             logic.judge(accuracy, partial(self._unrounded, key, accuracy), self.contract.approximates, outcome)
         return outcome
 
-    def _unrounded(self, key: journal.Key, accuracy: Accuracy, nudge: int | None) -> logic.Unrounded:
+    def _unrounded(self, key: journal.Key, accuracy: Accuracy, variation: logic.Variation | None) -> logic.Unrounded:
         with journal.current().calling_target(key):
-            return logic.run_unrounded(accuracy, self.target, self.device, nudge)
+            return logic.run_unrounded(accuracy, self.target, self.device, variation)
 
     def _measurable(
         self, case: Case, first: Execution, second: Execution, outcome: Outcome

@@ -10,20 +10,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fkverify.checking import patterns
+from fkverify.checking import patterns, systematic
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.measuring import is_quantised, relative_rms
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring.target import Target
-from fkverify.emulation.unrounded import roundings_off
-from fkverify.errors import EmulationUnsupported, OutOfBounds, one_line
+from fkverify.emulation.unrounded import BY_BITS, roundings_off
+from fkverify.errors import EmulationUnsupported, FalseHint, KernelFault, OutOfBounds, Rejected, one_line
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.yardstick.limits import MeasuredLimits
 from fkverify.records.budgets import MEASURED, Limit
+from fkverify.records.dtypes import torch_dtype
 from fkverify.references.model import Arithmetic, Exact, Piece, U
 from fkverify.running import devices
 from fkverify.running.arena import POISONS
-from fkverify.running.execution import execute
+from fkverify.running.execution import Execution, execute
 
 NOT_COVERED = "the logic test"
 # A wrong formula shows on small cases with ordinary values. Past these, fp32's range would matter too.
@@ -42,15 +43,37 @@ _NUDGES = 2
 _NUDGED_MARGIN = 2  # a nudge is the most that a constant can be off, but two may cancel where their errors add up
 
 
+_NUDGES_WHEN_NARROW = 4  # a 16-bit constant's error is all there is, so two that cancel must not do so every time
+# The least systematic error that counts, in steps of the case's dtype. With most roundings off, it is a quarter of one
+# rounding's RMS, above what an approximate instruction leaves. With all on, it is the most that one constant is off.
+_LEAST_SYSTEMATIC, _LEAST_WHEN_ROUNDED = 1 / 16, 1 / 2
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How one more run of a case differs from the first with its roundings off."""
+
+    nudge: int | None = None  # as in `roundings_off`
+    keeps_bits: bool = False  # whether roundings that are made by operations on bits stay
+    values: dict[str, Tensor] | None = None  # in place of the case's own
+    is_rounded: bool = False  # whether it is an ordinary run, on the case's own device
+
+
 @dataclass
 class Unrounded:
-    results: dict[str, Tensor] = field(default_factory=dict)  # floats in float64
-    unfollowed: str = ""  # if so, nothing follows from the results
-    stray_access: str = ""  # one that the GPU did not notice
+    """What came of a run with its roundings off."""
+
+    results: dict[str, Tensor] = field(default_factory=dict)  # floats in float64; none if it did not end well
+    unfollowed: str = ""  # if so, some roundings are left in the results
+    fault: Problem | None = None  # one that the GPU did not notice
+    has_undone_bits: bool = False  # as in `RoundingsOff`
+
+
+Runner = Callable[[Variation | None], Unrounded]
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """Masks and elements that are not finite aside."""
+    """Whether its values are of ordinary size, masks and elements that are not finite aside."""
     if not tensor.is_floating_point():
         return True
     values = tensor.double()
@@ -59,12 +82,16 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return largest <= _LARGEST and (not largest or float(values.square().mean().sqrt()) >= _SMALLEST_RMS)
 
 
+def _norm(tensor: Tensor) -> float:
+    return float(tensor.nan_to_num(0.0, 0.0, 0.0).norm())
+
+
 def _is_finite(tensor: Tensor) -> bool:
     return bool(tensor.double().isfinite().all())
 
 
 def applies(accuracy: Accuracy, target: Target) -> bool:
-    """A user's example is tested whatever its size."""
+    """Whether a case gets the logic test. A user's example does whatever its size."""
     case, op = accuracy.case, accuracy.op
     is_small = case.elements <= _MOST_ELEMENTS or (case.example is not None and case.sample)
     return (
@@ -77,30 +104,47 @@ def applies(accuracy: Accuracy, target: Target) -> bool:
     )
 
 
-def run_unrounded(accuracy: Accuracy, target: Target, device: devices.Device, nudge: int | None = None) -> Unrounded:
-    """On a host with a GPU too, this is emulated."""
-    op, case = accuracy.op, accuracy.case
-    keeps = accuracy.measuring.casts() if op.meaning.plain else frozenset()
-    values = {name: tensor.cpu() for name, tensor in accuracy.values.items()}
-    emulated = device if device.emulated else devices.load("cpu")
-    call = partial(execute, op, target, case, values, emulated, POISONS[0])
-    try:
-        with contextlib.nullcontext() if device.emulated else emulated.active():
-            with roundings_off(keeps, nudge) as off:
-                run = call()
-            # An index may depend on a rounding, so the access must stray with them on too.
-            if isinstance(run.error, OutOfBounds) and isinstance(again := call().error, OutOfBounds):
-                return Unrounded(stray_access=f"in emulation, {again}")
-    except EmulationUnsupported as error:
-        return Unrounded(unfollowed=str(error))
-    if off.unfollowed or run.error:
-        return Unrounded(unfollowed=off.unfollowed[0] if off.unfollowed else f"a run that raised {one_line(run.error)}")  # type: ignore[arg-type]
+def kept_formats(accuracy: Accuracy) -> frozenset[str]:
+    """The casts that are the reference's meaning, and so stay when roundings are off."""
+    return accuracy.measuring.casts() if accuracy.op.meaning.plain else frozenset()
+
+
+def _of_the_same_form(accuracy: Accuracy, run: Execution, widened: Callable[[Tensor], Tensor]) -> Unrounded:
+    if run.error:
+        return Unrounded(unfollowed=f"a run that raised {one_line(run.error)}")
     results = {}
     for name, nominal in accuracy.results.items():
         if not isinstance(got := run.results.get(name), Tensor) or got.shape != nominal.shape:
             return Unrounded(unfollowed=f"a run in which `{name}` has another form")
-        results[name] = (got if is_quantised(got) else off.value(got)).to(nominal.device)
+        results[name] = (got if is_quantised(got) else widened(got)).to(nominal.device)
     return Unrounded(results)
+
+
+def run_unrounded(
+    accuracy: Accuracy, target: Target, device: devices.Device, variation: Variation | None = None
+) -> Unrounded:
+    """Runs a case with its roundings off. On a host with a GPU too, this is emulated."""
+    op, case, how = accuracy.op, accuracy.case, variation or Variation()
+    values = how.values or accuracy.values
+    if how.is_rounded:
+        return _of_the_same_form(accuracy, execute(op, target, case, values, device, POISONS[0]), Tensor.double)
+    keeps = kept_formats(accuracy) | ({BY_BITS} if how.keeps_bits else set())
+    emulated = device if device.emulated else devices.load("cpu")
+    call = partial(execute, op, target, case, {name: x.cpu() for name, x in values.items()}, emulated, POISONS[0])
+    try:
+        with contextlib.nullcontext() if device.emulated else emulated.active():
+            with roundings_off(keeps, how.nudge) as off:
+                run = call()
+            # An index may depend on a rounding, so a fault must show with them on too. Only then are hints tried.
+            is_first_emulation = case.sample and not (device.emulated or variation)
+            if (isinstance(run.error, KernelFault) or is_first_emulation) and isinstance(
+                fault := call().error, OutOfBounds | FalseHint
+            ):
+                return Unrounded(fault=Problem(fault.kind, op.meaning.output_names[0], f"in emulation, {fault}"))
+    except EmulationUnsupported as error:
+        return Unrounded(unfollowed=str(error))
+    found = _of_the_same_form(accuracy, run, off.value)
+    return replace(found, unfollowed=next(iter(off.unfollowed), found.unfollowed), has_undone_bits=off.has_undone_bits)
 
 
 def _by_hand(accuracy: Accuracy, results: dict[str, Tensor], approximates: float) -> dict[str, Exact]:
@@ -120,8 +164,20 @@ def _by_hand(accuracy: Accuracy, results: dict[str, Tensor], approximates: float
     return whole
 
 
+def exact_values(accuracy: Accuracy, results: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The reference's results in float64, for a run that gave `results`."""
+    if accuracy.op.meaning.plain:
+        return accuracy.measuring.exact
+    return {name: exact.value for name, exact in _by_hand(accuracy, results, 0.0).items()}
+
+
+def _usual_error(tolerance: Tolerance, limit: Limit, is_measured: bool) -> Tensor:
+    """What a right kernel's error is within, in most elements."""
+    return tolerance.allowed.masked_fill(~tolerance.bounded, 0.0) * (limit.rms / limit.cond if is_measured else 1)
+
+
 def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | None:
-    """A wrong NaN is left to the ordinary run, which sees it too."""
+    """What is wrong with one unrounded result. A wrong NaN is left to the ordinary run, which sees it too."""
     tolerance = Tolerance(exact, got.dtype if is_quantised(got) else torch.float32, limit)
     error = tolerance.error(got).nan_to_num_(0.0, 0.0, 0.0).masked_fill_(~tolerance.bounded, 0.0)
     over = error.abs() > tolerance.allowed
@@ -130,7 +186,7 @@ def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | No
         return None
     right = tolerance.exact.masked_fill(~tolerance.bounded, 0.0)
     wrong = torch.where(error == 0, right, got.double())
-    usual = tolerance.allowed.masked_fill(~tolerance.bounded, 0.0) * (limit.rms / limit.cond if is_measured else 1)
+    usual = _usual_error(tolerance, limit, is_measured)
     distance, within = relative_rms(wrong, right), relative_rms(right + usual, right)
     if distance > 2 * within:
         size = f"{distance:.1e} from the reference, where a right kernel is within {within:.0e}"
@@ -144,43 +200,115 @@ def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | No
 
 
 def _less_its_constants(got: Tensor, exact: Exact, nudged: list[Tensor]) -> Tensor:
-    """Moved toward the exact result, by what the rounding of the kernel's constants explains."""
+    """The result, moved toward the exact one by what the rounding of the kernel's constants explains."""
     if is_quantised(got) or not nudged:
         return got
     explained = _NUDGED_MARGIN * torch.stack([(other - got).abs() for other in nudged]).amax(0)
     return got - (got - exact.value).clamp(-explained, explained).nan_to_num_(0.0, 0.0, 0.0)
 
 
-def judge(accuracy: Accuracy, run: Callable[[int | None], Unrounded], approximates: float, outcome: Outcome) -> None:
-    """`run` is `run_unrounded`, and takes its `nudge`."""
-    unrounded = run(None)
-    if unrounded.stray_access:
-        outcome.problems.append(Problem("out-of-bounds", accuracy.op.meaning.output_names[0], unrounded.stray_access))
-        return
-    if unrounded.unfollowed:
-        outcome.notes[NOT_COVERED] = f"with roundings off, emulation cannot follow {unrounded.unfollowed}"
-        return
-    outcome.had_logic_test = True
-    with torch.no_grad():
-        if accuracy.op.meaning.plain:
-            limit = _BESIDE_FP32_STEPS
-            exacts = accuracy.measuring.of_constants(unrounded.results, limit, approximates)
+class _LogicTest:
+    """Of one case."""
+
+    def __init__(self, accuracy: Accuracy, run: Runner, approximates: float, known: list[Problem]) -> None:
+        self._accuracy, self._run, self._approximates, self._known = accuracy, run, approximates, known
+        self._limit = _BESIDE_FP32_STEPS if accuracy.op.meaning.plain else _BESIDE_A_SCALE
+        self._exacts: dict[str, Exact] = {}  # for the latest results
+
+    @torch.no_grad()
+    def disagreements(self, results: dict[str, Tensor]) -> list[Problem]:
+        """With the reference, by more than fp32 steps would make."""
+        if self._accuracy.op.meaning.plain:
+            self._exacts = self._accuracy.measuring.of_constants(results, self._limit, self._approximates)
         else:
-            limit, exacts = _BESIDE_A_SCALE, _by_hand(accuracy, unrounded.results, approximates)
+            self._exacts = _by_hand(self._accuracy, results, self._approximates)
         # A formula that overflows even in float64 has its finding already, and near that it loses all its digits.
-        overflowed = {problem.output for problem in outcome.problems if problem.kind == "nonfinite"}
-        judged = [name for name in exacts if name not in overflowed or _is_finite(unrounded.results[name])]
-        found = (_problem(name, unrounded.results[name], exacts[name], limit) for name in judged)
-        problems = [problem for problem in found if problem]
-    nudged = [run(nudge).results for nudge in range(_NUDGES if problems else 0)]
+        overflowed = {problem.output for problem in self._known if problem.kind == "nonfinite"}
+        judged = [name for name in self._exacts if name not in overflowed or _is_finite(results[name])]
+        found = (_problem(name, results[name], self._exacts[name], self._limit) for name in judged)
+        return [problem for problem in found if problem]
 
-    def is_unexplained(name: str) -> bool:
-        others = [results[name] for results in nudged if results]
-        got = _less_its_constants(unrounded.results[name], exacts[name], others)
-        return _problem(name, got, exacts[name], limit) is not None
+    def _nudged(self, count: int) -> list[dict[str, Tensor]]:
+        return [results for nudge in range(count) if (results := self._run(Variation(nudge=nudge)).results)]
 
-    problems = [problem for problem in problems if is_unexplained(problem.output)]
-    meaning = accuracy.op.meaning
-    if len(problems) == 1 and meaning.results[problems[0].output].of and len(exacts) > len(meaning.outputs) + 1:
-        problems[0] = replace(problems[0], message=f"{problems[0].message}; the other gradients are right")
-    outcome.problems += problems
+    def unexplained(self, problems: list[Problem], unrounded: Unrounded) -> list[Problem]:
+        """Those that come neither of the kernel's constants, nor of a rounding by bits that is the function itself."""
+        nudged = self._nudged(_NUDGES if problems else 0)
+
+        def is_unexplained(name: str) -> bool:
+            exact = self._exacts[name]
+            got = _less_its_constants(unrounded.results[name], exact, [results[name] for results in nudged])
+            return _problem(name, got, exact, self._limit) is not None
+
+        problems = [problem for problem in problems if is_unexplained(problem.output)]
+        if problems and unrounded.has_undone_bits and (kept := self._run(Variation(keeps_bits=True)).results):
+            still_wrong = self.disagreements(kept)
+            problems = [problem for problem in problems if problem in still_wrong]
+        meaning = self._accuracy.op.meaning
+        has_other_gradients = len(self._exacts) > len(meaning.outputs) + 1
+        if len(problems) == 1 and meaning.results[problems[0].output].of and has_other_gradients:
+            return [replace(problems[0], message=f"{problems[0].message}; the other gradients are right")]
+        return problems
+
+    def _errors(self, accuracy: Accuracy, results: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
+        with torch.no_grad():
+            exact = exact_values(accuracy, results) if results else {}
+        return {
+            name: systematic.error_of(results[name], exact[name], accuracy.results[name].dtype).masked_fill_(
+                ~self._exacts[name].scale.isfinite(), 0.0
+            )
+            for name in names
+            if name in exact
+        }
+
+    def systematic(self, suspects: list[Problem], results: dict[str, Tensor], is_rounded: bool) -> list[Problem]:
+        """The disagreements that no rounding explains, in `results` that still have some or all of theirs."""
+        accuracy, failing = self._accuracy, {problem.output for problem in self._known}
+        names = [each.output for each in suspects if each.output not in failing]
+        names = [name for name in names if not is_quantised(results[name])]
+
+        def of_copy(copy: int) -> dict[str, Tensor]:
+            values = systematic.moved(accuracy.values, copy)
+            theirs = self._run(Variation(values=values, is_rounded=is_rounded)).results
+            try:
+                return self._errors(replace(accuracy, values=values), theirs, names)
+            except Rejected:
+                return {}
+
+        commons = systematic.common_errors(self._errors(accuracy, results, names), of_copy)
+        nudged = self._nudged(_NUDGES_WHEN_NARROW if commons and not is_rounded else 0)
+        least = torch.finfo(torch_dtype(accuracy.case.dtype)).eps
+        least *= _LEAST_WHEN_ROUNDED if is_rounded else _LEAST_SYSTEMATIC
+        problems = []
+        for name, common in commons.items():
+            tolerance = Tolerance(self._exacts[name], torch.float32, self._limit)
+            right = tolerance.exact.masked_fill(~tolerance.bounded, 0.0).nan_to_num_(0.0, 0.0, 0.0)
+            usual = _usual_error(tolerance, self._limit, self._limit.arithmetic == MEASURED)
+            of_constants = max((_norm(other[name] - results[name]) for other in nudged), default=0.0)
+            if common.norm > least * _norm(right) + _norm(usual) + _NUDGED_MARGIN * of_constants:
+                pattern = patterns.describe(right + common.error, right, common.error.abs() > least * right.abs())
+                size = f"{common.norm / (_norm(right) or 1.0):.1e}"
+                message = f"it has a systematic error of {size}, the same when its inputs move, which no rounding is"
+                problems.append(Problem("logic", name, f"{message}; {pattern}"))
+        return problems
+
+
+def judge(accuracy: Accuracy, run: Runner, approximates: float, outcome: Outcome) -> None:
+    """Adds the logic test of one case to its outcome. `run` is `run_unrounded`, and takes its variation.
+
+    A result that meets the reference is right, even if some roundings could not be followed: they did not matter.
+    """
+    unrounded, test = run(None), _LogicTest(accuracy, run, approximates, outcome.problems)
+    if unrounded.fault:
+        outcome.problems.append(unrounded.fault)
+        return
+    results = unrounded.results or {name: x if is_quantised(x) else x.double() for name, x in accuracy.results.items()}
+    problems = test.disagreements(results)
+    if unrounded.results and not (problems and unrounded.unfollowed):
+        outcome.had_logic_test = True
+        outcome.problems += test.unexplained(problems, unrounded)
+        return
+    outcome.notes[NOT_COVERED] = (
+        f"with roundings off, emulation cannot follow {unrounded.unfollowed}; only a systematic error was looked for"
+    )
+    outcome.problems += test.systematic(problems, results, is_rounded=not unrounded.results)

@@ -1,3 +1,4 @@
+import ml_dtypes
 import pytest
 import torch
 import triton
@@ -5,6 +6,9 @@ import triton.language as tl
 
 import fkverify
 from fkverify import Contract
+from fkverify.checking import logic
+from fkverify.running import devices
+from fkverify.studies import _judging
 
 
 @triton.jit
@@ -124,3 +128,72 @@ def test_a_stray_read_whose_value_is_dropped_is_found_on_a_gpu_too():
         kernel, lambda x: 2 * x, (torch.randn(100),), profile="quick", contract=Contract(empty=False)
     )
     assert [finding.kind for finding in run.findings] == ["out-of-bounds"]
+
+
+def normalised(x, count=None):
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) / (count or x.shape[-1]) + 1e-6)
+
+
+def through_numpy(count=None, reduced=lambda y: y):
+    """Its values are rounded to bf16 where nothing can follow them."""
+
+    def kernel(x):
+        rounded = reduced(normalised(x.float(), count)).numpy().astype(ml_dtypes.bfloat16)
+        return torch.from_numpy(rounded.astype("float32")).to(x)
+
+    return kernel
+
+
+def with_a_bf16_constant(count=None):
+    return lambda x: (normalised(x.float(), count) * torch.tensor(0.7, dtype=x.dtype, device=x.device)).to(x.dtype)
+
+
+def outcome(kernel, reference):
+    torch.manual_seed(0)
+    with devices.load("cpu").active():
+        plan = _judging.of_comparison(kernel, reference, (torch.randn(8, 100).bfloat16(),), {})
+        space = plan.space("bf16")
+        return plan.judge(space.case(space.usual()))
+
+
+def mean_size(y):
+    return y.abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (through_numpy(), normalised),
+        (through_numpy(reduced=mean_size), lambda x: mean_size(normalised(x))),
+        (with_a_bf16_constant(), lambda x: normalised(x) * 0.7),
+    ],
+)
+def test_roundings_that_cannot_be_followed_are_no_systematic_error(kernel, reference):
+    found = outcome(kernel, reference)
+    assert not found.problems and not found.had_logic_test and "cannot follow" in found.notes[logic.NOT_COVERED]
+
+
+def test_a_systematic_error_is_found_beneath_roundings_that_cannot_be_followed():
+    (found,) = outcome(through_numpy(count=100.3), normalised).problems
+    assert found.kind == "logic" and "systematic error of 1.5e-03" in found.message
+
+
+def test_what_is_not_followed_and_does_not_matter_costs_no_test():
+    def kernel(x):
+        assert x.float().numpy().size
+        return normalised(x.float()).to(x.dtype)
+
+    found = outcome(kernel, normalised)
+    assert found.had_logic_test and not found.problems and not found.notes
+
+
+def test_a_rounding_by_bits_that_is_the_function_stays():
+    def kernel(x):
+        return ((x.float() * 3).view(torch.int32) & -65536).view(torch.float32)
+
+    def reference(x):
+        fraction, exponent = torch.frexp(x.float() * 3)
+        return torch.ldexp((fraction * 256).trunc() / 256, exponent)
+
+    found = outcome(kernel, reference)
+    assert found.had_logic_test and not found.problems

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from dataclasses import dataclass, replace
 from types import FrameType
 
 from fkverify.emulation.core.formulas import SUMS
 from fkverify.emulation.core.sites import Site, SourceLine
+from fkverify.hooks import compile_errors
 from fkverify.records.dtypes import FORMATS, Format
 
 NARROWING_CAST, NARROW_ACCUMULATOR, NARROW_ARITHMETIC = "narrowing cast", "narrow accumulator", "narrow arithmetic"
@@ -84,14 +86,26 @@ def of_rounding_by_bits(site: Site) -> Origin:
     return replace(of_site(site), operation="rounding by operations on bits", kind=NARROWING_CAST)
 
 
+def _is_the_targets(frame: FrameType) -> bool:
+    return not f"{frame.f_globals.get('__name__', 'torch')}.".startswith(_NOT_THE_TARGETS)
+
+
 def calling_places(root: FrameType | None) -> tuple[SourceLine, ...]:
     """The target's lines on Python's stack, from the innermost out to the frame `root`."""
     places, frame = [], sys._getframe(1)
     while frame is not root and frame.f_back:
-        if not f"{frame.f_globals.get('__name__', 'torch')}.".startswith(_NOT_THE_TARGETS):
+        if _is_the_targets(frame):
             places.append(SourceLine(frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return tuple(places)
+
+
+def raised_at(error: BaseException) -> SourceLine | None:
+    """The innermost line of the target's that an error came through: of its kernel, if that did not compile."""
+    if line := compile_errors.line_of(error):
+        return SourceLine(*line)
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_the_targets(frame)]
+    return SourceLine(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
 
 
 def of_argument(places: tuple[SourceLine, ...], value: float, format: Format) -> Origin:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fkverify.emulation.arithmetic.formats import Array, Function, expand, held, round_to, stored
+from fkverify.emulation.arithmetic.formats import Array, Function, expand, held, is_float, round_to, stored
 from fkverify.emulation.core import mode as modes
 from fkverify.emulation.core.formulas import FUNCTIONS, SUMS
 from fkverify.emulation.core.memory import Memory
@@ -89,6 +89,8 @@ class WideMachine(Machine):
 
     def _step(self, op: Operation) -> Step:
         usual: Step = partial(super()._execute, op)
+        if op.name == "tt.store" and is_float(str(op.types[0].pointee)):
+            return partial(self._noted_store, self._sites.site(op), usual)
         if not any(kind.element.startswith(("f", "bf")) for kind in op.types):
             return usual
         name = sites.symbol_of(op) or op.name
@@ -119,6 +121,10 @@ class WideMachine(Machine):
         if site.formula.name in SUMS and site.format.name == "fp32" and self._adds_magic(op):
             return lambda frame, args: self._mode.widen(as_on_a_gpu(frame, args))
         return lambda frame, args: self._mode.compute(site, args, partial(as_on_a_gpu, frame))
+
+    def _noted_store(self, site: Site, usual: Step, frame: Frame, args: Values) -> None:
+        self._mode.note_store(site, args[1])
+        usual(frame, args)
 
     def _adds_magic(self, op: Operation) -> bool:
         return not self._magic.isdisjoint(op.operands if len(op.operands) == 2 else op.operands[2:])

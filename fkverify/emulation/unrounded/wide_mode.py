@@ -95,6 +95,9 @@ class WideMode(mode.Mode):
         """
         raise NotImplementedError
 
+    def note_store(self, site: Site, values: Array) -> None:
+        """A kernel stores these floats, but for any lanes that are masked."""
+
     def read_bits(self, site: Site, x: Array) -> None:
         """A kernel takes `x` for an integer."""
 
