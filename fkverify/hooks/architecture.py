@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import importlib.machinery
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,12 +14,11 @@ from unittest import mock
 import torch
 from triton.backends.compiler import GPUTarget
 
+from fkverify.hooks import caches
 from fkverify.hooks.tensors import FAKE_DEVICE
 from fkverify.records import architectures
 
 _TOLD_THE_TRUTH = ("torch", "triton", "fkverify")
-# These keep no fake answer, so their caches and modules are left alone.
-_NOT_TARGETS = {*_TOLD_THE_TRUTH, "sympy", "numpy", "hypothesis", "_pytest", *sys.stdlib_module_names}
 # An H100's, for every architecture: bytes, bytes, and kHz with the bus's width in bits.
 _TOTAL_MEMORY = 80 << 30
 _L2_CACHE = 50 << 20
@@ -135,15 +133,6 @@ def where_missing(architecture: Architecture, target_packages: tuple[str, ...] =
         yield
 
 
-def forget_cached_answers() -> None:
-    """Clears every `functools` cache that may be a target's."""
-    for candidate in gc.get_objects():
-        if type(candidate) is functools._lru_cache_wrapper:
-            module = str(getattr(candidate, "__module__", ""))
-            if _package(module) not in _NOT_TARGETS:
-                candidate.cache_clear()
-
-
 def _unimport(new_modules: set[str], askers: set[str]) -> None:
     """Of the new modules, forgets those that asked while being imported, and the rest of their packages.
 
@@ -158,7 +147,7 @@ def _unimport(new_modules: set[str], askers: set[str]) -> None:
         return str(file).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
 
     native_packages = packages(filter(is_native, new_modules))
-    asking_packages = packages(askers & new_modules) - _NOT_TARGETS
+    asking_packages = packages(askers & new_modules) - caches.NOT_TARGETS
     for module in new_modules:
         if (module in askers or _package(module) in asking_packages) and _package(module) not in native_packages:
             del sys.modules[module]
@@ -172,7 +161,7 @@ def _being_imported(frame: FrameType | None) -> Iterator[str]:
         frame = frame.f_back
 
 
-class _Version:
+class _FakeVersions:
     """`torch.version`, whose `hip` is how libraries tell AMD from NVIDIA."""
 
     def __init__(self, real: Any, architecture: Architecture, target_packages: tuple[str, ...]) -> None:
@@ -192,7 +181,7 @@ class _Version:
 def faking(architecture: Architecture, target_packages: tuple[str, ...] = ()) -> Iterator[None]:
     """Answers every question, even on a machine with another GPU. `target_packages` are as in `where_missing`.
 
-    What other libraries keep of the answers does not outlast the block: their `functools` caches are cleared, and a
+    What other libraries keep of the answers does not outlast the block: their `functools` caches are put back, and a
     package that asked while it was being imported is imported afresh next time.
     """
     askers: set[str] = set()
@@ -215,9 +204,12 @@ def faking(architecture: Architecture, target_packages: tuple[str, ...] = ()) ->
         stack.enter_context(where_missing(architecture, target_packages))
         for name, answer in fake_answers.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, answering(getattr(torch.cuda, name), answer)))
-        stack.enter_context(mock.patch.object(torch, "version", _Version(torch.version, architecture, target_packages)))
-        stack.callback(forget_cached_answers)
-        forget_cached_answers()
+        stack.enter_context(
+            mock.patch.object(torch, "version", _FakeVersions(torch.version, architecture, target_packages))
+        )
+        cached = caches.CachedAnswers()
+        stack.callback(cached.restore)
+        cached.hide()
         try:
             yield
         finally:

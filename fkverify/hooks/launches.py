@@ -23,7 +23,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
 from fkverify.errors import CannotVerify
-from fkverify.hooks import architecture, autotuning, descriptors, names, tensors
+from fkverify.hooks import architecture, autotuning, descriptors, names, pointers, tensors
 from fkverify.hooks.untraced import untraced
 
 HOPPER = architecture.ARCHITECTURES["sm_90"].target
@@ -84,7 +84,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         for item in value:
             yield from _leaves(item)
     else:
-        yield getattr(value, "base", value)  # a tensor descriptor or `triton.reinterpret` stands for its tensor
+        yield pointers.holder_of(value)
 
 
 def _on_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -163,6 +163,8 @@ class Specialised:
             if isinstance(kind, tuple):
                 for index, item in enumerate(kind):
                     yield from flatten(f"{name}[{index}]", item, value and value[index])
+            elif kind.startswith("*"):
+                yield name, kind, pointers.as_tensor(value)
             elif kind != "constexpr":
                 yield name, kind, value
 
@@ -278,6 +280,7 @@ def intercept(
     with (
         mock.patch.object(jit.JITFunction, "run", run),
         mock.patch.object(Autotuner, "run", run_tuned),
+        autotuning.with_subclasses(lambda args, kwargs: _on_gpu(args, kwargs) and not everything),
         _active_driver(_AbsentGpu(target)),
     ):
         yield

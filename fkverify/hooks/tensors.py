@@ -6,8 +6,9 @@ A wrapper that falls back to PyTorch on the CPU would otherwise pass with its ke
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import Any
 from unittest import mock
@@ -65,12 +66,30 @@ def notes(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def location_of(tensor: torch.Tensor) -> Location | None:
-    """Where a whole program has put it. None if that is not known, as for the result of an op."""
+    """Where a whole program has put it. None if that is not known, as for a gradient."""
     return notes(tensor).get("place")
 
 
 def is_on_the_host(tensor: torch.Tensor) -> bool:
     return location_of(tensor) is Location.HOST
+
+
+def storage_bytes(tensor: torch.Tensor) -> memoryview:
+    """The whole of a CPU tensor's storage, not a copy. It is valid while the tensor lives."""
+    storage = _REAL.untyped_storage(tensor)
+    buffer = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()) if storage.nbytes() else bytearray()
+    return memoryview(buffer).cast("B")
+
+
+@contextlib.contextmanager
+def put_back(changed: Iterable[torch.Tensor]) -> Iterator[None]:
+    """At the block's end these tensors' storages hold what they did at its start. Autograd is not told."""
+    saved = [(tensor, bytes(storage_bytes(tensor))) for tensor in changed]
+    try:
+        yield
+    finally:
+        for tensor, contents in saved:
+            storage_bytes(tensor)[:] = contents
 
 
 def _faking(name: str, answer: Any, heeds_places: bool = False) -> property:

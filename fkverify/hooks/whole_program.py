@@ -23,10 +23,7 @@ from fkverify.hooks.tensors import is_a_targets
 
 # Where work for a GPU starts that emulation cannot do: module, function, and its name for users.
 _NEEDING_A_GPU = (
-    ("cutlass.base_dsl.dsl", "BaseDSL._func", "CuTe DSL"),
     ("triton.experimental.gluon._runtime", "GluonJITFunction.run", "Gluon"),
-    ("torch.utils.cpp_extension", "_get_cuda_arch_flags", "CUDA C++"),
-    ("torch.utils.cpp_extension", "_join_cuda_home", "CUDA C++"),
     ("triton.profiler", "start", "the Proton profiler"),
 )
 

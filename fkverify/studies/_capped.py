@@ -54,7 +54,7 @@ def of_faults(report: ProgramReport) -> CappedResult | None:
     """What stopped the emulator, which comes before whatever the program made of it."""
     for fault in sorted(report.faults.values(), key=lambda fault: fault.kind is FaultKind.UNSUPPORTED):
         ending = Ending.LACKING if fault.kind is FaultKind.UNSUPPORTED else Ending.FAULT
-        return CappedResult(ending, f"{fault.kind.value}: {fault.message}")
+        return CappedResult(ending, f"{fault.kind.label}: {fault.message}")
     return None
 
 

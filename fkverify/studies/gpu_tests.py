@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from fkverify.checking.programs.eventlog import EventLog
+from fkverify.checking.programs.processes import all_watched
 from fkverify.checking.programs.report import ProgramReport
-from fkverify.checking.programs.watching import watched
+from fkverify.checking.programs.settings import RunSettings
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records import architectures
 from fkverify.studies import _capped
@@ -25,8 +27,8 @@ _LIMITS = Limits(cpu_seconds=3, more_bytes=256 << 20)
 class _Forking:
     """A plugin for pytest."""
 
-    def __init__(self, report: ProgramReport, show: Callable[[str], None]) -> None:
-        self._report, self._show = report, show
+    def __init__(self, log: EventLog, show: Callable[[str], None]) -> None:
+        self._log, self._show = log, show
         self._ending: CappedResult | None = None  # in a fork: of its test, unless that passed
         self.results: list[CappedResult] = []
 
@@ -51,15 +53,17 @@ class _Forking:
         self._show(f"{name}  {result.seconds:.1f} s  {result.ending.name.lower()}  {result.reason}".rstrip())
 
     def _run(self, item: pytest.Item) -> CappedResult:
-        self._report.kernels.clear()
-        self._report.faults.clear()
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        passed = CappedResult(Ending.PASSED if self._report.kernels else Ending.NO_KERNEL)
-        return _capped.of_faults(self._report) or self._ending or passed
+        launched = ProgramReport(architectures.DEFAULT)
+        for event in self._log.unread():
+            launched.add(event)
+        passed = CappedResult(Ending.PASSED if launched.kernels else Ending.NO_KERNEL)
+        return _capped.of_faults(launched) or self._ending or passed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         for item in session.items:
+            list(self._log.unread())  # the earlier tests' events
             self._add(item.nodeid, _capped.run(functools.partial(self._run, item), _LIMITS))
         return True
 
@@ -68,9 +72,8 @@ def study(tests: str | None, show: Callable[[str], None]) -> bool:
     if not tests or not Path(tests).exists():
         raise CannotVerify(f"this study needs a folder or file of pytest's tests, and was given {tests or 'none'}")
     _capped.warm_up()
-    report = ProgramReport(architectures.DEFAULT)
-    plugin = _Forking(report, show)
-    with watched(report):
+    with all_watched(RunSettings(configuration=0)) as log:
+        plugin = _Forking(log, show)
         pytest.main(
             [tests, "-p", "no:cacheprovider", "--capture=no", "--tb=no", "-qq", "--disable-warnings"], plugins=[plugin]
         )

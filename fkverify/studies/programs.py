@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from fkverify.checking import programs
+from fkverify.checking.programs import executing
 from fkverify.errors import CannotVerify, LaunchRefused
 from fkverify.hooks.compiler import CompilationError
 from fkverify.studies import _capped
@@ -22,7 +22,7 @@ _MISSING_FROM_TRITON = re.compile(r"(ImportError|ModuleNotFoundError|AttributeEr
 
 def _run(path: Path) -> CappedResult:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # for the files that it writes
-        report = programs.run(str(path))
+        report = executing.run(str(path))
     if result := _capped.of_faults(report):
         return result
     if not report.failure:

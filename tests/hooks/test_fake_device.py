@@ -125,7 +125,7 @@ def test_the_verifier_gets_the_real_functions_and_nothing_outlasts_the_block(mon
 
 
 def test_an_op_that_is_registered_for_cuda_alone_runs_meanwhile():
-    @torch.library.custom_op("test_posing::double", mutates_args=(), device_types="cuda")
+    @torch.library.custom_op("test_fake_device::double", mutates_args=(), device_types="cuda")
     def double(x: torch.Tensor) -> torch.Tensor:
         return 2 * x
 
@@ -138,3 +138,11 @@ def test_an_op_that_is_registered_for_cuda_alone_runs_meanwhile():
             torch.ops.aten._fused_dropout(torch.ones(1), 0.5)
     with pytest.raises(NotImplementedError):
         double(torch.ones(1))
+
+
+def test_what_a_library_cached_before_any_gpu_was_faked_stays_in_every_block():
+    cached = functools.cache(lambda: torch.cuda.is_available())
+    before = cached()
+    for _ in range(2):
+        with devices.load("cpu").active():
+            assert torch.cuda.is_available() and cached() == before

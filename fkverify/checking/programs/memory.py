@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import tensors
+from fkverify.hooks.fake_device.dispatching import OpCall
 from fkverify.hooks.fake_device.placement import Placement, means_the_gpu
 from fkverify.hooks.tensors import Location
 
@@ -25,6 +27,11 @@ _UNWRITTEN = {
     torch.int32: 0x8BAD_F00D,
     torch.int64: 0x8BAD_F00D_8BAD_F00D,
 }
+# The starts of the names of aten's ops that take tensors from both sides. A result lies where the first tensor does.
+_MIXING = (
+    *("copy", "index", "_index_put", "_unsafe_index", "set_", "resize_as", "is_", "_foreach", "_fused", "_assert"),
+    *("_pack_padded", "_ctc_loss", "_amp", "_nested", "_sparse"),
+)
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
@@ -40,6 +47,7 @@ class Tracked(Placement):
     """A move between host and GPU copies, as it really would, so a kernel cannot overwrite the host's original."""
 
     no_such_gpu = _NoSuchGpu
+    is_a_whole_program = True
 
     def made(self, tensor: Tensor, by: str, place: Location | None) -> Tensor:
         if not _is_plain(tensor) or tensor.layout != torch.strided:
@@ -55,8 +63,8 @@ class Tracked(Placement):
         if not _is_plain(result):
             return result
         source, goal = tensors.location_of(tensor), Location.GPU if means_the_gpu(device) else Location.HOST
-        # An op's result may be on either side. If it needs a gradient, or is sent to join another tensor, it is
-        # most likely on the GPU already; otherwise a copy is the harmless guess.
+        # What torch's own code made, such as a parameter, may be on either side. If it needs a gradient, or is sent
+        # to join another tensor, it is most likely on the GPU already; otherwise a copy is the harmless guess.
         if source is None and goal is Location.GPU and (tensor.requires_grad or device is tensors.GPU):
             return result
         if result is tensor and source is not goal:
@@ -64,6 +72,34 @@ class Tracked(Placement):
             tensors.notes(result).update(tensors.notes(tensor))
         tensors.notes(result)["place"] = goal
         return result
+
+
+def follow_locations(call: OpCall) -> Callable[[Any], None] | None:
+    """Refuses an op on tensors from both sides, as torch does, and notes where its results lie.
+
+    Gradients are left out: a move is a plain copy here, so autograd does not know to move them back.
+    """
+    if call.is_backward or call.op.namespace != "aten" or not call.tensors:
+        return None
+    given = call.tensors[:1] if call.name.startswith(_MIXING) else call.tensors
+    locations = {tensors.location_of(tensor) for tensor in given}
+    if any(tensor.dim() for tensor in given):  # the host's scalars may join the GPU's tensors
+        locations = {tensors.location_of(x) for x in given if x.dim() or not tensors.is_on_the_host(x)}
+    elif locations != {Location.HOST}:
+        locations.discard(Location.HOST)
+    locations.discard(None)
+    if len(locations) > 1 and call.is_direct:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
+        )
+    if len(locations) != 1 or ("device" in call.kwargs and not call.is_direct):  # to torch's code, all is "cpu"
+        return None
+
+    def note(returned: Any) -> None:
+        for result in call.made(returned):
+            tensors.notes(result)["place"] = next(iter(locations))
+
+    return note
 
 
 def is_unwritten(tensor: Tensor, loaded: Array) -> bool:

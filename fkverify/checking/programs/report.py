@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import NamedTuple
 
-from fkverify.records.text import printable
+from fkverify.records.text import count, printable
+
+
+class KernelId(NamedTuple):
+    name: str
+    source: str  # file:line
 
 
 class FaultKind(Enum):
-    STRAY = "stray access"
-    UNINITIALISED = "uninitialised read"
-    ASSERTION = "device assertion"
-    UNSUPPORTED = "not emulated"
+    """Each with its name in the closing list, and the kind of its finding in a run file."""
+
+    STRAY = "stray access", "out-of-bounds"
+    UNINITIALISED = "uninitialised read", "unwritten"
+    RACE = "race", "race"
+    DEADLOCK = "deadlock", "deadlock"
+    ASSERTION = "device assertion", "crash"
+    CONFIGURATIONS = "configurations disagree", "logic"
+    UNSUPPORTED = "not emulated", ""
+
+    def __init__(self, label: str, finding: str) -> None:
+        self.label, self.finding = label, finding
 
 
 @dataclass
@@ -22,29 +36,52 @@ class ProgramFault:
 
     kind: FaultKind
     message: str
+    where: str  # faults of one kind that share this are one
+    kernel: KernelId | None = None
     test: str | None = None  # under pytest
     times: int = 1
 
 
 @dataclass
 class KernelUse:
-    name: str
-    source: str  # file:line
+    """What is known of a kernel. As an event it holds only what is new."""
+
+    kernel: KernelId
     launches: int = 0
-    configurations: str = ""  # of an autotuned kernel: how many ran, and the last
+    configurations: str = ""  # of an autotuned kernel: which ran
+    untried: int | None = None  # configurations that were left out, as every launch was too large to try them
     account: str = ""
-    is_watched: bool = True  # for uninitialised reads
+
+    def add(self, news: KernelUse) -> None:
+        self.launches += news.launches
+        self.account = self.account or news.account
+        if news.configurations and self.untried != 0:
+            self.configurations, self.untried = news.configurations, news.untried
+
+
+class BenchmarkSkipped:
+    """An event."""
 
 
 @dataclass
 class ProgramReport:
     arch: str
-    kernels: dict[tuple[str, str], KernelUse] = field(default_factory=dict)
+    may_read_unwritten: tuple[str, ...] = ()
+    kernels: dict[KernelId, KernelUse] = field(default_factory=dict)
     faults: dict[tuple[FaultKind, str], ProgramFault] = field(default_factory=dict)
     benchmarks_skipped: int = 0
     failure: str | None = None  # how the program itself ended, if not well
     error: BaseException | None = None  # what it raised
     inconclusive: bool = False  # that failure says nothing of its kernels: bad usage, or a missing module
+
+    def add(self, event: object) -> None:
+        """Events of other kinds are passed over."""
+        if isinstance(event, KernelUse):
+            self.kernels.setdefault(event.kernel, KernelUse(event.kernel)).add(event)
+        elif isinstance(event, ProgramFault):
+            self.faults.setdefault((event.kind, event.where), replace(event, times=0)).times += 1
+        elif isinstance(event, BenchmarkSkipped):
+            self.benchmarks_skipped += 1
 
     @property
     def exit_code(self) -> int:
@@ -55,28 +92,33 @@ class ProgramReport:
             return 2
         return 1 if self.failure else 0 if self.kernels else 2
 
-    def _lines(self) -> Iterator[str]:
-        launches = sum(kernel.launches for kernel in self.kernels.values())
-        yield f"emulated {self.arch}: {_count(len(self.kernels), 'kernel')}, {_count(launches, 'launch', 'launches')}"
-        width = max((len(kernel.name) for kernel in self.kernels.values()), default=0)
-        for kernel in self.kernels.values():
-            yield f"{kernel.launches:>7}  {kernel.name:<{width}}  {kernel.source}"
-            for line in (*kernel.configurations.splitlines(), *kernel.account.splitlines()):
-                yield f"{'':9}{line}"
-        if unwatched := [kernel.name for kernel in self.kernels.values() if not kernel.is_watched]:
+    def notes(self) -> Iterator[str]:
+        if unwatched := [kernel.name for kernel in self.kernels if kernel.name in self.may_read_unwritten]:
             yield f"NOTE  not watched for uninitialised reads: {', '.join(unwatched)}"
         if self.benchmarks_skipped:
-            yield f"NOTE  {_count(self.benchmarks_skipped, 'benchmark')} not run: emulation's times say nothing"
-        for fault in self.faults.values():
-            yield f"{'SKIP' if fault.kind is FaultKind.UNSUPPORTED else 'FAIL'}  {fault.kind.value}: {fault.message}"
-            if fault.times > 1 or fault.test:
-                yield f"      {_count(fault.times, 'time')}" + (f", first in {fault.test}" if fault.test else "")
+            yield f"NOTE  {count(self.benchmarks_skipped, 'benchmark')} not run: emulation's times say nothing"
         if any(fault.kind is FaultKind.UNINITIALISED for fault in self.faults.values()):
-            yield "NOTE  if a kernel discards such values, as by tl.where, name it in --may-read-unwritten"
+            yield "NOTE  if a kernel discards uninitialised values, as by tl.where, name it in --may-read-unwritten"
+        if any(fault.kind is FaultKind.CONFIGURATIONS for fault in self.faults.values()):
+            yield "NOTE  if a result is meant to depend on the configuration, run each with --configuration N"
+
+    def _lines(self) -> Iterator[str]:
+        launches = sum(use.launches for use in self.kernels.values())
+        yield f"emulated {self.arch}: {count(len(self.kernels), 'kernel')}, {launches} launch{'es' * (launches != 1)}"
+        width = max((len(kernel.name) for kernel in self.kernels), default=0)
+        for kernel, use in self.kernels.items():
+            yield f"{use.launches:>7}  {kernel.name:<{width}}  {kernel.source}"
+            for line in (*use.configurations.splitlines(), *use.account.splitlines()):
+                yield f"{'':9}{line}"
+        for fault in self.faults.values():
+            yield f"{'SKIP' if fault.kind is FaultKind.UNSUPPORTED else 'FAIL'}  {fault.kind.label}: {fault.message}"
+            if fault.times > 1 or fault.test:
+                yield f"      {count(fault.times, 'time')}" + (f", first in {fault.test}" if fault.test else "")
+        yield from self.notes()
         if self.failure:
             yield f"{'FAIL' if self.exit_code == 1 else 'NOTE'}  the program {self.failure}"
         elif not self.kernels and not self.faults:
-            yield "NOTE  no Triton kernel ran in this process; the processes that it starts are not emulated"
+            yield "NOTE  no kernel ran"
         yield self._verdict()
 
     def _verdict(self) -> str:
@@ -85,11 +127,7 @@ class ProgramReport:
         if self.exit_code == 2:
             return "Could not verify."
         found = sum(fault.kind is not FaultKind.UNSUPPORTED for fault in self.faults.values())
-        return f"{_count(found, 'fault')} found." if found else "The program failed."
+        return f"{count(found, 'fault')} found." if found else "The program failed."
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
-
-
-def _count(number: int, one: str, many: str | None = None) -> str:
-    return f"{number} {one if number == 1 else many or one + 's'}"

@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Iterator
 
 from fkverify.hooks.architecture import Architecture
-from fkverify.hooks.fake_device import autocast, compiling, cuda_only, placement, queries, widening
+from fkverify.hooks.fake_device import autocast, compiling, cuda_only, dispatching, placement, queries, widening
+from fkverify.hooks.fake_device.dispatching import as_on_cuda
 from fkverify.hooks.fake_device.placement import Placement
 
-__all__ = ["Placement", "as_gpu"]
+__all__ = ["Placement", "as_gpu", "as_on_cuda"]
 
 
 @contextlib.contextmanager
@@ -22,6 +23,7 @@ def as_gpu(gpu: Architecture, placing: Placement | None = None) -> Iterator[None
         contextlib.nullcontext() if is_nested else autocast.following_cuda(),
         contextlib.nullcontext() if is_nested else widening.with_out_dtype(),
         contextlib.nullcontext() if is_nested else cuda_only.served(),
+        contextlib.nullcontext() if is_nested else dispatching.overrides_routed(),
         compiling.for_the_gpu(gpu),
     ):
         yield

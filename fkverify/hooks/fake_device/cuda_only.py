@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from fkverify.hooks.fake_device import widening
+from fkverify.hooks.fake_device import overrides, widening
 from fkverify.hooks.untraced import untraced
 
 
 def is_served(op: Any) -> bool:
     """Only a kernel in Python can be emulated. One in C++ would take the CPU's memory for a GPU's."""
-    is_in_python = f"{op.name().replace('::', '/')}/CUDA" in torch.library._impls
-    return is_in_python and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    return overrides.is_in_python(op) and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
 
 
 @untraced

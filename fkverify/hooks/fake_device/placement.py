@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -14,11 +15,11 @@ from torch import Tensor
 from torch.utils._device import DeviceContext, _device_constructors
 
 from fkverify.hooks import tensors
-from fkverify.hooks.fake_device import callers
+from fkverify.hooks.fake_device import callers, generators
 from fkverify.hooks.tensors import Location
 from fkverify.hooks.untraced import untraced
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _REAL: Any = torch._C.TensorBase
 _GENERATOR = torch.Generator
 # torch's own list has the functions that follow the default device.
@@ -53,6 +54,7 @@ class Placement:
     """What becomes of the tensors that a target makes and moves. Here every tensor counts as being on the GPU."""
 
     no_such_gpu: type[RuntimeError] = RuntimeError
+    is_a_whole_program = False  # which has tensors on the host too
 
     def made(self, tensor: Tensor, by: str, place: Location | None) -> Tensor:
         """Returns what the target gets of a new tensor. `by` names the function that made it."""
@@ -64,6 +66,30 @@ class Placement:
 
 
 _placements: list[Placement] = []
+_being_made: ContextVar[Location | None] = ContextVar("being_made", default=None)
+
+
+def current() -> Placement:
+    return _placements[-1]
+
+
+def made(tensor: Tensor, by: str) -> Tensor:
+    """For a tensor that native code has allocated on the GPU."""
+    return _placements[-1].made(tensor, by, Location.GPU) if _placements else tensor
+
+
+def location_being_made() -> Location | None:
+    """While a factory runs: where its tensor was asked for. The op itself is only told of the CPU."""
+    return _being_made.get()
+
+
+@contextlib.contextmanager
+def being_made(location: Location | None) -> Iterator[None]:
+    token = _being_made.set(location)
+    try:
+        yield
+    finally:
+        _being_made.reset(token)
 
 
 def is_faking() -> bool:
@@ -100,16 +126,17 @@ def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
             return make(*args, **kwargs)
         device, pinned = kwargs.get("device"), kwargs.pop("pin_memory", False)
         if on_gpu := means_the_gpu(device):
-            kwargs["device"] = _CPU
-        tensor = make(*args, **kwargs)
-        if torch.compiler.is_compiling() or type(tensor) is not Tensor or kwargs.get("out") is not None:
-            return tensor
+            kwargs["device"] = CPU
         sources = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if make.__name__ in _SHARING_MEMORY:
-            return tensor if device is None else _placements[-1].moved(tensor, tensor, device)
         place = Location.GPU if on_gpu else _default_place(sources) if device is None else Location.HOST
         if place is Location.HOST and (pinned or not _is_asked_by_a_target()):  # kernels can reach pinned memory
             place = None
+        with being_made(place if current().is_a_whole_program else None):
+            tensor = make(*args, **kwargs)
+        if torch.compiler.is_compiling() or type(tensor) is not Tensor or kwargs.get("out") is not None:
+            return tensor
+        if make.__name__ in _SHARING_MEMORY:
+            return tensor if device is None else _placements[-1].moved(tensor, tensor, device)
         return _placements[-1].made(tensor, make.__name__, place)
 
     return on_the_cpu
@@ -121,9 +148,9 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if device is None or isinstance(device, torch.dtype | type) or not _is_faked_for_the_caller():
         return _REAL.to(tensor, *args, **kwargs)
     if isinstance(device, Tensor):
-        device = _CPU if tensors.is_on_the_host(device) else tensors.GPU
+        device = CPU if tensors.is_on_the_host(device) else tensors.GPU
     elif means_the_gpu(device):
-        args, kwargs = (args, kwargs | {"device": _CPU}) if "device" in kwargs else ((_CPU, *args[1:]), kwargs)
+        args, kwargs = (args, kwargs | {"device": CPU}) if "device" in kwargs else ((CPU, *args[1:]), kwargs)
     result = _REAL.to(tensor, *args, **kwargs)
     return _placements[-1].moved(tensor, result, device) if means_the_gpu(device) or _is_asked_by_a_target() else result
 
@@ -132,18 +159,20 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
     if not _is_faked_for_the_caller() or not means_the_gpu("cuda" if device is None else device):
         return _REAL.cuda(tensor, device, non_blocking, **kwargs)
-    return _placements[-1].moved(tensor, _REAL.to(tensor, _CPU, **kwargs), "cuda")
+    return _placements[-1].moved(tensor, _REAL.to(tensor, CPU, **kwargs), "cuda")
 
 
 @untraced
 def _cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result = _REAL.cpu(tensor, *args, **kwargs)
-    return _placements[-1].moved(tensor, result, _CPU) if _placements and _is_asked_by_a_target() else result
+    return _placements[-1].moved(tensor, result, CPU) if _placements and _is_asked_by_a_target() else result
 
 
 @untraced
 def _pin_memory(tensor: Tensor, *args: Any) -> Tensor:
-    return tensor.clone() if _is_faked_for_the_caller() else _REAL.pin_memory(tensor, *args)
+    if not _is_faked_for_the_caller():
+        return _REAL.pin_memory(tensor, *args)
+    return _placements[-1].made(tensor.clone(), "pin_memory", None)  # kernels can reach pinned memory
 
 
 @untraced
@@ -198,7 +227,7 @@ class _Generator(metaclass=_StandIn):
     on_cpu = _GENERATOR
 
     def __new__(cls, device: Any = "cpu") -> Any:
-        return _GENERATOR(_CPU if _placements and means_the_gpu(device) else device)
+        return generators.Philox() if _placements and means_the_gpu(device) else _GENERATOR(device)
 
 
 class _LegacyType(metaclass=_StandIn):
@@ -216,7 +245,7 @@ def _loading(load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load)
     def onto_the_cpu(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _placements and (map_location is None or means_the_gpu(map_location)):
-            map_location = _CPU
+            map_location = CPU
         return load(f, map_location, *args, **kwargs)
 
     return onto_the_cpu
@@ -228,7 +257,7 @@ _INIT_DEFAULT_DEVICE = DeviceContext.__init__
 def _init_default_device(context: Any, device: Any) -> None:
     """For `torch.set_default_device("cuda")` and `with torch.device("cuda")`."""
     context.means_the_gpu = means_the_gpu(device)
-    _INIT_DEFAULT_DEVICE(context, _CPU if context.means_the_gpu else device)
+    _INIT_DEFAULT_DEVICE(context, CPU if context.means_the_gpu else device)
 
 
 @contextlib.contextmanager

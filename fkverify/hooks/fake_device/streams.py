@@ -1,4 +1,4 @@
-"""Stand-ins for CUDA's streams, events and generators. Emulated work is done when its call returns."""
+"""Stand-ins for CUDA's streams, events and graphs. Emulated work is done when its call returns."""
 
 from __future__ import annotations
 
@@ -104,35 +104,3 @@ def synchronize(device: Any = None) -> None:
 class Graph:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise EmulationUnsupported("emulation lacks CUDA graphs")
-
-
-class Philox:
-    """The GPU's default generator as kernels use it: a seed and an offset, to give to `tl.rand`.
-
-    torch's own random tensors come from the CPU's generator.
-    """
-
-    device = torch.device("cuda", 0)
-
-    def __init__(self) -> None:
-        self._seed, self._offset = torch.initial_seed(), 0
-
-    def manual_seed(self, seed: int) -> Philox:
-        torch.default_generator.manual_seed(int(seed))
-        self._seed, self._offset = torch.initial_seed(), 0
-        return self
-
-    def initial_seed(self) -> int:
-        return self._seed
-
-    def get_offset(self) -> int:
-        return self._offset
-
-    def set_offset(self, offset: int) -> None:
-        self._offset = offset
-
-    def get_state(self) -> torch.Tensor:
-        return torch.tensor([self._seed, self._offset], dtype=torch.uint64).view(torch.uint8)
-
-    def set_state(self, state: torch.Tensor) -> None:
-        self._seed, self._offset = state.view(torch.uint64).tolist()

@@ -177,7 +177,7 @@ nothing[(1,)](x)
 @pytest.mark.parametrize(
     ("body", "code", "message"),
     [
-        ("", 2, "no Triton kernel ran"),
+        ("", 2, "no kernel ran"),
         ("double[(1,)](x, x, 4); assert x[0] == 3", 1, "the program raised AssertionError"),
         ("double[(1,)](x, x, 4); sys.exit(0)", 0, "No fault found."),
         ("double[(1,)](x, x, 4); sys.exit(5)", 2, "the program exited with 5"),
@@ -185,7 +185,6 @@ nothing[(1,)](x)
         ("double[(1,)](x, x, 4)\ntry: torch.cuda.CUDAGraph()\nexcept Exception: pass", 2, "program.py:12)"),
         ("import triton.profiler as proton; proton.start()", 2, "emulation lacks the Proton profiler"),
         (GLUON, 2, "emulation lacks Gluon"),
-        ("from torch.utils import cpp_extension as c; c.CUDAExtension('a', [])", 2, "emulation lacks CUDA C++"),
         ("x.to('cuda:1')", 2, "there is no cuda:1"),
         ("double[(1, 70000)](x, x, 4)", 1, "(kernel double, "),
         ("triton.testing.do_bench(lambda: double[(1,)](x, x, 4))", 0, "1 benchmark not run"),
@@ -228,3 +227,77 @@ def test_a_librarys_own_gpu_tests_run_and_a_fault_names_its_test(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "1 passed, 1 xfailed" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 1 and "first in test_library.py::test_stray" in done.stderr
+
+
+def test_a_result_lies_where_its_operands_do_and_the_two_sides_do_not_mix(run):
+    body = """
+        host = torch.ones(4) * 2 + 1
+        results = host, x * torch.tensor(2.0), x[torch.arange(2)], torch.nn.Linear(4, 1)(host)
+        print(*(result.device for result in results))
+        x + host
+    """
+    code, out, err = run(body)
+    assert (code, out) == (1, "cpu cuda:0 cuda:0 cpu\n") and "Expected all tensors to be on the same device" in err
+
+
+TUNED = """
+    @triton.autotune([triton.Config({"B": 4}), triton.Config({"B": 8}), triton.Config({"B": 8}, num_warps=2)], [])
+    @triton.jit
+    def tuned(x, out, n, FAULT: tl.constexpr, B: tl.constexpr):
+        at = tl.program_id(0) * B + tl.arange(0, B)
+        values = tl.load(x + at, mask=(at < n) | (FAULT == "stray"), other=0)
+        if FAULT == "partial sums":
+            tl.store(out + tl.program_id(0), tl.sum(values))
+        else:
+            tl.store(out + at, values.to(tl.float32) * (1.0001 if FAULT == "logic" and B == 8 else 1.0), mask=at < n)
+
+    x = torch.arange(12, device="cuda").bfloat16()
+    tuned[lambda meta: (triton.cdiv(12, meta["B"]),)](x, out := torch.zeros_like(x), 12, sys.argv[1])
+    print(out.sum().item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "code", "message"),
+    [
+        ("none", [], 0, "2 autotune configurations were tried, and the results of 2 compared"),
+        ("partial sums", [], 0, "No fault found."),
+        ("stray", [], 1, "in the configuration B=8"),
+        ("stray", ["--configuration", "0"], 0, "of 3 autotune configurations it ran B=4"),
+        ("logic", [], 1, "`out` is 1.0e-04 away"),
+    ],
+)
+def test_every_autotune_configuration_is_tried_and_the_program_gets_the_firsts_result(run, fault, flags, code, message):
+    ended, out, err = run(TUNED, fault, flags=flags)
+    assert (ended, out) == (code, "66.0\n") and message in err
+
+
+@pytest.mark.parametrize(
+    ("error", "label"), [("Race", "race"), ("Deadlock", "deadlock"), ("UnwrittenRead", "uninitialised read")]
+)
+def test_a_fault_of_any_machine_is_exit_1(run, error, label):
+    body = f"""
+        from fkverify import errors
+        from fkverify.emulation.core import launches
+        try:
+            with launches.emulating("kernel"):
+                raise errors.{error}("it went wrong (kernel kernel, kernel.cu:3)")
+        except Exception:
+            pass
+    """
+    code, _, err = run(body)
+    assert code == 1 and f"FAIL  {label}: it went wrong" in err
+
+
+def test_the_processes_that_a_program_starts_are_emulated_too(run):
+    body = """
+        import multiprocessing, subprocess
+        if sys.argv[1:]:
+            double[(1,)](x, x, 5)
+        subprocess.run([sys.executable, __file__, "child"], capture_output=True)
+        fork = multiprocessing.get_context("fork").Process(target=lambda: double[(1,)](torch.empty_like(x), x, 4))
+        fork.start()
+        fork.join()
+    """
+    code, _, err = run(body)
+    assert code == 1 and "FAIL  stray access" in err and "FAIL  uninitialised read" in err and "2 launches" in err

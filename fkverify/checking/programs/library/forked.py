@@ -1,0 +1,115 @@
+"""A forked process that serves requests one at a time, and is replaced when it dies or overruns."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+Send = Callable[[Any], None]
+_SECONDS_TO_END = 30  # for its last request, which tears down the session's fixtures
+_POLL_SECONDS = 0.25
+
+
+class Overran(Exception):
+    """The process was stopped."""
+
+
+class Died(Exception):
+    """The process ended by itself. The message says how."""
+
+
+def _cpu_seconds(process: int) -> float:
+    """Its own, and that of the children that it has waited for, such as a compiler."""
+    fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def _limit_memory(more_bytes: int) -> None:
+    """A tensor of a GPU's size then fails to allocate, and does not bring the machine down."""
+    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    wanted = used + more_bytes
+    resource.setrlimit(resource.RLIMIT_DATA, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+
+
+class Fork:
+    """In the process, `serve(request, send)` is called for each request, and with None before it ends."""
+
+    def __init__(self, serve: Callable[[Any, Send], None], more_bytes: int) -> None:
+        self._serve, self._more_bytes = serve, more_bytes
+        self._process: tuple[int, Connection] | None = None
+
+    def _live(self, connection: Connection) -> None:
+        os.setpgid(0, 0)  # so that the processes that it starts are stopped with it
+        gc.freeze()  # a collection would copy every page that it visits
+        _limit_memory(self._more_bytes)
+        with contextlib.suppress(EOFError):
+            while (request := connection.recv()) is not None:
+                self._serve(request, connection.send)
+            self._serve(None, connection.send)
+
+    def _start(self) -> tuple[int, Connection]:
+        ours, theirs = multiprocessing.Pipe()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if process := os.fork():
+            theirs.close()
+            return process, ours
+        try:
+            ours.close()
+            self._live(theirs)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def ask(self, request: Any) -> None:
+        self._process = self._process or self._start()
+        with contextlib.suppress(OSError):  # `receive` says how it ended
+            self._process[1].send(request)
+
+    def receive(self, cpu_seconds: float, seconds: float) -> Any:
+        """The next message, if it comes within both limits. The first does not depend on the machine's load."""
+        assert self._process
+        process, connection = self._process
+        most_used, deadline = _cpu_seconds(process) + cpu_seconds, time.monotonic() + seconds
+        while not connection.poll(_POLL_SECONDS):
+            if os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT):  # its own forks keep the pipe open
+                break
+            if time.monotonic() > deadline or _cpu_seconds(process) > most_used:
+                self.stop()
+                raise Overran
+        with contextlib.suppress(EOFError, OSError):
+            if connection.poll():
+                return connection.recv()
+        code = self.stop()
+        raise Died(f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}")
+
+    def stop(self) -> int:
+        """Gives the process's exit code, or minus the signal that ended it."""
+        if not self._process:
+            return 0
+        (process, connection), self._process = self._process, None
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(ProcessLookupError):
+                kill(process, signal.SIGKILL)
+        connection.close()
+        return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+
+    def close(self) -> None:
+        if self._process:
+            self.ask(None)
+            with contextlib.suppress(Overran, Died):
+                self.receive(_SECONDS_TO_END, _SECONDS_TO_END)
+            self.stop()

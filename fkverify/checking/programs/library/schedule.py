@@ -1,0 +1,114 @@
+"""In what order a library's tests run, and which are left out.
+
+Tests were sized for a GPU, and most repeat their neighbours. So the cheapest test of every function runs first, then
+those that bring a new kind of parameter, and the rest only while they still reach new code.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fkverify.checking.programs.library.events import Left, Ran, RunStatus, WhyLeft, function_of
+
+_PATIENCE = 3  # tests of one function in a row that reach nothing new
+_LARGEST_COUNT = 8  # up to here a number is more likely a mode, an axis or a count of heads than a size
+_TILE = 64
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor):
+        value = [*value.shape, value.dtype]
+    if isinstance(value, Mapping | list | tuple):
+        yield path, f"{len(value)} items"
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(f"{path}[{key}]", item)
+    else:
+        yield path, value
+
+
+def _kind(value: Any) -> Hashable:
+    """Values of one kind ask the same of a kernel. It is the same in every process, so it holds no address."""
+    if type(value) is int and value > _LARGEST_COUNT:
+        return value.bit_count() == 1, min(value & -value, 16), value > _TILE, value.bit_length() // 3
+    if isinstance(value, int | float | str | torch.dtype | enum.Enum | None):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a test's parameters say of it."""
+
+    test: str
+    cost: float  # the logarithm of the product of its whole numbers
+    traits: frozenset[Hashable]
+
+    @staticmethod
+    def of(test: str, parameters: Mapping[str, Any]) -> Forecast:
+        leaves = [
+            leaf for name, value in parameters.items() if "seed" not in name.lower() for leaf in _leaves(name, value)
+        ]
+        sizes: dict[str, int] = {path: value for path, value in leaves if type(value) is int and value > 1}
+        for name, value in parameters.items():  # offsets, such as `cu_seqlens`, count by their last
+            if isinstance(value, list) and value[:1] == [0] and all(type(item) is int for item in value):
+                sizes = {path: size for path, size in sizes.items() if not path.startswith(f"{name}[")}
+                sizes[name] = max(*value, 1)
+        return Forecast(test, sum(map(math.log2, sizes.values())), frozenset((path, _kind(x)) for path, x in leaves))
+
+
+def ranks(forecasts: list[Forecast]) -> dict[str, tuple[bool, int, float]]:
+    """By test: a key to sort by. The functions take turns."""
+    by_function, keys = defaultdict(list), {}
+    for forecast in forecasts:
+        by_function[function_of(forecast.test)].append(forecast)
+    for tests in by_function.values():
+        seen, turns = set[Hashable](), {False: 0, True: 0}
+        for at, forecast in enumerate(sorted(tests, key=lambda forecast: forecast.cost)):
+            repeats = at > 0 and forecast.traits <= seen
+            keys[forecast.test] = repeats, turns[repeats], forecast.cost
+            turns[repeats] += 1
+            seen |= forecast.traits
+    return keys
+
+
+@dataclass
+class _Reached:
+    """By the tests of one function."""
+
+    traits: set[Hashable] = field(default_factory=set)
+    features: set[Hashable] = field(default_factory=set)
+    barren: int = 0
+    too_costly: float = math.inf
+
+
+class Schedule:
+    """Learns from the events of all processes."""
+
+    def __init__(self, forecasts: list[Forecast]) -> None:
+        self._forecasts = {forecast.test: forecast for forecast in forecasts}
+        self._reached: defaultdict[str, _Reached] = defaultdict(_Reached)
+        self.functions = len(set(map(function_of, self._forecasts)))
+
+    def add(self, event: object) -> None:
+        if not isinstance(event, Ran | Left) or not (forecast := self._forecasts.get(event.test)):
+            return
+        reached = self._reached[function_of(event.test)]
+        if isinstance(event, Ran) and event.status is not RunStatus.SKIPPED:
+            reached.barren = reached.barren + 1 if event.features <= reached.features else 0
+            reached.traits |= forecast.traits
+            reached.features |= event.features
+        elif isinstance(event, Left) and event.was_stopped and event.reason is WhyLeft.TOO_LARGE:
+            reached.too_costly = min(reached.too_costly, forecast.cost)
+
+    def why_to_leave(self, test: str) -> WhyLeft | None:
+        forecast, reached = self._forecasts[test], self._reached[function_of(test)]
+        if forecast.cost >= reached.too_costly and forecast.cost:
+            return WhyLeft.TOO_LARGE
+        return WhyLeft.NOTHING_NEW if reached.barren >= _PATIENCE and forecast.traits <= reached.traits else None

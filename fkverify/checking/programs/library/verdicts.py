@@ -1,0 +1,276 @@
+"""Gathers what a library's tests showed into a verdict on each kernel, and into an ordinary run."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fkverify.checking.programs import agreement
+from fkverify.checking.programs.library import inventory
+from fkverify.checking.programs.library.events import (
+    Left,
+    Paired,
+    Ran,
+    RunStatus,
+    Sharpened,
+    Sharpness,
+    WhyLeft,
+    function_of,
+)
+from fkverify.checking.programs.report import FaultKind, KernelId, ProgramReport
+from fkverify.checking.programs.settings import RunSettings
+from fkverify.errors import CannotVerify
+from fkverify.records import runs
+from fkverify.records.budgets import MEASURED, Limit
+from fkverify.records.results import Check, Finding, Gap, Row, Worth, emulated_label
+from fkverify.records.runs import Run
+from fkverify.records.text import count
+
+OUTPUT, DTYPE = "logic", "any"  # of the row that a kernel's sharpened comparisons make
+NO_VERDICT, NEVER_LAUNCHED, NEVER_RAN, LEFT = "its logic", "all of it", "some of its lines", "some tests"
+_LIMIT = Limit(max_ulp=0.51, rms=agreement.RMS_MARGIN, cond=agreement.ELEMENT_MARGIN, bias=0, arithmetic=MEASURED)
+
+
+def shortened(text: str) -> str:
+    """With paths from the working directory, so that a run file does not depend on where the project lies."""
+    return text.replace(f"{os.getcwd()}{os.sep}", "") if os.getcwd() != os.sep else text
+
+
+def home_of(kernel: KernelId) -> str:
+    """Its file, as the `target` of a run file. Code that is generated into a cache has none that lasts."""
+    file = Path(kernel.source.rpartition(":")[0])
+    if (package := inventory.package_of(file)) and (
+        "site-packages" in file.parts or not file.is_relative_to(Path.cwd())
+    ):
+        return str(file.relative_to(package.parent))
+    return shortened(str(file)) if file.is_relative_to(Path.cwd()) or not file.is_absolute() else "elsewhere"
+
+
+@dataclass
+class KernelVerdict:
+    """All that is known of one kernel."""
+
+    name: str
+    home: str
+    source: str
+    launches: int = 0
+    untried: int = 0  # autotune configurations
+    was_tested: bool = False  # whether a test that launched it ran to its end
+    comparisons: list[Sharpened] = field(default_factory=list)
+    paired: list[str] = field(default_factory=list)  # the pairs that passed `compare` and launched it
+    failures: list[str] = field(default_factory=list)  # the kinds of its findings
+    is_suspect: bool = False  # whether it is one of several kernels behind a finding that names another
+
+    @property
+    def agreeing(self) -> list[Sharpened]:
+        return [each for each in self.comparisons if each.result is Sharpness.AGREES]
+
+    @property
+    def has_verdict(self) -> bool:
+        return bool(self.failures or self.is_suspect or self.agreeing or self.paired)
+
+    @property
+    def why_none(self) -> str:
+        if lost := [each for each in self.comparisons if each.result is Sharpness.NOT_FOLLOWED]:
+            return shortened(f"{count(len(lost), 'comparison')} could not be followed: {lost[0].message}")
+        if self.comparisons:
+            return "the tests compare it only with itself"
+        return "no test compares its results with others" if self.was_tested else "no test of it ran to its end"
+
+
+class LibraryVerdicts:
+    """Takes the events of all processes."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.settings, self.device = settings, emulated_label(settings.arch)
+        self.report = ProgramReport(settings.arch, settings.may_read_unwritten)
+        self.ran: list[Ran] = []
+        self.left: list[Left] = []
+        self.sharpened: list[Sharpened] = []
+        self.paired: dict[tuple[str, Hashable], Paired] = {}
+        self.error: CannotVerify | None = None  # bad usage that only a worker could see
+
+    def add(self, event: object) -> None:
+        self.report.add(event)
+        if isinstance(event, Ran):
+            self.ran.append(event)
+        elif isinstance(event, Left):
+            self.left.append(event)
+        elif isinstance(event, Sharpened):
+            self.sharpened.append(event)
+        elif isinstance(event, Paired):
+            known = self.paired.get((event.name, event.call))
+            self.paired[event.name, event.call] = known if known and known.run is not None else event
+        elif isinstance(event, CannotVerify):
+            self.error = event
+
+    def _suspects(self, wrong: Sharpened, right: set[tuple[str, KernelId]]) -> list[KernelId]:
+        """A kernel that the same test found right elsewhere, as a forward pass often is, is cleared."""
+        return [kernel for kernel in wrong.kernels if (wrong.test, kernel) not in right] or list(wrong.kernels[-1:])
+
+    def _disagreements(self) -> Iterator[tuple[Sharpened, list[KernelId]]]:
+        """Each with its suspects, the last launched last. What only follows from an earlier one is left out."""
+        right = {(x.test, kernel) for x in self.sharpened if x.result is Sharpness.AGREES for kernel in x.kernels}
+        first: dict[str, set[KernelId]] = {}
+        for wrong in (each for each in self.sharpened if each.result is Sharpness.DISAGREES):
+            if wrong.test not in first or not first[wrong.test] <= set(wrong.kernels):
+                suspects = self._suspects(wrong, right)
+                first.setdefault(wrong.test, set(suspects))
+                yield wrong, suspects
+
+    def kernels(self) -> list[KernelVerdict]:
+        verdicts: dict[tuple[str, str], KernelVerdict] = {}
+        homes: dict[KernelId, str] = {}
+
+        def of(kernel: KernelId) -> KernelVerdict:
+            home = homes[kernel] = homes.get(kernel) or home_of(kernel)
+            return verdicts.setdefault((home, kernel.name), KernelVerdict(kernel.name, home, shortened(kernel.source)))
+
+        stopped = {each.test for each in self.left}
+        for kernel, use in self.report.kernels.items():
+            of(kernel).launches += use.launches
+            of(kernel).untried = max(of(kernel).untried, use.untried or 0)
+        for kernel in {kernel for each in self.ran if each.test not in stopped for kernel in each.kernels}:
+            of(kernel).was_tested = True
+        for each in self.sharpened:
+            for kernel in each.kernels:
+                of(kernel).comparisons.append(each)
+        for _, (*others, last) in self._disagreements():
+            of(last).failures.append("logic")
+            for kernel in others:
+                of(kernel).is_suspect = True
+        for fault in self.report.faults.values():
+            if fault.kernel and fault.kind is not FaultKind.UNSUPPORTED:
+                of(fault.kernel).failures.append(fault.kind.finding)
+        for pair in self.paired.values():
+            for kernel in pair.kernels if pair.run is not None else ():
+                of(kernel).failures += [finding.kind for finding in pair.run.findings]  # type: ignore[union-attr]
+                of(kernel).paired += [pair.name] if pair.run else []
+        return [verdicts[key] for key in sorted(verdicts)]
+
+    def progress(self) -> str:
+        kernels = self.kernels()
+        judged, wrong = sum(each.has_verdict for each in kernels), sum(bool(each.failures) for each in kernels)
+        return f"{count(len(self.ran), 'test')} run; {judged} of {len(kernels)} kernels have a verdict; {wrong} failed"
+
+    def _finding(self, kind: str, kernel: KernelId | None, message: str, notes: list[str], test: str = "") -> Finding:
+        op, target = (kernel.name, home_of(kernel)) if kernel else ("", test)
+        return Finding(
+            kind, op, "", None, shortened(message), target, device=self.device, notes=list(map(shortened, notes))
+        )
+
+    def _logic_findings(self) -> Iterator[Finding]:
+        """One for each kernel and line of a test."""
+        groups = defaultdict(list)
+        for wrong, suspects in self._disagreements():
+            groups[suspects[-1], wrong.where].append((wrong, suspects))
+        for (kernel, where), group in groups.items():
+            wrong, suspects = min(group, key=lambda each: each[0].test)
+            notes = [f"compared at {where}", f"in {wrong.test}" + f", and {len(group) - 1} more" * (len(group) > 1)]
+            notes.append(f"kernel {kernel.name}, {kernel.source}")
+            if len(suspects) > 1:
+                notes.append(f"or one that ran before it: {', '.join(each.name for each in suspects[:-1])}")
+            yield self._finding(
+                "logic", kernel, f"with roundings off, the test's two sides differ: it is {wrong.message}", notes
+            )
+
+    def _faults(self) -> Iterator[Finding]:
+        for fault in self.report.faults.values():
+            if fault.kind is not FaultKind.UNSUPPORTED:
+                notes = [count(fault.times, "time") + (f", first in {fault.test}" if fault.test else "")]
+                yield self._finding(fault.kind.finding, fault.kernel, fault.message, notes, fault.test or "")
+
+    def _failed_tests(self) -> Iterator[Finding]:
+        """One for each function. A test that fails where the logic is wrong is that finding's."""
+        explained = {each.test for each in self.sharpened if each.result is Sharpness.DISAGREES}
+        groups = defaultdict(list)
+        for each in sorted(self.ran, key=lambda each: each.test):
+            if each.status is RunStatus.CRASHED or (each.status is RunStatus.FAILED and each.test not in explained):
+                groups[function_of(each.test), "crash" if each.status is RunStatus.CRASHED else "test"].append(each)
+        for (function, kind), (first, *others) in groups.items():
+            notes = [f"in {first.test}" + f", and {len(others)} more" * bool(others)]
+            yield self._finding(kind, None, first.message, notes, function)
+
+    def _warnings(self) -> Iterator[Finding]:
+        """Of tests that prove less than they seem to. One for each function."""
+        seen = set()
+        for each in sorted(self.sharpened, key=lambda each: each.test):
+            with_itself = each.result is Sharpness.WITH_ITSELF
+            if (with_itself or each.passes_zeros) and (key := (function_of(each.test), with_itself)) not in seen:
+                seen.add(key)
+                what = "compares this kernel with itself" if with_itself else "has a tolerance that would pass zeros"
+                yield self._finding("test", each.kernels[-1], f"{each.test} {what} ({each.where})", [])
+
+    def _gap(self, op: str, target: str, what: str, reason: str, blocking: bool = False) -> Gap:
+        return Gap(op, target, what, shortened(reason), device=self.device, blocking=blocking)
+
+    def _gaps_in_tests(self) -> Iterator[Gap]:
+        for fault in self.report.faults.values():
+            if fault.kind is FaultKind.UNSUPPORTED:
+                op, target = (
+                    (fault.kernel.name, home_of(fault.kernel)) if fault.kernel else ("", function_of(fault.test or ""))
+                )
+                yield self._gap(
+                    op, target, "what emulation lacks", fault.message, op not in self.settings.project.unverified
+                )
+        for each in self.ran:
+            if each.status is RunStatus.UNUSABLE:
+                yield self._gap("", function_of(each.test), "its tests", each.message, blocking=True)
+        left: defaultdict[str, Counter[WhyLeft]] = defaultdict(Counter)
+        for test in self.left:
+            left[function_of(test.test)][test.reason] += 1
+        for function, reasons in sorted(left.items()):
+            yield self._gap("", function, LEFT, "; ".join(f"{n} left: {why.value}" for why, n in reasons.items()))
+
+    def _gaps_in_kernels(self, kernels: list[KernelVerdict]) -> Iterator[Gap]:
+        for each in kernels:
+            if not each.has_verdict:
+                blocking = each.was_tested and each.name not in self.settings.project.unverified
+                yield self._gap(each.name, each.home, NO_VERDICT, each.why_none, blocking)
+            if each.untried:
+                why = f"{each.untried} were not tried, as no launch was small enough or --configuration was given"
+                yield self._gap(each.name, each.home, "its other autotune configurations", why)
+        for kernel in inventory.never_launched(self.report.kernels):
+            yield self._gap(
+                kernel.name, home_of(kernel), NEVER_LAUNCHED, f"no test that ran launches it ({kernel.source})"
+            )
+        for (file, name), branches in inventory.never_ran({line for each in self.ran for line in each.lines}).items():
+            spans = ", ".join(str(each[0]) + f"-{each[-1]}" * (len(each) > 1) for each in branches)
+            yield self._gap(name, home_of(KernelId(name, f"{file}:0")), NEVER_RAN, f"{spans} never ran")
+
+    def _pairs(self) -> Iterator[Run]:
+        """What `compare` cannot say of an override is no obstacle: nobody asked for that pair."""
+        for pair in self.paired.values():
+            if pair.run is not None and (pair.is_named or pair.run.exit_code != 2):
+                yield pair.run
+            else:
+                problem = pair.problem if pair.run is None else str(pair.run.why_unverified())
+                yield Run(not_covered=[self._gap(pair.name, "", "its pair", problem, pair.is_named)])
+        for named in self.settings.project.pairs:
+            if all(name != named.kernel for name, _ in self.paired):
+                why = "no test that ran calls it with tensors that are small enough"
+                yield Run(not_covered=[self._gap(named.kernel, "", "its pair", why, blocking=True)])
+
+    def _measured(self, kernel: KernelVerdict) -> Run:
+        """Its cases are the test functions that it agreed in."""
+        agreeing, settings = kernel.agreeing, self.settings
+        cases = len({function_of(each.test) for each in agreeing})
+        row = Row(kernel.name, kernel.home, OUTPUT, DTYPE, self.device, _LIMIT, "fp64", cases)
+        row.elements = sum(each.elements for each in agreeing)
+        row.budget_used = max(each.distance / each.limit if each.limit else 0.0 for each in agreeing)
+        row.worth = Worth(min(each.limit for each in agreeing), math.inf, -math.inf)
+        check = Check(kernel.name, kernel.home, DTYPE, self.device, "", "", MEASURED, settings.profile, 0, cases=cases)
+        return Run(rows=[row], checks=[check])
+
+    def run(self, kernels: list[KernelVerdict]) -> Run:
+        """`kernels` is what `kernels()` gave."""
+        own = Run(
+            findings=[*self._faults(), *self._logic_findings(), *self._failed_tests()],
+            warnings=list(self._warnings()),
+            not_covered=[*self._gaps_in_tests(), *self._gaps_in_kernels(kernels)],
+        )
+        return runs.merge([own, *(self._measured(each) for each in kernels if each.agreeing), *self._pairs()])

@@ -1,0 +1,180 @@
+"""`fkverify run --compare -m pytest` on a small library."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fkverify import Run
+from fkverify.checking.programs.library import schedule
+from fkverify.checking.programs.library.events import Left, Ran, RunStatus, WhyLeft
+
+pytestmark = pytest.mark.xdist_group("library")
+
+OPS = """\
+import torch, triton, triton.language as tl
+
+@triton.jit
+def square_kernel(x, out, n, HALVES: tl.constexpr):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    values = tl.load(x + at, at < n).to(tl.float32)
+    if HALVES:
+        values = tl.abs(values) / 2
+    tl.store(out + at, values * values, at < n)
+
+@triton.jit
+def gradient_kernel(x, sent, out, n):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(out + at, tl.load(x + at, at < n).to(tl.float32) * tl.load(sent + at, at < n) * 2.001, at < n)
+
+@triton.jit
+def relu_kernel(x, out, n):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(out + at, tl.maximum(tl.load(x + at, at < n), 0.0), at < n)
+
+@triton.jit
+def forgotten_kernel(x):
+    tl.store(x, 0)
+
+def launch(kernel, *tensors, **constants):
+    out = torch.empty(tensors[0].shape, dtype=tensors[0].dtype, device="cuda")
+    kernel[(triton.cdiv(out.numel(), 256),)](*(x.contiguous() for x in tensors), out, out.numel(), **constants)
+    return out
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return launch(square_kernel, x, HALVES=False)
+
+    @staticmethod
+    def backward(ctx, sent):
+        return launch(gradient_kernel, *ctx.saved_tensors, sent)
+
+def relu(x):
+    return launch(relu_kernel, x)
+"""
+TESTS = """\
+import os, signal, pytest, torch
+from mylib.ops import Square, relu
+
+def assert_close(name, reference, result, ratio):
+    assert torch.cosine_similarity(reference, result, 0) > 1 - ratio, name
+
+def test_crash():
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+def test_huge():
+    torch.zeros(1 << 40, device="cuda")
+
+@pytest.mark.parametrize("seed", range(30))
+def test_square(seed):
+    x = torch.randn(300, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    result, reference = Square.apply(x), x * x
+    sent = torch.randn_like(result)
+    assert_close("out", reference, result, 0.01)
+    assert_close("dx", *torch.autograd.grad(reference, x, sent), *torch.autograd.grad(result, x, sent), 0.01)
+
+def test_relu():
+    assert relu(torch.randn(8, 50, device="cuda")).min() >= 0
+
+def test_override():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("abs", relu, "CUDA")
+        assert torch.randn(8, 50, device="cuda").abs().min() >= 0
+"""
+PROJECT = """\
+[tool.fkverify]
+contract = { other_sizes = false, strided = false, empty = false }
+
+[tool.fkverify.pairs]
+"mylib.ops:relu" = "torch:relu"
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "mylib").mkdir()
+    for name, text in {"mylib/__init__.py": "", "mylib/ops.py": OPS, "test_ops.py": TESTS}.items():
+        (folder / name).write_text(text)
+    (folder / "pyproject.toml").write_text(PROJECT)
+    return folder
+
+
+def run(library, *arguments, flags=(), json="run.json"):
+    command = [sys.executable, "-m", "fkverify", "run", "--compare", "--json", json, *flags, "-m", "pytest", *arguments]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # fkverify need not be installed
+    done = subprocess.run(command, cwd=library, env=environment, capture_output=True, text=True)
+    return done, Run.load(library / json)
+
+
+@pytest.fixture(scope="module")
+def whole(library):
+    return run(library, "-n", "1")
+
+
+def test_a_wrong_gradient_is_charged_to_its_kernel_through_the_librarys_own_helper(whole):
+    done, stored = whole
+    (finding,) = [each for each in stored.findings if each.op == "gradient_kernel"]
+    assert done.returncode == 1 and finding.kind == "logic" and finding.target == "mylib/ops.py"
+    assert finding.notes[:2] == ["compared at test_ops.py:19", "in test_ops.py::test_square[0], and 3 more"]
+    assert "square_kernel" in {row.op for row in stored.rows} - {each.op for each in stored.findings}
+
+
+def test_a_crash_and_a_test_that_is_too_large_each_cost_one_test(whole):
+    done, stored = whole
+    (crash,) = [each for each in stored.findings if each.kind == "crash"]
+    assert crash.target == "test_ops.py::test_crash" and "SIGSEGV" in crash.message
+    assert "test_ops.py::test_huge: 1 left: they need more time or memory" in done.stderr
+    assert "1 failed, 6 passed, 27 skipped" in done.stdout
+
+
+def test_pairs_and_overrides_get_all_of_compare(whole):
+    stored = whole[1]
+    assert {each.op for each in stored.findings} == {"", "gradient_kernel", "relu"}
+    assert {check.target for check in stored.checks} >= {"mylib.ops:relu", "ops:relu"}
+    assert {each.target for each in stored.findings if each.op == "relu"} == {"ops:relu"}
+
+
+def test_the_end_lists_what_was_left_and_what_never_ran(whole):
+    said = whole[0].stderr
+    assert "test_ops.py::test_square: 26 left: the tests like them reached no new" in said
+    assert "Defined and never launched: 1 kernel\n  mylib/ops.py: forgotten_kernel\n" in said
+    assert "Lines that never ran\n  mylib/ops.py, square_kernel: 8\n" in said
+
+
+def test_the_gate_known_findings_and_the_report_take_the_run(whole, library, command, tmp_path):
+    kinds = sorted({each.kind for each in whole[1].findings})
+    (known := tmp_path / "known.toml").write_text(f"[[known]]\nkind = {kinds}\nreason = 'planted'")
+    file = library / "run.json"
+    assert command("gate", file)[0] == 1
+    assert command("gate", file, "--known", known, "--baseline", file)[0] == 0
+    assert command("report", file, "-o", page := tmp_path / "report.html")[0] == 0
+    assert "gradient_kernel" in page.read_text()
+
+
+def test_when_the_time_is_up_the_tests_are_left_and_nothing_passes(library):
+    done, stored = run(library, flags=["--time", "0.001"], json="timed.json")
+    assert done.returncode == 2 and "34 left: the time was up" in done.stderr and not stored.ok
+
+
+def forecasts(function, **axes):
+    (name, values), *_ = axes.items()
+    return [schedule.Forecast.of(f"{function}[{value}]", {name: value}) for value in values]
+
+
+def test_the_cheapest_test_of_each_function_is_first_and_repeats_are_last():
+    ranks = schedule.ranks(forecasts("a", n=[8192, 4096, 100, 16]) + forecasts("b", shape=[(512, 512), (3, 7)]))
+    assert sorted(ranks, key=ranks.get) == ["a[16]", "b[(3, 7)]", "a[100]", "b[(512, 512)]", "a[4096]", "a[8192]"]
+
+
+def test_a_test_is_left_only_if_it_is_like_barren_ones_or_dearer_than_one_that_was_stopped():
+    plan = schedule.Schedule(forecasts("a", n=[33, 35, 37, 39, 41, 64, 4096, 8192]))
+    for n in (33, 35, 37):
+        plan.add(Ran(f"a[{n}]", RunStatus.PASSED, features=frozenset({"kernel"})))
+    assert plan.why_to_leave("a[41]") is None
+    plan.add(Ran("a[39]", RunStatus.PASSED, features=frozenset({"kernel"})))
+    plan.add(Left("a[4096]", WhyLeft.TOO_LARGE, was_stopped=True))
+    assert [plan.why_to_leave(f"a[{n}]") for n in (41, 64, 8192)] == [WhyLeft.NOTHING_NEW, None, WhyLeft.TOO_LARGE]

@@ -1,0 +1,140 @@
+"""How `fkverify run --compare` judges one comparison. A script counts as one test, and needs no process of its own."""
+
+import textwrap
+
+import pytest
+
+from fkverify import Run
+
+LIBRARY = """\
+import sys, torch, triton, triton.language as tl
+
+@triton.jit
+def softplus_kernel(x, out, n, WRONG: tl.constexpr):
+    at = tl.arange(0, 256)
+    values = tl.load(x + at, at < n).to(tl.float32)
+    result = tl.log2(1 + tl.exp2(values * 1.4426950408889634)) * 0.6931471805599453
+    if WRONG == "factor":
+        result *= 1.00002
+    elif WRONG == "last":
+        result = tl.where(at == n - 1, result + 1e-4, result)
+    elif WRONG == "cancels":
+        result -= values
+    tl.store(out + at, result, at < (0 if WRONG == "idle" else n))
+
+def softplus(x, wrong=sys.argv[1]):
+    softplus_kernel[(1,)](x, out := torch.zeros_like(x), x.numel(), wrong)
+    return out
+
+x = torch.randn(200, device="cuda", dtype=torch.bfloat16)
+expected = torch.nn.functional.softplus(x)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One path for all, so that the kernel is compiled once."""
+    return tmp_path_factory.mktemp("library")
+
+
+@pytest.fixture
+def run(command, folder, monkeypatch):
+    def run(body, wrong="none", project=""):
+        monkeypatch.chdir(folder)
+        (folder / "pyproject.toml").write_text(project)
+        (folder / "program.py").write_text(LIBRARY + textwrap.dedent(body))
+        code, out, err = command("run", "--compare", "--json", "run.json", "program.py", wrong)
+        return code, out + err, Run.load("run.json")
+
+    return run
+
+
+WAYS = {
+    "assert_close": "torch.testing.assert_close(softplus(x), expected, atol=1e-2, rtol=1e-2)",
+    "in a dict": "torch.testing.assert_close({'y': expected}, {'y': softplus(x)}, atol=1e-2, rtol=1e-2)",
+    "allclose": "assert torch.allclose(expected.cpu(), softplus(x).cpu().view(-1), atol=0.05)",
+    "isclose": "assert softplus(x).float().isclose(expected.float(), atol=0.05).all()",
+    "difference": "assert (softplus(x) - expected).abs().max() < 0.05",
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_fault_that_the_tests_tolerance_passes_is_found_with_its_line_and_kernel(run, way):
+    code, said, stored = run(WAYS[way], "factor")
+    (finding,) = stored.findings
+    assert code == 1 and (finding.kind, finding.op) == ("logic", "softplus_kernel")
+    assert "compared at program.py:22" in said and "a constant factor, 1.00002" in said
+    code, said, stored = run(WAYS[way])
+    assert code == 0 and stored.ok and "verified  1 sharpened comparison" in said and not stored.warnings
+
+
+def test_a_fault_in_one_element_is_found(run):
+    code, said, _ = run(WAYS["assert_close"], "last")
+    assert code == 1 and "only the last tile is wrong" in said
+
+
+def test_a_kernel_that_stores_nothing_is_found_and_so_is_the_tolerance_that_passed_it(run):
+    code, said, _ = run("torch.testing.assert_close(softplus(x), expected, atol=9, rtol=0)", "idle")
+    assert code == 1 and "has a tolerance that would pass zeros" in said
+
+
+def test_the_limit_allows_for_constants_in_a_formula_that_cancels(run):
+    body = "x = x * 0.1 + 5\nassert torch.allclose(softplus(x), torch.nn.functional.softplus(x) - x, atol=0.1)"
+    code, _, stored = run(body, "cancels")
+    assert code == 0 and stored.rows[0].worth.caught > 1e-6
+
+
+def test_a_contract_allows_an_approximation(run):
+    assert run(WAYS["allclose"], "factor", "[tool.fkverify]\ncontract = { approximates = 1e-4 }")[0] == 0
+
+
+def test_inputs_that_differ_in_each_run_hide_no_gross_fault(run):
+    body = """
+        import numpy
+        x = torch.from_numpy(numpy.random.default_rng().normal(size=200)).cuda()
+        assert torch.allclose(softplus(x), torch.nn.functional.softplus(x) * 1.001, atol=0.1)
+    """
+    assert run(body)[0] == 1
+
+
+NO_VERDICT = {
+    "assert torch.equal(softplus(x), softplus(x.clone()))": "compares this kernel with itself",
+    "y = softplus(x); x.tolist(); assert torch.allclose(y, expected, atol=0.05)": "values that leave torch",
+    "assert softplus(x).shape == x.shape": "no test compares its results",
+    "assert not torch.allclose(softplus(x), x)": "no test compares its results",
+    "assert (softplus(x) - expected * 1.02).abs().max() > 0": "no test compares its results",
+    "x = x + 9; step = softplus(x) - x.clone()": "no test compares its results",
+    "assert torch.allclose(softplus(x) * 0, expected * 0)": "all zeros",
+    "assert torch.allclose((softplus(x) * 20).to(torch.int8) / 20, expected.float(), atol=0.1)": "8-bit integers",
+}
+
+
+@pytest.mark.parametrize("body", NO_VERDICT)
+def test_what_proves_nothing_is_neither_a_pass_nor_a_finding(run, body):
+    code, said, stored = run(body)
+    assert code == 2 and NO_VERDICT[body] in said and not stored.rows and not stored.findings
+
+
+def test_a_program_is_heard_once_and_an_exact_comparison_does_not_end_it_with_roundings_off(run):
+    body = (
+        f"print('hello')\nassert torch.equal((x / 3).float(), (x.float() / 3).bfloat16().float())\n{WAYS['allclose']}"
+    )
+    code, said, _ = run(body)
+    assert code == 0 and said.count("hello") == 1
+
+
+@pytest.mark.parametrize(
+    ("project", "message"),
+    [
+        ("[tool.fkverify]\npair = {}", "unknown key 'pair'; did you mean 'pairs'?"),
+        ("[tool.fkverify]\ncontract = { stridded = false }", "unknown key 'stridded'"),
+        ("[tool.fkverify]\ncontract = { strided = 'no' }", "strided must be True, False or None, not 'no'"),
+        ("[tool.fkverify.pairs]\n'math:sinn' = 'torch:sin'", "math has no 'sinn'"),
+        ("[tool.fkverify.pairs]\n'math:sin' = 'tourch:sin'", "No module named 'tourch'"),
+        ("[tool.fkverify.pairs]\n'math:sin' = { ref = 'torch:sin' }", "unknown key 'ref'"),
+        ("[tool.fkverify.pairs]\n'math.sin' = 'torch:sin'", "'math.sin' must look like"),
+    ],
+)
+def test_a_mistyped_key_or_name_is_named(run, project, message):
+    code, said, stored = run("", project=project)
+    assert code == 2 and message in said and "pyproject.toml" in said and not stored.complete
