@@ -81,7 +81,6 @@ class _InTheFork:
                 manager.unregister(plugin)
         manager.register(self, "fkverify-fork")
 
-    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         self._reports = runtestprotocol(item, log=False, nextitem=nextitem)
         return True
@@ -208,7 +207,6 @@ class LibraryPlugin:
             return reports or _made_up(item, "failed", why)
         return reports
 
-    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         if self._in_the_fork:
             return None
