@@ -17,12 +17,12 @@ import torch
 import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime import jit
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
-from fkverify.errors import CannotVerify
+from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.hooks import architecture, autotuning, descriptors, names, pointers, tensors
 from fkverify.hooks.untraced import untraced
 
@@ -103,7 +103,7 @@ class Launch:
 
     def specialise(self, target: GPUTarget = HOPPER) -> Specialised:
         """Types the arguments as Triton's own launcher would for this target."""
-        if self.args and isinstance(self.args[0], Specialised):  # Inductor declares its kernels' types
+        if self.args and isinstance(self.args[0], Specialised):  # it is compiled already, or Inductor has typed it
             return self.args[0]
         kwargs = {**self.kwargs, "debug": self.kwargs.get("debug", self.kernel.debug) or triton.knobs.runtime.debug}
         bound, types, extra = _binder(self.kernel, id(self.kernel), target)(*self.args, **kwargs)
@@ -186,6 +186,22 @@ class Specialised:
         source = (ASTSource if as_launched else Source)(self.kernel, self.signature, self.constants, self.hints)
         return triton.compile(source, target=self.target, options=self.options.__dict__)
 
+    def run_compiled(self, x: int, y: int, z: int, *rest: Any) -> None:
+        """A compiled kernel's `run`. As on a GPU, it keeps the constants that it was compiled with.
+
+        After the grid come a stream, a handle, two kinds of metadata and two hooks, and then every argument.
+        """
+        names, args = self.kernel.arg_names, rest[6:]
+        if len(args) != len(names):
+            raise TypeError(
+                f"function takes exactly {len(names)} kernel arguments, constants included ({len(args)} given)"
+            )
+        if _on_gpu(args, {}) or triton.runtime.driver.active.get_current_target() != self.target:  # kept too long
+            options = {name: getattr(self.options, name) for name in ("num_warps", "num_stages", "enable_fp_fusion")}
+            self.kernel.run(*args, grid=(x, y, z), warmup=False, **options)
+        else:
+            self.kernel.run(replace(self, arguments=dict(zip(names, args, strict=True))), grid=(x, y, z), warmup=False)
+
     def prepare_launch(self) -> None:
         """Needs a GPU's driver. Triton 3.6 also builds a C module for each signature."""
         with _active_driver(_AbsentGpu(self.target)):  # a kernel may ask for its target, and a fork cannot ask CUDA
@@ -240,6 +256,21 @@ class _AbsentGpu:
         raise CannotVerify(f"the kernel's wrapper asks Triton's driver for `{name}`, which needs a GPU")
 
 
+def _load_without_a_gpu(compiled: Any, real: Callable[[Any], None] = CompiledKernel._init_handles) -> None:
+    """For what `triton.compile` gave a library."""
+    if compiled.module is not None or not isinstance(triton.runtime.driver.active, _AbsentGpu):
+        return real(compiled)
+    source, target = compiled.src, compiled.metadata.target
+    if not isinstance(source, ASTSource):
+        raise EmulationUnsupported(
+            f"emulation needs the source of {compiled.name}, which was compiled from a file of IR"
+        )
+    options = backend_of(target).parse_options({**compiled.metadata._asdict(), "extern_libs": None})
+    signature = {name: source.signature.get(name, "constexpr") for name in source.fn.arg_names}
+    compiled._run = Specialised(source.fn, target, {}, options, signature, source.constants, source.attrs).run_compiled
+    return None
+
+
 @contextlib.contextmanager
 def _active_driver(driver: object) -> Iterator[None]:
     config = triton.runtime.driver
@@ -266,7 +297,7 @@ def intercept(
         if _on_gpu(args, kwargs) and not everything:
             with _active_driver(None):
                 return _REAL_RUN(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        for hook in kernel.pre_run_hooks:
+        for hook in () if args and isinstance(args[0], Specialised) else kernel.pre_run_hooks:
             hook(*args, **kwargs)
         return handle(Launch(kernel, grid, args, kwargs, warmup)) if warmups or not warmup else None
 
@@ -280,6 +311,7 @@ def intercept(
     with (
         mock.patch.object(jit.JITFunction, "run", run),
         mock.patch.object(Autotuner, "run", run_tuned),
+        mock.patch.object(CompiledKernel, "_init_handles", _load_without_a_gpu),
         autotuning.with_subclasses(lambda args, kwargs: _on_gpu(args, kwargs) and not everything),
         _active_driver(_AbsentGpu(target)),
     ):

@@ -5,12 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import re
-import subprocess
-import tempfile
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -22,8 +17,7 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
 from fkverify.errors import LaunchRefused
-from fkverify.hooks.compiler import cuobjdump
-from fkverify.hooks.launches import FRONT_END, Launch, Source, Specialised, backend_of
+from fkverify.hooks.launches import FRONT_END, Source, Specialised, backend_of
 
 _DESCRIPTOR_BYTES = 128  # of a CUtensorMap, which is also its alignment
 
@@ -88,37 +82,3 @@ def allocate_descriptors(count: int) -> None:
             "Use triton.set_allocator to specify an allocator."
         )
     allocator(count * _DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES, 0)
-
-
-class Compiled:
-    """What a launch or `warmup` returns. The kernel is compiled only if its metadata or assembly is asked for."""
-
-    n_spills = 0
-
-    def __init__(self, launch: Launch, kernel: Specialised) -> None:
-        self._specialised = replace(kernel, arguments={})  # keeps no tensor alive
-        self._options = {name: value for name, value in launch.kwargs.items() if name not in kernel.kernel.arg_names}
-
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        kernel = self._specialised.kernel
-        return lambda *args, stream=None: kernel.run(*args, grid=grid, warmup=False, **self._options)
-
-    def _init_handles(self) -> None: ...
-
-    @cached_property
-    def _compiled(self) -> Any:
-        return self._specialised.compile()
-
-    @cached_property
-    def n_regs(self) -> int:
-        if "amdgcn" in self._compiled.asm:
-            return int(re.findall(r"\.vgpr_count:\s*(\d+)", self._compiled.asm["amdgcn"])[0])
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(self._compiled.asm["cubin"])
-            usage = subprocess.run([cuobjdump(), "-res-usage", file.name], capture_output=True, text=True, check=True)
-        return int(re.findall(r"REG:(\d+)", usage.stdout)[0])
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("asm", "hash", "kernel", "metadata", "name", "src"):
-            raise AttributeError(f"an emulated kernel has no `{name}`")
-        return getattr(self._compiled, name)

@@ -76,6 +76,25 @@ def test_any_object_with_an_address_is_a_pointer_and_is_checked(emulated):
         scale[(1,)](Pointer(x, 3), Pointer(out), 4, 2)
 
 
+def test_a_compiled_kernel_from_a_librarys_cache_keeps_its_constants(emulated):
+    """Triton makes a constant of an integer that is 1, so a cache must not reuse that kernel for another."""
+    x, out = torch.ones(4), torch.zeros(4)
+    compiled = scale[(1,)](x, torch.zeros(4), 1, 2)
+    compiled[1, 1, 1](x, out, 4, 5)
+    assert out.tolist() == [2, 0, 0, 0]
+    compiled.run(1, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None, x, out[1:], 1, 2)
+    assert out.tolist() == [2, 2, 0, 0]
+    with pytest.raises(TypeError, match="constants included"):
+        compiled[1, 1, 1](x, out, 4)
+
+
+def test_a_kernel_from_tritons_compile_runs(emulated):
+    types = {"x": "*fp32", "out": "*fp32", "n": "i32", "BY": "constexpr"}
+    compiled = triton.compile(triton.compiler.ASTSource(scale, types, {"BY": 7}))
+    compiled[1, 1, 1](torch.ones(2), out := torch.zeros(2), 2, 7)
+    assert out.tolist() == [7, 7]
+
+
 class Remembering(triton.runtime.Autotuner):
     chosen = None
 

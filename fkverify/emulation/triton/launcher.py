@@ -24,8 +24,8 @@ from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import EmulationUnsupported, LaunchRefused
 from fkverify.hooks import architecture
 from fkverify.hooks.architecture import Architecture
+from fkverify.hooks.compiled_kernels import Compiled
 from fkverify.hooks.launches import Launch, Specialised
-from fkverify.hooks.resources import Compiled
 from fkverify.records.architectures import HardwareModel
 
 _machines: dict[tuple[Any, ...], Machine] = {}  # by whether it is wide, GPU and kernel
