@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fkverify.declaring.op import Op
 from fkverify.declaring.target import Target
+from fkverify.hooks import backward
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 from fkverify.hooks.launches import HOPPER, Specialised, intercept
 from fkverify.records.cases import FAR, HUGE, Case
@@ -20,6 +21,8 @@ from fkverify.running.arena import zeroed_allocations
 
 @dataclass
 class Invocation:
+    """The arguments of one call."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     compile_modes: tuple[bool, ...] = ()  # the values of torch.compile's `dynamic` to try
@@ -29,7 +32,7 @@ class Invocation:
         return any(isinstance(each, Tensor) and each.is_cuda for each in tree_leaves((self.args, self.kwargs)))
 
     def __call__(self, function: Callable[..., Any]) -> None:
-        """On copies, and without touching any `.grad`."""
+        """Calls the function on copies of the arguments, forward and backward, without touching any `.grad`."""
         with torch.enable_grad():
             args, kwargs = tree_map_only(Tensor, _Activation.of, (self.args, self.kwargs))
             outputs = [each for each in tree_leaves(function(*args, **kwargs)) if getattr(each, "requires_grad", False)]
@@ -57,16 +60,11 @@ class _Activation(torch.autograd.Function):
 
 def _leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
     """Arguments, and the parameters of any module that the function holds."""
-    waiting, seen = [each.grad_fn for each in outputs if each.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions if following]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return [node.variable for node in backward.nodes_behind(outputs) if hasattr(node, "variable")]
 
 
 def launched(op: Op, target: Target, case: Case, gpu: Any = HOPPER) -> list[Specialised]:
-    """A case of vast strides is launched with plain ones, and one of vast sizes not at all."""
+    """The kernels that a case launches. One of vast strides gets plain ones, and one of vast sizes is left out."""
     kernels: list[Specialised] = []
     if case.may_refuse or any(recipe.layout == HUGE for recipe in case.tensors.values()):
         return kernels

@@ -1,0 +1,74 @@
+"""Calls a target at a vast size, forward and backward, to see which of its offsets wrap in 32 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.emulation.core import launches, mode
+from fkverify.emulation.core.memory import Memory
+from fkverify.emulation.core.wraps import Wrap, WrapSearch
+from fkverify.errors import CannotVerify, one_line
+from fkverify.hooks import backward
+from fkverify.hooks.dispatch import tree_leaves
+from fkverify.running import phantoms
+
+_MOST_LAUNCHES = 100  # a host that loops over chunks would never end
+
+# Makes a call's tensors, by name, and the function that calls the target on them.
+Preparation = Callable[[], tuple[dict[str, Tensor], Callable[[], Any]]]
+
+
+@dataclass
+class VastCall:
+    """What came of one."""
+
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of its inputs
+    elements: dict[str, int] = field(default_factory=dict)  # of its inputs, and of each kernel's arguments
+    launches: int = 0
+    wraps: list[Wrap] = field(default_factory=list)
+    declined: str = ""  # what the target raised
+    unfinished: str = ""  # why it could not be run to its end, if not for that
+
+    @property
+    def largest(self) -> int:
+        return max(self.elements.values(), default=0)
+
+    def note(self, kernel: launches.Kernel, memory: Memory) -> None:
+        for name, tensor in kernel.tensors.items():
+            key = f"{kernel.name}: {name}"
+            self.elements[key] = max(tensor.numel(), self.elements.get(key, 0))
+        self.launches += 1
+        if self.launches > _MOST_LAUNCHES:
+            raise phantoms.Halted(f"it makes over {_MOST_LAUNCHES} launches")
+
+    def attempt(self, step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except CannotVerify as error:
+            self.unfinished = str(error)
+        except Exception as error:
+            self.declined = one_line(error)
+        return None
+
+
+def of(prepare: Preparation, runs_programs: bool = True) -> VastCall:
+    """Inside `emulate`, and in a fork: the target is left with zeros in whatever it caches."""
+    found, search = VastCall(), WrapSearch()
+    search.runs_programs = runs_programs
+    try:
+        with phantoms.when_vast(), mode.using(search), launches.observed(found.note), torch.enable_grad():
+            tensors, call = prepare()
+            found.shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+            found.elements = {name: tensor.numel() for name, tensor in tensors.items()}
+            outputs = [leaf for leaf in tree_leaves(found.attempt(call)) if isinstance(leaf, Tensor)]
+            for step in backward.written_by_hand(outputs):
+                found.attempt(step)
+    except (phantoms.Halted, CannotVerify) as error:
+        found.unfinished = str(error)
+    found.wraps = search.wraps
+    return found
