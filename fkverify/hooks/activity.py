@@ -1,4 +1,4 @@
-"""Notes which Triton kernels a target launches, on a GPU or in emulation."""
+"""Notes which kernels a target launches, on a GPU or in emulation."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from unittest import mock
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from fkverify.hooks import cute_functions, importing
 from fkverify.hooks.untraced import untraced
 
 _INDUCTORS_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
@@ -21,6 +22,7 @@ _NO_LIMIT = 1 << 20
 @dataclass
 class Activity:
     launches: int = 0
+    built: list[str] = field(default_factory=list)  # the extensions that a `setup.py` has built for emulation
     # By autotuned kernel: for each of its configurations, whether it has given a result or the GPU refuses it.
     configurations: dict[str, list[bool]] = field(default_factory=dict)
 
@@ -30,6 +32,7 @@ class Activity:
 
     def add(self, other: Activity) -> None:
         self.launches += other.launches
+        self.built += other.built
         for kernel, ran in other.configurations.items():
             before = self.configurations.get(kernel, [])
             self.configurations[kernel] = [now or any(before[at : at + 1]) for at, now in enumerate(ran)]
@@ -80,6 +83,9 @@ def observed() -> Iterator[Activity]:
         for launcher in launchers:
             stack.enter_context(mock.patch.object(launcher, "run", _launching(launcher.run)))
         stack.enter_context(mock.patch.object(Autotuner, "run", _tuning(Autotuner.run)))
+        stack.enter_context(importing.once_imported("cutlass", cute_functions.dispatching))
+        cute_functions.real_launch_watchers.append(lambda: report(Activity(launches=1)))
+        stack.callback(cute_functions.real_launch_watchers.pop)
         _observers.append(activity := Activity())
         stack.callback(_observers.pop)
         yield activity

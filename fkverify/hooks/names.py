@@ -35,6 +35,15 @@ def function_of_custom_op(op: Any) -> Any:
     return op._init_fn
 
 
+def native_kernel(value: Any) -> str | None:
+    """Its name, if it is a function in CuTe DSL, compiled or not, or one of a CUDA extension."""
+    if isinstance(value, FunctionType):
+        marks = {*vars(value), *getattr(getattr(value, "__wrapped__", None), "__dict__", ())}
+        return value.__name__ if marks & {"_dsl_cls", "_dsl_object", "fkverify_is_native"} else None
+    is_compiled = any(kind.__name__ == "JitCompiledFunction" for kind in type(value).__mro__)
+    return str(value.function_name).removeprefix("cutlass_").partition("_Tensor")[0] if is_compiled else None
+
+
 def triton_functions(values: Any) -> Iterator[FunctionType]:
     """The Python functions behind those of the values that are Triton functions, or constants that hold one."""
     for value in values:

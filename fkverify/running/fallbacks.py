@@ -19,7 +19,7 @@ def _measured(run: Run) -> int:
 
 @contextlib.contextmanager
 def noticed(run: Run, op: str, target: str, function: Callable[..., Any], device: Device) -> Iterator[None]:
-    """Plain PyTorch is a fair target. One that has a Triton kernel and never launched it is not verified."""
+    """Plain PyTorch is a fair target. One that has a kernel and never launched it is not verified."""
 
     def gap(what: str, reason: str, blocking: bool = False) -> None:
         run.add_gap(Gap(op, target, what, reason, device=device.label, blocking=blocking))
@@ -38,4 +38,4 @@ def noticed(run: Run, op: str, target: str, function: Callable[..., Any], device
     elif reach.is_compiled(function):
         gap(NO_KERNEL, "torch.compile ran no Triton kernel, so these are the errors of PyTorch's own kernels")
     elif device.emulated:
-        gap(NO_KERNEL, "it launched no Triton kernel, so these are the errors of PyTorch on the CPU")
+        gap(NO_KERNEL, "it launched no kernel, so these are the errors of PyTorch on the CPU")

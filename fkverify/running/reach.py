@@ -1,4 +1,4 @@
-"""Finds the Triton kernels that a target's code names, without running it."""
+"""Finds the kernels that a target's code names, without running it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from fkverify.hooks import activity
 from fkverify.hooks.compiler import KernelInterface
-from fkverify.hooks.names import function_of_custom_op, used_by
+from fkverify.hooks.names import function_of_custom_op, native_kernel, used_by
 from fkverify.hooks.tensors import is_a_targets
 
 
@@ -48,6 +48,8 @@ def named_kernels(function: Any) -> list[str]:
             while hasattr(value, "fn"):  # autotuners and heuristics wrap the kernel, and it its Python function
                 value = value.fn
             names.add(value.__name__)
+        elif name := native_kernel(value):
+            names.add(name)
     return sorted(names)
 
 
@@ -56,10 +58,10 @@ def is_compiled(function: Any) -> bool:
 
 
 def why_unseen(function: Any) -> str | None:
-    """For a target that launched no Triton kernel. None if its code names none."""
+    """For a target that launched no kernel. None if its code names none."""
     if names := named_kernels(function):
         return (
-            f"its code names the Triton kernel {names[0]}, and never launched it; "
+            f"its code names the kernel {names[0]}, and never launched it; "
             "it may have fallen back to PyTorch for want of a GPU"
         )
     return None

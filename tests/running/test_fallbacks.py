@@ -92,7 +92,7 @@ def test_beside_inputs_on_a_gpu_a_cpu_tensor_tells_the_truth():
 
 
 def test_a_kernel_that_was_never_launched_is_not_verified():
-    words = "NOT VERIFIED.*names the Triton kernel _rounds_twice, and never launched it"
+    words = "NOT VERIFIED.*names the kernel _rounds_twice, and never launched it"
     checked = check(never)
     others = fkverify.replay(checked, target=never, device="cpu"), fkverify.sweep("swiglu", never, device="cpu")
     for run in (checked, *others, fkverify.audit("swiglu", never, arch="sm_90", profile="quick")):

@@ -9,8 +9,8 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from fkverify.emulation.runtime import bindings, calls, cute, memory, native
-from fkverify.hooks import importing
+from fkverify.emulation.runtime import allocations, bindings, calls, cute, memory, native, torch_extensions, torch_ops
+from fkverify.hooks import builders, extension_ops, importing
 from fkverify.hooks.architecture import Architecture
 
 
@@ -22,6 +22,10 @@ def standing_in(gpu: Architecture) -> Iterator[None]:
             importing.once_imported("cuda.bindings.driver", bindings.served),
             importing.once_imported("cuda.bindings.runtime", bindings.served),
             importing.once_imported("cutlass", partial(cute.emulated, gpu)),
+            importing.once_imported("torch.utils.cpp_extension", torch_extensions.emulated),
+            builders.preferring_recipes(),
+            torch_ops.emulated(),
+            extension_ops.around_backward_passes(allocations.around_backward),
         ):
             native.tell_whether_emulating()
             yield

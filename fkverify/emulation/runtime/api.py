@@ -110,6 +110,7 @@ def _the_device(ordinal: int) -> int:
     return 0
 
 
+provides("cuDeviceGetName", "qi")(lambda name, size: write(name, f"{size}s", calls.gpu().gpu.encode()[: size - 1]))
 provides("cudaDeviceGetAttribute cuDeviceGetAttribute", "i", "i")(device.attribute)
 
 

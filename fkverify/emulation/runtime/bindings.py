@@ -15,7 +15,9 @@ from fkverify.emulation.runtime import api, calls
 # These need no GPU, or only make a structure.
 _LEFT_REAL = re.compile(r"GetError(Name|String)$|^cuda[A-Z]\w*ChannelDesc$")
 # A pointer to a result that is not among the first arguments, or an array, is passed otherwise in Python.
-_OTHERWISE_IN_PYTHON = re.compile(r"Launch|TensorMap|Load|GetKernel$|GetFunction$|Attributes$|Symbol|Capturing|Entry")
+_OTHERWISE_IN_PYTHON = re.compile(
+    r"Launch|TensorMap|Load|GetKernel$|GetFunction$|Attributes$|Symbol|Capturing|Entry|Name$"
+)
 _HANDLES = {"Stream": ("CUstream", "cudaStream_t"), "Event": ("CUevent", "cudaEvent_t")}
 _stand_ins: dict[ModuleType, dict[str, Any]] = {}
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from fkverify.emulation.core import launches
-from fkverify.errors import EmulationUnsupported, KernelFault, LaunchRefused
+from fkverify.errors import CannotVerify, EmulationUnsupported, KernelFault, LaunchRefused
 from fkverify.hooks import trees
 from fkverify.hooks.architecture import Architecture
 
@@ -26,6 +26,7 @@ class NativeCall:
     error: BaseException | None = None
     refusal: LaunchRefused | None = None  # of a launch. As in CUDA, the program may fetch it and carry on
     is_refusal_fetched: bool = False
+    is_in_cuda: bool = False  # whether it is waiting for the stand-in, whose torch ops are not the program's
 
     def add(self, name: str, tensor: Tensor) -> None:
         if not any(tensor is known for known in self.tensors.values()):
@@ -59,10 +60,21 @@ def current() -> NativeCall:
     return (_thread.calls or _unwatched)[-1]
 
 
+@contextlib.contextmanager
+def counting() -> Iterator[None]:
+    """An error that leaves no way to verify counts even if the program catches it, as one that falls back does."""
+    try:
+        yield
+    except EmulationUnsupported as error:
+        fail(error)
+    except CannotVerify as error:
+        fail(EmulationUnsupported(str(error)))
+
+
 def fail(error: KernelFault | EmulationUnsupported) -> NoReturn:
     """Raises it so that it counts even if the program catches it."""
     with launches.emulating(""):
-        raise error
+        raise error from None
 
 
 def lack(what: str) -> NoReturn:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,24 +23,56 @@ def host_compiler() -> list[str]:
     return command
 
 
-def run(command: Sequence[str | Path], what: str) -> str:
+def cuda_home() -> Path | None:
+    """The host's own toolkit, or else the one that pip installed."""
+    named = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    on_the_path = [Path(found).resolve().parents[1]] if (found := shutil.which("nvcc")) else []
+    of_pip = [home for folder in sys.path for home in sorted(Path(folder).glob("nvidia/cu[0-9]*"), reverse=True)]
+    homes = [*(Path(each) for each in named if each), *on_the_path, Path("/usr/local/cuda"), *of_pip]
+    return next((home for home in homes if (home / "bin/nvcc").exists() and (home / "include/crt").exists()), None)
+
+
+def nvcc() -> Path:
+    if not (home := cuda_home()):
+        raise CannotVerify('emulating CUDA C++ needs nvcc: in the checkout, pip install ".[cuda]", or set CUDA_HOME')
+    return home / "bin/nvcc"
+
+
+def cuda_headers() -> list[Path]:
+    include = nvcc().parents[1] / "include"
+    return [include, include / "cccl"]
+
+
+@functools.cache
+def version(compiler: tuple[str, ...]) -> str:
+    return run([*compiler, "--version"], f"with {compiler[0]}")
+
+
+def run(command: Sequence[str | Path], what: str, folder: Path | None = None) -> str:
     """Returns what it printed. `what` is what is being built."""
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise CannotVerify(f"cannot build {what}: {error}") from None
     if done.returncode:
-        raise CannotVerify(f"cannot build {what}:\n{done.stdout.strip()}")
+        raise CannotVerify(f"cannot build {what}:\n{(done.stdout + done.stderr).strip()}")
     return done.stdout
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise CannotVerify(f"cannot write to {folder}: {error.strerror}; set FKVERIFY_CACHE_DIR") from None
 
 
 @contextlib.contextmanager
 def making(path: Path) -> Iterator[Path]:
     """Gives a file to write, which then takes the place of `path`: other processes never see a part."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=path.parent)
-    except OSError as error:
-        raise CannotVerify(f"cannot write to {path.parent}: {error.strerror}; set FKVERIFY_CACHE_DIR") from None
-    with scratch:
-        yield (made := Path(scratch.name, path.name))
+    with writing_to(path.parent), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        yield (made := Path(scratch, path.name))
         made.replace(path)
 
 

@@ -24,7 +24,7 @@ class _Cute:
 
     def target(self) -> str:
         native.load()  # all that compiles or loads host code asks this first
-        return device.compile_target()
+        return device.compile_target(calls.gpu())
 
     def symbol_for(self, symbol: str) -> str:
         name = api.plain_name(symbol)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from fkverify.emulation.runtime import calls
+from fkverify.hooks.architecture import DEFAULT, Architecture
 
 VERSION = 13000  # of the driver and the runtime: 13.0
 RESERVED_SHARED = 1 << 10  # bytes that CUDA keeps of each block's shared memory
 _MOST_RESIDENT_BLOCKS = {"sm_89": 24, "sm_120": 24}  # on a multiprocessor; 32 on the others
 
 
-def attributes() -> dict[int, tuple[str, int]]:
+def attributes(gpu: Architecture) -> dict[int, tuple[str, int]]:
     """By `cudaDeviceAttr`, which the driver numbers alike: the field of `cudaDeviceProp` if any, and the value."""
-    gpu = calls.gpu()
     about, clocks = gpu.properties(), gpu.triton_properties()
     return {
         1: ("maxThreadsPerBlock", about.max_threads_per_block),
@@ -55,7 +55,7 @@ def attributes() -> dict[int, tuple[str, int]]:
 
 
 def attribute(number: int) -> int:
-    known = attributes()
+    known = attributes(calls.gpu())
     return known[number][1] if number in known else calls.lack(f"the device attribute {number}")
 
 
@@ -70,7 +70,25 @@ def resident_blocks(threads: int, shared: int) -> int:
     )
 
 
-def compile_target() -> str:
+def properties_in_c(prefix: str) -> str:
+    """`cudaGetDeviceProperties`, whose structure differs between releases of CUDA. `prefix` marks our functions."""
+    fields = {field: number for number, (field, _) in attributes(DEFAULT).items() if field}
+    return f"""#include <cuda_runtime_api.h>
+#include <string.h>
+int {prefix}cudaDeviceGetAttribute(int *, long), {prefix}cudaMemGetInfo(size_t *, size_t *);
+int {prefix}cuDeviceGetName(char *, long);
+static int attribute(long number) {{ int value = 0; {prefix}cudaDeviceGetAttribute(&value, number); return value; }}
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *about, int device) {{
+    size_t available;
+    memset(about, 0, sizeof *about);
+    {prefix}cuDeviceGetName(about->name, sizeof about->name);
+    {prefix}cudaMemGetInfo(&available, &about->totalGlobalMem);
+    {" ".join(f"about->{field} = attribute({number});" for field, number in fields.items())}
+    return device ? cudaErrorInvalidDevice : cudaSuccess;
+}}
+"""
+
+
+def compile_target(gpu: Architecture) -> str:
     """With the instructions that only this GPU has."""
-    gpu = calls.gpu()
     return gpu.name + "a" * (gpu.capability >= (9, 0))

@@ -6,13 +6,15 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fkverify.emulation.runtime import calls, memory
+from fkverify.emulation.core import tables
+from fkverify.emulation.runtime import allocations, calls, memory
 from fkverify.hooks import following, tensors
 
 _CPU, _CUDA = 1, 2  # of `DLDeviceType`
@@ -20,11 +22,17 @@ _DEVICE_AT = 8  # bytes into a `DLTensor`
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_rename_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_SetName", ctypes.pythonapi)
+)
+_USED = b"used_dltensor_versioned"  # a capsule with this name has handed its tensor on
+_VERSIONED_HEADER = 32  # bytes of a `DLManagedTensorVersioned` before its `DLTensor`
+# By `DLDataTypeCode`.
+_DTYPES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 
 
-def _on_cuda(capsule: Any) -> Any:
-    device = ctypes.c_int.from_address(_capsule_pointer(capsule, b"dltensor") + _DEVICE_AT)
-    device.value = _CUDA if device.value == _CPU else device.value
+def _moved(capsule: Any, device: int) -> Any:
+    ctypes.c_int.from_address(_capsule_pointer(capsule, b"dltensor") + _DEVICE_AT).value = device
     return capsule
 
 
@@ -41,7 +49,7 @@ class _OnCuda:
 
     def __dlpack__(self, **options: Any) -> Any:
         with following.unwatched():
-            return _on_cuda(torch.utils.dlpack.to_dlpack(self._tensor.detach()))
+            return _moved(torch.utils.dlpack.to_dlpack(self._tensor.detach()), _CUDA)
 
 
 def as_cuda_producer(value: Any, may_require_grad: bool) -> Any:
@@ -55,7 +63,7 @@ def _as_argument(value: Any) -> Any:
     if _is_on_the_device(value):
         return tvm_ffi.from_dlpack(_OnCuda(value))
     if isinstance(value, tvm_ffi.Tensor):
-        return tvm_ffi.from_dlpack(_on_cuda(value.__dlpack__()))
+        return tvm_ffi.from_dlpack(_moved(value.__dlpack__(), _CUDA))
     if hasattr(value, "_tvm_ffi_tensor"):  # CuTe DSL's, which may have been made before emulation began
         return _as_argument(value.__tvm_ffi_object__())
     if isinstance(value, tuple | list):
@@ -74,6 +82,66 @@ def call(run: Callable[..., Any], names: list[str], args: tuple[Any, ...], kwarg
     calls.gpu()
     with calls.native(calls.named(names, args, kwargs)):
         return run(*map(_as_argument, args), **{name: _as_argument(value) for name, value in kwargs.items()})
+
+
+class _Prototype(ctypes.Structure):
+    """`DLTensor`."""
+
+    _fields_ = (
+        *(("data", ctypes.c_void_p), ("device", ctypes.c_int * 2), ("rank", ctypes.c_int)),
+        *(("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16)),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_Prototype), ctypes.POINTER(ctypes.c_void_p), *[ctypes.c_void_p] * 2)
+def _allocate(pointer: Any, result: Any, context: int, set_error: int) -> int:
+    """`DLPackManagedTensorAllocator`."""
+    try:
+        wanted = pointer.contents
+        dtype = getattr(torch, _DTYPES[wanted.code].format(wanted.bits))
+        shape = tuple(wanted.shape[: wanted.rank])
+        strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+        with following.unwatched():
+            capsule = torch.Tensor.__dlpack__(allocations.empty(shape, strides, dtype, "alloc"), max_version=(1, 0))
+        result[0] = _capsule_pointer(capsule, b"dltensor_versioned")
+        _rename_capsule(capsule, _USED)
+        ctypes.c_int.from_address(result[0] + _VERSIONED_HEADER + _DEVICE_AT).value = wanted.device[0]
+    except BaseException as error:
+        calls.current().error = error
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)(set_error)(context, b"Error", b"")
+        return -1
+    return 0
+
+
+def _as_result(value: Any) -> Any:
+    import tvm_ffi
+
+    if isinstance(value, tvm_ffi.Array):
+        return list(map(_as_result, value))
+    if not isinstance(value, tvm_ffi.Tensor):
+        return value
+    if not (holder := memory.holder_of(value.data_ptr())) or str(holder[1].dtype) != f"torch.{value.dtype}":
+        return torch.from_dlpack(_moved(value.__dlpack__(), _CPU))
+    tensor = holder[1]
+    offset = (value.data_ptr() - tables.storage_range(tensor).start) // tensor.element_size()
+    return tensor.detach().as_strided(tuple(value.shape), tuple(value.strides), offset)
+
+
+def allocating(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function in C++, which may ask its caller for tensors and return them."""
+    from tvm_ffi import libinfo
+
+    set_allocator = ctypes.CDLL(libinfo.find_libtvm_ffi()).TVMFFIEnvSetDLPackManagedTensorAllocator
+
+    def call(*args: Any) -> Any:
+        set_allocator(_allocate, 0, ctypes.byref(before := ctypes.c_void_p()))
+        try:
+            return _as_result(function(*args))
+        finally:
+            set_allocator(before, 0, None)
+
+    return call
 
 
 @functools.cache

@@ -46,6 +46,15 @@ def _aligned_bytes(size: int) -> Tensor:
         return torch.tensor([], dtype=torch.uint8, device="cpu").set_(storage[start : start + size])
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """A copy with the same strides and the same bytes, at an address that a GPU's allocator could give."""
+    span = tables.storage_range(tensor)
+    copy = _aligned_bytes(len(span))
+    ctypes.memmove(tables.storage_range(copy).start, span.start, len(span))
+    with following.unwatched():
+        return copy.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).detach()
+
+
 def allocate(size: int) -> int:
     if not size:
         return 0

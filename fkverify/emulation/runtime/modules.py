@@ -46,7 +46,7 @@ class LaunchConfiguration:
         return cls((gx, gy, gz), (bx, by, bz), shared, given.get(_CLUSTER), is_cooperative, is_programmatic)
 
 
-def _demangled(entry: str) -> str:
+def demangled(entry: str) -> str:
     """Without its parameters, template arguments and namespaces."""
     demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     demangle.restype = ctypes.c_char_p
@@ -97,7 +97,7 @@ class LoadedKernel:
     def name(self) -> str:
         """As its author wrote it."""
         if self.entry.startswith("_Z"):
-            return _demangled(self.entry)
+            return demangled(self.entry)
         first = re.search(r"\.loc\s+(\d+) ([1-9]\d*)", self._text)
         file = first and re.search(rf'\.file\s+{first[1]} "(.*\.py)"', self.ptx)
         return (first and file and _python_function_at(file[1], int(first[2]))) or self.entry

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fkverify.emulation.runtime import api, cache, calls, compilers
+from fkverify.emulation.runtime import api, cache, calls, compilers, modules
 from fkverify.errors import LaunchRefused
 
 PREFIX = "fkverify_"
@@ -31,10 +31,11 @@ long built_for_fkverify_emulation(const char *name, long *words) {
 
 
 def forwarders(symbols: Iterable[str], prefix: str = "") -> str:
-    """C source that defines these functions."""
+    """C source that defines these functions. Without a prefix, only the library that it is linked into sees them."""
     parameters = ", ".join(f"long {word}" for word in _WORDS)
+    visibility = "" if prefix else '__attribute__((visibility("hidden"))) '
     return "long built_for_fkverify_emulation(const char *, long *);\n" + "".join(
-        f"long {prefix}{symbol}({parameters}) {{\n"
+        f"{visibility}long {prefix}{symbol}({parameters}) {{\n"
         f"    long words[] = {{{', '.join(_WORDS)}}};\n"
         f'    return built_for_fkverify_emulation("{symbol}", words);\n}}\n'
         for symbol in symbols
@@ -56,9 +57,10 @@ def _run(function: api.ApiFunction, words: Sequence[int]) -> int:
 def _answer(name: str, words: Sequence[int]) -> int:
     """After a fault it goes on saying that all is well: host code often ends the process at CUDA's first error."""
     call, function = calls.current(), api.FUNCTIONS.get(name)
+    was_in_cuda, call.is_in_cuda = call.is_in_cuda, True
     try:
         if function is None:
-            calls.lack(f"`{name}`")
+            calls.lack(f"`{modules.demangled(name)}`")
         return api.SUCCESS if function.is_work and call.error else _run(function, words)
     except api.CudaError as error:
         return error.code
@@ -70,6 +72,8 @@ def _answer(name: str, words: Sequence[int]) -> int:
         for at, format in enumerate(function.gives if function else ""):
             ctypes.memset(words[at], 0, struct.calcsize(format))
         return api.SUCCESS
+    finally:
+        call.is_in_cuda = was_in_cuda
 
 
 @_Hook
