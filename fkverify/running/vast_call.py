@@ -13,7 +13,7 @@ from fkverify.emulation.core import launches, mode
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.core.wraps import Wrap, WrapSearch
 from fkverify.errors import CannotVerify, one_line
-from fkverify.hooks import backward
+from fkverify.hooks import backward, fake_device
 from fkverify.hooks.dispatch import tree_leaves
 from fkverify.running import phantoms
 
@@ -48,7 +48,8 @@ class VastCall:
 
     def attempt(self, step: Callable[[], Any]) -> Any:
         try:
-            return step()
+            with fake_device.as_on_cuda():
+                return step()
         except CannotVerify as error:
             self.unfinished = str(error)
         except Exception as error:

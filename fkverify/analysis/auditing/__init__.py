@@ -89,9 +89,18 @@ def audit(
     json: PathLike | None = None,
     progress: Progress = lambda what, done, total: None,
 ) -> Run:
-    """Audits a target, forward and backward, across the op's options, for each architecture (by default all).
+    """Looks for fp64 and TF32 that nobody asked for in a target's kernels, forward and backward. No kernel runs.
 
-    The profile "quick" tries only all options off and all on.
+    Args:
+        op: The op whose options are tried: a built-in one's name, "path/file.py:name" or an `Op`.
+        target: The kernel, as a name, "path/file.py:function" or a function. It is ours by default.
+        arch: One or several architectures to compile for, all by default.
+        profile: "quick" tries only all options off and all on, and any other tries every combination.
+        json: Where to save the run file.
+        progress: Called with a title, the steps done and their total.
+
+    Returns:
+        The run. Its `audits` list each kernel's registers, spills and lossy instructions.
     """
     run, auditor = Run(), None
     with recorded(run, json):

@@ -15,7 +15,7 @@ from fkverify.analysis.explaining.account import Account
 from fkverify.declaring.arguments import named_tensors, returned_tensors, signature_of
 from fkverify.emulation.core import launches
 from fkverify.errors import CannotVerify
-from fkverify.hooks import following, trees
+from fkverify.hooks import fake_device, following, trees
 from fkverify.running import devices
 
 _SEED = 0x5EED0FD0  # of the gradients that are sent back. From a common seed, they would be the example's own values.
@@ -60,7 +60,9 @@ def _call(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], before: M
     """The outputs and gradients of one call, by name. `before` has the example's own tensors."""
     inputs = _named_arguments(kernel, args, kwargs)
     with launches.unswallowed(), torch.enable_grad():
-        outputs = returned_tensors(kernel(*args, **kwargs))
+        with fake_device.as_on_cuda():
+            returned = kernel(*args, **kwargs)
+        outputs = returned_tensors(returned)
         results: dict[str, Any] = {name: output.detach().clone() for name, output in outputs.items()}
         if not outputs:  # it works in place
             return {name: x for name, x in inputs.items() if not torch.equal(x.double(), before[name].cpu().double())}
@@ -68,7 +70,9 @@ def _call(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], before: M
         leaves = {name: x for name, x in (inputs | parameters).items() if x.requires_grad}
         sent = [output for output in outputs.values() if output.requires_grad]
         if leaves and sent:
-            gradients = torch.autograd.grad(sent, list(leaves.values()), upstream(sent), allow_unused=True)
+            gradients_sent = upstream(sent)
+            with fake_device.as_on_cuda():
+                gradients = torch.autograd.grad(sent, list(leaves.values()), gradients_sent, allow_unused=True)
             results |= {f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return results
 
@@ -82,8 +86,16 @@ def explain(
 ) -> Account:
     """Lists the lines of `kernel`, a function or a module, by what their rounding costs each output and gradient.
 
-    It needs no reference. The call is emulated twice, for the GPU `arch`, on copies of the arguments. Those that have
-    `requires_grad`, and a module's parameters, get gradients.
+    It needs no reference and no GPU: the call is emulated twice, on copies of the arguments.
+
+    Args:
+        kernel: The function or module that launches the kernels.
+        args: Its positional arguments. Tensors that have `requires_grad`, and a module's parameters, get gradients.
+        kwargs: Its keyword arguments.
+        arch: The GPU to emulate, sm_90 by default.
+
+    Returns:
+        An account, which prints as a table. Its `lines` come costliest first.
     """
     if hasattr(kernel, "arg_names") and hasattr(kernel, "warmup"):
         raise CannotVerify("this is a Triton kernel: give the Python function that launches it")

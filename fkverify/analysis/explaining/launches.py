@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterator
 
 import torch
@@ -15,6 +14,7 @@ from fkverify.emulation.core import launches
 from fkverify.emulation.unrounded.torch_ops import is_float_tensor
 from fkverify.errors import CannotVerify, KernelFault
 from fkverify.hooks import following
+from fkverify.hooks.tensors import put_back
 
 _MOST_ELEMENTS = 1 << 26  # on the tape: the program needs its memory too
 
@@ -29,15 +29,9 @@ def _of_launch(kernel: launches.Kernel, run: Callable[[], None]) -> Account:
     if kernel.follows_pointers:
         return Account(notes=["it follows pointers from a table, so what it writes could not be put back"])
     tensors = kernel.tensors
-    storages = [tensor.untyped_storage() for tensor in tensors.values()]
-    saved = {storage.data_ptr(): ctypes.string_at(storage.data_ptr(), storage.nbytes()) for storage in storages}
     with following.unwatched():
         before = {name: _bytes(tensor) for name, tensor in tensors.items() if is_float_tensor(tensor)}
     changed: dict[str, Tensor] = {}
-
-    def restore() -> None:
-        for address, contents in saved.items():
-            ctypes.memmove(address, contents, len(contents))
 
     def call() -> dict[str, Tensor]:
         run()
@@ -48,16 +42,16 @@ def _of_launch(kernel: launches.Kernel, run: Callable[[], None]) -> Account:
         return {name: tensors[name] if mask is None else tensors[name].detach()[mask] for name, mask in masks.items()}
 
     def prepare() -> Callable[[], dict[str, Tensor]]:
-        restore()
+        earlier_run.close()
+        earlier_run.enter_context(put_back(tensors.values()))
         return call
 
     try:
-        with launches.noting_faults(lambda error: None):  # the launch itself will raise them again
+        # The launch itself will raise its faults again.
+        with contextlib.ExitStack() as earlier_run, launches.noting_faults(lambda error: None):
             return account.of(prepare, most_elements=_MOST_ELEMENTS)
     except (CannotVerify, KernelFault) as error:
         return Account(notes=[str(error)])
-    finally:
-        restore()
 
 
 @contextlib.contextmanager

@@ -206,8 +206,19 @@ def sweep(
 ) -> Run:
     """Finds the largest error of a function over all its inputs, or without a GPU over a sample.
 
-    `name` is a primitive, an op with two elementwise inputs (then `target` and `budget` apply), or
-    `path/file.py:function` for a function of one fp32 tensor (then `reference` and `max_ulp` do).
+    Args:
+        name: A primitive such as "tl.exp", an op with two elementwise inputs such as "swiglu", or
+            "path/file.py:function" for a function of one fp32 tensor.
+        target: For an op, the kernel to sweep. It is ours by default.
+        reference: For a function of yours, what it computes, such as "gelu". It is the function's name by default.
+        max_ulp: For a function of yours, the bound on its error. With none, the error is only measured.
+        budget: For an op, "strict", "relaxed" or a TOML file.
+        device: "cuda", "cuda:N", or "cpu" to emulate. It is the current GPU by default, if there is one.
+        json: Where to save the run file.
+        progress: Called with a title, the steps done and their total.
+
+    Returns:
+        The run. Its `sweeps` have the worst input of each.
     """
     run = Run()
     with recorded(run, json) as checkpoint:
