@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,cute
+EXTRAS ?= dev,cute,cuda
 PINS ?=
 DEPENDENCIES := import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'])
 FLOORS = $(subst >=,==,$(shell $(PYTHON) -c "$(DEPENDENCIES)"))
