@@ -10,12 +10,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fkverify.checking.measuring import Measuring
-from fkverify.checking.problems import Problem
-from fkverify.declaring.meaning import Call
+from fkverify.checking.measuring import Measuring, is_quantised
+from fkverify.checking.problems import SMALL, Problem
+from fkverify.declaring.meaning import Call, Role
 from fkverify.declaring.op import Op
+from fkverify.numerics import metrics
 from fkverify.numerics.tally import Tally
-from fkverify.records import dtypes, text
+from fkverify.records import budgets, dtypes, text
 from fkverify.records.budgets import MEASURED, Budget, Limit
 from fkverify.records.cases import Case
 from fkverify.records.dtypes import torch_dtype
@@ -42,7 +43,7 @@ def _element(worst: Worst) -> str:
 
 
 def _over_budget(tally: Tally, share: float, worst: Worst) -> str:
-    """In ULPs only while they mean something: near 0, a tiny error is very many."""
+    """The message. It counts in ULPs only while they mean something: near 0, a tiny error is very many."""
     row, error = tally.row(), abs(worst.got - worst.exact)
     if worst.ulp < text.MOST_ULPS and row.budget.arithmetic != MEASURED:
         size = f"{worst.ulp:.4g} ULP, budget {worst.ulp / share:.3g}"
@@ -55,7 +56,7 @@ def error_problems(tally: Tally) -> list[Problem]:
     row, problems = tally.row(), []
     if tally.worst_finite and not torch_dtype(row.output_dtype).is_floating_point:
         message = f"{row.over_budget} of {row.elements} elements differ; worst {_element(tally.worst_finite[1])}"
-        return [Problem("choice", row.output, message)]
+        return [Problem("choice", row.output, message, is_gross=True)]
     if tally.first_nonfinite:
         message = f"a NaN or infinity is wrong or missing in {tally.nonfinite} of {row.elements} elements"
         first = tally.first_nonfinite
@@ -65,10 +66,12 @@ def error_problems(tally: Tally) -> list[Problem]:
         part, worst = f" in {excess.where}" if excess.where else "", (tally.worst_finite or (0, row.worst))[1]
         size = f"{text.times(excess.times)} PyTorch's error{part}, budget {text.times(excess.times / excess.share)}"
         element = worst if excess.where else None
-        problems.append(Problem("budget", row.output, f"{size}; worst {_element(worst)}", variety, element))
+        problems.append(
+            Problem("budget", row.output, f"{size}; worst {_element(worst)}", variety, element, tally.gross)
+        )
     elif tally.worst_finite:
         share, worst = tally.worst_finite
-        problems.append(Problem("budget", row.output, _over_budget(tally, share, worst), variety, worst))
+        problems.append(Problem("budget", row.output, _over_budget(tally, share, worst), variety, worst, tally.gross))
     if (sample := tally.sample_limits) and row.rms is not None and row.bias is not None:
         unit = f"over {row.sampled} elements, in units of ulp + 2**-24 * scale"
         if sample.rms_is_over(row.rms):
@@ -82,7 +85,7 @@ def error_problems(tally: Tally) -> list[Problem]:
 
 @dataclass
 class Accuracy:
-    """Of `results`, which a target gave for `values`."""
+    """Measures `results`, which a target gave for `values`."""
 
     op: Op
     target: str
@@ -91,6 +94,7 @@ class Accuracy:
     case: Case
     values: dict[str, Tensor]
     results: dict[str, Tensor]
+    narrow: bool = False  # as in the contract
 
     def call(self, arithmetic: str, names: Collection[str]) -> Call:
         backward = any(name not in self.op.meaning.output_names for name in names)
@@ -99,15 +103,18 @@ class Accuracy:
     @cached_property
     def measuring(self) -> Measuring:
         device = next(iter(self.values.values())).device
-        return Measuring.of(self.op, self.call(MEASURED, self.results), device)
+        return Measuring.of(self.op, self.call(MEASURED, self.results), device, self.narrow)
 
     def _empty_row(self, name: str, got: Tensor) -> Row:
         output_dtype = dtypes.short_name(got.dtype)
         subject = self.op.name, self.target, name, self.case.dtype
+        # No bound can be derived through a Python number. A budget has no limits for fp64, which gets those of fp32.
+        budget = budgets.load(MEASURED) if self.op.meaning.results[name].role is Role.NUMBER else self.budget
+        dtype, as_listed = ("fp32" if one == "fp64" else one for one in (self.case.dtype, output_dtype))
         if got.is_floating_point():
-            limit = self.budget.limit(*subject, "fp32" if output_dtype == "fp64" else output_dtype, self.device)
+            limit = budget.limit(*subject[:3], dtype, as_listed, self.device)
         else:
-            limit = replace(_INTEGER_LIMIT, arithmetic=self.budget.arithmetic(*subject, self.case.dtype, self.device))
+            limit = replace(_INTEGER_LIMIT, arithmetic=budget.arithmetic(*subject[:3], dtype, dtype, self.device))
         return Row(*subject, device=self.device, budget=limit, output_dtype=output_dtype)
 
     def _pieces(self, arithmetic: str, limits: Mapping[str, Limit]) -> Iterable[Piece | Wrong]:
@@ -117,7 +124,7 @@ class Accuracy:
         return self.op.meaning.reference(self.call(arithmetic, limits))
 
     def tallies(self) -> tuple[list[Tally], list[Problem]]:
-        """And the reference's objections to choices. Its extra memory does not grow with a built-in op's tensors."""
+        """A tally for each result, and the reference's objections to choices. A built-in op comes in chunks."""
         wrong: list[Problem] = []
         rows: dict[str, dict[str, Row]] = {}  # by arithmetic, for each of which the reference runs once
         for name, got in self.results.items():
@@ -147,3 +154,19 @@ class Accuracy:
                 if self.case.sample and self.op.plain:
                     row.relative = self.measuring.relative(row.output)
         return [tally.row() for tally in tallies], problems
+
+    @torch.no_grad()
+    def of_small_elements(self) -> list[Problem]:
+        """The `measured` budget holds an element to the error of its row, which a small one may lose itself in."""
+        problems = []
+        for name, got in self.results.items():
+            if not is_quantised(got) and (lost := self.measuring.lost_small_elements(name)) is not None:
+                exact = self.measuring.exact[name]
+                index = metrics.locate(int(exact.abs().masked_fill(~lost, 0.0).argmax()), lost.shape, ())
+                worst = Worst(index, float(got[tuple(index)]), float(exact[tuple(index)]), math.inf)
+                count = f"{int(lost.sum())} of {lost.numel()} elements"
+                message = (
+                    f"small results lose their digits where PyTorch keeps them, in {count}; largest {_element(worst)}"
+                )
+                problems.append(Problem("budget", name, message, SMALL, worst, is_gross=True))
+        return problems

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fkverify.checking import advice
 from fkverify.records import text
+from fkverify.records.contracts import Contract
 from fkverify.records.results import Finding
 
 # From the worst. Memory comes first, since a stray access may be the cause of all else.
-_ORDER = ("out-of-bounds", "crash", "unwritten", "stream", "shape", "dtype", "logic", "choice", "budget")
-_WRONG_VALUES = ("logic", "nonfinite", "choice", "budget", "rms", "bias")
-_EXPLAINS_VALUES = ("out-of-bounds", "unwritten", "logic")
+_ORDER = (
+    *("parameter", "race", "deadlock", "out-of-bounds", "false-hint", "crash", "unwritten", "stream"),
+    *("shape", "dtype", "logic", "choice", "budget", "input-modified"),
+)
+_WRONG_VALUES = ("logic", "nonfinite", "choice", "budget", "rms", "bias", "layout")
+_EXPLAINS_VALUES = ("race", "out-of-bounds", "false-hint", "unwritten", "logic")
+_BESIDE_VALUES = ("input-modified", "alias", "narrowed", "interleaved")  # an example with these has the right values
+_OF_STRIDES = {"out-of-bounds", "unwritten", "layout", "shape"}  # what a stride that is ignored leads to
 _MOST_TOLD = 3  # of the further cases in which it shows
 
 
@@ -21,8 +28,17 @@ def _rank(finding: Finding) -> tuple[int, int, bool]:
 
 
 def _conditions(finding: Finding) -> set[str]:
-    """What it needs besides values: which inputs are frozen, a layout, an autotune configuration."""
-    return {need for need in finding.needs if not need.partition(": ")[0].endswith(" values") and need[:2] != "d_"}
+    """What it needs besides values: other sizes or layouts, a scalar, frozen inputs, an autotune configuration."""
+    conditions = set()
+    for need in finding.needs:
+        axis = need.partition(": ")[0]
+        if axis.endswith(" layout"):
+            conditions.add("other layouts")
+        elif ".shape[" in axis:
+            conditions.add("other sizes")
+        elif not axis.endswith(" values") and not axis.startswith("d_"):
+            conditions.add(need)
+    return conditions
 
 
 def _explains(cause: Finding, other: Finding) -> bool:
@@ -30,6 +46,10 @@ def _explains(cause: Finding, other: Finding) -> bool:
         return False
     if not _conditions(cause) <= _conditions(other) and (cause.kind != other.kind or not _conditions(other)):
         return False
+    if "other layouts" in _conditions(cause) and {cause.kind, other.kind} <= _OF_STRIDES:
+        return True
+    if (cause.kind, other.kind) == ("input-modified", "alias"):
+        return True
     if cause.kind == other.kind:
         return cause.kind != "crash" or cause.message[:40] == other.message[:40]
     if cause.kind not in (*_EXPLAINS_VALUES, *_WRONG_VALUES) or other.kind not in _WRONG_VALUES:
@@ -40,7 +60,11 @@ def _explains(cause: Finding, other: Finding) -> bool:
     return True
 
 
-def merged(findings: Sequence[Finding]) -> list[Finding]:
+def merged(findings: Sequence[Finding], contract: Contract) -> list[Finding]:
+    """The findings of a comparison, one for each cause, each with the contract that would settle it."""
+    example_was_right = all(
+        one.needs or one.kind in _BESIDE_VALUES or not (one.case and one.case.sample) for one in findings
+    )
     causes: list[tuple[Finding, list[Finding]]] = []
     for finding in sorted(findings, key=_rank):
         effects = next((effects for cause, effects in causes if _explains(cause, finding)), None)
@@ -60,4 +84,5 @@ def merged(findings: Sequence[Finding]) -> list[Finding]:
         if cases := list(dict.fromkeys(needs or "the example itself" for needs in further)):
             more = f"; and {len(cases) - _MOST_TOLD} more" if len(cases) > _MOST_TOLD else ""
             cause.notes.append(f"it also fails with {'; with '.join(cases[:_MOST_TOLD])}{more}")
+        cause.notes += advice.notes([cause, *effects], contract, example_was_right)
     return [cause for cause, _ in causes]

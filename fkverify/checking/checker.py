@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fkverify.checking import interleaving, promises
+from fkverify.checking import batches, beyond, interleaving, promises
+from fkverify.checking.findings import finding
 from fkverify.checking.plan import Part, Plan
 from fkverify.checking.search import Search
 from fkverify.checking.trials import CannotGoOn, Trials
 from fkverify.declaring.choice import Choice
 from fkverify.errors import EmulationUnsupported
+from fkverify.generating.space import Space
 from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
 from fkverify.running import fallbacks, precompile
@@ -22,6 +24,8 @@ from fkverify.running.storing.recording import Progress
 
 
 class Checker:
+    """Runs a plan on one device."""
+
     def __init__(self, plan: Plan, run: Run, progress: Progress) -> None:
         self.plan, self.judge, self.run, self.progress = plan, plan.judge, run, progress
         self.trials = Trials(plan.judge, run)
@@ -30,7 +34,7 @@ class Checker:
         self.run.add_gap(Gap(self.judge.op.name, self.judge.target.name, what, reason, **where))
 
     def warn(self, warnings: Iterable[tuple[str, str]]) -> None:
-        """Once for each kind, whatever the dtype."""
+        """Adds one warning of each kind, whatever the dtype."""
         for kind, message in warnings:
             if all(known.kind != kind for known in self.run.warnings):
                 self.run.warnings.append(Finding(kind, self.judge.op.name, "", None, message, self.judge.target.name))
@@ -55,6 +59,28 @@ class Checker:
                     taken.append(dtype)
         return taken
 
+    def search_further(self, space: Space, search: Search) -> None:
+        """The cases that add no rows: several calls, empty tensors, batches, and what lies beyond an example."""
+        several, unsaid = interleaving.SeveralCalls(self.judge, space, self.trials), promises.Unsaid(space, self.trials)
+        self.run.findings += several.findings()
+        self.warn(unsaid.warnings())
+        for what, reason in (several.not_covered | unsaid.not_covered).items():
+            self.gap(what, reason)
+        if search.is_right_on_the_usual_case():
+            beyond.explore(search, space)
+            if self.judge.contract.batch_invariant:
+                self.check_batches(space)
+
+    def check_batches(self, space: Space) -> None:
+        if (case := batches.case_of(space)) is None:
+            why = "the reference has no batch of two rows or more, along the first axis of its first tensor"
+            return self.gap("batch invariance", why, blocking=True)
+        outcome = self.trials.of_case(case)
+        if outcome.failure and outcome.failure.declined:
+            self.gap("batch invariance", f"it declines a large batch: {outcome.failure.reason}", blocking=True)
+        problems = (problem for problem in outcome.problems if problem.kind == "batch")
+        self.run.findings += [finding(self.judge, case, problem, outcome=outcome) for problem in problems]
+
     def search(self, part: Part, search: Search) -> None:
         space, done = part.space, 0
         searched = 0 if part.captured else space.profile.searched
@@ -74,11 +100,7 @@ class Checker:
         for choice in part.choices:
             visit(choice)
         if part.choices and self.plan.shard == 0:
-            self.run.findings += interleaving.findings(self.judge, space, self.trials)
-            unsaid = promises.Unsaid(space, self.trials)
-            self.warn(unsaid.warnings())
-            for what, reason in unsaid.not_covered.items():
-                self.gap(what, reason)
+            self.search_further(space, search)
         if part.choices and searched:
             space.explore(searched, lambda choice: visit(space.promised(space.softened(choice))))
         for what, reason in space.left_out.items():
@@ -118,13 +140,13 @@ class Checker:
             if not self.run.checks:  # a replay needs one
                 self.run.checks.append(self.plan.record(Part(self.plan.space(self.plan.dtypes[0]))))
             self.gap("the remaining cases", str(stop), device=device.label, blocking=True)
-        self.warn(promises.of_all_cases(self.trials.unpromised(), self.judge.contract))
+        self.warn(promises.of_all_cases(self.trials.unpromised()))
 
 
 def carry_out(
     plan: Plan, places: Sequence[Device], function: Any, run: Run, checkpoint: Callable[[], None], progress: Progress
 ) -> None:
-    """On each device. `function` is the user's own, in which to look for kernels that were never launched."""
+    """Runs the plan on each device. `function` is the user's own, which may name kernels that it never launched."""
 
     def step(what: str, done: int, total: int) -> None:
         checkpoint()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fkverify.checking import blame
+from fkverify.checking import advice, blame
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring import regimes
@@ -35,17 +35,27 @@ def _relaxed_would_pass(judge: Judge, case: Case, problem: Problem, others: Sequ
     return checked and all(other.output != problem.output for other in relaxed.problems)
 
 
+def _passes_if_narrow(judge: Judge, case: Case, problem: Problem) -> bool:
+    is_measured = problem.kind == "budget" and judge.budget.name == budgets.MEASURED
+    if not is_measured or case.dtype not in ("fp32", "fp64") or judge.contract.narrow or not case.sample:
+        return False
+    narrow = replace(judge, contract=replace(judge.contract, narrow=True))(case)
+    return all(other.output != problem.output for other in narrow.problems)
+
+
 def finding(
     judge: Judge, case: Case, problem: Problem, needs: AxisValues | None = None, outcome: Outcome | None = None
 ) -> Finding:
-    """`outcome` is the one that has the problem. The notes and lines may cost a few more runs of the case."""
+    """The finding of a problem. `outcome` is the one that has the problem. Its notes may cost a few more runs."""
     kind, outcome = problem.kind, outcome or Outcome(fatal=judge.device.lost())
     tensors, defaults = materialise(judge.op, case), dict(judge.op.meaning.defaults)
     spelled = {name: _spell(tensor.tolist()) for name, tensor in tensors.items() if 0 < tensor.numel() <= _SPELLED_OUT}
-    is_shrunk = not (case.file or case.between or outcome.fatal)
+    is_shrunk = case.is_one_call and not (case.file or outcome.fatal)
     notes = [f"{'smallest case' if is_shrunk else 'case'}: {case.describe(defaults, spelled)}"]
     if case.between:
         notes.append(f"it passes alone, and fails beside this other call: {case.between.describe(defaults)}")
+    if case.before:
+        notes.append(f"it passes alone, and fails if these tensors first held: {case.before.describe(defaults)}")
     frozen = [name for name in judge.op.meaning.gradients if name not in case.requires_grad]
     if frozen and case.requires_grad and any(name.startswith("gradients") for name in needs or {}):
         notes.append(f"it fails when {', '.join(frozen)} {'is' if len(frozen) == 1 else 'are'} frozen")
@@ -63,6 +73,8 @@ def finding(
             notes.append("passes on contiguous tensors")
         elif _relaxed_would_pass(judge, case, problem, outcome.problems):
             notes.append("passes at --budget relaxed")
+        elif _passes_if_narrow(judge, case, problem):
+            notes.append(advice.AS_GOOD_AS_NARROWER)
     blamed = blame.of(judge, case, problem, outcome)
     if blamed.is_not_rounding:
         notes.append("rounding is not the cause: the error stays with roundings off")

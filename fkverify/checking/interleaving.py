@@ -1,6 +1,8 @@
-"""Checks that a call leaves another alone, as two layers of a model must: both forward, and then both backward.
+"""Checks that one call leaves the next alone. Each of these faults passes every single call.
 
-An output buffer that is used again, or state that is saved on a class and not on `ctx`, passes every single call.
+Two layers of a model run both forward and then both backward, which shows an output buffer that is used again, or
+state that is saved on a class and not on `ctx`. An optimizer changes weights in place, which shows a cache that goes
+stale. Two losses make two backward passes, which shows one that overwrites what it saved.
 """
 
 from __future__ import annotations
@@ -11,16 +13,19 @@ from dataclasses import replace
 
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
+from fkverify.checking.problems import Outcome
 from fkverify.checking.substitutes import Substitutes
 from fkverify.checking.trials import Trials
-from fkverify.declaring.choice import Choice
+from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.errors import CannotVerify
 from fkverify.generating.space import Space
+from fkverify.records import contracts
+from fkverify.records.cases import Case
 from fkverify.records.results import Finding
 
 
 def _pairs(space: Space, substitutes: Substitutes) -> Iterator[tuple[Choice, Choice]]:
-    """The other call has other values, and then other sizes and options too."""
+    """Pairs of calls. The other call has other values, and then other sizes and options too."""
     if (usual := substitutes.usual) is None:
         return
     yield usual, replace(usual, seed=1)
@@ -38,17 +43,68 @@ def _pairs(space: Space, substitutes: Substitutes) -> Iterator[tuple[Choice, Cho
             yield from ((usual, other), (other, usual))
 
 
-def findings(judge: Judge, space: Space, trials: Trials) -> list[Finding]:
-    """Those of the first pair that fails. These cases add no rows: their errors are those of the calls alone."""
-    for pair in _pairs(space, Substitutes(space, trials)):
-        alone = [trials.of_choice(space, choice) for choice in pair]
+def _forms(case: Case) -> list[object]:
+    return [(recipe.shape, recipe.dtype) for recipe in case.tensors.values()]
+
+
+class SeveralCalls:
+    """The cases of several calls, for one dtype. They add no rows: their errors are those of the calls alone."""
+
+    def __init__(self, judge: Judge, space: Space, trials: Trials) -> None:
+        self._judge, self._space, self._trials = judge, space, trials
+        self._substitutes = Substitutes(space, trials)
+        self.not_covered: dict[str, str] = {}
+
+    def _new_findings(
+        self, case: Case, alone: list[Outcome | None], what: str, needs: AxisValues | None = None
+    ) -> list[Finding]:
         if not all(outcome and not outcome.failure for outcome in alone):
-            continue
+            return []
         known = [problem for outcome in alone if outcome for problem in outcome.problems]
         unsteady = {problem.output for problem in known if problem.kind == "nondeterministic"}
-        case = replace(space.case(pair[0]), between=space.case(pair[1]))
-        outcome = trials.of_case(case)
+        outcome = self._trials.of_case(case)
         new = [problem for problem in outcome.problems if problem not in known and problem.output not in unsteady]
-        if new:
-            return [] if outcome.fatal else [finding(judge, case, problem, outcome=outcome) for problem in new]
-    return []
+        if outcome.failure and outcome.failure.declined and not case.between:
+            self.not_covered[what] = f"it declines that: {outcome.failure.reason}"
+            return []
+        return [] if outcome.fatal else [finding(self._judge, case, problem, needs, outcome) for problem in new]
+
+    def _interleaved(self) -> list[Finding]:
+        """Those of the first pair that fails."""
+        space = self._space
+        for pair in _pairs(space, self._substitutes):
+            case = replace(space.case(pair[0]), between=space.case(pair[1]))
+            if found := self._new_findings(case, [self._trials.of_choice(space, choice) for choice in pair], ""):
+                return found
+        return []
+
+    def _after_an_update(self, usual: Choice) -> list[Finding]:
+        """All tensors change at once, and one by one only if that goes wrong."""
+        space, others = self._space, self._space.op.cases.other_values
+        case, alone = replace(space.case(usual), sample=False), [self._trials.of_choice(space, usual)]
+
+        def after(earlier: Choice, needs: AxisValues) -> list[Finding]:
+            if _forms(before := space.case(earlier)) != _forms(case):
+                return []
+            return self._new_findings(replace(case, before=before), alone, "inputs that change in place", needs)
+
+        changes = others() if others else {}
+        if not (found := after(usual | changes if others else replace(usual, seed=1), {})):
+            return []
+        return [
+            one for name in changes for one in after(usual | {name: changes[name]}, {name: "changed in place"})
+        ] or found
+
+    def _backward_twice(self, usual: Choice) -> list[Finding]:
+        """A target that overwrites an input or an output has its finding, or its contract allows what follows."""
+        case, alone = self._space.case(usual), self._trials.of_choice(self._space, usual)
+        is_allowed = contracts.SAVED in (self._judge.contract.in_place or ())
+        if not case.requires_grad or not alone or is_allowed or {*alone.overwritten} & {*case.tensors, *case.upstream}:
+            return []
+        return self._new_findings(replace(case, backward_twice=True, sample=False), [alone], "a second backward pass")
+
+    def findings(self) -> list[Finding]:
+        """State that two calls share would show in all three ways, so only the first is told."""
+        if (usual := self._substitutes.usual) is None:
+            return []
+        return self._interleaved() or [*self._after_an_update(usual), *self._backward_twice(usual)]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fkverify.checking import logic, narrowing
+from fkverify.checking import batches, forms, gross, logic, narrowing
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.problems import SECOND_RUN, Outcome, Problem, first_of
 from fkverify.declaring.meaning import Role
@@ -22,23 +22,30 @@ from fkverify.errors import KernelFault
 from fkverify.generating.tensors import materialise
 from fkverify.hooks import activity, autotuning
 from fkverify.numerics.tally import Tally
-from fkverify.records import contracts, dtypes
+from fkverify.records import cases, contracts, dtypes
 from fkverify.records.budgets import MEASURED, Budget
 from fkverify.records.cases import Case
 from fkverify.records.contracts import Contract
 from fkverify.running import refusals
-from fkverify.running.arena import POISONS, bits, is_poison
+from fkverify.running.arena import POISONS, differing_bits, is_poison
 from fkverify.running.devices import Device
 from fkverify.running.execution import Execution, execute
 from fkverify.running.refusals import Cause, Failure
 from fkverify.running.storing import journal
 
-_SHARES_STATE = "it shares a buffer or state"
+# For a case of several calls: the kind of its finding, what comes first, and the likely cause.
+_BESIDE_ANOTHER = "interleaved", "another call before its backward pass", "it shares a buffer or state"
+_AFTER_AN_UPDATE = "stale", "an earlier call, before the inputs were changed in place,", "it keeps what it made of them"
+_BACKWARD_AGAIN = "second-backward", "an earlier backward pass", "that one overwrites what the forward pass saved"
+# Scores past 2**32 are held to a hundredth: float64 itself has only six digits of their differences.
+_OF_FAR_SCORES = 0.01
 _VARIES = "its programs may race, or its autotuner may lack `reset_to_zero` or `restore_value`"
 
 
-def _differ(first: Tensor, second: Tensor) -> Tensor:
-    return (bits(first) != bits(second)) & ~(first.isnan() & second.isnan())
+def _other_call(case: Case) -> tuple[str, str, str] | None:
+    if case.between:
+        return _BESIDE_ANOTHER
+    return _AFTER_AN_UPDATE if case.before else _BACKWARD_AGAIN if case.backward_twice else None
 
 
 def _is_wider(dtype: torch.dtype, names: tuple[str, ...]) -> bool:
@@ -50,7 +57,7 @@ def _is_wider(dtype: torch.dtype, names: tuple[str, ...]) -> bool:
 def _with_worst_scheduling(case: Case) -> Iterator[None]:
     """Adds what a GPU does only at times: another order of programs, and for a sample an autotuner's trials."""
     with contextlib.ExitStack() as stack:
-        if not case.between:  # whatever goes wrong in that one is put down to its other call
+        if case.is_one_call:  # whatever goes wrong in the others is put down to their other call
             stack.enter_context(machine.staggered())
             if case.sample:
                 stack.enter_context(autotuning.as_first_calls())
@@ -68,7 +75,9 @@ class Judge:
     contract: Contract = contracts.PROMISING
 
     def _accuracy(self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]) -> Accuracy:
-        return Accuracy(self.op, self.target.name, self.budget, self.device.label, case, values, results)
+        return Accuracy(
+            self.op, self.target.name, self.budget, self.device.label, case, values, results, self.contract.narrow
+        )
 
     def tally(self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]) -> list[Tally]:
         """Measures results against the reference."""
@@ -107,8 +116,9 @@ class Judge:
         return [Problem("crash", output, f"the {run.stage} pass raised {name}: {text}", name)]
 
     def __call__(self, case: Case, values: dict[str, Tensor] | None = None) -> Outcome:
-        """`values` take the place of the case's own."""
-        key = self.op.name, self.target.name, self.budget.name, self.device.label, case.digest(), values is None
+        """Judges a case. `values` take the place of the case's own."""
+        subject = self.op.name, self.target.name, self.budget.name, self.device.label
+        key = *subject, case.digest(), values is None, self.contract.narrow
         known = journal.current().recall(key)
         if isinstance(known, journal.Death):
             problem = Problem("crash", self.op.meaning.output_names[0], known.message, known.variety)
@@ -132,42 +142,78 @@ class Judge:
         values = {name: each.to(self.device.torch) for name, each in (values or materialise(self.op, case)).items()}
         return values | {name: values[name].expand(recipe.shape) for name, recipe in case.tensors.items()}
 
+    def _run_twice(self, case: Case, values: dict[str, Tensor]) -> tuple[Execution, Execution]:
+        """With two poisons. A case of several calls has the others in its second run."""
+        other = case.between or case.before
+        alone = replace(case, backward_twice=None) if case.backward_twice else case
+        first = second = execute(self.op, self.target, alone, values, self.device, POISONS[0])
+        if not first.error:
+            with _with_worst_scheduling(case):
+                with_values = (other, self._on_device(other)) if other else None
+                second = execute(self.op, self.target, case, values, self.device, POISONS[1], with_values)
+        return first, second
+
     def _judge(self, key: journal.Key, case: Case, values: dict[str, Tensor]) -> Outcome:
-        """The case runs twice, with two poisons. An interleaved case has its other call in the second run."""
-        between = (case.between, self._on_device(case.between)) if case.between else None
         with journal.current().calling_target(key):
-            first = second = execute(self.op, self.target, case, values, self.device, POISONS[0])
-            if not first.error:
-                with _with_worst_scheduling(case):
-                    second = execute(self.op, self.target, case, values, self.device, POISONS[1], between)
+            first, second = self._run_twice(case, values)
             fatal = second.error is not None and self.device.lost()
         outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, fatal=fatal)
+        outcome.overwritten = list(first.modified)
         if second.error:
             outcome.error = second.error
             outcome.failure = refusals.classify(second.error, self.device.emulated, second.raised_after_a_launch)
         if fatal:
             outcome.failure = Failure(Cause.CRASH, outcome.problems[0].message)
             return outcome
+        gross.excuse_a_refusal(case, self.contract, outcome)
         self._judge_memory(case, first, second, outcome)
         outputs = self.op.meaning.output_names
-        if not first.error and not first.results.keys() >= set(outputs):
+        if not first.error and not first.results.keys() >= case.upstream.keys():
             outcome.problems.append(Problem("shape", outputs[0], f"it must return ({', '.join(outputs)})"))
             return outcome
-
-        measurable, unsteady = self._measurable(case, first, second, outcome)
+        forms.judge(self.op, case, values, first, self.contract.in_place or (), outcome)
+        if case.batched:
+            run = partial(execute, self.op, self.target, device=self.device, poison=POISONS[0])
+            with journal.current().calling_target(key):
+                outcome.problems += batches.problems(case, values, first, run)
         for name in first.without_backward:  # no gradient was sent into it, so none is into the reference's
             sent = self.op.meaning.name_of_gradient(name)
             values = values | {sent: torch.zeros_like(values[sent])}
+        self._judge_values(key, case, values, first, second, outcome)
+        return outcome
+
+    def _judge_values(
+        self,
+        key: journal.Key,
+        case: Case,
+        values: dict[str, Tensor],
+        first: Execution,
+        second: Execution,
+        outcome: Outcome,
+    ) -> None:
+        measurable, unsteady = self._measurable(case, first, second, outcome)
         accuracy = self._accuracy(case, values, measurable)
         outcome.rows, problems = accuracy.judged()
         outcome.problems += problems
-        if case.sample and not problems and all(row.budget.arithmetic == MEASURED for row in outcome.rows):
-            outcome.unpromised += narrowing.problems(accuracy) if outcome.rows else ()
+        if outcome.rows and not problems and case.is_one_call and case.plain:
+            self._judge_digits(accuracy, outcome)
         if unsteady:
             outcome.problems += self._of_the_second_run(replace(accuracy, results=measurable | unsteady), problems)
-        if not second.error and measurable.keys() == first.results.keys() and logic.applies(accuracy, self.target):
-            logic.judge(accuracy, partial(self._unrounded, key, accuracy), self.contract.approximates, outcome)
-        return outcome
+        unrounded, is_far = cache(partial(self._unrounded, key, accuracy)), case.beyond == cases.SCORES
+        is_whole = not second.error and measurable.keys() == first.results.keys()
+        if is_whole and case.is_one_call and (is_far or logic.applies(accuracy, self.target)):
+            logic.judge(accuracy, unrounded, max(self.contract.approximates, _OF_FAR_SCORES * is_far), outcome)
+        if case.beyond and outcome.problems:
+            results = unrounded(None).results if outcome.had_logic_test else {}
+            gross.keep_gross_faults(accuracy, outcome, all(one.double().isfinite().all() for one in results.values()))
+
+    def _judge_digits(self, accuracy: Accuracy, outcome: Outcome) -> None:
+        """Looks for the digits that a result within its budget may still have lost."""
+        case, contract = accuracy.case, self.contract
+        if case.sample and not contract.narrow:
+            narrowing.judge(accuracy, outcome)
+        if all(row.budget.arithmetic == MEASURED for row in outcome.rows) and not contract.approximates:
+            outcome.problems += accuracy.of_small_elements()
 
     def _unrounded(self, key: journal.Key, accuracy: Accuracy, variation: logic.Variation | None) -> logic.Unrounded:
         with journal.current().calling_target(key):
@@ -185,11 +231,11 @@ class Judge:
                 outcome.problems.append(problem)
                 continue
             measurable[name] = got
-            if self.contract.deterministic:
+            if self.contract.deterministic and not (case.before or case.backward_twice):
                 outcome.problems += self._unrepeatable(case, name, got, again)
-            elif _differ(got, again).any():
+            elif differing_bits(got, again).any():
                 unsteady[name] = again
-                if self.contract.deterministic is None and not case.between:
+                if self.contract.deterministic is None and case.is_one_call:
                     outcome.unpromised += self._unrepeatable(case, name, got, again)
         return measurable, unsteady
 
@@ -197,22 +243,20 @@ class Judge:
     def _of_the_second_run(accuracy: Accuracy, known: list[Problem]) -> list[Problem]:
         """Results that may differ from run to run must be right in both."""
         problems = [problem for problem in accuracy.judged()[1] if problem not in known]
-        if not accuracy.case.between:
+        if (other_call := _other_call(accuracy.case)) is None:
             cause = f"only {SECOND_RUN} is wrong: {_VARIES}"
             return [replace(one, message=f"{one.message}; {cause}", variety=SECOND_RUN) for one in problems]
-        beside = "another call before its backward pass makes it wrong"
-        return [Problem("interleaved", one.output, f"{beside}: {_SHARES_STATE}; {one.message}") for one in problems]
+        kind, first, cause = other_call
+        return [Problem(kind, one.output, f"{first} makes it wrong: {cause}; {one.message}") for one in problems]
 
     def _judge_memory(self, case: Case, first: Execution, second: Execution, outcome: Outcome) -> None:
-        allowed = self.contract.in_place
         for name, stage in first.modified.items():
-            if name in self.op.meaning.with_role(Role.IN_PLACE) or contracts.covers(allowed or (), name):
+            if name in self.op.meaning.with_role(Role.IN_PLACE) or contracts.covers(self.contract.in_place or (), name):
                 continue
             message = f"the {stage} pass overwrote `{name}`"
             if self.op.meaning.gradients and not case.requires_grad:
                 message += ", though no gradient was wanted"
-            problems = outcome.unpromised if allowed is None else outcome.problems
-            problems.append(Problem("input-modified", name, message, message))
+            outcome.problems.append(Problem("input-modified", name, message, message))
         output = self.op.meaning.output_names[0]
         for what in (first.spilled or second.spilled)[:1]:
             outcome.problems.append(Problem("out-of-bounds", output, f"it wrote outside {what}"))
@@ -229,10 +273,10 @@ class Judge:
 
     @staticmethod
     def _unrepeatable(case: Case, name: str, got: Tensor, again: Any) -> list[Problem]:
-        differ = _differ(got, again)
+        differ = differing_bits(got, again)
         if not differ.any() or (got.isnan() & differ).any():  # a NaN from the first poison is over its budget
             return []
-        if case.between:
-            message = f"another call before its backward pass changes {first_of(differ)}: {_SHARES_STATE}"
-            return [Problem("interleaved", name, message)]
+        if other_call := _other_call(case):
+            kind, first, cause = other_call
+            return [Problem(kind, name, f"{first} changes {first_of(differ)}: {cause}")]
         return [Problem("nondeterministic", name, f"two runs differ in {first_of(differ)}")]

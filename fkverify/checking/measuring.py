@@ -34,6 +34,11 @@ _ONE_DIGIT = 12  # the built-in budget allows one element so many times the usua
 _FEW = 16  # so many elements may follow from one tie that no draw has broken yet
 # A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
 _PAST_THE_FARTHEST = 1.5
+_NARROWER = {torch.float64: torch.float32, torch.float32: torch.bfloat16}
+_ILL_CONDITIONED = 0.1  # the yardstick's relative error, from which a kernel's says nothing
+# A small element is lost if it is off by a sixteenth, PyTorch is within 2 eps, and 7 draws are each 16 times nearer.
+# Below 2**-40 an element is nothing beside 1 even in a sum of a million.
+_LOST, _RIGHT_TO, _DRAWS_OF_SMALL, _PAST_THE_DRAWS, _LEAST_SMALL, _FEW_LOST = 2.0**-4, 2, 8, 16, 2.0**-40, 4
 
 
 def is_quantised(result: Tensor) -> bool:
@@ -46,25 +51,29 @@ def _rms(values: Tensor) -> float:
 
 
 def relative_rms(got: Tensor, exact: Tensor) -> float:
-    """Over the elements that are numbers on both sides."""
+    """The relative RMS error, over the elements that are numbers on both sides."""
     both = got.double().isfinite() & exact.isfinite()
     size = _rms(exact[both])
     return _rms((got.double() - exact)[both]) / size if size else 0.0
 
 
 class Measuring:
-    """`call.results` are the target's. Nothing runs until it is needed."""
+    """The reference's runs on one case: exact, rounded and shaken. None is made until it is needed.
 
-    def __init__(self, meaning: Meaning, plain: Plain, call: Call, device: torch.device) -> None:
+    `call.results` are the target's. With `narrow`, an fp32 or fp64 case is held to steps in the next narrower format.
+    """
+
+    def __init__(self, meaning: Meaning, plain: Plain, call: Call, device: torch.device, narrow: bool) -> None:
         self._meaning, self._plain, self._call, self._device = meaning, plain, call, device
         self._dtype = call.arithmetic.storage
+        self._steps = _NARROWER.get(self._dtype, self._dtype) if narrow else self._dtype
         self._wide = Wide(device, self._dtype)
 
     @staticmethod
-    def of(op: Op, call: Call, device: torch.device) -> Measuring:
+    def of(op: Op, call: Call, device: torch.device, narrow: bool = False) -> Measuring:
         if (plain := op.plain) is None:
             raise CannotVerify(f"the budget `measured` needs {op.name} in plain PyTorch: give it a target `torch`")
-        return Measuring(op.meaning, plain, call, device)
+        return Measuring(op.meaning, plain, call, device, narrow)
 
     def _run(self, mode: Wide) -> dict[str, Tensor]:
         return plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
@@ -80,7 +89,15 @@ class Measuring:
 
     @cached_property
     def _rounded(self) -> dict[str, Tensor]:
-        return self._run(Rounded(self._device, self._dtype, self._dtype))
+        """float64 has nothing to round to, so there it is a draw."""
+        return (
+            self._draw(0)
+            if self._steps == torch.float64
+            else self._run(Rounded(self._device, self._dtype, self._steps))
+        )
+
+    def _draw(self, number: int) -> dict[str, Tensor]:
+        return self._run(Shaken(self._device, self._dtype, self._steps, number, as_hardware=True))
 
     @cached_property
     def as_written(self) -> dict[str, Tensor]:
@@ -110,7 +127,7 @@ class Measuring:
         return Relative(error=relative_rms(got, exact), yardstick=yardstick)
 
     def lost_share(self) -> float:
-        """Of the float result that has most: the elements in which the yardstick has no digit left."""
+        """The largest share of any float result in which the yardstick has no digit left."""
         shares = [0.0]
         for name, exact in self.exact.items():
             if exact.dtype == torch.float64 and exact.numel():
@@ -119,6 +136,37 @@ class Measuring:
                 is_lost = (spread.usual(self._dtype) * _ONE_DIGIT > largest) & (exact != 0) | exact.isnan()
                 shares.append(float(is_lost.double().mean()))
         return max(shares)
+
+    def is_well_conditioned(self) -> bool:
+        """Whether every result is a number that its format holds, and the yardstick keeps most of it."""
+        for name, got in self._call.results.items():
+            if got.is_floating_point() and got.numel():
+                exact, rounded = self.exact[name].double(), self._rounded[name].double()
+                if not bool((exact.abs() <= torch.finfo(got.dtype).max).all() and rounded.isfinite().all()):
+                    return False
+                if relative_rms(rounded, exact) > _ILL_CONDITIONED:
+                    return False
+        return True
+
+    def lost_small_elements(self, name: str) -> Tensor | None:
+        """Where the target is far off in an element that PyTorch gets right, however small it is beside its row.
+
+        A sum that cancels by chance loses its digits in the yardstick too. So only what every draw keeps counts.
+        """
+        got, exact = self._call.results[name], self.exact[name].double()
+        size = exact.abs()
+        is_normal = (size >= max(torch.finfo(got.dtype).tiny, _LEAST_SMALL)) & size.isfinite()
+        error, eps = (got.double() - exact).abs(), max(torch.finfo(one).eps for one in (got.dtype, self._steps))
+        if int((lost := is_normal & (error > _LOST * size)).sum()) < _FEW_LOST:
+            return None
+        kept = lost & ((self._rounded[name] - exact).abs() <= _RIGHT_TO * eps * size)
+        if 2 * int(kept.sum()) < int(lost.sum()):
+            return None
+        kept &= (self.as_written[name].double() - exact).abs() <= _RIGHT_TO * eps * size
+        for number in range(1, _DRAWS_OF_SMALL):
+            if int(kept.sum()) >= _FEW_LOST:
+                kept &= _PAST_THE_DRAWS * (self._draw(number)[name] - exact).abs() < error
+        return kept if int(kept.sum()) >= _FEW_LOST else None
 
     def _exact(self, name: str, got: Tensor, scale: Tensor) -> Exact:
         """Where the reference gives no number, exactly or as it is written, a kernel may give anything."""
@@ -165,15 +213,13 @@ class Measuring:
         return found
 
     def of_rounding(self, limits: Mapping[str, Limit], is_sample: bool) -> dict[str, Exact]:
-        """For the `measured` budget, of the results that `limits` names.
+        """The exact results that `limits` names, with their scales under the `measured` budget.
 
         A sample says what a pass is worth, so it gets the further draws that a perturbed result would.
         """
 
         def draw(number: int) -> dict[str, Tensor]:
-            if number == 0:
-                return self._rounded
-            return self._run(Shaken(self._device, self._dtype, self._dtype, number, as_hardware=True))
+            return self._draw(number) if number else self._rounded
 
         results = {name: self._call.results[name] for name in limits}
         fewest = _DRAWS_OF_A_SAMPLE if is_sample else 0

@@ -21,7 +21,7 @@ from fkverify.running.storing import journal
 
 
 def wanted_dtypes(op: Op, wanted: object) -> list[str]:
-    """Of one dtype or several, in any spelling. None is all of the op's."""
+    """Our names for one dtype or several, in any spelling. None is all of the op's."""
     if wanted is None:
         return list(op.meaning.dtypes)
     names = dtypes.parse_all(wanted)
@@ -48,6 +48,8 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """All that a check was asked to do."""
+
     judge: Judge
     op_source: str = ""
     profile: Profile
@@ -57,11 +59,19 @@ class Plan:
     dtypes: list[str]
     captured: list[Case] = field(default_factory=list)  # if there are any, none is generated
     declaration: Declaration | None = None  # of a comparison, in place of `op_source`
+    promises_strides: bool = False  # whether the user's own contract says so
 
     def space(self, dtype: str) -> Space:
         judge = self.judge
         subject = judge.op, judge.target.options, dtype
-        return Space(*subject, self.profile, self.seed, on_gpu=not judge.device.emulated, contract=judge.contract)
+        return Space(
+            *subject,
+            self.profile,
+            self.seed,
+            on_gpu=not judge.device.emulated,
+            contract=judge.contract,
+            promises_strides=self.promises_strides,
+        )
 
     def part(self, dtype: str, taken: list[str], configurations: int = 1) -> Part:
         """`taken` are the dtypes that will run, among which `quick` shares out its cases."""

@@ -12,19 +12,25 @@ from fkverify.records.results import Row, Worst
 from fkverify.running.refusals import Failure
 
 SECOND_RUN = "one of two runs"  # the variety of a problem that a case's first run does not have
+SMALL = "small results"  # and of an error that is large only beside its own element
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that is wrong in a case."""
+
     kind: str
     output: str
     message: str = field(compare=False)
     variety: str = ""  # tells apart problems of one kind that are unlikely to have one cause
     element: Worst | None = field(default=None, compare=False)  # the one that shows it, unless it is of the whole
+    is_gross: bool = field(default=False, compare=False)  # of an error: far more than any rounding
 
 
 @dataclass
 class Outcome:
+    """What came of judging a case."""
+
     problems: list[Problem] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     without_backward: list[str] = field(default_factory=list)
@@ -35,10 +41,11 @@ class Outcome:
     unpromised: list[Problem] = field(default_factory=list)  # breaches of what the contract leaves unsaid
     notes: dict[str, str] = field(default_factory=dict)  # what was not covered, and why
     configurations: dict[str, str] = field(default_factory=dict)  # of the autotuned kernels, as they ran
+    overwritten: list[str] = field(default_factory=list)  # inputs, outputs and upstream gradients, even if allowed
     had_logic_test: bool = False
 
     def plain(self) -> Outcome:
-        """Without the exception, which keeps its frames' tensors alive and cannot be sent to another process."""
+        """A copy without the exception, which keeps its frames' tensors alive and cannot be sent to another process."""
         return replace(self, error=None)
 
 

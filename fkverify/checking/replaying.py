@@ -48,10 +48,10 @@ def _subject(asked: Check, target: Any) -> Subject:
 
 
 def _judge(asked: Check, target: Any, budget: PathLike | None, where: devices.Device) -> tuple[Judge, Any]:
-    """And the user's own function."""
+    """The judge of a stored check, and the user's own function."""
     contract = asked.promised()
     if asked.comparison:
-        declaration = Declaration(_subject(asked, target), contract, asked.seed, [asked.dtype])
+        declaration = Declaration(_subject(asked, target), contract, asked.seed, [asked.dtype], where.torch)
         op, kernel, function = declaration.op, declaration.target, declaration.subject.kernel
     elif target or asked.target_source:
         kernel = targets.load(op := ops.load(asked.op_source), target or asked.target_source)
@@ -93,6 +93,8 @@ def _replay_case(judge: Judge, case: Case, run: Run, stored: Run, asked: Check) 
     outcome = judge(case)
     for what, reason in _not_repeated(stored, asked, case, outcome).items():
         run.add_gap(Gap(judge.op.name, judge.target.name, what, reason, case.dtype, blocking=True))
+    if outcome.failure and outcome.failure.declined and not outcome.problems:
+        run.add_gap(Gap(judge.op.name, judge.target.name, "a case", f"it declines it: {outcome.failure.reason}"))
     if outcome.failure and outcome.failure.cause is Cause.NO_GPU:
         reason = f"PyTorch needs a GPU for them: {outcome.failure.reason}"
         run.add_gap(Gap(judge.op.name, judge.target.name, "some cases", reason, case.dtype, blocking=True))
@@ -138,7 +140,7 @@ def replay(
                         if where.lost():
                             return again
                 if asked.comparison:
-                    again.findings[known:] = causes.merged(again.findings[known:])
+                    again.findings[known:] = causes.merged(again.findings[known:], judge.contract)
     return again
 
 

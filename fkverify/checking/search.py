@@ -13,10 +13,11 @@ from fkverify.checking.problems import Outcome, Problem
 from fkverify.checking.substitutes import Substitute, Substitutes
 from fkverify.checking.trials import Trials
 from fkverify.declaring.choice import Choice, Extent
-from fkverify.errors import CannotVerify, Rejected
+from fkverify.errors import CannotVerify, EmulationUnsupported, Rejected
 from fkverify.generating import shrink
 from fkverify.generating.space import Space
 from fkverify.numerics.samples import SMALLEST_SAMPLE
+from fkverify.records import cases
 from fkverify.records.cases import FAR, Case
 from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
@@ -25,10 +26,12 @@ from fkverify.running.refusals import Cause, Failure
 _MOST_SHRUNK = 12  # for one kind of problem; later cases are reported as they are, if they differ from all of those
 # What must be left of a check after a target's refusals: one shape tests no indexing, and nor do a few elements.
 _FEWEST_SHAPES, _LEAST_SHARE = 4, 0.1
+_LEAST_SHARE_OF_A_COMPARISON = 0.5  # it has few cases, and each is another question
+_APART = ("input-modified", "alias", "narrowed", "nondeterministic", "stream", "budget")  # faults that hide no other
 
 
-def _shapes(cases: list[Case]) -> int:
-    return len({repr([recipe.shape for recipe in case.tensors.values()]) for case in cases})
+def _shapes(some: list[Case]) -> int:
+    return len({repr([recipe.shape for recipe in case.tensors.values()]) for case in some})
 
 
 def _without_crash(problems: list[Problem]) -> list[Problem]:
@@ -36,7 +39,7 @@ def _without_crash(problems: list[Problem]) -> list[Problem]:
 
 
 class Search:
-    """One dtype of a check."""
+    """Visits the cases of one dtype of a check, and reports what they show."""
 
     def __init__(self, judge: Judge, space: Space, run: Run, trials: Trials | None = None) -> None:
         self.judge, self.space, self.run = judge, space, run
@@ -51,6 +54,7 @@ class Search:
         self._declined_sizes: list[Failure] = []
         self._avoided = 0
         self.refused = 0
+        self.had_logic_test = False
 
     def _gap(self, what: str, reason: str, blocking: bool = False) -> None:
         judge = self.judge
@@ -86,7 +90,7 @@ class Search:
             self._gap(f"dtype {self.space.dtype}", failure.reason + advice)
         return failure.cause is Cause.UNSUPPORTED
 
-    def visit(self, choice: Choice) -> float:
+    def visit(self, choice: Choice, adds_rows: bool = True) -> float:
         """Checks one choice, or its substitute if it is declined. Returns the largest share of a budget used."""
         try:
             self._visited.append(case := self.space.case(choice))
@@ -100,14 +104,60 @@ class Search:
                 self._take(choice, replace(outcome, problems=_without_crash(outcome.problems)))
                 choice, outcome = substitute.choice, self._outcome(substitute.choice)
                 self._substituted.add(self.space.case(choice).digest())
-            elif failure.cause is Cause.UNSUPPORTED:
+            elif self._may_decline(choice, failure):
                 self.refused += 1
-                self._gap(failure.reason, "the target says that it is not implemented")
+                self._gap(failure.reason, "the target declines such cases")
                 outcome = replace(outcome, problems=_without_crash(outcome.problems))
         if outcome is None:
             return 0.0
-        self._take(choice, outcome)
+        self._take(choice, outcome if adds_rows or outcome.problems else replace(outcome, rows=[]))
         return max((row.budget_used for row in outcome.rows), default=0.0)
+
+    def _may_decline(self, choice: Choice, failure: Failure) -> bool:
+        """Whether a refusal that has no substitute is a limit of the target's, and no crash."""
+        case = self.space.case(choice)
+        if self.space.promises_strides and not case.plain:
+            return False
+        is_about_values = case.example is not None and not case.sample and not failure.may_be_a_self_test
+        return failure.cause is Cause.UNSUPPORTED or (is_about_values and self._substitutes.usual is not None)
+
+    def is_right_on_the_usual_case(self) -> bool:
+        """Whether it gives the right values there. If not, other cases would only show the same fault again."""
+        usual = self._substitutes.usual
+        outcome = self._trials.of_choice(self.space, usual) if usual else None
+        return bool(outcome and not outcome.failure and all(one.kind in _APART for one in outcome.problems))
+
+    def visit_beyond(self, changes: Choice) -> bool:
+        """Checks the usual case with these changes, for its findings alone. Says whether the target took it."""
+        choice = (self._substitutes.usual or self.space.usual()) | changes
+        if any(self.space.axes[name].kind == "size" for name in changes):  # the user's own, which are as any other
+            self.visit(replace(choice, extent=changes.extent), adds_rows=False)
+            return True
+        try:
+            case = self.space.case(choice)
+            if case.beyond == cases.SCORES:  # a gradient through such scores has no digit in any kernel
+                case = self.space.case(choice := self.space.without_gradients(choice))
+            outcome = self._outcome(choice)
+        except Rejected:
+            return True
+        except EmulationUnsupported as error:
+            self._gap("some cases beyond the example", str(error))
+            return True
+        if outcome is None or outcome.fatal:
+            return True
+        self.had_logic_test |= outcome.had_logic_test
+        for problem in outcome.problems:
+            self._report(choice, outcome, problem)
+        if outcome.failure and outcome.failure.declined:
+            for name in changes if len(changes) == 1 else ():
+                what = (
+                    "strided tensors"
+                    if self.space.axes[name].kind == "layout"
+                    else f"other values of {name.removesuffix(' values')}"
+                )
+                self._gap(what, f"it declines some: {outcome.failure.reason}")
+            return False
+        return True
 
     def _outcome(self, choice: Choice) -> Outcome | None:
         is_vast = FAR in choice.by_axis.values() or choice.extent is Extent.HUGE
@@ -143,16 +193,13 @@ class Search:
         if outcome.fatal or (digest in self._substituted and digest in self._recorded):
             return []
         self._recorded.add(digest)
+        self.had_logic_test |= outcome.had_logic_test
         if not (outcome.failure and outcome.failure.declined):
             self._ran.append(case)
         for row in outcome.rows if outcome.problems or not is_harsh else ():
             self.run.add_row(row)
         for output in outcome.without_backward:
-            # An example that asks for a gradient is not verified without any.
-            is_asked = case.example is not None and any(not name.startswith("self.") for name in case.requires_grad)
-            has_none = all(row.output in self.space.op.meaning.output_names for row in outcome.rows)
-            advice = "; for the forward pass alone, leave requires_grad off" if is_asked and has_none else ""
-            self._gap("backward", f"`{output}` has no grad_fn{advice}", blocking=bool(advice))
+            self._gap("backward", f"`{output}` has no grad_fn")
         for what, reason in outcome.notes.items():
             self._gap(what, reason)
         if outcome.failure and outcome.failure.cause is Cause.NO_GPU and not case.may_refuse:
@@ -180,7 +227,8 @@ class Search:
     def _problems(self, choice: Choice) -> list[Problem]:
         try:
             outcome = self._trials.of_choice(self.space, choice)
-            if outcome and outcome.failure and outcome.failure.declined and self._substitutes.instead_of(choice):
+            failure = outcome.failure if outcome and any(one.kind == "crash" for one in outcome.problems) else None
+            if outcome and failure and failure.declined and self._substitutes.instead_of(choice):
                 return _without_crash(outcome.problems)
         except CannotVerify:
             return []
@@ -205,6 +253,18 @@ class Search:
         self.run.findings.append(found)
         self._told[problem].append((choice, found))
 
+    @staticmethod
+    def _longest(size: str, some: list[Case]) -> int:
+        """Of a size that cases store, as a comparison's do."""
+        return max((case.options.get(size, 0) for case in some), default=0)
+
+    def _require_listed_sizes(self) -> None:
+        for name, axis in self.space.axes.items() if self._visited and not self.run.findings else ():
+            ran, visited = ({case.options.get(name) for case in some} for some in (self._ran, self._visited))
+            for size in (size for size in axis.required if size not in ran):
+                why = "the target declines it" if size in visited else "the reference rejects it, or it costs too much"
+                self._gap(f"the size {name} = {size}", f"{why}; list only sizes that can run", blocking=True)
+
     def conclude(self) -> None:
         """Says what the target's refusals and deaths have left out."""
         visited, ran = self._visited, self._ran
@@ -216,16 +276,20 @@ class Search:
         if declined := self._declined_sizes:
             moved = f"{len(declined)} of {len(visited)} {self.space.dtype} cases were moved to sizes that it takes"
             self._gap("some sizes", f"{moved}: {declined[0].reason}")
+        self._require_listed_sizes()
         if not self.refused or not visited:
             return
-        largest_ran, largest = (max((case.elements for case in cases), default=0) for cases in (ran, visited))
+        largest_ran, largest = (max((case.elements for case in some), default=0) for some in (ran, visited))
+        least_share = _LEAST_SHARE_OF_A_COMPARISON if self.space.op.cases.example else _LEAST_SHARE
+        sizes = [name for name, axis in self.space.axes.items() if axis.kind == "size"]
         if (
             _shapes(ran) < min(_FEWEST_SHAPES, _shapes(visited) / 2)
-            or len(ran) < _LEAST_SHARE * len(visited)
+            or len(ran) < least_share * len(visited)
+            or any(self._longest(name, ran) < _LEAST_SHARE * self._longest(name, visited) for name in sizes)
             or largest_ran < min(SMALLEST_SAMPLE, largest / 2)
         ):
             left = f"{len(ran)} cases of {_shapes(ran)} shapes are left, with at most {largest_ran} elements"
-            advice = "declare the op with `sizes` that it takes"
+            advice = "give `sizes` and values that it takes"
             self._gap(
                 "most cases", f"it declined {self.refused} of {len(visited)}, and {left}; {advice}", blocking=True
             )

@@ -99,7 +99,7 @@ class Substitutes:
         def nearest_taken(kind: str) -> AxisValues:
             return {name: self._nearest_taken(usual, name, choice[name]) for name in self._axes(kind)}
 
-        yield (plain := choice | made_usual("layout"))
+        yield (plain := choice if self._space.promises_strides else choice | made_usual("layout"))
         if self._may_be_a_self_test(plain):
             return
         yield choice | (resized := nearest_taken("size"))

@@ -6,7 +6,10 @@ import contextlib
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from fkverify import ops, targets
 from fkverify.checking import causes, replaying
@@ -94,7 +97,7 @@ def check(
         limits.require_selectors_known(declared.name, declared.meaning.results, ops.NAMES)
         promised, meaning = _contract(contract).promising_the_unsaid(), declared.meaning
         sent = map(meaning.name_of_gradient, meaning.output_names)
-        promised.require_known([*meaning.positional, *meaning.optional_tensors, *sent])
+        promised.require_known([*meaning.positional, *meaning.optional_tensors, *meaning.output_names, *sent])
         if promised.keep:
             raise CannotVerify("`keep` is for an example's values; give a declared op's tensor its own `values`")
         captured = []
@@ -112,6 +115,7 @@ def check(
             shards=shard[1],
             dtypes=names,
             captured=captured,
+            promises_strides=bool(_contract(contract).strided),
         )
 
         carry_out(plan, places, kernel.function, run, checkpoint, progress)
@@ -146,18 +150,27 @@ def compare(
         places, effort, seed = _start(run, profile, device, arch, seed)
         stack.enter_context(places[0].active())
         promised, limits = _contract(contract), budgets.load(budget or budgets.MEASURED)
-        subject = subjects.of(kernel, reference, args, kwargs, sizes, caller)
-        declaration = Declaration(subject, promised, seed, formats.parse_all(dtypes))
+        is_inference = not torch.is_grad_enabled()
+        stack.enter_context(torch.inference_mode(False))
+        subject = replace(subjects.of(kernel, reference, args, kwargs, sizes, caller), is_inference=is_inference)
+        declaration = Declaration(subject, promised, seed, formats.parse_all(dtypes), places[0].torch)
         op = declaration.op
         limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
         judge = Judge(op, declaration.target, limits, places[0], promised)
-        plan = Plan(judge=judge, profile=effort, seed=seed, dtypes=list(op.meaning.dtypes), declaration=declaration)
+        plan = Plan(
+            judge=judge,
+            profile=effort,
+            seed=seed,
+            dtypes=list(op.meaning.dtypes),
+            declaration=declaration,
+            promises_strides=bool(promised.strided),
+        )
         replaying.remember(declaration)
         try:
             with activity.observed() as seen:
                 carry_out(plan, places, subject.kernel, run, checkpoint, progress)
         finally:
-            run.findings = causes.merged(run.findings)
+            run.findings = causes.merged(run.findings, promised)
         if subject.only_pytorch and not seen.launches and run.rows:
             gap = Gap(op.name, subject.target, NO_KERNEL, "the solution only calls PyTorch", device=places[0].label)
             run.not_covered = [gap, *(other for other in run.not_covered if other.key != gap.key)]

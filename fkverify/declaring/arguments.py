@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Number
+from numbers import Real
 from typing import Any
 
 import torch
@@ -54,6 +54,8 @@ def positional_names(functions: Sequence[Callable[..., Any]], count: int) -> lis
 
 @dataclass(frozen=True)
 class _Slot:
+    """The place of a tensor among the arguments."""
+
     name: str
     dtype: torch.dtype
 
@@ -65,14 +67,20 @@ class Example:
         args, kwargs = arguments
         self.tensors: dict[str, Tensor] = {}  # on the CPU, with their strides
         self.requires_grad: list[str] = []
-        self._positional, self._parts = len(args), dict[str, tuple[list[Any], trees.Structure]]()
+        self.scalars: dict[str, Any] = {}  # its numbers, flags and strings, by name
+        self.as_bytes: list[str] = []  # the tensors that hold the bits of a packed format
+        self._positional, self._parts = len(args), dict[str, tuple[dict[str, Any], trees.Structure]]()
         slots: dict[int, _Slot] = {}
         for argument, value in [*zip(names, args, strict=True), *kwargs.items()]:
             leaves, structure = trees.flattened(value)
             for path, leaf in leaves:
                 if isinstance(leaf, Tensor) and id(leaf) not in slots:
                     slots[id(leaf)] = self._slot(argument + path, leaf)
-            self._parts[argument] = [slots.get(id(leaf), leaf) for _, leaf in leaves], structure
+                elif isinstance(leaf, torch.Size):
+                    self.scalars |= {f"{argument}{path}[{at}]": size for at, size in enumerate(leaf)}
+                elif type(leaf) in (bool, int, float, str):
+                    self.scalars[argument + path] = leaf
+            self._parts[argument] = {argument + path: slots.get(id(leaf), leaf) for path, leaf in leaves}, structure
 
     def _slot(self, name: str, tensor: Tensor) -> _Slot:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
@@ -82,20 +90,29 @@ class Example:
         self.tensors[name] = whole.as_strided(real.shape, real.stride(), real.storage_offset())
         if tensor.requires_grad:
             self.requires_grad.append(name)
+        if _is_bytes(tensor.dtype):
+            self.as_bytes.append(name)
         return _Slot(name, tensor.dtype)
 
     def constants(self) -> list[str]:
         """The arguments that are no tensors, as far as they print alike in every process."""
-        leaves = [(name, leaf) for name, (part, _) in self._parts.items() for leaf in part]
+        leaves = [(name, leaf) for name, (part, _) in self._parts.items() for leaf in part.values()]
         return [f"{name}={leaf!r}" for name, leaf in leaves if not isinstance(leaf, _Slot) and "0x" not in repr(leaf)]
 
-    def call_with(self, tensors: Mapping[str, Tensor]) -> Arguments:
-        """The arguments, with these tensors in place of its own. Its lists and dicts are new each time."""
+    def call_with(self, given: Mapping[str, Any]) -> Arguments:
+        """The arguments, with the `given` tensors and scalars in place of its own, in new lists and dicts."""
 
-        def filled(leaf: Any) -> Any:
-            return _as_given(tensors[leaf.name], leaf.dtype) if isinstance(leaf, _Slot) else leaf
+        def filled(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, _Slot):
+                return _as_given(given[leaf.name], leaf.dtype)
+            if isinstance(leaf, torch.Size):
+                return torch.Size(filled(f"{name}[{at}]", size) for at, size in enumerate(leaf))
+            return leaf if name not in self.scalars or given.get(name) is None else given[name]
 
-        values = [(name, trees.rebuilt([*map(filled, part)], tree)) for name, (part, tree) in self._parts.items()]
+        values = [
+            (name, trees.rebuilt([filled(*named) for named in part.items()], tree))
+            for name, (part, tree) in self._parts.items()
+        ]
         return tuple(value for _, value in values[: self._positional]), dict(values[self._positional :])
 
 
@@ -105,9 +122,9 @@ def named_tensors(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: leaf for name, leaf in leaves if isinstance(leaf, Tensor)}
 
 
-def returned_numbers(returned: Any) -> int:
-    """How many Python numbers there are in it."""
-    return sum(isinstance(leaf, Number) for _, leaf in trees.flattened(returned)[0])
+def returned_numbers(returned: Any) -> list[Any]:
+    """The Python numbers in a call's result."""
+    return [leaf for _, leaf in trees.flattened(returned)[0] if isinstance(leaf, Real)]
 
 
 def returned_tensors(returned: Any) -> dict[str, Tensor]:

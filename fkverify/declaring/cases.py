@@ -22,14 +22,16 @@ class Axis:
     """One way in which cases differ. `values` starts with the simplest, which is what a failure shrinks toward.
 
     An `option` axis has the name of its option, and is left at its first value for a target that does not name it.
+    A `shape` or a `scalar` of an example lists only the example's value: others come from `Cases.beyond`.
     """
 
-    kind: Literal["size", "values", "option", "layout", "feature", "configuration"]
+    kind: Literal["size", "values", "option", "layout", "feature", "configuration", "shape", "scalar"]
     values: Sequence[Any]
     usual: Any = ...  # its value while other axes are explored, if that is not the first
     any_size: bool = False  # whether sizes that are not listed are valid too, for a target that declines these
     # For values that may be past what a budget can judge: their milder forms, from the harshest down.
     milder: Mapping[Any, Sequence[Any]] = field(default_factory=dict)
+    required: Sequence[int] = ()  # sizes that the user listed, each of which must run
 
     @property
     def base(self) -> Any:
@@ -45,6 +47,7 @@ class Draft(NamedTuple):
     aliases: dict[str, str] | None = None  # an input that is the same memory as another
     may_refuse: bool = False  # the shapes do not match, so an error is a right answer
     is_typical: bool = False  # it is an example or its like, and so a sample unless the verifier changes it
+    beyond: str | None = None  # as in `Case`
 
 
 class Listing(NamedTuple):
@@ -77,7 +80,11 @@ class Cases:
     untried: Mapping[str, str] = field(default_factory=dict)  # what all of these leave out, and why
     # For an op whose axes cannot all be afforded: its cases, in place of each value of each axis and of random ones.
     listed: Callable[[Profile], Listing] | None = None
+    # Cases that add no rows: sizes that the profile cannot afford, and calls that leave an example behind.
+    beyond: Callable[[Profile], Listing] | None = None
+    other_values: Callable[[], AxisValues] | None = None  # for the same shapes; by default, those of another seed
     empty: Sequence[AxisValues] | None = None  # cases with no elements; by default each size of 0
     layouts: Sequence[str] = LAYOUTS  # of the inputs, the usual one first
+    varies_layouts: bool = True  # whether an example's other layouts are tried where no contract speaks of them
     upstream: Sequence[str] = regimes.UPSTREAM  # the regimes of upstream gradients, the simplest first
     example: str | None = None  # the id of the comparison, for an op that is made of one

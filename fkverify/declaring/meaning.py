@@ -17,6 +17,8 @@ from fkverify.references.model import Arithmetic, Piece, Wrong
 
 
 class Role(Enum):
+    """What an argument or a result is."""
+
     INPUT = "a float tensor that is only read"
     PARAMETER = "a float tensor that a model keeps from call to call"
     IN_PLACE = "a float tensor that the target may overwrite"
@@ -24,6 +26,7 @@ class Role(Enum):
     MASK = "a tensor of booleans"
     OPTION = "an argument that is no tensor"
     OUTPUT = "a float result of the forward pass"
+    NUMBER = "a Python number that the forward pass returns"
     GRADIENT = "a result of the backward pass"
 
 
@@ -32,6 +35,8 @@ _MAY_HAVE_A_GRADIENT = (Role.INPUT, Role.PARAMETER)
 
 @dataclass(frozen=True)
 class Argument:
+    """One argument of an op."""
+
     name: str
     role: Role = Role.INPUT
     _: KW_ONLY
@@ -51,6 +56,8 @@ class Argument:
 
 @dataclass(frozen=True)
 class Result:
+    """One output or gradient of an op."""
+
     name: str
     role: Role = Role.OUTPUT
     _: KW_ONLY
@@ -81,12 +88,14 @@ Plain = Callable[[dict[str, Any]], Sequence[Tensor]]  # an op in plain PyTorch: 
 
 
 def free_name(wanted: str, taken: Collection[str]) -> str:
-    """For a name that the verifier makes up. The op's own names come first, so that it may use any."""
+    """A name that is not taken, for what the verifier makes up. So an op may use any name itself."""
     return free_name(f"{wanted}'", taken) if wanted in taken else wanted
 
 
 @dataclass(frozen=True, kw_only=True)
 class Meaning:
+    """What an op computes."""
+
     name: str
     arguments: tuple[Argument, ...]  # in the order of the call
     outputs: tuple[Result, ...]

@@ -36,7 +36,7 @@ def sprinkle(rng: np.random.RandomState, values: Array, specials: Sequence[float
 
 
 def as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
-    """The values in `dtype`. Those that are finite stay so."""
+    """The values in `dtype`, by way of fp32. Those that are finite stay so."""
     tensor = torch.from_numpy(np.array(values))
     if dtype.is_floating_point:
         limit = torch.finfo(dtype).max
@@ -149,6 +149,10 @@ REGIMES: dict[str, Regime] = {
         milder=(256, 32, 8, 2, 0.5),
         relative_size=_bearable_offset,
     ),
+    "both signs": Regime(_scaled),  # in a comparison, whatever the example's sign and range
+    # Scores of these, or of a product of the two, lie past any finite stand-in for an infinity.
+    "far above": Regime(lambda rng, shape, info, size: size * rng.uniform(0.8, 1, shape), size=2.0**15),
+    "far below": Regime(lambda rng, shape, info, size: -size * rng.uniform(0.8, 1, shape), size=2.0**15),
     # Upstream gradients as mixed-precision training scales them, up to fp16's last power of two.
     "loss scale": Regime(lambda rng, shape, info, size: rng.uniform(0.5, 1, shape) * size, size=2.0**15, milder=(256,)),
     # As from a mask on the loss.

@@ -71,6 +71,8 @@ def contains(space: Space, choice: Choice, smallest: Choice, any_size: bool = Fa
         value, needed, simplest = choice[name], smallest[name], axis.values[0]
         if axis.kind == "size":
             has_it = (any_size or value >= needed) and (needed == 0) == (value == 0)
+        elif axis.kind == "shape":
+            has_it = needed == simplest or value != simplest
         else:
             has_it = needed in (simplest, value) or (needed == _typical(axis) and value != simplest)
         if not has_it:

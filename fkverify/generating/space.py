@@ -50,6 +50,7 @@ class Space:
     milder_values: Mapping[tuple[str, Any], Any] = field(default_factory=dict)
     contract: Contract = PROMISING  # other layouts and empty tensors are among its cases only if they are promised
     configurations: int = 1  # the most that one of the target's autotuned kernels has
+    promises_strides: bool = False  # whether declining a layout is a finding
     left_out: dict[str, str] = field(default_factory=dict, compare=False)  # by `choices`: what, and why
 
     def _is_unnamed(self, name: str) -> bool:
@@ -132,6 +133,7 @@ class Space:
             may_refuse=draft.may_refuse,
             sample=is_typical or choice.extent is Extent.SAMPLE,
             example=self.op.cases.example,
+            beyond=draft.beyond,
             configuration=choice.get(self._configuration_axis),
         )
 
@@ -269,6 +271,9 @@ class Space:
         """The choice with each value that the budget cannot judge replaced by its milder form."""
         return choice | {name: mild for (name, harsh), mild in self.milder_values.items() if choice[name] == harsh}
 
+    def without_gradients(self, choice: Choice) -> Choice:
+        return choice | {self._gradients_axis: "none"} if "none" in self._wanted_gradients else choice
+
     def promised(self, choice: Choice) -> Choice:
         """The nearest choice that the contract covers."""
         for name, axis in self.axes.items():
@@ -279,8 +284,8 @@ class Space:
         return choice
 
     def strided_axes(self) -> list[str]:
-        """The layout axes of float tensors. A kernel that misreads an index may take its GPU down."""
-        recipes = self.case(self.usual()).tensors.items()
+        """The layout axes. On a GPU they leave out indices: a kernel that misreads one may take the GPU down."""
+        recipes = self.case(self.usual()).tensors.items() if self.on_gpu else ()
         indices = [layout_axis(name) for name, recipe in recipes if not torch_dtype(recipe.dtype).is_floating_point]
         return [name for name, axis in self.axes.items() if axis.kind == "layout" and name not in indices]
 

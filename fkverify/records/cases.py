@@ -18,6 +18,9 @@ GIVEN = "given"  # the strides of a user's example
 FAR = "far"  # the last row starts past element 2**31
 HUGE = "huge"  # contiguous, and only its last row has values: memory that is never touched costs nothing
 MOST_ELEMENTS = 1 << 31
+PERMUTED = "permuted"  # the two axes before the last are swapped, as a model's heads and tokens are
+# How a case leaves its example behind. `SCORES` are values past any finite stand-in for an infinity.
+SIZES, SCALARS, VALUES, SCORES = "sizes", "scalars", "values", "scores"
 _NAMED = "named"
 # Baselines hold the digests of cases. A field that is not listed here counts only where it is set, so it must default
 # to None, and a case that run files of format 1 could hold keeps its digest.
@@ -97,6 +100,9 @@ class Recipe:
         elif layout == "transposed" and len(shape) > 1:
             *outer, columns, rows = _row_major([*shape[:-2], shape[-1], shape[-2]])
             strides = [*outer, rows, columns]
+        elif layout == PERMUTED and len(shape) > 2:
+            *outer, second, first, last = _row_major([*shape[:-3], shape[-2], shape[-3], shape[-1]])
+            strides = [*outer, first, second, last]
         elif layout == FAR and len(shape) > 1 and shape[0] > 2:  # a stride that fits 32 bits, an offset that does not
             strides = [(2**31 // (shape[0] - 1) // 16 + 1) * 16, *strides[1:]]
         elif layout in ("stepped", "sliced", "transposed") and shape:
@@ -112,6 +118,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Case:
+    """One call of a target: its tensors' recipes, its options and a seed."""
+
     op: str
     dtype: str
     tensors: dict[str, Recipe]  # the inputs, and the options that are tensors
@@ -126,6 +134,10 @@ class Case:
     between: Case | None = None  # another call, made after this one's forward pass and before its backward pass
     example: str | None = None  # the id of the comparison that it belongs to
     configuration: int | None = None  # which of its configurations each autotuned kernel runs, if not its own choice
+    beyond: str | None = None  # how it leaves the example's sizes or range. Only its gross faults are then findings.
+    before: Case | None = None  # an earlier call on the same tensors, which then get this one's values in place
+    backward_twice: bool | None = None  # whether a second backward pass follows, through the same graph
+    batched: list[str] | None = None  # tensors whose rows also run in smaller batches, which must give the same bits
 
     @property
     def elements(self) -> int:
@@ -134,8 +146,13 @@ class Case:
 
     @property
     def plain(self) -> bool:
+        """Whether its tensors are contiguous, or laid out as in the example."""
         recipes = [*self.tensors.values(), *self.upstream.values()]
         return all(recipe.layout in ("contiguous", GIVEN, HUGE) for recipe in recipes)
+
+    @property
+    def is_one_call(self) -> bool:
+        return not (self.between or self.before or self.backward_twice or self.batched)
 
     def option(self, name: str, candidates: Iterable[Any]) -> Any:
         """Its value. One that is stored by name is found again among the op's `candidates`."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from fkverify.errors import CannotVerify, unknown
 
 PROMISES = ("strided", "deterministic", "empty")
+SAVED = "saved_tensors"  # for `in_place`: whatever the forward pass saves for the backward pass
 _SWITCHES = ("other_sizes", "like_example", "narrow", "batch_invariant")
 
 
@@ -18,7 +19,8 @@ class Contract:
     Args:
         strided: By default a wrong result on a strided tensor is a finding, and raising declines it. True makes raising
             a finding too, and False leaves such tensors out.
-        in_place: The tensors that the kernel may overwrite. Overwriting any other is a finding.
+        in_place: The tensors that the kernel may overwrite. Overwriting any other is a finding. The name
+            "saved_tensors" allows a backward pass that can run only once.
         deterministic: True promises the same bits in every run, and False leaves that out. By default `compare` warns
             of a breach, and `check` takes it for a promise.
         empty: The same for tensors with no elements.
@@ -67,14 +69,20 @@ class Contract:
         unsaid = {name: True for name in PROMISES if getattr(self, name) is None}
         return replace(self, **unsaid, in_place=self.in_place or ())  # type: ignore[arg-type]
 
-    def require_known(self, tensors: Collection[str]) -> None:
-        for given in (*(self.in_place or ()), *self.keep):
-            if not any(covers([given], tensor) for tensor in tensors):
-                raise CannotVerify(unknown("tensor in the contract", given, tensors))
+    def require_known(self, tensors: Collection[str], scalars: Collection[str] = ()) -> None:
+        for names, known in ((self.in_place or (), [*tensors, SAVED]), (self.keep, [*tensors, *scalars])):
+            for given in names:
+                if not any(covers([given], name) for name in known):
+                    raise CannotVerify(unknown("tensor in the contract", given, known))
+
+    def spelled(self) -> str:
+        """The call that makes it, without the fields that are as by default."""
+        said = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
+        return f"Contract({', '.join(f'{name}={getattr(self, name)!r}' for name in said)})"
 
 
 def covers(names: Collection[str], tensor: str) -> bool:
-    """The name of a list or a dict stands for all the tensors in it."""
+    """Whether `names` include the tensor. The name of a list or a dict stands for all the tensors in it."""
     return any(tensor == name or tensor.startswith((f"{name}[", f"{name}.")) for name in names)
 
 

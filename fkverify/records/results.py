@@ -19,10 +19,12 @@ from fkverify.records.lines import Line
 FORMAT = 1
 EMULATED = "emulated"
 NO_KERNEL = "GPU kernels"  # what is not covered of a target that launched none
+NO_LOGIC = "the logic"  # and of one that no case could be run for with its roundings off
 KINDS = (
     *("budget", "rms", "bias", "nonfinite", "shape", "dtype", "layout", "input-modified", "unwritten"),
     *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test", "choice", "interleaved"),
-    *("logic", "stream", "race", "deadlock"),
+    *("logic", "stream", "race", "deadlock", "false-hint", "overflow", "alias", "parameter", "narrowed", "stale"),
+    *("second-backward", "batch"),
     *("growth", "coverage", "loosened"),  # the gate's, against a baseline
 )
 # A pass must rest on most of what it ran, and must be able to tell a tenth too much from the right answer.

@@ -9,7 +9,18 @@ from collections.abc import Sequence
 
 from fkverify.records.budgets import MEASURED
 from fkverify.records.lines import describe
-from fkverify.records.results import EMULATED, NO_KERNEL, Audited, Finding, Gap, Results, Row, Swept, emulated_arch
+from fkverify.records.results import (
+    EMULATED,
+    NO_KERNEL,
+    NO_LOGIC,
+    Audited,
+    Finding,
+    Gap,
+    Results,
+    Row,
+    Swept,
+    emulated_arch,
+)
 
 MOST_ULPS = 1e4  # past this, a count of ULPs says only that the exact value is near 0
 
@@ -201,6 +212,8 @@ def verdict(run: Results) -> str:
     line = f"VERIFIED: {'; '.join(filter(None, claims))}" if any(claims) else "MEASURED: no limit was given"
     if without := dict.fromkeys(gap.target or gap.op for gap in run.not_covered if gap.what == NO_KERNEL):
         line += f"; but {', '.join(without)} ran no GPU kernel, so this says nothing of one"
+    if untested := dict.fromkeys(gap.target or gap.op for gap in run.not_covered if gap.what == NO_LOGIC):
+        line += f"; but the logic was not tested for {', '.join(untested)}, so a small mistake in a formula could pass"
     return printable(f"{line}; {count(len(run.warnings), 'warning')}" if run.warnings else line)
 
 

@@ -23,6 +23,11 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
+def differing_bits(first: Tensor, second: Tensor) -> Tensor:
+    """Where two results differ. All NaNs count as one."""
+    return (bits(first) != bits(second)) & ~(first.isnan() & second.isnan())
+
+
 def _pattern(poison: int, size: int) -> int:
     return int.from_bytes([poison] * size, signed=size > 1)
 

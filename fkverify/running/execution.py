@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fkverify.declaring.meaning import Role
 from fkverify.declaring.op import Op
 from fkverify.declaring.target import Target
 from fkverify.emulation.core import launches
@@ -25,17 +27,22 @@ _NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemente
 
 @dataclass
 class Execution:
+    """What one run of a case gave, and what it did to memory."""
+
     results: dict[str, Any] = field(default_factory=dict)  # outputs and gradients, by name
     without_backward: list[str] = field(default_factory=list)  # outputs that have no grad_fn
     error: BaseException | None = None
     stage: str = "forward"
     raised_after_a_launch: bool = False  # of the same stage
-    modified: dict[str, str] = field(default_factory=dict)  # input: the stage that wrote to it
+    modified: dict[str, str] = field(default_factory=dict)  # input or output: the stage that wrote to it
     spilled: list[str] = field(default_factory=list)  # tensors around which something was written
+    aliases: dict[str, str] = field(default_factory=dict)  # output: the input or output whose memory it shares
     unjoined: bool = False  # whether it returned with work on a stream that its caller does not wait for
 
 
 class _Inputs:
+    """A call's tensors, each in its arena."""
+
     def __init__(self, case: Case, values: dict[str, Tensor], device: torch.device, poison: int) -> None:
         self._values, self._device, self._poison, self.arenas = values, device, poison, dict[str, Arena]()
         # A target that ignores a shape or a stride then reads poison, and does not fault.
@@ -45,6 +52,11 @@ class _Inputs:
         self.arenas[name] = Arena(recipe, dtype, self._device, self._poison, self._slack)
         self.arenas[name].write(self._values[name])
         return self.arenas[name].tensor.detach()
+
+    def overwrite(self, name: str, tensor: Tensor, values: Tensor) -> None:
+        """As an optimizer's step does, so that autograd's count of its versions goes up."""
+        self.arenas[name].write(values)
+        torch.autograd.graph.increment_version(tensor)
 
     def modified(self) -> list[str]:
         return [
@@ -58,6 +70,21 @@ class _Inputs:
 
 def _snapshot(results: dict[str, Any]) -> dict[str, Any]:
     return {name: value.detach().clone() if isinstance(value, Tensor) else value for name, value in results.items()}
+
+
+def shared_memory(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, str]:
+    """For each output that shares its memory, the first input or earlier output with which it does."""
+    places, shared = dict[str, tuple[Any, int]](), {}
+    for name, tensor in {**inputs, **outputs}.items():
+        if isinstance(tensor, Tensor) and tensor.numel() and tensor.layout == torch.strided:
+            storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.element_size()
+            is_input_storage = (other for other in inputs if other in places and places[other][0] is storage)
+            # Outputs may be disjoint parts of one buffer.
+            starts_alike = (other for other, place in places.items() if place[0] is storage and place[1] == start)
+            if name in outputs and (other := next(is_input_storage, None) or next(starts_alike, None)):
+                shared[name] = other
+            places[name] = storage, start
+    return shared
 
 
 class _TargetCall:
@@ -77,7 +104,19 @@ class _TargetCall:
         self.outputs: dict[str, Any] = {}
         self.gradients: dict[str, Any] = {}
         self.without_backward: list[str] = []
+        self.aliases: dict[str, str] = {}
         self.unjoined = False
+
+    def call_before(self, before: Case, earlier: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+        """Calls the target with the `earlier` values in these very tensors, and then gives them their own again."""
+        own = {name: tensor for name, tensor in self._tensors.items() if name not in self._case.aliases}
+        for name, tensor in own.items():
+            self.inputs.overwrite(name, tensor, earlier[name])
+        args, options = self._target.bind(self._op, before, self._tensors)
+        self._target.function(*args, **options)
+        self._device.synchronize()
+        for name, tensor in own.items():
+            self.inputs.overwrite(name, tensor, values[name])
 
     def forward(self) -> None:
         args, options = self._target.bind(self._op, self._case, self._tensors)
@@ -86,9 +125,22 @@ class _TargetCall:
         self.unjoined = seen.unjoined
         self._device.synchronize()
         several = len(names) > 1 and isinstance(returned, tuple | list) and len(returned) == len(names)
-        self.outputs = dict(zip(names, returned if several else [returned], strict=False))
+        outputs = zip(names, returned if several else [returned], strict=False)
+        # A stored case may be from before its op had some output.
+        self.outputs = {name: output for name, output in outputs if name in self._case.upstream}
+        self.aliases = shared_memory(self._tensors, self.outputs)
 
-    def backward(self) -> None:
+    def changed_outputs(self, snapshot: dict[str, Any]) -> list[str]:
+        """Those that are no longer as in the snapshot. One that is an input's memory is told as that input."""
+        tensors = {name: one for name, one in self.outputs.items() if isinstance(one, Tensor) and one.requires_grad}
+        return [
+            name
+            for name, tensor in tensors.items()
+            if name not in self.aliases and not torch.equal(bits(tensor), bits(snapshot[name]))
+        ]
+
+    def backward(self, retain_graph: bool = False) -> None:
+        self.without_backward.clear()
         case, sent, gradient_of = self._case, {}, self._op.meaning.name_of_gradient
         for name, output in self.outputs.items() if case.requires_grad else ():
             recipe = case.upstream[name]
@@ -96,11 +148,11 @@ class _TargetCall:
                 return
             if output.requires_grad:
                 sent[name] = self.inputs.place(gradient_of(name), recipe, output.dtype)
-            elif output.is_floating_point():
+            elif output.is_floating_point() and self._op.meaning.results[name].role is not Role.NUMBER:
                 self.without_backward.append(name)
         if sent:
             outputs, leaves = [self.outputs[name] for name in sent], [self._tensors[n] for n in case.requires_grad]
-            gradients = torch.autograd.grad(outputs, leaves, list(sent.values()), allow_unused=True)
+            gradients = torch.autograd.grad(outputs, leaves, list(sent.values()), retain_graph, allow_unused=True)
             self.gradients = dict(zip(map(gradient_of, case.requires_grad), gradients, strict=True))
             if not any(output.numel() for output in outputs):  # an empty result need not depend on any input
                 self.gradients = {name: each for name, each in self.gradients.items() if each is not None}
@@ -119,14 +171,17 @@ def execute(
     values: dict[str, Tensor],
     device: Device,
     poison: int,
-    between: tuple[Case, dict[str, Tensor]] | None = None,
+    other: tuple[Case, dict[str, Tensor]] | None = None,
 ) -> Execution:
-    """`between` is another case with its values. Each of its passes follows this case's, as in a pipeline."""
-    run = _execute(op, target, case, values, device, poison, between)
+    """Runs the case. `other` is its `between` or its `before`, with that one's values.
+
+    Each pass of the case between follows this case's, as in a pipeline.
+    """
+    run = _execute(op, target, case, values, device, poison, other)
     if not (op.meaning.backward_optional and case.requires_grad) or target.ours:
         return run
     if _refused_gradients(run.error):
-        other = between and (replace(between[0], requires_grad=[]), between[1])
+        other = other and (replace(other[0], requires_grad=[]), other[1])
         run = _execute(op, target, replace(case, requires_grad=[]), values, device, poison, other)
         run.without_backward = [] if run.error else list(op.meaning.output_names)
     elif any(result is None and name not in op.meaning.output_names for name, result in run.results.items()):
@@ -142,19 +197,23 @@ def _execute(
     values: dict[str, Tensor],
     device: Device,
     poison: int,
-    between: tuple[Case, dict[str, Tensor]] | None,
+    other: tuple[Case, dict[str, Tensor]] | None,
 ) -> Execution:
     call = _TargetCall(op, target, case, values, device, poison)
-    calls = [call, _TargetCall(op, target, *between, device, poison)] if between else [call]
+    calls = [call, _TargetCall(op, target, *other, device, poison)] if other and case.between else [call]
     run, launched = Execution(without_backward=call.without_backward), activity.launches()
     try:
         with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated, launches.unswallowed():
             with launches.unswallowed():
+                if other and case.before:
+                    call.call_before(*other, values)
                 for each in calls:
                     each.forward()
             run.results, run.unjoined = _snapshot(call.outputs), call.unjoined
-            run.modified = dict.fromkeys(call.inputs.modified(), "forward")
+            run.modified, run.aliases = dict.fromkeys(call.inputs.modified(), "forward"), call.aliases
             run.stage, launched = "backward" if case.requires_grad else "forward", activity.launches()
+            if case.backward_twice:
+                call.backward(retain_graph=True)
             for each in calls:
                 each.backward()
     except (CannotVerify, KeyboardInterrupt):
@@ -163,8 +222,9 @@ def _execute(
         run.error, run.raised_after_a_launch = error, activity.launches() > launched
         return run
 
+    changed = call.changed_outputs(run.results) if case.is_one_call else []
+    run.modified = dict.fromkeys([*call.inputs.modified(), *changed], "backward") | run.modified
     run.results |= _snapshot(call.gradients)
-    run.modified = dict.fromkeys(call.inputs.modified(), "backward") | run.modified
     run.spilled = [f"`{name}`" for name, arena in call.inputs.arenas.items() if arena.spilled(gaps_too=True)]
     run.spilled += [
         f"a tensor of shape {list(arena.tensor.shape)} that it allocated"

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Protocol
 
-from torch import Tensor
-
-from fkverify.declaring.cases import Axis, Listing
+from fkverify.declaring.cases import Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.declaring.comparing import values
-from fkverify.errors import Rejected
+from fkverify.declaring.comparing.inputs import Cost, Inputs
 from fkverify.records.profiles import Profile
 
 _MOST_TENSORS_ALONE = 8  # that get each regime by themselves. Under `quick` only the first does.
@@ -20,53 +17,38 @@ _DRAWN, _DRAWN_WHEN_ABRIDGED = 16, 2
 # The most that a size may cost, in units of the profile's limit on elements: in an input, and in a step's result.
 _INPUT_COST, _STEP_COST = 4, 32
 _ELEMENTS_PER_STEP = 64  # so `quick` allows a recurrence 1024 steps
-
-
-class Examples(Protocol):
-    """Makes a comparison's example at any sizes."""
-
-    size_axes: dict[str, Axis]
-
-    def tensors(self, settings: AxisValues) -> dict[str, Tensor]: ...
-
-    def form(self, settings: AxisValues) -> Any: ...
+# The most that the largest of a size, or one that is listed, may cost under any profile: a few GiB, and about a minute.
+_UTMOST = Cost(inputs=1 << 23, largest=1 << 25, steps=1 << 15)
+_WIDE_ENOUGH = 16  # for the other sizes beside a long one, so that its sums are more than one draw of their error
 
 
 class Coverage:
     """Picks the cases of a comparison for one profile."""
 
-    def __init__(self, examples: Examples, varied: list[str], profile: Profile, seed: int) -> None:
-        self._examples, self._varied, self._profile, self._seed = examples, varied, profile, seed
-        self._sizes = examples.size_axes
+    def __init__(self, inputs: Inputs, varied: list[str], regimes: Sequence[str], profile: Profile, seed: int) -> None:
+        self._inputs, self._varied, self._regimes, self._profile, self._seed = inputs, varied, regimes, profile, seed
+        self._sizes = inputs.size_axes
+        self._least = {name: axis.values[0] for name, axis in self._sizes.items()}
         self._left_out: dict[str, str] = {}
 
     def _together(self, regime: str) -> AxisValues:
         return {values.axis_of(name): regime for name in self._varied}
 
+    def _allowed(self, regimes: Sequence[str]) -> list[str]:
+        return [regime for regime in regimes if regime in self._regimes]
+
     def _of_values(self) -> Iterator[AxisValues]:
-        yield from map(self._together, values.TOGETHER)
+        yield from map(self._together, self._allowed(values.TOGETHER))
         if self._profile.abridged:
-            tensors, regimes = self._varied[:1], values.ALONE
+            tensors, regimes = self._varied[:1], self._allowed(values.ALONE)
         else:
-            tensors, regimes = self._varied[:_MOST_TENSORS_ALONE], (*values.ALONE, "large", "zero rows")
+            tensors, regimes = self._varied[:_MOST_TENSORS_ALONE], self._allowed([*values.ALONE, "large", "zero rows"])
         yield from ({values.axis_of(name): regime} for name in tensors for regime in regimes)
 
     def _is_affordable(self, settings: AxisValues) -> bool:
-        """A size that is rejected costs nothing: the space leaves it out, and says so."""
-        examples, limit = self._examples, self._profile.elements
-
-        def largest_input(settings: AxisValues) -> int:
-            return max(tensor.numel() for tensor in examples.tensors(settings).values())
-
-        usual = examples.form({})
-        try:
-            if largest_input(settings) > max(_INPUT_COST * limit, 2 * largest_input({})):
-                return False
-            form = examples.form(settings)
-        except Rejected:
-            return True
-        most_steps = max(limit // _ELEMENTS_PER_STEP, 2 * usual.steps)
-        return form.largest <= max(_STEP_COST * limit, 2 * usual.largest) and form.steps <= most_steps
+        elements = self._profile.elements
+        limit = Cost(_INPUT_COST * elements, _STEP_COST * elements, elements // _ELEMENTS_PER_STEP)
+        return self._inputs.is_affordable(settings, limit.at_least(self._inputs.run({}).cost, 2))
 
     def _up_to_the_limit(self, name: str, others: AxisValues) -> list[int]:
         """The affordable values of a size. It climbs by doubling, so that no trial is far past the limit."""
@@ -84,7 +66,7 @@ class Coverage:
 
     def _of_sizes(self) -> Iterator[AxisValues]:
         """Each is also as long as it can be with the others at their least, so that a narrow accumulator shows."""
-        least = {name: axis.values[0] for name, axis in self._sizes.items()}
+        least = self._least
         for name, sizes in self._affordable.items():
             of_whole_tiles = [size for size in sizes if size.bit_count() == 1][-1:]
             few = [sizes[0], *(size for size in sizes if size in (64, 129)), *of_whole_tiles] if sizes[3:] else sizes
@@ -92,8 +74,6 @@ class Coverage:
             longest = {name: sizes[-1]}
             if sizes[-1] < self._sizes[name].values[-1]:
                 longest = max(longest, {**least, name: self._up_to_the_limit(name, least)[-1]}, key=lambda p: p[name])
-            if longest[name] < self._sizes[name].values[-1]:
-                self._left_out[f"sizes past {name} = {longest[name]}"] = f"they cost too much for {self._profile.name}"
             yield longest
 
     def _drawn(self) -> Iterator[Choice]:
@@ -105,9 +85,39 @@ class Coverage:
                 self._left_out["several large sizes at once"] = f"they cost too much for {self._profile.name}"
                 furthest = max(settings, key=lambda name: settings[name] / self._sizes[name].base)
                 settings[furthest] = self._sizes[furthest].base
-            regime = rng.choice([values.EXAMPLE, values.EXAMPLE, *values.TOGETHER])
+            regime = rng.choice([values.EXAMPLE, values.EXAMPLE, *self._allowed(values.TOGETHER)])
             yield Choice({**settings, **self._together(regime)}, seed=number)
 
+    @cached_property
     def listing(self) -> Listing:
         alone = map(Choice, [*self._of_values(), *self._of_sizes()])
         return Listing([*alone, *self._drawn()], self._left_out)
+
+    def _beside(self, name: str, size: int) -> AxisValues | None:
+        """Settings with this size, and with the others as large as is cheap. None if none can be afforded."""
+        narrow = {
+            other: min(axis.base, next((one for one in axis.values if one >= _WIDE_ENOUGH), axis.base))
+            for other, axis in self._sizes.items()
+        }
+        cheap = Cost(_UTMOST.inputs / 8, _UTMOST.largest / 8, _UTMOST.steps)
+        for others, limit in (({}, cheap), (narrow, cheap), (self._least, _UTMOST), (narrow, _UTMOST), ({}, _UTMOST)):
+            if self._inputs.accepts(settings := {**others, name: size}, limit.at_least(self._inputs.run({}).cost, 2)):
+                return settings
+        return None
+
+    def costly(self) -> Listing:
+        """What `listing` leaves out, and must run all the same: each size that is listed, and the end of each range."""
+        choices, left_out = [], {}
+        for name, axis in self._sizes.items():
+            listed = [choice for choice in self.listing.choices if self._inputs.accepts(choice, _UTMOST)]
+            reached = {axis.base, *(choice[name] for choice in listed if name in choice)}
+            if axis.required:
+                found = [self._beside(name, size) for size in axis.required if size not in reached]
+                choices += [Choice(settings) for settings in found if settings]
+                continue
+            longer = [size for size in axis.values if size > max(reached)]
+            longest = next(filter(None, (self._beside(name, size) for size in longer[::-1][::3])), {})
+            choices += [Choice(longest)] if longest else []
+            if (size := longest.get(name, max(reached))) < axis.values[-1]:
+                left_out[f"sizes past {name} = {size}"] = "the reference rejects them, or they cost too much"
+        return Listing(choices, left_out)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -28,25 +28,40 @@ def _norm(x: Tensor, eps: float) -> str | None:
     return next((name for name, (of, _) in _NORMS.items() if bool(((of(x) - 1).abs() < tolerance).all())), None)
 
 
-def _has_a_pattern(x: Tensor) -> bool:
-    """Halves or pairs that repeat, as in a table of angles; copies along an axis; symmetry; or a running sum."""
+def _axes_of_a_pattern(x: Tensor) -> Iterator[tuple[int, ...]]:
+    """For each pattern, the axes along which it would not survive being cut or repeated.
+
+    The patterns are halves or pairs that repeat, as in a table of angles; symmetry; copies; and running sums.
+    """
     if x.numel() < _ENOUGH:
-        return False
+        return
     if x.shape[-1] % 2 == 0 and (torch.equal(*x.chunk(2, -1)) or torch.equal(x[..., ::2], x[..., 1::2])):
-        return True
+        yield (-1,)
     if x.dim() > 1 and x.shape[-1] == x.shape[-2] > 1 and torch.equal(x, x.mT):
-        return True
+        yield (-1,)
     for axis in range(x.dim()):
         if x.shape[axis] > 1 and (steps := x.diff(dim=axis)).numel() >= _ENOUGH:
             rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
             # A running sum may start again with each chunk.
             if min(rises, falls) <= (max(rises, falls) / 12 if steps.numel() >= 8 * _ENOUGH else 0):
-                return True
-    return False
+                yield (axis,) if rises or falls else ()
+
+
+def has_a_pattern(x: Tensor) -> bool:
+    return next(_axes_of_a_pattern(x.double()), None) is not None
+
+
+def patterned_axes(example: Tensor) -> set[int]:
+    """The axes of a float tensor that must keep their sizes. A triangle's are among them."""
+    x = example.double()
+    if not x.numel() or bool((x == x.flatten()[0]).all()):
+        return set()
+    is_triangle = x.dim() > 1 and min(x.shape[-2:]) > 1 and (torch.equal(x, x.tril()) or torch.equal(x, x.triu()))
+    return {*([-2, -1] if is_triangle else []), *(axis for axes in _axes_of_a_pattern(x) for axis in axes)}
 
 
 def _is_a_code(x: Tensor, is_narrow: bool) -> bool:
-    """A mask, or whole numbers, or powers of two. fp8 has so few values that those may be chance."""
+    """Whether it is a mask, or whole numbers, or powers of two. fp8 has so few values that those may be chance."""
     if x.numel() >= _ENOUGH / 2 and len(x.unique()) == 2:
         return True
     is_whole, is_power = bool((x.frac() == 0).all()), bool((x.frexp().mantissa == 0.5).all())
@@ -55,6 +70,8 @@ def _is_a_code(x: Tensor, is_narrow: bool) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Domain:
+    """The values that a float tensor may have, as far as its example shows."""
+
     size: float = 1.0  # of a typical element. A power of two, so that another random example gives the same.
     sign: int = 0
     within_one: bool = False
@@ -63,7 +80,7 @@ class Domain:
 
     @staticmethod
     def of(example: Tensor) -> Domain | None:
-        """None if its values must stay as they are."""
+        """The example's domain. None if its values must stay as they are."""
         if not example.is_floating_point() or not example.numel():
             return None
         x = example.double()
@@ -71,7 +88,7 @@ class Domain:
         if not ordinary.numel() or (ordinary.numel() < x.numel() and len(ordinary.unique()) == 1):
             return None
         is_constant = bool((x == x.flatten()[0]).all())  # as a new module's weights are, which shows little
-        if not is_constant and (_is_a_code(x, example.element_size() == 1) or _has_a_pattern(x)):
+        if not is_constant and (_is_a_code(x, example.element_size() == 1) or has_a_pattern(x)):
             return None
         rms, zeros = float(ordinary.square().mean().sqrt()), float((x == 0).double().mean())
         return Domain(
@@ -83,7 +100,7 @@ class Domain:
         )
 
     def confine(self, values: Tensor, example: Tensor) -> Tensor:
-        """Both are float64."""
+        """The nearest values in the domain. Both tensors are float64."""
         if self.sign and self.norm != "log":
             values = self.sign * values.abs()
         if self.within_one and not self.norm:
@@ -99,6 +116,6 @@ class Domain:
 
 
 def _has_masks(x: Tensor) -> bool:
-    """Elements that are not finite, or that are all one hugely negative number."""
+    """Whether it has elements that are not finite, or that are all one hugely negative number."""
     low = x[x <= -_MASK_SIZE]
     return not bool(x.isfinite().all()) or (len(low) > 1 and len(low.unique()) == 1)

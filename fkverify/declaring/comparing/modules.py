@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fkverify.declaring.arguments import Arguments
+from fkverify.declaring.arguments import Arguments, Example, returned_tensors
+from fkverify.errors import KernelFault
+
+_ALL_ORDERS_UP_TO = 24  # past this many ways to pair tensors of like shapes, two are swapped at a time
+
+
+class MissingParameter(KernelFault):
+    """The reference has a parameter that the kernel's module lacks, or cannot train."""
+
+    kind = "parameter"
 
 
 def _state(function: Callable[..., Any]) -> dict[str, Tensor]:
@@ -17,46 +29,126 @@ def _state(function: Callable[..., Any]) -> dict[str, Tensor]:
     return {**dict(function.named_parameters()), **dict(function.named_buffers())}
 
 
-def _paired(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, str]:
-    """By name, and the rest by their order if all their shapes then agree."""
-    pairs = {name: name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
-    left, right = ([name for name in state if name not in pairs] for state in (ours, theirs))
-    if [ours[name].shape for name in left] == [theirs[name].shape for name in right]:
-        pairs |= dict(zip(left, right, strict=True))
-    return pairs
+def _call(function: Callable[..., Any], shared: dict[str, Tensor], arguments: Arguments, device: Any) -> Any:
+    if not (state := _state(function)):
+        return function(*arguments[0], **arguments[1])
+    # Copies, so that no case leaves its running statistics to the next.
+    own = {name: tensor.detach().to(device, copy=True) for name, tensor in state.items() if name not in shared}
+    assert isinstance(function, torch.nn.Module)
+    return torch.func.functional_call(function, own | shared, *arguments)
+
+
+def _is_alike(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and one.is_floating_point() == other.is_floating_point()
+
+
+def _in_order(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, str]:
+    """Pairs each of ours with the first of theirs that is free and alike, unless both sides then have some left."""
+    pairs: dict[str, str] = {}
+    for name, tensor in ours.items():
+        free = (other for other in theirs if other not in pairs.values() and _is_alike(tensor, theirs[other]))
+        if (other := next(free, None)) is not None:
+            pairs[name] = other
+    return pairs if len(pairs) in (len(ours), len(theirs)) else {}
+
+
+class _Pairing:
+    """Pairs tensors whose names differ by what they do: the kernel runs once, and the reference in each order."""
+
+    def __init__(self, kernel: Any, reference: Any, example: Example, device: torch.device) -> None:
+        self._kernel, self._reference, self._example, self._device = kernel, reference, example, device
+        self._ours, self._theirs = _state(kernel), _state(reference)
+
+    def _outputs(self, module: Any, shared: dict[str, Tensor]) -> Tensor:
+        def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensor.detach().to(self._device, copy=True) for name, tensor in tensors.items()}
+
+        with torch.no_grad():
+            returned = _call(
+                module, copied(shared), self._example.call_with(copied(self._example.tensors)), self._device
+            )
+        return torch.cat([tensor.double().flatten().cpu() for tensor in returned_tensors(returned).values()])
+
+    def _others(self, pairs: dict[str, str], names: list[str]) -> Iterator[dict[str, str]]:
+        """The pairings near this one, or all of them if they are few."""
+        if math.factorial(len(names)) <= _ALL_ORDERS_UP_TO:
+            orders = (dict(zip(names, order, strict=True)) for order in itertools.permutations(map(pairs.get, names)))
+        else:
+            orders = ({one: pairs[other], other: pairs[one]} for one, other in itertools.combinations(names, 2))
+        for order in orders:
+            if all(other and _is_alike(self._ours[name], self._theirs[other]) for name, other in order.items()):
+                yield pairs | order  # type: ignore[operator]
+
+    def best(self, pairs: dict[str, str]) -> dict[str, str]:
+        guessed = [name for name, other in pairs.items() if name != other and self._ours[name].is_floating_point()]
+        if all(other == pairs for other in self._others(pairs, guessed)):
+            return pairs
+        random = torch.Generator().manual_seed(0)
+        values = {name: self._theirs[other].detach().cpu() for name, other in pairs.items()}
+        for name in guessed:  # positive, since it may be a variance, and small enough that no layer saturates
+            shape = values[name].shape
+            values[name] = torch.rand(shape, generator=random).add(0.01).square() / math.prod(shape[1:]) ** 0.5
+        got = self._outputs(self._kernel, {name: value.to(self._ours[name].dtype) for name, value in values.items()})
+
+        def distance(pairs: dict[str, str]) -> float:
+            shared = {other: values[name].to(self._theirs[other].dtype) for name, other in pairs.items()}
+            return float((self._outputs(self._reference, shared) - got).norm().nan_to_num(math.inf))
+
+        while (nearest := min([pairs, *self._others(pairs, guessed)], key=distance)) != pairs:
+            pairs = nearest
+        return pairs
 
 
 class Modules:
-    """A tensor that both have takes the reference's values. Any other stays its module's own, and is not checked."""
+    """The state of a kernel and a reference that are modules.
 
-    def __init__(self, kernel: Callable[..., Any], reference: Callable[..., Any], shares: bool) -> None:
+    A tensor that both have takes the reference's values. Any other stays its module's own, and is not checked.
+    """
+
+    def __init__(self, kernel: Any, reference: Any, shares: bool, example: Example, device: torch.device) -> None:
         self._kernel, self._reference = kernel, reference
         ours, theirs = _state(kernel), _state(reference)
-        self._pairs = _paired(ours, theirs) if shares else {}
+        self._pairs: dict[str, str] = {}
+        if shares:
+            self._pairs = {name: name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
+            left, right = ({name: state[name] for name in state if name not in self._pairs} for state in (ours, theirs))
+            self._pairs |= _in_order(left, right)
+            with contextlib.suppress(Exception):  # a kernel that fails here does so in its cases too
+                self._pairs = _Pairing(kernel, reference, example, device).best(self._pairs)
         self.tensors = {
             f"self.{name}": theirs[other].detach().to("cpu", ours[name].dtype) for name, other in self._pairs.items()
         }
         self.parameters = [f"self.{name}" for name in self._pairs if isinstance(ours[name], torch.nn.Parameter)]
-        self.requires_grad = [
-            f"self.{name}"
-            for name, other in self._pairs.items()
-            if ours[name].requires_grad and theirs[other].requires_grad
-        ]
+        trained = [name for name, other in self._pairs.items() if theirs[other].requires_grad]
+        self.requires_grad = [f"self.{name}" for name in trained if ours[name].requires_grad]
         self.counters = [name for name, one in self.tensors.items() if not (one.dim() or one.is_floating_point())]
         self.unpaired = [name for name, tensor in ours.items() if tensor.requires_grad and name not in self._pairs]
+        self._buffers = [name for name in trained if f"self.{name}" not in self.parameters]
+        self._lacking = (
+            self._only_in_the_reference(ours, theirs) if shares and isinstance(kernel, torch.nn.Module) else []
+        )
 
-    @staticmethod
-    def _call(function: Callable[..., Any], shared: dict[str, Tensor], arguments: Arguments, device: Any) -> Any:
-        if not (state := _state(function)):
-            return function(*arguments[0], **arguments[1])
-        # Copies, so that no case leaves its running statistics to the next.
-        own = {name: tensor.detach().to(device, copy=True) for name, tensor in state.items() if name not in shared}
-        assert isinstance(function, torch.nn.Module)
-        return torch.func.functional_call(function, own | shared, *arguments)
+    def _only_in_the_reference(self, ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> list[str]:
+        """Its parameters. The kernel is taken to hold them in another form, such as fused, if it has as much left."""
+        unpaired = (name for name in theirs if name not in self._pairs.values())
+        lacking = [name for name in unpaired if isinstance(theirs[name], torch.nn.Parameter)]
+        spare = [tensor for name, tensor in ours.items() if name not in self._pairs]
+        is_packed = any(not tensor.is_floating_point() and tensor.dim() > 1 for tensor in spare)
+        holds_them = sum(tensor.numel() for tensor in spare) >= sum(theirs[name].numel() for name in lacking)
+        return [] if is_packed or holds_them else lacking
+
+    def require_the_same_parameters(self, is_trained: bool) -> None:
+        if self._lacking:
+            raise MissingParameter(f"only the reference has the parameter {', '.join(self._lacking)}")
+        if self._buffers and is_trained:
+            raise MissingParameter(
+                f"it has {', '.join(self._buffers)} as a buffer, which never trains, where the reference has a "
+                "parameter; if it is for inference, compare under torch.no_grad()"
+            )
 
     def call_kernel(self, tensors: Mapping[str, Tensor], arguments: Arguments, device: torch.device) -> Any:
-        return self._call(self._kernel, {name: tensors[f"self.{name}"] for name in self._pairs}, arguments, device)
+        return _call(self._kernel, {name: tensors[f"self.{name}"] for name in self._pairs}, arguments, device)
 
     def call_reference(self, tensors: Mapping[str, Tensor], arguments: Arguments, device: torch.device) -> Any:
         shared = {other: tensors[f"self.{name}"] for name, other in self._pairs.items()}
-        return self._call(self._reference, shared, arguments, device)
+        return _call(self._reference, shared, arguments, device)

@@ -36,8 +36,14 @@ def _of_one(name: str, given: Any) -> list[int]:
     return [allowed[place] for place in sorted({0, len(allowed) - 1, *places}) if 0 <= place < len(allowed)]
 
 
-def axis(sizes: list[int]) -> Axis:
-    """The empty size comes with the contract."""
+def listed(sizes: Mapping[str, Any] | None) -> tuple[str, ...]:
+    """The names of the sizes whose values are given one by one, and not as a range."""
+    return tuple(name for name, allowed in (sizes or {}).items() if not isinstance(allowed, range))
+
+
+def axis(sizes: list[int], is_listed: bool) -> Axis:
+    """The axis of a size. It leaves out 0, which comes with the contract."""
     values = [size for size in sizes if size] or sizes
     wanted = _USUAL if values[-1] > _LONGEST_COUNT else _USUAL_COUNT
-    return Axis("size", values, usual=min(values, key=lambda size: abs(size - wanted)))
+    usual = min(values, key=lambda size: abs(size - wanted))
+    return Axis("size", values, usual=usual, required=values if is_listed else ())

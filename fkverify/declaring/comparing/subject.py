@@ -18,6 +18,8 @@ class Subject:
     reference: Callable[..., Any]
     make: Callable[..., Arguments]  # an example, from a value for each of `sizes`
     sizes: Mapping[str, list[int]] = field(default_factory=dict)
+    listed: tuple[str, ...] = ()  # those of the sizes whose every value must run
+    is_inference: bool = False  # whether it is compared under `no_grad`, and so needs no backward pass
     is_fixed: bool = False  # whether `make` always gives the same values
     target: str  # the kernel's name in reports
     # How another process finds them again. Each is empty if it cannot.
@@ -34,3 +36,8 @@ class Subject:
     only_pytorch: bool = False  # whether its source is known to hold no kernel, unless in Triton
     may_be_empty: bool = True
     untried: Mapping[str, str] = field(default_factory=dict)  # what is left out, and why
+
+    @property
+    def is_benchmark(self) -> bool:
+        """Whether it is a benchmark's problem, which fixes its sizes, layouts and scalars."""
+        return not self.may_be_empty

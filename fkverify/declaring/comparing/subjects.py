@@ -118,6 +118,7 @@ def of(kernel: Any, reference: Any, args: Any, kwargs: Any = None, allowed: Any 
         reference=reference,
         make=make,
         sizes=chosen,
+        listed=sizes.listed(allowed),
         is_fixed=not callable(args),
         target=target,
         kernel_source=kernel_source,

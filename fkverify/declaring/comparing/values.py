@@ -17,6 +17,9 @@ TOGETHER = (NORMAL, "ties", "large", "small", "outliers", "zero rows", MASKED, U
 ALONE = ("huge", "vast", "one offset", "row offsets", "group offsets", "tiny")
 REGIMES = (EXAMPLE, *TOGETHER, *ALONE)
 WITH_ZEROS = ("ties", "zero rows")  # a domain with a sign may not have 0 in it
+WITHIN_RANGE = (EXAMPLE, NORMAL, "ties", "small", "zero rows", "tiny")  # those that `like_example` allows
+# Beyond the example. `WIDE` has every binade up to past 88.7, where an fp32 `exp` overflows.
+BOTH_SIGNS, WIDE, FAR_ABOVE, FAR_BELOW = "both signs", regimes.at_size("wide", 120), "far above", "far below"
 UPSTREAM = (NORMAL, "ones", "with zeros", "small", "loss scale to 256")
 
 
@@ -32,3 +35,11 @@ def draw(regime: str, domain: Domain, example: Tensor, dtype: torch.dtype, rng: 
         least = torch.finfo(dtype).tiny
         confined = torch.where((confined != 0) & (confined.abs() < least), domain.sign * least, confined)
     return regimes.as_tensor(confined.numpy(), dtype)
+
+
+def draw_beyond(regime: str, domain: Domain, example: Tensor, dtype: torch.dtype, rng: np.random.RandomState) -> Tensor:
+    """Values of the regime's own size, and not the example's. fp64 gets all of its bits."""
+    values = regimes.draw(regime, rng, example.shape, dtypes.short_name(dtype))
+    scale = min(max(domain.size, 0.25), 16) if regime == BOTH_SIGNS else 1.0
+    confined = domain.confine(torch.from_numpy(np.asarray(scale * values)), example.double())
+    return confined if dtype == torch.float64 else regimes.as_tensor(confined.numpy(), dtype)

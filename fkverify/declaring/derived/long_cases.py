@@ -6,15 +6,12 @@ A size may cost in proportion to its square, or a Python step each. So the refer
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-from torch import Tensor
 
 from fkverify.declaring.cases import MANY_ROWS, Axis
 from fkverify.declaring.choice import AxisValues
+from fkverify.declaring.costs import CostLimit, TooCostly
 from fkverify.declaring.derived.definition import Definition
 from fkverify.errors import CannotVerify
-from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves
 from fkverify.records.cases import MOST_ELEMENTS
 
 # Deriving bounds keeps some 30 float64 tensors like the largest, and takes about a millisecond for each op.
@@ -28,34 +25,18 @@ _NARROW = 7
 _BEYOND = 67  # past the option by more than a usual tile, and odd
 
 
-class _TooCostly(BaseException):
-    """No `Exception`, so that a reference cannot catch it."""
-
-
-class _CostLimit(TorchDispatchMode):
-    def __init__(self, elements: int) -> None:
-        super().__init__()
-        self._elements, self._ops = elements, 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        self._ops += not op.is_view
-        sizes = (each.numel() for each in tree_leaves(result) if isinstance(each, Tensor))
-        if self._ops > _MOST_OPS or max(sizes, default=0) > self._elements:
-            raise _TooCostly
-        return result
-
-
 class LongCases:
+    """Finds the longest cases that a derived op's reference can afford."""
+
     def __init__(self, definition: Definition) -> None:
         self._definition, self._sizes = definition, definition.sizes
         self.untried: dict[str, str] = {}
 
     def _fits(self, settings: AxisValues, elements: int) -> bool:
         try:
-            with _CostLimit(elements):
+            with CostLimit(elements, _MOST_OPS):
                 self._definition.on_zeros(settings, "fp32", MOST_ELEMENTS)
-        except (_TooCostly, CannotVerify):
+        except (TooCostly, CannotVerify):
             return False
         return True
 

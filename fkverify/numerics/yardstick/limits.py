@@ -28,7 +28,7 @@ def as_rows(values: Tensor) -> Tensor:
 
 
 class Excess(NamedTuple):
-    """Of the worst part of a result."""
+    """How far the worst part of a result goes."""
 
     share: float  # of its limit
     times: float  # the yardstick's error
@@ -36,7 +36,7 @@ class Excess(NamedTuple):
 
 
 class MeasuredLimits:
-    """`limit.rms` is the multiple of the yardstick's error that is allowed."""
+    """The limits of the budget `measured`. `limit.rms` is the multiple of the yardstick's error that is allowed."""
 
     def __init__(self, tolerance: Tolerance, limit: Limit) -> None:
         self._tolerance, self._multiple = tolerance, limit.rms

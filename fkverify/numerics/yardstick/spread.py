@@ -25,7 +25,7 @@ def _pooled(squares: Tensor) -> Tensor:
 
 
 class Spread:
-    """Of one result."""
+    """The errors of one result over several draws."""
 
     def __init__(self, exact: Tensor) -> None:
         self.exact, self.draws = exact.double(), 0
@@ -39,11 +39,11 @@ class Spread:
         self.draws += 1
 
     def largest(self) -> Tensor:
-        """For a quantised result, whose elements are exact but for those near a tie."""
+        """Each element's largest error in any draw."""
         return self._largest
 
     def usual(self, dtype: torch.dtype) -> Tensor:
-        """An RMS. It is at least that of rounding to `dtype`, and infinite where a draw was not a number."""
+        """Each element's RMS error. It is at least that of rounding to `dtype`, and infinite where a draw was NaN."""
         if not self.exact.numel():
             return self._squares
         known = self._squares.isfinite() & (self.exact.abs() <= torch.finfo(dtype).max)

@@ -19,7 +19,6 @@ from fkverify.hooks.decompositions import decomposition
 from fkverify.hooks.dispatch import tree_map_only, writes_in_place
 from fkverify.numerics.bounds import tables
 from fkverify.numerics.yardstick.wide import Wide, name_of
-from fkverify.references.model import U
 
 _FP32 = torch.finfo(torch.float32)
 # Fused ops that are taken as their steps, so that what cancels inside them shows.
@@ -45,6 +44,11 @@ _TIE_BREAK = 2.0**-40  # far below any rounding, and far above float64's own
 _JUMP_ROUNDINGS, _JUMP_FP32_EPS = 3, 8
 
 
+def _eps(dtype: torch.dtype) -> float:
+    """fp64 is judged by a reference that is no better than the kernel, so its steps get 16 times their rounding."""
+    return torch.finfo(dtype).eps * (16 if dtype == torch.float64 else 1)
+
+
 def _tensors(values: Any) -> Iterator[Tensor]:
     if isinstance(values, Tensor):
         yield values
@@ -64,17 +68,23 @@ def _only_moves(name: str, args: list[Any]) -> bool:
 
 
 class _Steps(Wide):
-    """A step is in `dtype` if a narrow input went into it. Others, such as a table of angles, are in fp32."""
+    """Takes a reference's ops apart into steps, and says which dtype each is in.
+
+    A step is in `dtype` if a narrow input went into it. Others, such as a table of angles, are in fp32, or in fp64 if
+    `dtype` is. Every input counts as narrow if `dtype` is narrower than the case's.
+    """
 
     def __init__(self, device: torch.device, nominal: torch.dtype, dtype: torch.dtype) -> None:
         super().__init__(device, nominal)
         self._dtype, self._inside_a_function = dtype, False
+        self._full = torch.float64 if dtype == torch.float64 else torch.float32
         self._open: set[Any] = set()  # the ops that are being taken apart: a step may lead back to its own op
         self._narrow: weakref.WeakSet[Any] = weakref.WeakSet()  # of storages
 
     def take(self, tensor: Tensor) -> Tensor:
         copy = super().take(tensor)
-        if tensor.element_size() <= 2 and tensor.dtype != torch.bool:
+        is_narrowed = self._dtype.itemsize < self.nominal.itemsize and tensor.is_floating_point()
+        if is_narrowed or (tensor.element_size() <= 2 and tensor.dtype != torch.bool):
             self._narrow.add(copy.untyped_storage())
         return copy
 
@@ -90,7 +100,7 @@ class _Steps(Wide):
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         is_narrow = any(tensor.untyped_storage() in self._narrow for tensor in _tensors(args))
-        dtype = self._dtype if is_narrow and not self._inside_a_function else torch.float32
+        dtype = self._dtype if is_narrow and not self._inside_a_function else self._full
         name = name_of(op)
         result = self._taken_apart(name, op, args, kwargs, dtype)
         if result is NotImplemented:
@@ -116,7 +126,7 @@ class _Steps(Wide):
         finally:
             self._inside_a_function = outer
             self._open.remove(op)
-        if is_function and dtype != torch.float32:
+        if is_function and dtype != self._full:
             for _, tensor in self.fresh(op, args, result):
                 self.lose(tensor, dtype)
         return result
@@ -131,7 +141,7 @@ class _Steps(Wide):
 
 
 class Rounded(_Steps):
-    """Each step's result is rounded. It overflows only where fp32 would, since a kernel may hold it in fp32."""
+    """The yardstick: each step's result is rounded. It overflows only in fp32, in which a kernel may hold it."""
 
     def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         if _only_moves(name, args):
@@ -157,7 +167,10 @@ class Rounded(_Steps):
 
 
 class Shaken(_Steps):
-    """Draw number `draw`. With `as_hardware`, fp32 sums are long chains and fp32 functions are approximate."""
+    """A run in which each rounding is a random error, seeded by `draw`.
+
+    With `as_hardware`, fp32 sums are long chains and fp32 functions are approximate.
+    """
 
     def __init__(
         self, device: torch.device, nominal: torch.dtype, dtype: torch.dtype, draw: int, as_hardware: bool
@@ -165,6 +178,7 @@ class Shaken(_Steps):
         super().__init__(device, nominal, dtype)
         self._random = torch.Generator(device).manual_seed(draw)
         self._as_hardware, self._has_jumped, self._has_product = as_hardware, False, False
+        self._unit = _eps(self._full) / 2
         self._direction = 1 if draw % 2 else -1
 
     def _noise(self, like: Tensor) -> Tensor:
@@ -188,7 +202,7 @@ class Shaken(_Steps):
         """At least what a subnormal loses, or a flush to zero. An exact 0 loses nothing."""
         info = torch.finfo(dtype)
         least = max(info.tiny * info.eps, 2 * _FP32.tiny)
-        return (size * (_MEAN_ULP * info.eps)).clamp_min_(least).masked_fill_(size == 0, 0.0)
+        return (size * (_MEAN_ULP * _eps(dtype))).clamp_min_(least).masked_fill_(size == 0, 0.0)
 
     def lose(self, result: Tensor, dtype: torch.dtype) -> None:
         self._shake(result, self._ulp(result.abs(), dtype))
@@ -199,7 +213,7 @@ class Shaken(_Steps):
         self._has_product |= name_of(op) in tables.MATRIX_PRODUCTS
         if self._as_hardware and self._has_product and name_of(op) in _SOFTMAX and result.numel():
             largest = args[0].amax(args[1], keepdim=True).abs_().nan_to_num_(0.0, 0.0)
-            result.mul_(self._noise(largest).mul_(self._ulp(largest, torch.float32)).add_(1))
+            result.mul_(self._noise(largest).mul_(self._ulp(largest, self._full)).add_(1))
         return result
 
     def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
@@ -233,13 +247,13 @@ class Shaken(_Steps):
             error = tables.ROUNDINGS.get(name, tables.UNLISTED_ROUNDINGS) * result.abs()
             if name in tables.ABSOLUTE and not operands[0].is_complex():
                 error += tables.ABSOLUTE[name](operands[0], result)
-            width = torch.maximum(width, 2 * U * error)
+            width = torch.maximum(width, 2 * self._unit * error)
         return width
 
     def _sum(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         """Its terms may have been rounded, so a sum that cancels by chance is no more exact than its neighbours."""
         squares = list(_tensors(op(*_on_floats(Tensor.square, args), **kwargs)))
-        is_chain = self._as_hardware and dtype == torch.float32
+        is_chain = self._as_hardware and dtype == self._full
         counts = list(_tensors(op(*_on_floats(torch.ones_like, args), **kwargs))) if is_chain else []
         result = op(*args, **kwargs)
         for place, tensor in self.fresh(op, args, result):
@@ -248,7 +262,7 @@ class Shaken(_Steps):
                 terms = args[0].numel() // max(tensor.numel(), 1)
                 norm, count = norm / max(terms, 1) ** 0.5, count * terms
             size = torch.maximum(norm, tensor.abs())
-            chain = size * count**0.5 * (_CHAIN * U * 12**0.5)  # an RMS, as the width of a uniform error
+            chain = size * count**0.5 * (_CHAIN * self._unit * 12**0.5)  # an RMS, as the width of a uniform error
             self._shake(tensor, torch.maximum(self._ulp(size, dtype), chain))
         return result
 

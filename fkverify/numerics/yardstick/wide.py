@@ -28,13 +28,13 @@ def widened(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def name_of(op: Any) -> str:
-    """In aten, without the underscore that ends an in-place op."""
+    """An op's name in aten, without the underscore that ends an in-place op."""
     return str(op.overloadpacket.__name__).removesuffix("_")
 
 
 @contextlib.contextmanager
 def as_a_reference() -> Iterator[None]:
-    """What it makes itself, such as `torch.arange(n) / n`, is float64, and attention is taken step by step."""
+    """Makes new tensors, such as `torch.arange(n) / n`, float64, and takes attention step by step."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -51,7 +51,10 @@ def _scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias
 
 
 class Wide(TorchDispatchMode):
-    """`nominal` is the case's dtype: a reference that reads a float's 16 bits gets those of that format."""
+    """Runs every op in float64.
+
+    `nominal` is the case's dtype: a reference that reads a float's 16 bits gets those of that format.
+    """
 
     def __init__(self, device: torch.device, nominal: torch.dtype) -> None:
         super().__init__()

@@ -1,0 +1,76 @@
+"""The `Contract` line that would settle a comparison's finding, if the kernel is meant to be as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fkverify.checking.problems import SMALL
+from fkverify.declaring.comparing import integers, values
+from fkverify.records import contracts
+from fkverify.records.contracts import Contract
+from fkverify.records.results import Finding
+
+AS_GOOD_AS_NARROWER = "it is as accurate as a narrower format, as with TF32"
+_OF_EVERY_CASE = ("input-modified", "alias", "narrowed")
+_LEAST_APPROXIMATION = 1e-7
+
+
+def _of_needs(finding: Finding) -> Iterator[tuple[str, Any]]:
+    """The field that leaves the finding's case out. One is enough, since it needs all that it names."""
+    assert finding.case is not None
+    needs = [need.split(": ", 1) for need in finding.needs]
+    regimes = {name.removesuffix(" values"): value for name, value in needs if name.endswith(" values")}
+    if any(".shape[" in name for name, _ in needs):
+        yield "other_sizes", False
+    elif any(name.endswith(" layout") for name, _ in needs):
+        yield "strided", False
+    elif scalars := [name for name, _ in needs if name in finding.case.options]:
+        yield "keep", scalars[0]
+    elif any(regime not in (*values.WITHIN_RANGE, *integers.REGIMES) for regime in regimes.values()):
+        yield "like_example", True
+    elif kept := [name for name, regime in regimes.items() if regime != values.NORMAL]:
+        yield "keep", kept[0]
+
+
+def _fields(finding: Finding) -> Iterator[tuple[str, Any]]:
+    if finding.kind == "input-modified":
+        yield "in_place", finding.output
+    elif finding.kind == "second-backward":
+        yield "in_place", contracts.SAVED
+    elif finding.kind == "narrowed" or AS_GOOD_AS_NARROWER in finding.notes:
+        yield "narrow", True
+    elif finding.kind == "overflow":
+        yield "huge", False
+    elif finding.kind == "budget" and finding.message.startswith(SMALL):
+        yield "approximates", _LEAST_APPROXIMATION
+    elif finding.kind == "stale":
+        yield from (("keep", need.partition(" values")[0]) for need in finding.needs)
+    elif finding.case:
+        yield from _of_needs(finding)
+
+
+def notes(findings: Sequence[Finding], contract: Contract, example_was_right: bool) -> list[str]:
+    """For findings that have one cause, the first of which is told."""
+    settled, is_settled = contract, True
+    for fields in (list(_fields(one)) for one in findings if one.kind != "alias" or one is findings[0]):
+        is_settled &= bool(fields)
+        for name, value in fields:
+            if name in ("in_place", "keep"):
+                value = tuple(dict.fromkeys([*(getattr(settled, name) or ()), value]))
+            settled = replace(settled, **{name: value})
+    first, told = findings[0], []
+    is_beyond = first.case is not None and (bool(first.needs) or not first.case.sample or not first.case.is_one_call)
+    if example_was_right and is_beyond and first.kind not in _OF_EVERY_CASE:
+        told.append("the example itself was right")
+    if is_settled and settled != contract:
+        told.append(f"if that is meant, say {settled.spelled()}")
+    sent = [
+        need.partition(" layout")[0]
+        for one in findings
+        for need in one.needs
+        if need.startswith("d_") and " layout" in need
+    ]
+    autograd = [f"autograd picks the layout of {name}, as after `.sum()`, so make it contiguous" for name in sent[:1]]
+    return [*autograd, *(["; ".join(told)] if told else [])]

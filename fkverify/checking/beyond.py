@@ -1,0 +1,59 @@
+"""Runs the cases that leave the example behind, and those of other layouts that no contract has promised.
+
+They add no rows, so they are no part of a baseline's cases.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from fkverify.checking.search import Search
+from fkverify.declaring.choice import AxisValues, Choice
+from fkverify.generating.space import Space, layout_axis
+from fkverify.records.cases import PERMUTED
+
+_LAYOUTS = ("sliced", "transposed", PERMUTED)  # other row strides, other column strides, and other strides of heads
+_MOST_RETRIES = 6
+
+
+def _layouts(space: Space) -> Iterator[AxisValues]:
+    """Neighbouring tensors get different layouts, so that one's strides used for another show too.
+
+    A module's own tensors are as it made them. An upstream gradient is also expanded, as after `.sum()`.
+    """
+    axes = [name for name in space.strided_axes() if not name.startswith("self.")]
+    inputs = {layout_axis(name): recipe for name, recipe in space.case(space.usual()).tensors.items()}
+    if not space.op.cases.example or space.contract.strided is False or not space.op.cases.varies_layouts:
+        return
+    has_heads = any(len(recipe.shape) > 2 for recipe in inputs.values())
+    if space.contract.strided:  # the other layouts are among its own cases
+        yield from ({name: PERMUTED} for name in axes if has_heads)
+        return
+    layouts = _LAYOUTS if has_heads else _LAYOUTS[:2]
+    for turn in range(len(layouts)):
+        yield dict(zip(axes, itertools.islice(itertools.cycle(layouts), turn, None), strict=False))
+    yield {name: "expanded" for name in axes if name not in inputs}
+    if not space.profile.abridged:
+        yield from (dict.fromkeys(axes, layout) for layout in (*layouts, "stepped"))
+        yield from ({name: layout} for name in axes for layout in layouts)
+
+
+def _in_place_of(space: Space, declined: Choice) -> list[AxisValues]:
+    """Each of its changes by itself. A size that is declined even so is doubled, which keeps any multiple."""
+    changes = [{name: value} for name, value in declined.items() if space.axes[name].kind in ("shape", "layout")]
+    if len(declined) > 1:
+        return changes
+    return [{name: 2 * space.axes[name].base} for name in declined if space.axes[name].kind == "shape"]
+
+
+def explore(search: Search, space: Space) -> None:
+    listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else None
+    space.left_out.update(listing.left_out if listing else {})
+    waiting = [*(listing.choices if listing else ()), *map(Choice, filter(None, _layouts(space)))]
+    tried: set[str] = set()
+    for changes in waiting:  # which grows on the way
+        if repr(changes) not in tried:
+            tried.add(repr(changes))
+            if not search.visit_beyond(changes):
+                waiting += map(Choice, _in_place_of(space, changes)[:_MOST_RETRIES])

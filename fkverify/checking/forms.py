@@ -1,0 +1,69 @@
+"""Holds the form of a target's results to the reference's: which have a gradient, and which share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fkverify.checking.problems import Outcome, Problem
+from fkverify.declaring.op import Op
+from fkverify.declaring.plain import under
+from fkverify.errors import CannotVerify
+from fkverify.numerics.yardstick.wide import Wide
+from fkverify.records import contracts
+from fkverify.records.cases import Case
+from fkverify.records.dtypes import torch_dtype
+from fkverify.running.execution import Execution, shared_memory
+
+
+class ReferenceForm(NamedTuple):
+    """How the reference's outputs are tied to its inputs."""
+
+    differentiable: set[str]
+    sharing: set[str]  # the outputs that share memory with an input or with another output
+
+
+def _of_the_reference(op: Op, case: Case, values: dict[str, Tensor]) -> ReferenceForm:
+    """A cast copies in one dtype and not in another, so an output may share memory if it does in either run."""
+    plain = op.plain
+    assert plain is not None
+    form, mode = ReferenceForm(set(), set()), Wide(next(iter(values.values())).device, torch_dtype(case.dtype))
+    for take, context in ((mode.take, under(mode)), (Tensor.clone, torch.enable_grad())):
+        tensors = {name: take(values[name]).requires_grad_(name in case.requires_grad) for name in case.tensors}
+        try:
+            with context:
+                outputs = dict(zip(op.meaning.output_names, plain(op.bind(case, tensors)), strict=True))
+        except (CannotVerify, RuntimeError):  # PyTorch lacks some ops in narrow dtypes
+            continue
+        form.differentiable.update(name for name, output in outputs.items() if output.requires_grad)
+        form.sharing.update(shared_memory(tensors, outputs))
+    return form
+
+
+def judge(
+    op: Op, case: Case, values: dict[str, Tensor], run: Execution, in_place: Sequence[str], outcome: Outcome
+) -> None:
+    """Adds to the outcome. Only an example asks for a backward pass: a declared op's target may be for inference."""
+    aliases = {
+        name: other
+        for name, other in run.aliases.items()
+        if other not in run.modified and not contracts.covers(in_place, other)
+    }
+    detached = run.without_backward if case.example else []
+    if not (aliases or detached) or op.plain is None:
+        return
+    form = _of_the_reference(op, case, values)
+    for name, other in aliases.items():
+        if name not in form.sharing:
+            message = f"it is the memory of `{other}`, where the reference's is new, so a write to one changes both"
+            outcome.problems.append(Problem("alias", name, message))
+    for name in detached:
+        if name in form.differentiable:
+            advice = "detach it in the reference too, or for the forward pass alone compare under torch.no_grad()"
+            message = f"it has no grad_fn, and the reference's has, so its gradient is lost; if that is meant, {advice}"
+            outcome.problems.append(Problem("shape", name, message, "detached"))
+    if detached:
+        outcome.without_backward = []

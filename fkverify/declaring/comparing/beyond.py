@@ -1,0 +1,212 @@
+"""The cases that leave an example behind. The reference defines the domain, and only a contract narrows it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from fkverify.declaring import regimes
+from fkverify.declaring.cases import MANY_ROWS, Listing
+from fkverify.declaring.choice import AxisValues, Choice
+from fkverify.declaring.comparing import integers, usage, values
+from fkverify.declaring.comparing.calls import CPU, Calls
+from fkverify.declaring.comparing.domains import Domain
+from fkverify.declaring.comparing.filling import Filling
+from fkverify.declaring.comparing.inputs import Cost, Inputs
+from fkverify.declaring.comparing.scalars import MOST_SCALARS
+from fkverify.declaring.comparing.survey import Survey
+from fkverify.errors import Rejected
+from fkverify.numerics.yardstick.wide import Wide, name_of
+from fkverify.records import contracts, dtypes
+from fkverify.records.contracts import Contract
+from fkverify.records.profiles import Profile
+
+_SMALLEST_TILE = 16
+# Past a usual block, past the largest one of threads, past the grids that kernels cap themselves at, and past the
+# largest block that they allow themselves. `quick` stops at the third.
+_LONG = (256, 1024, MANY_ROWS, 65536)
+_LOGIC_ELEMENTS = 1 << 16  # the logic test takes no larger input, and it is what sees most in these cases
+_STEP_COST, _STEPS, _STEPS_WHEN_ABRIDGED = 8, 2048, 256
+_MOST_TENSORS, _MOST_TENSORS_WHEN_ABRIDGED = 8, 3  # that get wide values by themselves
+_PAST_A_LIMIT, _ORDINARY_LIMIT = 4, 30  # `values.WIDE` passes any limit up to the second by the first's factor
+_FAR_ALONE = 2**32  # past -1e9. A product of two gets there from the regime's own size.
+_FAR_ENOUGH = 2e4
+
+
+class _Scores(Wide):
+    """Notes whether some row's largest score lies far below 0, or its smallest far above."""
+
+    are_far = False
+
+    def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        name = name_of(op)
+        if name in (*usage.SEEK_THE_LARGEST, *usage.SEEK_THE_SMALLEST) and args[0].is_floating_point():
+            scores = args[0] if name in usage.SEEK_THE_LARGEST else -args[0]
+            self.are_far |= bool(scores.isfinite().any()) and bool(scores.max() < -_FAR_ENOUGH)
+        return op(*args, **kwargs)
+
+
+def _aligned(size: int, step: int) -> int:
+    """The first multiple of `step` past `size`."""
+    return (size // step + 1) * step
+
+
+class Beyond:
+    """Picks other sizes, values, scalars, indices and masks."""
+
+    def __init__(
+        self, calls: Calls, survey: Survey, filling: Filling, inputs: Inputs, contract: Contract, is_benchmark: bool
+    ) -> None:
+        self._calls, self._survey, self._filling, self._inputs = calls, survey, filling, inputs
+        self._contract, self._is_benchmark = contract, is_benchmark
+
+    def _free_sizes(self) -> dict[str, int]:
+        return {name: size for name, size in self._inputs.shapes.items() if size not in self._survey.resizing.fixed}
+
+    def _limit(self, profile: Profile, elements: int) -> Cost:
+        steps = _STEPS_WHEN_ABRIDGED if profile.abridged else _STEPS
+        return Cost(elements, _STEP_COST * elements, steps).at_least(self._inputs.run({}).cost, 1)
+
+    def _at_once(self, sizes: dict[str, int], limit: Cost) -> AxisValues:
+        """As many of the sizes as the reference takes together."""
+        sizes = {name: size for name, size in sizes.items() if size != self._inputs.shapes[name]}
+        if self._inputs.accepts(sizes, limit):
+            return sizes
+        taken: dict[str, int] = {}
+        for name, size in sizes.items():
+            taken |= {name: size} if self._inputs.accepts(taken | {name: size}, limit) else {}
+        return taken
+
+    def _long(self, name: str, smallest: AxisValues, profile: Profile) -> Iterator[AxisValues]:
+        """With the other sizes as small as they go. The last is the longest that can be afforded."""
+        size, step = self._inputs.shapes[name], integers.alignment(self._inputs.shapes[name])
+        for length in _LONG[:3] if profile.abridged else _LONG:
+            limit = self._limit(profile, _LOGIC_ELEMENTS if length < _LONG[-1] else profile.elements * 4)
+            if length > size:
+                if not self._inputs.accepts(settings := {**smallest, name: _aligned(length, step)}, limit):
+                    return
+                yield settings
+
+    def _of_sizes(self, profile: Profile) -> Iterator[AxisValues]:
+        """The least, each side of a tile, and long ones. `quick` changes all sizes at once."""
+        free, resizing = self._free_sizes(), self._survey.resizing
+        steps = {name: integers.alignment(size) for name, size in free.items()}
+        # Counts of batches and heads have no tile, and would only cost.
+        tiles = {
+            name: 1 << (size - 1).bit_length() if size >= _SMALLEST_TILE // 2 else 0 for name, size in free.items()
+        }
+        least = {name: resizing.least(size) for name, size in free.items()}
+        past = {name: _aligned(tiles[name] or size + (size == 1), steps[name]) for name, size in free.items()}
+        whole = {name: 2 * tile if tile == free[name] else tile for name, tile in tiles.items() if tile}
+        short = {name: tile - steps[name] for name, tile in tiles.items() if tile > steps[name]}
+        limit = self._limit(profile, _LOGIC_ELEMENTS).at_least(self._inputs.run({}).cost, 2)
+        yield (smallest := self._at_once(least, limit))
+        yield from (self._at_once(sizes, limit) for sizes in (past, whole))
+        for name in free:
+            long = list(self._long(name, smallest, profile))
+            yield from long[-1:] if profile.abridged else long
+            if not profile.abridged:
+                alone = ({name: sizes[name]} for sizes in (least, steps, past, whole, short) if name in sizes)
+                yield from (self._at_once(sizes, limit) for sizes in alone)
+
+    def _both_signs(self) -> AxisValues:
+        """Empty if the example's own cases have such values."""
+        filling = self._filling
+
+        def is_new(name: str, domain: Domain) -> bool:
+            is_fp64 = self._calls.tensors[name].dtype == torch.float64
+            return is_fp64 or domain != filling.domains.get(name) or not 2**-8 <= domain.size <= 2**8
+
+        if not any(is_new(*named) for named in filling.wider.items()):
+            return {}
+        return {values.axis_of(name): values.BOTH_SIGNS for name in filling.wider}
+
+    def _wide(self, profile: Profile) -> Iterator[AxisValues]:
+        """One tensor at a time, among those that meet a function that is not linear."""
+        uses, wider = self._survey.usage.of, self._filling.wider
+        names = [name for name, domain in wider.items() if not (domain.norm or domain.within_one)]
+        curved = [name for name in names if uses[name].is_curved] or names[:1]
+        for name in curved[:_MOST_TENSORS_WHEN_ABRIDGED] if profile.abridged else names[:_MOST_TENSORS]:
+            yield {values.axis_of(name): values.WIDE}
+            if (limit := uses[name].largest_limit) > _ORDINARY_LIMIT:
+                yield {values.axis_of(name): regimes.at_size("wide", float(f"{_PAST_A_LIMIT * limit:.3g}"))}
+
+    def _gives_far_scores(self, chosen: dict[str, str]) -> bool:
+        rng, examples = np.random.RandomState(0), self._calls.tensors
+        drawn = {
+            name: values.draw_beyond(regime, self._filling.wider[name], examples[name], examples[name].dtype, rng)
+            for name, regime in chosen.items()
+        }
+        try:
+            outputs = self._calls.in_float64(drawn, scores := _Scores(CPU, dtypes.torch_dtype(self._calls.dtype)))
+        except Rejected:
+            return False
+        return scores.are_far and all(bool(output.double().isfinite().all()) for output in outputs)
+
+    def _far_scores(self) -> AxisValues:
+        """Scores that all lie past a finite stand-in for an infinity: one tensor's values, or the products of two."""
+        uses, wider = self._survey.usage.of, self._filling.wider
+        names = [
+            name for name, domain in wider.items() if uses[name].is_score and not (domain.norm or domain.within_one)
+        ]
+        below, above = (regimes.at_size(regime, _FAR_ALONE) for regime in (values.FAR_BELOW, values.FAR_ABOVE))
+        candidates = [
+            *({name: below} for name in names[:4]),
+            *({one: values.FAR_ABOVE, other: values.FAR_BELOW} for one, other in itertools.combinations(names[:3], 2)),
+            *({name: above} for name in names[:1]),
+        ]
+        chosen = next(filter(self._gives_far_scores, candidates), {})
+        return {values.axis_of(name): regime for name, regime in chosen.items()}
+
+    def _of_structures(self) -> Iterator[AxisValues]:
+        for name, structure in self._survey.structures.items():
+            if name in self._filling.free and name not in self._calls.written:
+                allowed = integers.WITHIN_RANGE if self._contract.like_example else integers.REGIMES
+                yield from ({values.axis_of(name): regime} for regime in structure.regimes if regime in allowed)
+
+    def _of_scalars(self, profile: Profile) -> Iterator[AxisValues]:
+        names = [name for name in self._inputs.scalars if not contracts.covers(self._contract.keep, name)]
+        for name in (name for name in names[:MOST_SCALARS] if name in self._inputs.axes):
+            is_a_word = isinstance(self._inputs.scalars[name], str)
+            others = itertools.islice(self._survey.scalars.others(name), 1 if profile.abridged and not is_a_word else 3)
+            yield from ({name: value} for value in others)
+
+    def other_values(self) -> AxisValues:
+        """Settings with the example's shapes, in which each tensor that may vary does."""
+        settings: dict[str, Any] = {}
+        for structured in self._of_structures():
+            settings = {**structured, **settings}
+        if not self._contract.like_example:
+            settings |= {values.axis_of(name): values.BOTH_SIGNS for name in self._filling.wider}
+        return settings | {values.axis_of(name): values.NORMAL for name in self._filling.domains}
+
+    def _left_out(self) -> dict[str, str]:
+        left_out, contract = {}, self._contract
+        if not contract.other_sizes:
+            left_out["other sizes"] = "the contract says other_sizes=False"
+        elif fixed := [name for name in self._inputs.shapes if name not in self._free_sizes()]:
+            why = "the reference splits, slices or reshapes it, or a parameter, a table or a pattern fixes it"
+            left_out[f"other values of {', '.join(fixed)}"] = f"{why}; to try it, give a function and `sizes`"
+        if contract.like_example:
+            left_out["values outside the example's range"] = "the contract says like_example=True"
+            return left_out
+        varied = {*self._filling.wider, *(name for name, one in self._survey.structures.items() if one.regimes)}
+        unvaried = (name for name, tensor in self._filling.free.items() if name not in varied and tensor.numel())
+        if stay := [name for name in unvaried if name not in (*self._calls.written, *self._calls.modules.counters)]:
+            left_out[f"other values of {', '.join(stay)}"] = (
+                "patterns, and integers of unknown use, stay as in the example"
+            )
+        return left_out
+
+    def listing(self, profile: Profile, costly: Listing) -> Listing:
+        """`costly` has the user's own sizes that the profile left out."""
+        found = [*(self._of_sizes(profile) if self._inputs.shapes else ()), *self._of_structures()]
+        if not self._contract.like_example:
+            found += [self._both_signs(), *self._wide(profile), self._far_scores()]
+            found += [] if self._is_benchmark else self._of_scalars(profile)
+        distinct = {repr(settings): Choice(settings) for settings in found if settings}
+        return Listing([*costly.choices, *distinct.values()], {**costly.left_out, **self._left_out()})

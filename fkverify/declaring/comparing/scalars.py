@@ -1,0 +1,85 @@
+"""Other values for an example's numbers, flags and reductions: those that change the reference's results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.declaring.comparing.calls import Calls
+from fkverify.errors import CannotVerify
+
+MOST_SCALARS = 12  # that are tried. A list of many numbers is a table.
+_WORDS = (("mean", "sum", "none", "batchmean"), ("tanh", "none"))  # as PyTorch spells reductions and approximations
+_SMALL, _IN_PLACE_OF_SMALL = 1e-3, 0.125  # an epsilon shows only if it is near the values that it is added to
+_MATTERS = 1e-4  # a relative change of the results that no rounding of the logic test hides
+
+
+def _candidates(value: Any, sizes: set[int]) -> list[Any]:
+    """From the most usual. A whole number that is one of the sizes may not pass it."""
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, str):
+        return [word for words in _WORDS if value in words for word in words if word != value]
+    if isinstance(value, int):
+        smaller = [value // 2, value - 1] if value % 8 == 0 else [value - 1, value // 2]
+        larger = [] if value in sizes else [value + 1, 2 * value]
+        near = [*smaller, *larger, 1] if value > 0 else [value + 1, value - 1, 0, 1]
+        return [other for other in dict.fromkeys(near) if other != value and (other > 0 or value <= 1)]
+    if not math.isfinite(value):
+        return [math.copysign(1.5, value)]
+    if abs(value) < _SMALL:
+        return [_IN_PLACE_OF_SMALL]
+    return [float(f"{factor * value:.4g}") for factor in (0.7, 2.5, 0.1, 0.01)]
+
+
+def _differs(got: Tensor, usual: Tensor) -> bool:
+    if got.shape != usual.shape:
+        return True
+    got, usual = (tensor.double().nan_to_num(0.0, 0.0, 0.0) for tensor in (got, usual))
+    return bool((got - usual).norm() > _MATTERS * usual.norm())
+
+
+class Scalars:
+    """The arguments of an example that are no tensors."""
+
+    def __init__(self, calls: Calls, given: dict[str, Any]) -> None:
+        self._calls, self.given = calls, given
+        self._sizes = {size for tensor in calls.tensors.values() for size in tensor.shape}
+        self._results: dict[tuple[str, Any], list[Tensor] | None] = {}
+
+    @cached_property
+    def _usual(self) -> list[Tensor]:
+        return self._calls.in_float64({})
+
+    def _with(self, name: str, value: Any) -> list[Tensor] | None:
+        """The reference's outputs. None if it rejects the value, draws random numbers, or changes a result's dtype."""
+        if (name, value) not in self._results:
+            try:
+                results = self._calls.in_float64({name: value})
+            except CannotVerify:
+                results = []
+            is_alike = [result.dtype for result in results] == [result.dtype for result in self._usual]
+            self._results[name, value] = results if is_alike else None
+        return self._results[name, value]
+
+    def others(self, name: str) -> Iterator[Any]:
+        for value in _candidates(self.given[name], self._sizes):
+            results = self._with(name, value)
+            if results and any(map(_differs, results, self._usual)) and self._has_no_new_nan(results):
+                yield value
+
+    def _has_no_new_nan(self, results: list[Tensor]) -> bool:
+        pairs = zip(results, self._usual, strict=True)
+        return all(bool(usual.double().isnan().any()) or not got.double().isnan().any() for got, usual in pairs)
+
+    def is_a_hint(self, name: str) -> bool:
+        """Whether it is a whole number that the reference ignores, and so tells the kernel something of the others."""
+        if type(value := self.given[name]) is not int or value < 2:
+            return False
+        results = [self._with(name, other) for other in (value - 1, 1)]
+        return all(one is not None and all(map(torch.equal, one, self._usual)) for one in results)

@@ -1,0 +1,43 @@
+"""What is known of an example from watching its reference. Each part costs runs of it, so none is made until needed."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from fkverify.declaring.arguments import Example
+from fkverify.declaring.comparing import integers, usage
+from fkverify.declaring.comparing.calls import Calls
+from fkverify.declaring.comparing.integers import Structure
+from fkverify.declaring.comparing.resizing import Resizing
+from fkverify.declaring.comparing.scalars import MOST_SCALARS, Scalars
+from fkverify.records import contracts
+from fkverify.records.contracts import Contract
+
+
+class Survey:
+    """How the reference uses each argument, and so how the example may be changed."""
+
+    def __init__(self, calls: Calls, example: Example, contract: Contract) -> None:
+        self._calls, self._example, self._contract = calls, example, contract
+        self.scalars = Scalars(calls, example.scalars)
+
+    @cached_property
+    def usage(self) -> usage.Usage:
+        return usage.of(self._calls)
+
+    @cached_property
+    def structures(self) -> dict[str, Structure]:
+        """Of the tensors that are integers or masks. A module's own stay as they are."""
+        has_integers = any(not tensor.is_floating_point() for tensor in self._example.tensors.values())
+        has_hints = has_integers and any(map(self.scalars.is_a_hint, list(self.scalars.given)[:MOST_SCALARS]))
+        tensors = {name: one for name, one in self._example.tensors.items() if name not in self._example.as_bytes}
+        found = integers.structures(tensors, self.usage, has_hints)
+        return found | {name: Structure() for name in found if contracts.covers(self._contract.keep, name)}
+
+    @cached_property
+    def resizing(self) -> Resizing:
+        structures, tensors = self.structures, self._example.tensors
+        parameters = self._calls.modules.tensors.values()
+        kept = [tensor for name, tensor in tensors.items() if contracts.covers(self._contract.keep, name)]
+        fixed = self.usage.fixed_sizes | {size for tensor in (*parameters, *kept) for size in tensor.shape if size > 1}
+        return Resizing(tensors, structures, self.scalars, fixed)
