@@ -1,4 +1,4 @@
-"""The lines of source behind an accuracy finding, in emulation."""
+"""The lines of source behind a finding about values."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fkverify.analysis.explaining import account, cases, source
+from fkverify.checking import logic_lines
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import SECOND_RUN, Outcome, Problem
 from fkverify.errors import CannotVerify
@@ -24,6 +25,8 @@ _MOST_ON_THE_TAPE, _MOST_ELEMENTS = 1 << 24, 1 << 21
 
 @dataclass(frozen=True)
 class Blame:
+    """Where in the source an error comes from."""
+
     lines: list[Line] = field(default_factory=list)  # the costliest first
     is_not_rounding: bool = False
 
@@ -53,17 +56,20 @@ def _blame(judge: Judge, case: Case, problem: Problem, worst: Worst | None) -> B
 
 
 def of(judge: Judge, case: Case, problem: Problem, outcome: Outcome) -> Blame:
-    """Nothing is blamed on a GPU, beside a wrong formula, or if the case cannot be explained."""
+    """The lines behind a problem. No rounding is blamed on a GPU, or beside a wrong formula."""
     is_wrong_formula = any(other.kind == "logic" and other.output == problem.output for other in outcome.problems)
     is_small = case.elements <= _MOST_ELEMENTS
     may_be_rounding = problem.kind in _KINDS and problem.variety != SECOND_RUN and not is_wrong_formula
-    if not may_be_rounding or not (judge.device.emulated and is_small):
+    is_logic = problem.kind == "logic" and outcome.had_logic_test
+    if not is_small or not (is_logic or (may_be_rounding and judge.device.emulated)):
         return Blame()
     key = "blame", judge.op.name, judge.target.name, judge.budget.name, judge.device.label, case.digest(), problem
 
     def attempt() -> Blame:
         try:
             with journal.current().calling_target(key):
+                if is_logic:
+                    return Blame(logic_lines.of(judge, case, problem.output))
                 worst = next((row.worst for row in outcome.rows if row.output == problem.output), None)
                 return _blame(judge, case, problem, worst)
         except CannotVerify:

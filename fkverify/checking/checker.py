@@ -13,9 +13,9 @@ from fkverify.checking.plan import Part, Plan
 from fkverify.checking.search import Search
 from fkverify.checking.trials import CannotGoOn, Trials
 from fkverify.declaring.choice import Choice
-from fkverify.errors import EmulationUnsupported
+from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.generating.space import Space
-from fkverify.records.results import Finding, Gap
+from fkverify.records.results import NO_LOGIC, Finding, Gap
 from fkverify.records.runs import Run
 from fkverify.running import fallbacks, precompile
 from fkverify.running.devices import Device
@@ -107,6 +107,29 @@ class Checker:
             self.gap(what, reason)
         search.conclude()
 
+    def had_logic_test_in_fp32(self) -> bool:
+        """For a 16-bit comparison whose roundings cannot be followed: with fewer of them, a mistake stands out.
+
+        A kernel that is not written for fp32 may give anything there, so only a small mistake counts.
+        """
+        if not self.plan.declaration or {"fp32", "fp64"} & set(self.plan.dtypes):
+            return False
+        space, judge = self.plan.space("fp32"), replace(self.judge, contract=replace(self.judge.contract, narrow=True))
+        with contextlib.suppress(CannotVerify):
+            outcome = judge(case := space.case(space.usual()))
+            if not outcome.failure and not any(problem.is_gross for problem in outcome.problems):
+                mistakes = [problem for problem in outcome.problems if problem.kind == "logic"]
+                self.run.findings += [finding(judge, case, problem, outcome=outcome) for problem in mistakes]
+                return outcome.had_logic_test
+        return False
+
+    def require_a_logic_test(self) -> None:
+        """Says so if a whole check had none. A shard need not have a case for it."""
+        if self.trials.had_logic_test or self.run.findings or not self.run.rows or self.plan.shards > 1:
+            return
+        if not self.had_logic_test_in_fp32():
+            self.gap(NO_LOGIC, "no case could be run with its roundings off", device=self.judge.device.label)
+
     def check_all(self) -> None:
         op, target, device = self.judge.op, self.judge.target, self.judge.device
         for option in op.meaning.defaults:
@@ -136,6 +159,7 @@ class Checker:
                         self.search(part, search)
                     refused = search.refused
                 self.run.checks[-1] = replace(planned, refused=refused)
+            self.require_a_logic_test()
         except CannotGoOn as stop:
             if not self.run.checks:  # a replay needs one
                 self.run.checks.append(self.plan.record(Part(self.plan.space(self.plan.dtypes[0]))))

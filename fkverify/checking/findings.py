@@ -44,7 +44,12 @@ def _passes_if_narrow(judge: Judge, case: Case, problem: Problem) -> bool:
 
 
 def finding(
-    judge: Judge, case: Case, problem: Problem, needs: AxisValues | None = None, outcome: Outcome | None = None
+    judge: Judge,
+    case: Case,
+    problem: Problem,
+    needs: AxisValues | None = None,
+    outcome: Outcome | None = None,
+    with_lines: bool = True,
 ) -> Finding:
     """The finding of a problem. `outcome` is the one that has the problem. Its notes may cost a few more runs."""
     kind, outcome = problem.kind, outcome or Outcome(fatal=judge.device.lost())
@@ -75,7 +80,7 @@ def finding(
             notes.append("passes at --budget relaxed")
         elif _passes_if_narrow(judge, case, problem):
             notes.append(advice.AS_GOOD_AS_NARROWER)
-    blamed = blame.of(judge, case, problem, outcome)
+    blamed = blame.of(judge, case, problem, outcome) if with_lines else blame.Blame()
     if blamed.is_not_rounding:
         notes.append("rounding is not the cause: the error stays with roundings off")
     return Finding(

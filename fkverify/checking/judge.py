@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fkverify.analysis.explaining import origins
 from fkverify.checking import batches, forms, gross, logic, narrowing
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.problems import SECOND_RUN, Outcome, Problem, first_of
@@ -113,7 +114,8 @@ class Judge:
             return []
         name, lines = type(run.error).__name__, str(run.error).strip().splitlines() or [""]
         text = " ... ".join(dict.fromkeys([lines[0], lines[-1].strip()]))[:500]
-        return [Problem("crash", output, f"the {run.stage} pass raised {name}: {text}", name)]
+        where = f" (at {line})" if (line := origins.raised_at(run.error)) else ""
+        return [Problem("crash", output, f"the {run.stage} pass raised {name}: {text}{where}", name)]
 
     def __call__(self, case: Case, values: dict[str, Tensor] | None = None) -> Outcome:
         """Judges a case. `values` take the place of the case's own."""
@@ -199,12 +201,12 @@ class Judge:
             self._judge_digits(accuracy, outcome)
         if unsteady:
             outcome.problems += self._of_the_second_run(replace(accuracy, results=measurable | unsteady), problems)
-        unrounded, is_far = cache(partial(self._unrounded, key, accuracy)), case.beyond == cases.SCORES
+        unrounded, is_far = partial(self._unrounded, key, accuracy), case.beyond == cases.SCORES
         is_whole = not second.error and measurable.keys() == first.results.keys()
         if is_whole and case.is_one_call and (is_far or logic.applies(accuracy, self.target)):
             logic.judge(accuracy, unrounded, max(self.contract.approximates, _OF_FAR_SCORES * is_far), outcome)
         if case.beyond and outcome.problems:
-            results = unrounded(None).results if outcome.had_logic_test else {}
+            results = unrounded(None).results if is_far and outcome.had_logic_test else {}
             gross.keep_gross_faults(accuracy, outcome, all(one.double().isfinite().all() for one in results.values()))
 
     def _judge_digits(self, accuracy: Accuracy, outcome: Outcome) -> None:

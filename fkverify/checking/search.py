@@ -54,7 +54,6 @@ class Search:
         self._declined_sizes: list[Failure] = []
         self._avoided = 0
         self.refused = 0
-        self.had_logic_test = False
 
     def _gap(self, what: str, reason: str, blocking: bool = False) -> None:
         judge = self.judge
@@ -145,7 +144,6 @@ class Search:
             return True
         if outcome is None or outcome.fatal:
             return True
-        self.had_logic_test |= outcome.had_logic_test
         for problem in outcome.problems:
             self._report(choice, outcome, problem)
         if outcome.failure and outcome.failure.declined:
@@ -193,7 +191,6 @@ class Search:
         if outcome.fatal or (digest in self._substituted and digest in self._recorded):
             return []
         self._recorded.add(digest)
-        self.had_logic_test |= outcome.had_logic_test
         if not (outcome.failure and outcome.failure.declined):
             self._ran.append(case)
         for row in outcome.rows if outcome.problems or not is_harsh else ():
@@ -249,7 +246,11 @@ class Search:
         for smallest, earlier in self._told[problem]:  # a more general finding replaces its special cases
             if shrink.contains(self.space, smallest, choice, any_size=True) and earlier in self.run.findings:
                 self.run.findings.remove(earlier)
-        found = finding(self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice), outcome)
+        # Finding the line of a wrong formula takes seconds, and its other outputs and dtypes would show the same.
+        is_located = problem.kind == "logic" and any(one.kind == "logic" for one in self.run.findings)
+        found = finding(
+            self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice), outcome, not is_located
+        )
         self.run.findings.append(found)
         self._told[problem].append((choice, found))
 

@@ -43,7 +43,7 @@ class _Lethal:
 
 
 class Trials:
-    """For all the dtypes of one check."""
+    """The outcomes of a check's cases, in all of its dtypes."""
 
     def __init__(self, judge: Judge, run: Run) -> None:
         self._judge, self._run = judge, run
@@ -53,11 +53,15 @@ class Trials:
 
     @property
     def configurations(self) -> int:
-        """The most that one autotuned kernel has, of those that ran so far."""
+        """The most configurations that one autotuned kernel has, of those that ran so far."""
         return max([1, *(outcome.activity.most_configurations for outcome in self._outcomes.values())])
 
+    @property
+    def had_logic_test(self) -> bool:
+        return any(outcome.had_logic_test for outcome in self._outcomes.values())
+
     def unpromised(self) -> list[Problem]:
-        """Where a case is wrong anyway, as when it reads poison, it is no news that two runs differ."""
+        """The breaches of what the contract leaves unsaid. That two wrong runs differ is no news."""
         return [
             problem
             for outcome in self._outcomes.values()
@@ -66,7 +70,7 @@ class Trials:
         ]
 
     def of_case(self, case: Case) -> Outcome:
-        """A death is reported here and not shrunk, once for each way of dying."""
+        """Its outcome. A death is reported here and not shrunk, once for each way of dying."""
         digest = case.digest()
         if digest not in self._outcomes:
             outcome = self._outcomes[digest] = self._judge(case).plain()
@@ -85,7 +89,7 @@ class Trials:
             raise CannotGoOn(f"the target has died or hung {_MOST_DEATHS} times")
 
     def of_choice(self, space: Space, choice: Choice) -> Outcome | None:
-        """None if it is not run, for being like one that was fatal."""
+        """Its outcome. None if it is not run, for being like one that was fatal."""
         case = space.case(choice)
         if case.digest() in self._outcomes:
             return self._outcomes[case.digest()]

@@ -15,6 +15,7 @@ from fkverify.records.cases import FAR, HUGE, Recipe
 
 POISONS = (0xFF, 0x7B)  # bytes: a NaN in every float dtype, and a huge finite number
 _GUARD = 1 << 15  # bytes on each side: a block of 8192 fp32 elements that lacks its mask
+_ALIGNMENT = 512  # bytes, as a GPU's allocator gives
 _LARGEST_GUARDED = 1 << 30  # bytes; poisoning more would commit pages that the target may never touch
 
 
@@ -43,10 +44,12 @@ class Arena:
         self._poison, self._sparse = poison, like.layout in (FAR, HUGE)
         self.filled: Any = slice(-1, None) if like.layout == HUGE else ...
         self._size = like.span * dtype.itemsize
-        self._bytes = _REAL["empty"](2 * _GUARD + self._size + slack, dtype=torch.uint8, device=device)
+        whole = _REAL["empty"](_ALIGNMENT + 2 * _GUARD + self._size + slack, dtype=torch.uint8, device=device)
+        start = -whole.data_ptr() % _ALIGNMENT
+        self._bytes = whole[start:]
         if not self._sparse:  # pages that are never touched cost no memory
             self._bytes.fill_(poison)
-        storage = self._bytes.untyped_storage()[_GUARD : _GUARD + self._size]
+        storage = whole.untyped_storage()[start + _GUARD : start + _GUARD + self._size]
         self.tensor = _REAL["empty"](0, dtype=dtype, device=device).set_(storage, like.offset, like.shape, like.strides)
 
     def _distinct(self, tensor: Tensor) -> Tensor:

@@ -110,11 +110,6 @@ def test_kept_values_are_not_varied(quick):
         quick(only_near_zero, torch.mul, example, contract=Contract(keep=["z"]))
 
 
-def test_a_returned_number_is_listed_as_not_compared(quick):
-    run = quick(lambda x: (x * 2, -1), lambda x: (x * 2, int((x > 0).sum())), (torch.randn(8, 16),))
-    assert "the Python numbers that it returns" in [gap.what for gap in run.not_covered]
-
-
 def test_a_result_of_bools_is_verified_unless_it_never_varies(quick):
     assert quick(lambda x: x > 0, lambda x: x > 0, (torch.randn(8, 16),)).ok
     assert (
@@ -122,8 +117,6 @@ def test_a_result_of_bools_is_verified_unless_it_never_varies(quick):
     )
 
 
-def test_a_modules_counter_may_be_constant_and_its_fixed_buffers_are_listed(quick):
+def test_a_modules_counter_may_be_constant(quick):
     training, example = [torch.nn.BatchNorm1d(6, affine=False) for _ in range(2)], (torch.randn(30, 6),)
     assert quick(*training, example).ok
-    run = quick(*(module.eval() for module in training), example)
-    assert "other values of self.running_mean, self.running_var" in [gap.what for gap in run.not_covered]

@@ -46,7 +46,11 @@ def test_a_breach_is_a_warning_a_finding_or_admitted(quick, field):
         return quick(kernel, double, (torch.randn(8, 16),), contract=Contract(**said))
 
     unsaid = under()
-    assert unsaid.ok and [f"say Contract({field}={admitted!r})" in one.message for one in unsaid.warnings] == [True]
+    if field in ("strided", "in_place"):
+        (found,) = unsaid.findings
+        assert f"say Contract({field}={admitted!r})" in found.notes[-1]
+    else:
+        assert unsaid.ok and [f"say Contract({field}={admitted!r})" in one.message for one in unsaid.warnings] == [True]
     assert under(**{field: promised}).exit_code == 1
     assert (run := under(**{field: admitted})).ok and not run.warnings
 
@@ -63,7 +67,7 @@ def test_runs_that_differ_only_where_they_are_wrong_get_no_warning_of_that(quick
         return (x if x.stride(1) == 1 else x.as_strided(x.shape, (x.stride(0), 1))).nan_to_num(0, 0, 0) * 2
 
     run = quick(reads_between_elements, double, (torch.randn(8, 16),))
-    assert [warning.kind for warning in run.warnings] == ["layout"]
+    assert [found.kind for found in run.findings] == ["layout"] and not run.warnings
 
 
 def test_an_approximation_is_listed_and_no_rounding_is_blamed_for_it(quick):
@@ -74,7 +78,15 @@ def test_an_approximation_is_listed_and_no_rounding_is_blamed_for_it(quick):
 
 
 @pytest.mark.parametrize(
-    "said", [{"strided": "no"}, {"in_place": True}, {"keep": [0]}, *({"approximates": bad} for bad in (-1, True, 5.0))]
+    "said",
+    [
+        {"strided": "no"},
+        {"narrow": None},
+        {"huge": 1},
+        {"in_place": True},
+        {"keep": [0]},
+        *({"approximates": bad} for bad in (-1, True, 5.0)),
+    ],
 )
 def test_a_bad_contract_is_an_error(said):
     with pytest.raises(CannotVerify, match=next(iter(said))):
@@ -87,5 +99,5 @@ def test_an_upstream_gradients_layout_is_not_the_callers_to_promise(quick):
             out.register_hook(lambda gradient: gradient * gradient.is_contiguous())
         return out
 
-    (warning,) = quick(kernel, double, (torch.randn(8, 16, requires_grad=True),)).warnings
-    assert "autograd picks the layout of d_out" in warning.message
+    (found,) = quick(kernel, double, (torch.randn(8, 16, requires_grad=True),)).findings
+    assert "autograd picks the layout of d_out" in "".join(found.notes)

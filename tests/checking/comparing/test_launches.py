@@ -22,7 +22,13 @@ def test_a_race_between_programs(quick, in_place):
         _add_the_next_row[(len(x),)](x, out := x if in_place else torch.empty_like(x), 16)
         return out
 
-    run = quick(kernel, lambda x: x + F.pad(x[1:], (0, 0, 0, 1)), (torch.randn(20, 16),), device="cpu")
+    run = quick(
+        kernel,
+        lambda x: x + F.pad(x[1:], (0, 0, 0, 1)),
+        (torch.randn(20, 16),),
+        contract=Contract(other_sizes=False),
+        device="cpu",
+    )
     assert run.exit_code == in_place
     assert ["programs may race" in found.message and not found.lines for found in run.findings] == [True] * in_place
 
@@ -40,7 +46,7 @@ def test_an_autotuner_must_undo_its_trials(quick, undoing):
         tuned[(len(x),)](x.contiguous(), out := x.new_zeros(16))
         return out
 
-    contract = Contract(deterministic=False)
+    contract = Contract(deterministic=False, other_sizes=False)
     run = quick(kernel, lambda x: x.sum(0), (torch.randn(4, 16),), contract=contract, device="cpu")
     assert run.ok == bool(undoing)
     assert ["reset_to_zero" in found.message for found in run.findings] == [True] * (not undoing)

@@ -1,4 +1,4 @@
-"""Whatever PyTorch runs in float64 is a reference: its own narrow form passes, and a spoiled one fails."""
+"""Whatever PyTorch runs in float64 is a reference: its own narrow form passes, and a wrong one fails."""
 
 import pytest
 import torch
@@ -42,12 +42,12 @@ REFERENCES = {
 def test_pytorch_passes_and_one_percent_fails(quick, name):
     reference, example = REFERENCES[name]
     quick(reference, reference, example()).assert_ok()
-    spoiled = quick(lambda *args: reference(*args) * 1.01, reference, tuple(x.detach() for x in example()))
-    (found,) = spoiled.findings
+    wrong = quick(lambda *args: reference(*args) * 1.01, reference, tuple(x.detach() for x in example()))
+    (found,) = wrong.findings
     if name == "complex":  # which cannot be followed with roundings off
         assert found.kind == "budget"
     else:
-        assert found.kind == "logic" and "constant factor, 1.01" in str(spoiled)
+        assert found.kind == "logic" and "constant factor, 1.01" in str(wrong)
 
 
 def test_a_reference_is_tried_only_in_the_dtypes_asked_for(quick):
@@ -65,12 +65,14 @@ def test_a_wider_result_is_measured_with_a_note_and_a_narrower_one_is_a_finding(
     assert [found.kind for found in narrower.findings] == ["dtype"]
 
 
-def test_a_size_that_the_reference_rejects_is_left_out(quick):
+def test_a_size_that_the_reference_rejects_is_left_out_unless_it_is_listed(quick):
     def halves(x):
         return x.unflatten(-1, (2, x.shape[-1] // 2)).prod(-2)
 
-    run = quick(halves, halves, lambda n: torch.randn(8, n), sizes={"n": [7, 64, 66]})
+    run = quick(halves, halves, lambda n: torch.randn(8, n), sizes={"n": range(63, 67)})
     assert run.ok and any(gap.what == "sizes that the reference rejects" for gap in run.not_covered)
+    run = quick(halves, halves, lambda n: torch.randn(8, n), sizes={"n": [7, 64, 66]})
+    assert "the size n = 7 could not be checked" in run.why_unverified()
 
 
 class Scaled(torch.nn.Module):

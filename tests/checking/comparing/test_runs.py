@@ -64,7 +64,7 @@ def test_a_bad_size_flag(command, files):
     assert code == 2 and "n=1..3000" in error
 
 
-def test_a_replay_that_cannot_repeat_a_gradients_finding_verifies_nothing(quick):
+def test_a_replay_that_cannot_repeat_a_gradients_finding_does_not_pass(quick):
     run = quick(lambda x: x * 2 + (x - x.detach()), lambda x: x * 2, (torch.randn(8, 16, requires_grad=True),))
     assert fkverify.replay(run, target=lambda x: x * 2).ok
-    assert "d_x could not be checked" in fkverify.replay(run, target=lambda x: x.detach() * 2).why_unverified()
+    assert "has no grad_fn" in fkverify.replay(run, target=lambda x: x.detach() * 2).findings[0].message
