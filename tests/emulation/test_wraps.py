@@ -38,6 +38,11 @@ def _read(x, out, table, rows, stride, HOW: tl.constexpr):
         for _ in range(rows):
             value += tl.load(x + offset)
             offset += stride
+    elif HOW == "while":
+        value, tile = 0.0, 0
+        while tile < rows:
+            value += tl.load(x + tile * stride)
+            tile += 1
     elif HOW == "widened":
         value = tl.load(x + row.to(tl.int64) * stride)
     elif HOW == "running pointer":
@@ -74,6 +79,7 @@ def wraps(how):
         ("loaded", "tl.load(table)"),
         ("divided", "// 8"),
         ("loop", "each * stride"),
+        ("while", "tile * stride"),
         ("running sum", "offset += stride"),
     ],
 )

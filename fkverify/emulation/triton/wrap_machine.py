@@ -7,6 +7,7 @@ or added to a pointer it becomes a wild offset, and the checked memory says whet
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 from typing import Any
 
@@ -16,7 +17,7 @@ from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.core import mode as modes
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.core.wraps import Wrap, WrapSearch
-from fkverify.emulation.ir.ttir import Operation, entry
+from fkverify.emulation.ir.ttir import Operation, entry, walk
 from fkverify.emulation.triton import passes, sites
 from fkverify.emulation.triton.machine import Frame, Machine, Values
 from fkverify.emulation.triton.operations import MOVES
@@ -28,7 +29,8 @@ _WRONG_WITH_AN_OPERAND = ("arith.divsi", "arith.ceildivsi", "arith.maxsi", "arit
 _ACCESSES = ("tt.load", "tt.store", "tt.atomic")  # the starts of their names
 _WILD = -(1 << 44)  # an offset that leaves any tensor
 _FIRST_ITERATIONS, _LAST_ITERATIONS = 3, 2  # of a loop. Those between them are skipped
-_MOST_OPERATIONS = 20_000  # of one program: a `while` loop cannot be shortened
+_MOST_ITERATIONS = 1 << 32
+_MOST_OPERATIONS = 10_000  # of one program: not every `while` loop can be shortened
 
 
 def _overflowed(x: Array, is_unsigned: bool = False) -> Array:
@@ -117,6 +119,11 @@ class WrapMachine(Machine):
             else:
                 self._causes.pop(name, None)
 
+    def _pass_on(self, sources: list[str], names: list[str]) -> None:
+        """Into a loop's next iteration."""
+        for name, cause in zip(names, [self._causes.get(source) for source in sources], strict=True):
+            self._blame([name], cause)
+
     def _in_32_bits_if_it_fits(self, op: Operation, name: str, exact: Array, inherited: Wrap | None) -> Array:
         if not _overflowed(exact).any():
             self._blame([name], None)
@@ -149,10 +156,9 @@ class WrapMachine(Machine):
         self._blame(op.bound[:1], self._cause(op.operands[:1]))
         sources, number = op.operands[3:], 0
         while number < len(indices):
-            for name, source in zip(names, sources, strict=True):
-                self._blame([name], self._cause([source]))
+            self._pass_on(sources, names)
             if number == _FIRST_ITERATIONS and (skipped := len(indices) - _LAST_ITERATIONS - number) > 0:
-                number, carried = number + skipped, self._skipping(op, history, skipped)
+                number, carried = number + skipped, self._skipping(op, names, history, skipped)
             fits = not _overflowed(np.array(indices[number]))
             index = np.array([indices[number]], args[0].dtype if fits else np.int64)
             carried = self._run(body, Frame(1, frame).bind(op.bound, [index, *carried]))
@@ -160,10 +166,38 @@ class WrapMachine(Machine):
             sources, number = entry(body).operations[-1].operands if names else [], number + 1
         return carried
 
-    def _skipping(self, loop: Operation, history: list[Values], iterations: int) -> Values:
+    def _while(self, op: Operation, frame: Frame, args: Values) -> Values:
+        """Runs the first iterations and, if its integers rise evenly to its end, the last."""
+        test, body = op.regions
+        sources, history = op.operands, [args]
+        while True:
+            self._pass_on(sources, op.bound)
+            if len(history) == _FIRST_ITERATIONS + 1 and (skipped := self._iterations_left(op, frame, history)) > 0:
+                args = self._skipping(op, op.bound, history, skipped)
+            running, *passed = self._run(test, Frame(1, frame).bind(op.bound, args))
+            if not running.any():
+                return passed
+            self._pass_on(entry(test).operations[-1].operands[1:], entry(body).parameters)
+            args = self._run(body, Frame(1, frame).bind(entry(body).parameters, passed))
+            sources = entry(body).operations[-1].operands
+            history.append(args)
+
+    def _iterations_left(self, loop: Operation, frame: Frame, history: list[Values]) -> int:
+        """Of a `while` loop, but for the last ones. It is found by bisection, and is 0 if no end is."""
+
+        def has_ended(iterations: int) -> bool:
+            carried = _extrapolated(history, iterations)
+            return not self._run(loop.regions[0], Frame(1, frame).bind(loop.bound, carried))[0].any()
+
+        if any(op.name.startswith(_ACCESSES) for op in walk(loop.regions[0])):  # it would read at made-up addresses
+            return 0
+        end = bisect.bisect_left(range(_MOST_ITERATIONS), True, key=has_ended)
+        return end - _LAST_ITERATIONS if end < _MOST_ITERATIONS else 0
+
+    def _skipping(self, loop: Operation, names: list[str], history: list[Values], iterations: int) -> Values:
         """The values that it carries, so many iterations on. An overflow meanwhile is charged to the value's step."""
-        body, carried = entry(loop.regions[0]).operations, _extrapolated(history, iterations)
-        for at, name in enumerate(loop.bound[1:]):
+        body, carried = entry(loop.regions[-1]).operations, _extrapolated(history, iterations)
+        for at, name in enumerate(names):
             if history[-1][at].dtype == np.int32:
                 step = next((op for op in body if body[-1].operands[at] in op.results), loop)
                 carried[at] = self._in_32_bits_if_it_fits(step, name, carried[at], None)
