@@ -147,6 +147,14 @@ def fma(a: Array, b: Array, c: Array, element: str = "f32", flushes: bool = Fals
     return out
 
 
+def extremum(is_largest: bool, keeps_nan: bool, a: Array, b: Array) -> Array:
+    """-0 is less than 0, which NumPy leaves to the processor."""
+    result = ((np.fmin, np.minimum), (np.fmax, np.maximum))[is_largest][keeps_nan](a, b)
+    if result.all():
+        return result
+    return np.where((a == 0) & (b == 0), a + b if is_largest else -(-a - b), result)
+
+
 def multiply_high(a: Array, b: Array) -> Array:
     """The upper half of the product. That of long integers goes by way of Python's, which do not wrap."""
     wide = object if a.itemsize == 8 else f"{a.dtype.kind}8"

@@ -13,7 +13,6 @@ from fkverify.emulation.arithmetic.formats import SMALLEST_NORMAL, Array, flat, 
 
 NAMES = ("ex2", "lg2", "rcp", "rsqrt", "sqrt", "tanh", "sin", "cos")
 _LARGE_DIVISOR = np.float32(2.0**126)  # beyond it, the reciprocal is subnormal
-_UPPER_HALF = np.uint64(0xFFFFFFFF << 32)
 _UP = np.float32(2**24)  # makes any subnormal value normal
 
 
@@ -28,13 +27,18 @@ def _tables() -> dict[str, Array]:
     return tables
 
 
+def table(name: str) -> Array:
+    """A row of three coefficients for each segment."""
+    return _tables()["sin" if name == "cos" else name]
+
+
 def flushing(name: str, x: Array) -> Array:
     """`NAME.approx.ftz.f32`, which is the unit itself."""
     out = np.empty(x.shape, np.float32)
     if name in ("sin", "cos"):
-        compiled.special.sine(flat(x), _tables()["sin"], out.ravel(), int(name == "cos"))
+        compiled.special.sine(flat(x), table(name), out.ravel(), int(name == "cos"))
     else:
-        getattr(compiled.special, name)(flat(x), _tables()[name], out.ravel())
+        getattr(compiled.special, name)(flat(x), table(name), out.ravel())
     return out
 
 
@@ -73,28 +77,3 @@ def divide(a: Array, b: Array, addend: Array | None = None, *, by_constant: bool
         a, b = a * scale, b * scale
     reciprocal = 1 / b if by_constant else flushing("rcp", b)
     return a * reciprocal if addend is None else fma(a, reciprocal, addend)
-
-
-def divide_quickly(a: Array, b: Array) -> Array:
-    """`div.approx.f32`, which gives 0 for the largest divisors."""
-    scale = np.maximum(divisors_scale(b), 1)
-    return (a * scale) * flushing("rcp", b * scale)
-
-
-def of_upper_half(name: str, x: Array) -> Array:
-    """`rcp` or `rsqrt` of fp64: the unit reads and writes only the upper 32 bits."""
-    x = (x.view(np.uint64) & _UPPER_HALF).view(np.float64)
-    fraction, exponent = np.frexp(x)
-    odd, halving = (exponent & 1, 1) if name == "rsqrt" else (0, 0)
-    result = flushing(name, np.ldexp(fraction, odd).astype(np.float32)).astype(np.float64)
-    return (np.ldexp(result, -(exponent >> halving)).view(np.uint64) & _UPPER_HALF).view(np.float64)
-
-
-def rsqrt_in_fp64(x: Array) -> Array:
-    """`rsqrt.approx.f64`. With e = 1 - x y**2, the unit's estimate y is multiplied by 1 + e / 2 + 3 e**2 / 8."""
-    is_subnormal = np.abs(x) < np.finfo(np.float64).smallest_normal
-    x = np.ldexp(x, 54 * is_subnormal)
-    estimate = of_upper_half("rsqrt", x)
-    error = fma(x, -(estimate * estimate), np.ones(1), "f64")
-    refined = fma(fma(error, np.full(1, 0.375), np.full(1, 0.5), "f64"), estimate * error, estimate, "f64")
-    return np.where(np.isnan(refined), 1 / np.sqrt(x), np.ldexp(refined, 27 * is_subnormal))

@@ -68,18 +68,21 @@ def _padded(x: Array, axis: int, multiple: int) -> Array:
     return np.insert(x, [x.shape[axis]] * missing, 0, axis) if missing else x
 
 
+def truncation(step: Step, core: TensorCore, result: str) -> tuple[float, float, tuple[float, float, float]]:
+    """The last bit, the least binade and the accumulator's format, as NVIDIA's loop takes them."""
+    bits, overflow, least_bit = _ACCUMULATORS[result]
+    format = 2.0 ** -min(bits, step.result_bits), smallest_normal(result), overflow
+    return 2.0**-step.fraction_bits, least_bit * 2.0 ** core.steps["16 bits"].fraction_bits, format
+
+
 def accumulate(a: Operand, b: Operand, accumulator: Array, step: Step, core: TensorCore, result: str = "f32") -> Array:
     totals = _totals(a.values, b.values, accumulator, np.dtype(np.float64))
     parts = [*(_padded(x, -1, step.products) for x in a), *(_padded(x, -2, step.products) for x in b), totals]
     stacks = [_stacked(x, totals.shape[:-2]) for x in parts]
-    last_bit = 2.0**-step.fraction_bits
     if core.adds_accumulator_last:  # it has no fp16 accumulator, so the compiler converts
-        compiled.products.accumulate_last(*stacks, step.products, last_bit, step.groups)
+        compiled.products.accumulate_last(*stacks, step.products, 2.0**-step.fraction_bits, step.groups)
         return round_to(totals, result)
-    bits, overflow, least_bit = _ACCUMULATORS[result]
-    format = 2.0 ** -min(bits, step.result_bits), smallest_normal(result), overflow
-    least_binade = least_bit * 2.0 ** core.steps["16 bits"].fraction_bits
-    compiled.products.accumulate_truncating(*stacks, step.products, last_bit, least_binade, format, result == "f16")
+    compiled.products.accumulate_truncating(*stacks, step.products, *truncation(step, core, result), result == "f16")
     return totals.astype(np.float32)
 
 

@@ -27,4 +27,5 @@ class PtxLaunch:
     cluster: Dim3 | None = None
     is_cooperative: bool = False
     is_programmatic: bool = False  # whether it may start before the launch ahead of it in its stream has ended
+    contracts: bool = True  # whether ptxas may fuse a product and a sum, as it does without `--fmad=false`
     name: str = ""  # as its author wrote it, where `entry` is mangled

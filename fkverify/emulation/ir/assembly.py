@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,10 +14,10 @@ from typing import Any, NamedTuple
 
 import triton
 
+from fkverify.emulation.ir import ptx
 from fkverify.hooks.compiler import cuobjdump
 from fkverify.records.results import Lossy
 
-_INSTRUCTION = re.compile(r"(?:^|[{;])\s*(?:@!?%?\w+\s+)?([a-z][a-z0-9]*\.[\w.:]+|v_\w+)(?=\s)([^;]*)")
 _HALF = r"b?f16(?:x2)?"
 _LOSSY = {
     "TF32": r"^(wgmma|mma|tcgen05\.mma|cvt).*tf32|^v_mfma.*xf32",
@@ -36,7 +35,7 @@ _NOT_ARITHMETIC = re.compile(r"^(cvt|ld|st|mov|selp|setp)\.|^v_(cvt|cmp)_")
 _TRITON_HOME = str(Path(triton.__file__).parent)
 
 
-def users_line(frames: list[tuple[str, int]]) -> str:
+def users_line(frames: Sequence[tuple[str, int]]) -> str:
     """Of a call chain, innermost first, the first line that is not in Triton's own library."""
     own = [frame for frame in frames if not frame[0].startswith(_TRITON_HOME)] or frames
     return f"{short_path(own[0][0])}:{own[0][1]}" if own else "an unknown line"
@@ -54,25 +53,20 @@ def short_path(path: str) -> str:
 
 class _Instruction(NamedTuple):
     opcode: str
-    operands: list[str]
-    frames: list[tuple[str, int]]  # its call chain
+    operands: Sequence[str]
+    frames: ptx.Frames
 
 
 def _instructions(text: str) -> Iterator[_Instruction]:
-    declared = re.findall(r'\.file\s+(\d+)\s+((?:"[^"]*"[ \t]*)+)', text)
-    files = {number: os.path.join(*re.findall(r'"([^"]*)"', parts)) for number, parts in declared}
-    by_name = {os.path.basename(path): path for path in files.values()}
-    frames: list[tuple[str, int]] = []
+    if ".amdgcn" not in text:
+        for function in ptx.parse(text).functions.values():
+            yield from (_Instruction(each.opcode, each.operands, each.frames) for each in function.statements)
+        return
+    lines = ptx.SourceLines(text)
     for line in text.splitlines():
-        if position := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
-            callers = re.findall(r"@\[ (.+?):(\d+):\d+", line)
-            if position[2] != "0":
-                frames = [(files.get(position[1], ""), int(position[2]))]
-                frames += [(by_name.get(os.path.basename(path), path), int(number)) for path, number in callers]
-        else:
-            code = re.sub(r'"[^"]*"', "", line).partition("//")[0]  # a path or a comment may look like an instruction
-            for opcode, operands in _INSTRUCTION.findall(code):
-                yield _Instruction(opcode, [operand.strip() for operand in operands.split(",")], frames)
+        lines.read(line)
+        if vector := re.match(r"\s*(v_\w+)\s", line):
+            yield _Instruction(vector[1], (), lines.frames)
 
 
 @cache

@@ -16,7 +16,7 @@ from fkverify.emulation.arithmetic import special_functions
 from fkverify.emulation.arithmetic.formats import Array, Function, flush, fma, held, round_to
 from fkverify.emulation.core.formulas import MATHEMATICAL
 from fkverify.emulation.ir.ttir import Operation
-from fkverify.emulation.ptx import elementwise
+from fkverify.emulation.triton import elementwise
 from fkverify.emulation.triton.passes import BY_CONSTANT
 from fkverify.errors import EmulationUnsupported
 from fkverify.records.architectures import HardwareModel

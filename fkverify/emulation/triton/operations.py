@@ -20,6 +20,7 @@ from fkverify.emulation.arithmetic.formats import (
     Function,
     bitcast,
     expand,
+    extremum,
     fma,
     held,
     is_float,
@@ -31,8 +32,7 @@ from fkverify.emulation.arithmetic.formats import (
     unsigned,
 )
 from fkverify.emulation.ir.ttir import Operation, Type
-from fkverify.emulation.ptx import elementwise, floats
-from fkverify.emulation.triton import dots, functions
+from fkverify.emulation.triton import dots, elementwise, functions
 from fkverify.emulation.triton.lowering import USUAL, Lowering
 from fkverify.emulation.triton.passes import BY_CONSTANT
 from fkverify.errors import EmulationUnsupported
@@ -97,10 +97,10 @@ _FLOAT: dict[str, Function] = {
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
     "arith.negf": np.negative,
-    "arith.maxnumf": partial(floats.extremum, True, False),
-    "arith.minnumf": partial(floats.extremum, False, False),
-    "arith.maximumf": partial(floats.extremum, True, True),
-    "arith.minimumf": partial(floats.extremum, False, True),
+    "arith.maxnumf": partial(extremum, True, False),
+    "arith.minnumf": partial(extremum, False, False),
+    "arith.maximumf": partial(extremum, True, True),
+    "arith.minimumf": partial(extremum, False, True),
     "arith.extf": lambda x: x,
     "arith.truncf": lambda x: x,
     "tt.precise_divf": np.divide,
@@ -162,7 +162,7 @@ def _clamp(op: Operation, hardware: HardwareModel) -> Function:
     def clamp(x: Array, low: Array, high: Array) -> Array:
         if has_symmetric and not keeps_nan and (low == -high).all():
             return np.fmax(np.fmin(x, high), low)
-        return floats.extremum(False, keeps_nan, floats.extremum(True, keeps_nan, x, low), high)
+        return extremum(False, keeps_nan, extremum(True, keeps_nan, x, low), high)
 
     return clamp
 

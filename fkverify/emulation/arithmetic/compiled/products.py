@@ -37,6 +37,11 @@ def _binade(x: Any, smallest_normal: float) -> Any:
 
 
 @_inlined
+def binade_of(x: Any, smallest_normal: float) -> Any:
+    return 0.0 if x == 0 else _binade(x, smallest_normal)
+
+
+@_inlined
 def _bounded(binade: Any) -> Any:
     return binade if binade < _ABOVE_ANY_PRODUCT else _ABOVE_ANY_PRODUCT
 
@@ -67,7 +72,7 @@ def widened(x: Array, smallest_normal: float) -> tuple[Array, Array]:
     values, binades = np.empty(len(x)), np.empty(len(x))
     for i in range(len(x)):
         values[i] = x[i]
-        binades[i] = 0.0 if x[i] == 0 else _binade(x[i], smallest_normal)
+        binades[i] = binade_of(x[i], smallest_normal)
     return values, binades
 
 
@@ -95,6 +100,33 @@ def _add_truncated_products(units: Array, per_unit: Array, a: Array, b: Array, k
             units[j] += first_two + (np.trunc(a2 * b2[j] * scale) + np.trunc(a3 * b3[j] * scale))
 
 
+@_inlined
+def truncating_step(
+    a: tuple[Array, Array],
+    b: tuple[Array, Array],
+    totals: Array,
+    ks: range,
+    alignment: tuple[float, float],
+    result: tuple[float, float, float],
+    to_nearest: bool,
+    work: Array,
+) -> None:
+    """One step of `accumulate_truncating`, on matrices with their binades. `work` has three rows like a total's."""
+    last_bit, least_binade = alignment
+    largest, per_unit, units = work[0], work[1], work[2]
+    for i in range(len(totals)):
+        total = totals[i]
+        for j in range(len(total)):
+            largest[j] = least_binade if total[j] == 0 else _binade(total[j], result[1])
+        _raise_to_products(largest, a[1][i], b[1], ks)
+        for j in range(len(total)):
+            per_unit[j] = _inverse(_bounded(largest[j]) * last_bit)
+            units[j] = np.trunc(total[j] * per_unit[j])
+        _add_truncated_products(units, per_unit, a[0][i], b[0], ks)
+        for j in range(len(total)):
+            total[j] = _accumulated(units[j] * _inverse(per_unit[j]), result, to_nearest)
+
+
 @_compiled
 def accumulate_truncating(
     a: Array,
@@ -112,24 +144,13 @@ def accumulate_truncating(
 
     `result` is the accumulator's format: its last bit at 1, its smallest normal value, and where it overflows.
     """
-    _, smallest_normal, _ = result
-    width = totals.shape[2]
-    largest, per_unit, units = np.empty(width), np.empty(width), np.empty(width)
+    work = np.empty((3, totals.shape[2]))
     for batch in range(len(totals)):
         left, right = min(batch, len(a) - 1), min(batch, len(b) - 1)
+        rows, columns = (a[left], a_binades[left]), (b[right], b_binades[right])
         for start in range(0, a.shape[2], products):
             ks = range(start, start + products, 1)
-            for i in range(totals.shape[1]):
-                total = totals[batch, i]
-                for j in range(width):
-                    largest[j] = least_binade if total[j] == 0 else _binade(total[j], smallest_normal)
-                _raise_to_products(largest, a_binades[left, i], b_binades[right], ks)
-                for j in range(width):
-                    per_unit[j] = _inverse(_bounded(largest[j]) * last_bit)
-                    units[j] = np.trunc(total[j] * per_unit[j])
-                _add_truncated_products(units, per_unit, a[left, i], b[right], ks)
-                for j in range(width):
-                    total[j] = _accumulated(units[j] * _inverse(per_unit[j]), result, to_nearest)
+            truncating_step(rows, columns, totals[batch], ks, (last_bit, least_binade), result, to_nearest, work)
 
 
 @_compiled

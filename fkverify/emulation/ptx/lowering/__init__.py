@@ -1,0 +1,1 @@
+"""The rows of the table for what the engine does itself."""
