@@ -255,7 +255,7 @@ class Assembler:
 
         kinds = semantics.operands
         sources = [taken(operand, kinds[min(at, len(kinds) - 1)]) for at, operand in enumerate(operands)]
-        given = (
+        given: Sequence[str | RegisterValue] = (
             results.split("|")
             if isinstance(results, str)
             else [results]

@@ -39,7 +39,8 @@ def execute(job: LaunchJob) -> LaunchRun:
     with space.lock, np.errstate(all="ignore"):
         space.begin_launch()
         while True:
-            run, suspects, fault = LaunchRun(job, follower), m.suspect_count, None
+            run, suspects = LaunchRun(job, follower), m.suspect_count
+            fault: Exception | None = None
             try:
                 _to_the_end(run)
             except events.Restart as restart:

@@ -44,10 +44,8 @@ class Mapped:
             goal[:] = operand
         bank = (ctypes.c_int64 * (self._program.layout.constant_size // 8))(*(x.ctypes.data for x in arrays))
         reachable = Reachable({})
-        reachable.tensors = [
-            Bytes(Region(start=whole.ctypes.data, is_global=True), whole, str, None),
-            *self._tables.tensors,
-        ]  # type: ignore[list-item]
+        memory: Any = Bytes(Region(start=whole.ctypes.data, is_global=True), whole, str, None)  # of no tensor
+        reachable.tensors = [memory, *self._tables.tensors]
         job = LaunchJob(
             program=self._program,
             name="of one operation",

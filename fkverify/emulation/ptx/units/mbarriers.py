@@ -136,7 +136,7 @@ def _arrival(out: Assembler, op: Opcode, state: str, place: str, count: str = "1
     (space, releases), expects = _options(op), op.has("expect_tx")
     op.has("noComplete")
     arrive = partial(_arrive, space != StateSpace.SHARED, releases, op.name.endswith("drop"))
-    counts = map(out.value, (1, count) if expects else (count, 0))
+    counts = map(out.value, ("1", count) if expects else (count, "0"))
     out.unit(arrive, out.value(state, "b64"), address(out, place, space), *counts, results=state != "_")
 
 

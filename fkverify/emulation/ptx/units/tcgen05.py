@@ -281,7 +281,7 @@ class _TensorMemoryProduct:
             for rank in ranks
         ]
         b = _joined(halves, 0).changed(lambda x: x.swapaxes(0, 1))
-        # With 64 rows, one block uses half of each warp's lanes. A pair folds the second half of D into the upper lanes.
+        # With 64 rows, one block uses half of each warp's lanes. A pair folds D's second half into the upper lanes.
         is_folded, (first_lane, first_column) = (rows, self.blocks) == (64, 2), divmod(call.get(0), 1 << 16)
         lanes = np.arange(_LANES) if rows == _LANES or is_folded else np.arange(rows) // 16 * 32 + np.arange(rows) % 16
         where = first_lane + lanes, first_column + np.arange(width // (1 + is_folded))
@@ -340,7 +340,7 @@ def _multiply(out: Assembler, op: Opcode, d: str, a: str, b: str, described: str
             out.unit(_require_all_lanes, out.value(rest[0]))
         rest = rest[1:]
     product = _TensorMemoryProduct(
-        *op.numbers(_GROUP), family, a[0] != "[", scale_count, int(rest[1], 0) if rest[1:] else 0
+        op.numbers(_GROUP)[0], family, a[0] != "[", scale_count, int(rest[1], 0) if rest[1:] else 0
     )
     left = out.value(a, "b64") if product.is_a_shared else _address(out, a)
     values = _address(out, d), left, out.value(b, "b64"), out.value(described), out.value(rest[0], "pred")
@@ -367,7 +367,7 @@ def _copy(blocks: int, rows: int, row_bytes: int, spreading: str, call: UnitCall
 def _copying(out: Assembler, op: Opcode, place: str, descriptor: str) -> None:
     (rows, bits), spreading = op.numbers(r"(\d+)x(\d+)b"), op.which("warpx4", "warpx2::02_13", "warpx2::01_23")
     op.require(rows >= LANES)
-    copy = partial(_copy, *op.numbers(_GROUP), rows, bits // 8, spreading)
+    copy = partial(_copy, op.numbers(_GROUP)[0], rows, bits // 8, spreading)
     out.unit(partial(each_lane, copy), _address(out, place), out.value(descriptor, "b64"))
 
 
