@@ -18,7 +18,7 @@ from fkverify.checking.programs import watching
 from fkverify.checking.programs.library import comparisons, pairs
 from fkverify.checking.programs.library.events import RunStatus
 from fkverify.checking.programs.library.examining import Examiner
-from fkverify.checking.programs.library.sharpening import Exercise
+from fkverify.checking.programs.library.reruns import Exercise
 from fkverify.checking.programs.library.verdicts import LibraryVerdicts
 from fkverify.checking.programs.processes import all_watched
 from fkverify.checking.programs.report import ProgramReport

@@ -54,7 +54,8 @@ class Tracked(Placement):
             return tensor
         notes = tensors.notes(tensor)
         notes["place"] = place
-        if "empty" in by and tensor.dtype in _UNWRITTEN and 0 < tensor.nbytes <= _LARGEST:
+        is_fresh = "empty" in by and "unwritten" not in notes  # a library's override of it has allocated already
+        if is_fresh and tensor.dtype in _UNWRITTEN and 0 < tensor.nbytes <= _LARGEST:
             notes["unwritten"] = tensor.element_size(), _UNWRITTEN[tensor.dtype]
             tensor.data.view(_UNSIGNED[tensor.element_size()]).fill_(_UNWRITTEN[tensor.dtype])
         return tensor

@@ -23,12 +23,8 @@ from fkverify.hooks.tensors import Location
 from fkverify.hooks.untraced import untraced
 
 _CUDA = torch._C.DispatchKey.CUDA
-_PASSING_CALLS_ON = (
-    "fkverify.hooks.fake_device.",
-    "fkverify.kernels.",
-    "fkverify.targets.",
-    "fkverify.hooks.redirecting",
-)
+# An op that comes through these packages, or through a module that sets `PASSES_CALLS_ON`, may be a target's.
+_PASSING_CALLS_ON = ("fkverify.hooks.", "fkverify.emulation.runtime.", "fkverify.kernels.", "fkverify.targets.")
 _WITH_ROUNDINGS_OFF = "fkverify.hooks.following"  # the module of that dispatch mode
 
 
@@ -102,7 +98,7 @@ class _AsOnCuda(TorchDispatchMode):
             module = frame.f_globals.get("__name__", "")
             if not module.startswith("fkverify."):
                 is_direct &= module == "torch._tensor"  # which has the operators, such as `**`
-            elif not module.startswith(_PASSING_CALLS_ON):
+            elif not module.startswith(_PASSING_CALLS_ON) and "PASSES_CALLS_ON" not in frame.f_globals:
                 return None
             frame = frame.f_back
         given = _tensors_in((args, kwargs))
@@ -114,14 +110,19 @@ class _AsOnCuda(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_ours = _modes[-1:] == [self] and isinstance(op, torch._ops.OpOverload) and not torch.compiler.is_compiling()
+        if is_ours and placement.means_the_gpu(kwargs.get("device")):  # through `torch.ops`, which is not translated
+            with self:
+                return placement.translated(op)(*args, **kwargs)
         if not is_ours or (call := self.call_of(op, args, kwargs)) is None:
             return op(*args, **kwargs)
-        if not is_on_the_gpu(call):
-            return _listened(call, lambda: op(*args, **kwargs))
-        if overrides.is_overridden(op):
+        on_the_gpu = is_on_the_gpu(call)
+        if on_the_gpu and overrides.is_overridden(op):
             with self:
                 return _call_override(op, args, kwargs)
-        return _listened(call, lambda: _run_torchs_own(call))
+        if overrides.is_composite(op):
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return _listened(call, lambda: _run_torchs_own(call) if on_the_gpu else op(*args, **kwargs))
 
 
 def is_on_the_gpu(call: OpCall) -> bool:

@@ -29,6 +29,13 @@ def is_in_python(op: Any, key: str = "CUDA") -> bool:
     return _registration(op, key) in torch.library._impls
 
 
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether the CPU has it as other ops. Autograd takes these apart, so a mode gets one only where that is off."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return bool(torch._C._dispatch_has_kernel(op.name()) and has("CompositeImplicitAutograd") and not has("CPU"))
+
+
 def _is_torchs_own(op: Any) -> bool:
     """torch overrides a few ops itself, and falls back from there on its native kernel, which needs a GPU."""
     (file,) = re.findall(r"(?m)^CUDA: registered at (.*?):\d+ ::", torch._C._dispatch_dump(op.name()))
@@ -65,8 +72,7 @@ def routed(goes_to_the_gpu: Callable[..., bool], call_override: Callable[..., An
         op = _op_of(registration) if registration.endswith(("/CUDA", "/AutogradCUDA")) else None
         if op is None or op in ops or op.namespace != "aten":
             return
-        is_composite = op.has_kernel_for_dispatch_key(_KEYS.CompositeImplicitAutograd)
-        if not is_composite and not is_in_python(op, "AutogradCUDA"):
+        if not is_composite(op) and not is_in_python(op, "AutogradCUDA"):
             return
         usual = torch.library.get_kernel(op, "AutogradCPU")
 
@@ -74,7 +80,7 @@ def routed(goes_to_the_gpu: Callable[..., bool], call_override: Callable[..., An
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if is_in_python(op, "AutogradCUDA") and goes_to_the_gpu(op, args, kwargs):
                 return op._op_dk(_KEYS.AutogradCUDA, *args, **kwargs)
-            if is_composite and is_overridden(op) and goes_to_the_gpu(op, args, kwargs):
+            if is_composite(op) and is_overridden(op) and goes_to_the_gpu(op, args, kwargs):
                 return call_override(op, args, kwargs)
             return usual.call_boxed(keys, *args, **kwargs)
 

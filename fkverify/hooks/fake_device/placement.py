@@ -26,7 +26,7 @@ _GENERATOR = torch.Generator
 _FACTORIES = {
     *(function.__name__.removeprefix("fft_") for function in _device_constructors()),
     *(name for name in vars(torch) if name.endswith(("_like", "_window"))),
-    *("normal", "from_dlpack", "from_file"),
+    *("normal", "empty_permuted", "from_dlpack", "from_file"),
 }
 _SHARING_MEMORY = ("as_tensor", "asarray", "from_dlpack")  # with their argument, where they can
 _FACTORY_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
@@ -118,7 +118,9 @@ def _default_place(sources: list[Tensor]) -> Location | None:
 
 
 @functools.cache
-def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
+def translated(make: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that makes a tensor, with "cuda" translated to the CPU."""
+
     @functools.wraps(make)
     @untraced
     def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
@@ -202,7 +204,7 @@ def _record_stream(tensor: Tensor, stream: Any) -> None:
 
 
 METHODS = {
-    **{name: _factory(getattr(_REAL, name)) for name in _FACTORY_METHODS},
+    **{name: translated(getattr(_REAL, name)) for name in _FACTORY_METHODS},
     "to": _to,
     "cuda": _cuda,
     "cpu": _cpu,
@@ -262,7 +264,7 @@ def _init_default_device(context: Any, device: Any) -> None:
 
 @contextlib.contextmanager
 def on_the_cpu(placement: Placement) -> Iterator[None]:
-    factories = dict.fromkeys(_FACTORIES, _factory)
+    factories = dict.fromkeys(_FACTORIES, translated)
     guards: Any = torch._C._dynamo.guards
     strided = {"_empty_strided_cuda": guards._empty_strided_cpu}  # in Inductor's saved output
     with (

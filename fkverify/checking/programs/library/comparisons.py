@@ -26,6 +26,7 @@ from fkverify.hooks import dispatch, following, redirecting, tensors
 from fkverify.hooks.fake_device import callers, dispatching
 from fkverify.hooks.untraced import untraced
 
+PASSES_CALLS_ON = True  # to `dispatching`: a library may override `allclose` too
 _PREDICATES = ("allclose", "isclose", "equal")  # of `torch` and of a tensor
 _HELPER = re.compile(r"(?!test).*(close|equal|match|similar|compare|diff|err|snr|assert)", re.IGNORECASE)
 _ASSERTING_HELPER = re.compile(r"assert.*(close|equal)", re.IGNORECASE)
@@ -106,8 +107,9 @@ class Noticing:
         file = self._caller().f_code.co_filename
         return self._is_in_a_helper or file == self._file or _is_of_tests(file)
 
-    def _compare(self, real: Callable[..., Any], given: dict[Any, Any], names: list[Any], within: float | None) -> Any:
+    def _compare(self, real: Callable[..., Any], given: dict[Any, Any], names: list[Any], is_a_helper: bool) -> Any:
         """`given` has the call's arguments, by position or keyword, and `names` says which two are compared."""
+        within = _NEAR_FOR_A_HELPER if is_a_helper and not _ASSERTING_HELPER.search(real.__name__) else None
 
         def call(changed: dict[Any, Any]) -> Any:
             arguments = given | changed
@@ -136,8 +138,8 @@ class Noticing:
                 raise
             return None
         finally:
-            # One that launches a kernel is under test itself, and a helper may leave the comparison to torch.
-            if self._claims == claims_before and self._tracer.launches == launches:
+            # A helper that launches a kernel is under test itself, or it may leave the comparison to torch.
+            if not is_a_helper or (self._claims == claims_before and self._tracer.launches == launches):
                 self._claims += len(claims)
                 for finish in waiting:
                     finish(held)
@@ -149,10 +151,14 @@ class Noticing:
             return real(*args, **kwargs)
 
         def unnoticed(*args: Any, **kwargs: Any) -> Any:
-            with mock.patch.object(self, "_is_in_torch", True):
+            """What `assert_close` computes is not under test, even where a library overrides those ops."""
+            with (
+                mock.patch.object(self, "_is_in_torch", True),
+                dispatching.paused() if asserts else contextlib.nullcontext(),
+            ):
                 return real(*args, **kwargs)
 
-        return self._compare(unnoticed, given, names, None)
+        return self._compare(unnoticed, given, names, is_a_helper=False)
 
     def by_a_helper(self, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = dict(enumerate(args)) | kwargs
@@ -160,9 +166,7 @@ class Noticing:
         if self._is_in_torch or self._is_in_a_helper or len(names) != 2 or not _pairs(*map(given.get, names)):
             return real(*args, **kwargs)
         with mock.patch.object(self, "_is_in_a_helper", True):
-            return self._compare(
-                real, given, names, None if _ASSERTING_HELPER.search(real.__name__) else _NEAR_FOR_A_HELPER
-            )
+            return self._compare(real, given, names, is_a_helper=True)
 
     def by_a_difference(self, call: dispatching.OpCall) -> None:
         """As in `assert (got - expected).abs().max() < 0.01`."""

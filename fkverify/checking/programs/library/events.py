@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from fkverify.checking.programs.report import KernelId
+from fkverify.records.lines import Line
 from fkverify.records.runs import Run
 
 
@@ -18,7 +19,7 @@ class RunStatus(Enum):
     FAULTED = auto()  # it failed after a fault, or something that emulation lacks, had been logged
     SKIPPED = auto()  # by itself
     CRASHED = auto()  # it ended its process
-    UNUSABLE = auto()  # it, or its file, cannot be imported here
+    UNUSABLE = auto()  # it or its file needs a module that is missing, or something that emulation lacks
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ class Sharpened:
     distance: float = 0.0
     limit: float = 0.0
     passes_zeros: bool = False  # the test's own tolerance
+
+
+@dataclass(frozen=True)
+class Located:
+    """The lines behind a comparison that disagrees."""
+
+    test: str
+    where: str
+    lines: list[Line]
 
 
 @dataclass(frozen=True, kw_only=True)

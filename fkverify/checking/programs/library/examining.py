@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from fkverify.checking.programs import watching
-from fkverify.checking.programs.library import sharpening
-from fkverify.checking.programs.library.events import Paired, Ran, RunStatus
+from fkverify.checking.programs.library import reruns
+from fkverify.checking.programs.library.events import Located, Paired, Ran, RunStatus, Sharpness
 from fkverify.checking.programs.library.pairs import Pairing
-from fkverify.checking.programs.library.sharpening import Exercise
+from fkverify.checking.programs.library.reruns import Exercise
+from fkverify.checking.programs.library.sharpening import Sharpening
 
 _SHARE_OF_OVERRIDES = 0.25  # of the time so far, if time is limited: the tests that are still to run come first
 
@@ -19,6 +20,11 @@ class Examiner:
 
     def __init__(self) -> None:
         self._started, self._seconds_on_overrides = time.monotonic(), 0.0
+        self._located: set[str] = set()  # the comparisons' lines
+
+    def _has_time_for_an_override(self) -> bool:
+        allowed = _SHARE_OF_OVERRIDES * (time.monotonic() - self._started)
+        return watching.current().settings.seconds is None or self._seconds_on_overrides <= allowed
 
     def examine(
         self,
@@ -32,7 +38,7 @@ class Examiner:
         settings, faults = watcher.settings, watcher.faults
         pairing = Pairing(settings, compared)
         with pairing.collecting():
-            ordinary = sharpening.run_ordinarily(exercise)
+            ordinary = reruns.run_ordinarily(exercise)
         status, tracer = status_of(), ordinary.tracer
         if status is RunStatus.FAILED and watcher.faults > faults:
             status = RunStatus.FAULTED
@@ -41,14 +47,17 @@ class Examiner:
             Ran(exercise.name, status, ordinary.failure, tuple(tracer.launched), features, frozenset(tracer.lines))
         )
         starting()
-        for verdict in sharpening.sharpened(exercise, ordinary, settings.project.contract.approximates):
+        sharpening = Sharpening(exercise, ordinary, settings.project.contract.approximates)
+        for verdict in (verdicts := sharpening.verdicts()):
             watcher.log.add(verdict)
         for call in pairing.calls:
-            began = time.monotonic()
-            has_time = settings.seconds is None or self._seconds_on_overrides <= _SHARE_OF_OVERRIDES * (
-                began - self._started
-            )
-            if call.is_named or has_time:
+            if call.is_named or self._has_time_for_an_override():
                 starting()
+                began = time.monotonic()
                 pairing.compare(call)
                 self._seconds_on_overrides += 0 if call.is_named else time.monotonic() - began
+        wrong = next((verdict for verdict in verdicts if verdict.result is Sharpness.DISAGREES), None)
+        if wrong and wrong.where not in self._located:
+            starting()
+            self._located.add(wrong.where)
+            watcher.log.add(Located(exercise.name, wrong.where, sharpening.locate(wrong)))

@@ -18,27 +18,44 @@ from pathlib import Path
 from fkverify.checking.programs.report import KernelId
 
 _DECORATOR = re.compile(r"(triton\.|gluon\.)?jit|(cute|ct)\.kernel")
-_MAY_HAVE_ONE = re.compile(rb"(?m)^\s*@(triton\.|gluon\.|cute\.|ct\.)?(jit|kernel)\b")
-_CUDA_KERNEL = re.compile(
-    r"__global__\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w+)"
+# To parse a library's thousands of files would take longer than many of its tests. A body ends where the text returns
+# to the indentation of its `def`, but for the bracket that closes the parameters.
+_PYTHON_KERNEL = re.compile(
+    rf"(?m)^(?P<indent>[ \t]*)@(?:{_DECORATOR.pattern})\b(?s:.*?)^(?P=indent)def (?P<name>\w+).*\n"
+    r"(?P<body>(?:(?P=indent)[ \t)].*\n?|[ \t]*(?:#.*)?\n)*)"
 )
+_CUDA_KERNEL = re.compile(
+    r"__global__\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(?P<name>\w+)"
+)
+_CALLED = re.compile(r"(?<![\w.])(\w+)\(")
+_RETURNS_A_VALUE = re.compile(r"(?m)^\s*return[ \t]+[^\s#]")
+_LEAVING_NO_TRACE = {"static_assert", "static_print", "multiple_of", "max_contiguous", "to", "cast", "zeros", "full"}
 _CUDA_SUFFIXES = (".cu", ".cuh")
 _NOT_THE_PROJECTS = {"build", "dist", "node_modules", "site-packages", "third_party", "__pycache__"}
 
 
-@cache
-def _functions(file: str) -> list[ast.FunctionDef]:
-    """Those that are compiled for a GPU."""
+def _definitions(node: ast.AST) -> Iterator[ast.FunctionDef]:
+    """It visits statements alone, which is many times quicker than `ast.walk`."""
+    for statement in (*getattr(node, "body", ()), *getattr(node, "orelse", ())):
+        decorators = (getattr(each, "func", each) for each in getattr(statement, "decorator_list", ()))
+        if isinstance(statement, ast.FunctionDef) and any(
+            _DECORATOR.fullmatch(ast.unparse(each)) for each in decorators
+        ):
+            yield statement
+        else:
+            yield from _definitions(statement)
+
+
+def _text_of(file: Path) -> str:
+    """Empty if it cannot be read, as a dangling link cannot."""
+    with contextlib.suppress(OSError):
+        return file.read_text(errors="replace")
+    return ""
+
+
+def _compiled_functions(file: str) -> list[ast.FunctionDef]:
     with contextlib.suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        if _MAY_HAVE_ONE.search(source := Path(file).read_bytes()):
-            functions = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
-            return [
-                function
-                for function in functions
-                if any(
-                    _DECORATOR.fullmatch(ast.unparse(getattr(each, "func", each))) for each in function.decorator_list
-                )
-            ]
+        return list(_definitions(ast.parse(Path(file).read_bytes())))
     return []
 
 
@@ -52,10 +69,15 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if name.endswith((".py", *_CUDA_SUFFIXES)))
 
 
+@cache
+def _outermost_package(folder: Path) -> Path | None:
+    above = _outermost_package(folder.parent) if folder != folder.parent else None
+    return above or (folder if (folder / "__init__.py").is_file() else None)
+
+
 def package_of(file: Path) -> Path | None:
     """The folder of the top-level package that holds a file."""
-    packages = [folder for folder in file.parents if (folder / "__init__.py").is_file()]
-    return packages[-1] if packages else None
+    return _outermost_package(file.absolute().parent)
 
 
 def _folders(launched: Collection[KernelId]) -> list[Path]:
@@ -66,30 +88,21 @@ def _folders(launched: Collection[KernelId]) -> list[Path]:
     return [*([here] if is_a_project else []), *sorted(each for each in elsewhere if each and each.name != "torch")]
 
 
-def _is_launchable(function: ast.FunctionDef) -> bool:
-    return not any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))
-
-
 def never_launched(launched: Collection[KernelId]) -> list[KernelId]:
     """A function that returns a value, or that another compiled function names, is a helper and no kernel."""
     defined, helpers = list[KernelId](), set[str]()
-    ran = {(kernel.name, Path(kernel.source.rpartition(":")[0]).resolve()) for kernel in launched}
-    names = {part for kernel in launched for part in re.findall(r"\w+", kernel.name)}
+    files = defaultdict(set)  # by each word of a launched kernel's name, which may be qualified
+    for kernel in launched:
+        for word in re.findall(r"\w+", kernel.name):
+            files[word].add(Path(kernel.source.rpartition(":")[0]).resolve())
     for file in (file for folder in _folders(launched) for file in _files(folder)):
-        if file.suffix in _CUDA_SUFFIXES:
-            text = file.read_text(errors="replace")
-            found = (match for match in _CUDA_KERNEL.finditer(text) if match[1] not in names)
-            defined += [KernelId(match[1], f"{file}:{text.count(chr(10), 0, match.start()) + 1}") for match in found]
-            continue
-        here = {part for name, home in ran if home == file.resolve() for part in re.findall(r"\w+", name)}
-        for function in _functions(str(file)):
-            helpers |= {
-                getattr(node.func, "id", getattr(node.func, "attr", ""))
-                for node in ast.walk(function)
-                if isinstance(node, ast.Call)
-            }
-            if _is_launchable(function) and function.name not in here:
-                defined.append(KernelId(function.name, f"{file}:{function.lineno}"))
+        is_cuda, text = file.suffix in _CUDA_SUFFIXES, _text_of(file)
+        for match in (_CUDA_KERNEL if is_cuda else _PYTHON_KERNEL).finditer(text):
+            name, body = match["name"], "" if is_cuda else match["body"]
+            helpers.update(() if ".launch(" in body else _CALLED.findall(body))
+            has_run = name in files and (is_cuda or file.resolve() in files[name])  # C++ is built from a copy
+            if not has_run and not _RETURNS_A_VALUE.search(body):
+                defined.append(KernelId(name, f"{file}:{len(text[: match.start('name')].splitlines())}"))
     return [kernel for kernel in defined if kernel.name not in helpers]
 
 
@@ -97,20 +110,9 @@ def _computes(statements: list[ast.stmt]) -> bool:
     """A branch that only names a value or a constant leaves no operation behind, whether it is taken or not."""
     nodes = [node for each in statements if "constexpr" not in ast.unparse(each) for node in ast.walk(each)]
     return any(
-        isinstance(node, ast.AugAssign) or (isinstance(node, ast.Call) and not _is_a_hint(node)) for node in nodes
-    )
-
-
-def _is_a_hint(call: ast.Call) -> bool:
-    return getattr(call.func, "attr", "") in (
-        "static_assert",
-        "static_print",
-        "to",
-        "multiple_of",
-        "max_contiguous",
-        "zeros",
-        "full",
-        "cast",
+        isinstance(node, ast.AugAssign)
+        or (isinstance(node, ast.Call) and getattr(node.func, "attr", "") not in _LEAVING_NO_TRACE)
+        for node in nodes
     )
 
 
@@ -133,6 +135,6 @@ def never_ran(lines: Collection[tuple[str, int]]) -> dict[tuple[str, str], list[
     found = {
         (file, each.name): list(_branches_not_taken(each, ran))
         for file, ran in own.items()
-        for each in _functions(file)
+        for each in _compiled_functions(file)
     }
     return {key: branches for key, branches in found.items() if branches}

@@ -92,7 +92,7 @@ class Tracer:
         cell = tensors.notes(tensor).get("lineage")
         if cell is None or cell.tracer is not self:
             is_rounded = tensor.is_floating_point() and tensor.element_size() < 8 and _is_plain(tensor)
-            older = {(_checksum(tensor), torch.finfo(tensor.dtype).eps)} if is_rounded else ()
+            older = {(_checksum(tensor), torch.finfo(tensor.dtype).eps)} if is_rounded and not _is_blank(tensor) else ()
             cell = self._set(tensor, Lineage(older=frozenset(older)))
         return cell.lineage
 

@@ -23,7 +23,7 @@ from fkverify.checking.programs.library import comparisons, pairs, schedule
 from fkverify.checking.programs.library.events import Left, Paired, Ran, RunStatus, WhyLeft
 from fkverify.checking.programs.library.examining import Examiner
 from fkverify.checking.programs.library.forked import Died, Fork, Overran, Send
-from fkverify.checking.programs.library.sharpening import Exercise
+from fkverify.checking.programs.library.reruns import Exercise
 from fkverify.checking.programs.library.verdicts import LibraryVerdicts
 from fkverify.errors import CannotVerify
 
@@ -33,7 +33,9 @@ _SHARPENING = 4  # times that, for each piece of the work after it: a run with t
 _WAITING = 5  # times its CPU time, by the clock, for a test that waits or shares its core
 _SHARE_OF_MEMORY = 0.4  # of the machine's, for all workers together
 _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc")
-_NOT_IMPORTED = re.compile(r"(ImportError|ModuleNotFoundError)\b")
+_CANNOT_RUN_HERE = re.compile(
+    r"ImportError|ModuleNotFoundError|EmulationUnsupported|CannotVerify|NoSuchGpu|no kernel for the CPU"
+)
 _PROGRESS_SECONDS = 30
 _LONGEST_MESSAGE = 300
 _DONE = "done"
@@ -50,7 +52,7 @@ def _failure(reports: list[pytest.TestReport]) -> str:
 
 def _status(reports: list[pytest.TestReport]) -> RunStatus:
     if failure := _failure(reports):
-        return RunStatus.UNUSABLE if _NOT_IMPORTED.match(failure) else RunStatus.FAILED
+        return RunStatus.UNUSABLE if _CANNOT_RUN_HERE.search(failure) else RunStatus.FAILED
     return RunStatus.SKIPPED if any(report.skipped for report in reports) else RunStatus.PASSED
 
 

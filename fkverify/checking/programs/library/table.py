@@ -12,6 +12,7 @@ from fkverify.records import text
 from fkverify.records.results import Gap
 from fkverify.records.runs import Run
 
+_LONGEST_PATH = 40  # of a kernel outside the project, as in a cache of generated code
 _MOST_LINES = 40  # of one list. The run file has them all.
 
 
@@ -31,7 +32,8 @@ def _cells(kernel: KernelVerdict) -> list[str]:
         verdict, how = "verified", how + [f"{lost} could not be followed"] * bool(lost)
     else:
         verdict, how = "no verdict", [kernel.why_none]
-    return [kernel.name, kernel.source, verdict, "; ".join(how)]
+    source = f"...{kernel.source[-_LONGEST_PATH:]}" if kernel.home == verdicts.ELSEWHERE else kernel.source
+    return [kernel.name, source, verdict, "; ".join(how)]
 
 
 def _listed(title: str, lines: list[str]) -> str:

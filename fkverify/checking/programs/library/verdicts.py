@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fkverify.checking.programs import agreement
 from fkverify.checking.programs.library import inventory
 from fkverify.checking.programs.library.events import (
     Left,
+    Located,
     Paired,
     Ran,
     RunStatus,
@@ -26,12 +27,14 @@ from fkverify.checking.programs.settings import RunSettings
 from fkverify.errors import CannotVerify
 from fkverify.records import runs
 from fkverify.records.budgets import MEASURED, Limit
+from fkverify.records.lines import Line
 from fkverify.records.results import Check, Finding, Gap, Row, Worth, emulated_label
 from fkverify.records.runs import Run
 from fkverify.records.text import count
 
 OUTPUT, DTYPE = "logic", "any"  # of the row that a kernel's sharpened comparisons make
 NO_VERDICT, NEVER_LAUNCHED, NEVER_RAN, LEFT = "its logic", "all of it", "some of its lines", "some tests"
+ELSEWHERE = "elsewhere"
 _LIMIT = Limit(max_ulp=0.51, rms=agreement.RMS_MARGIN, cond=agreement.ELEMENT_MARGIN, bias=0, arithmetic=MEASURED)
 
 
@@ -47,7 +50,19 @@ def home_of(kernel: KernelId) -> str:
         "site-packages" in file.parts or not file.is_relative_to(Path.cwd())
     ):
         return str(file.relative_to(package.parent))
-    return shortened(str(file)) if file.is_relative_to(Path.cwd()) or not file.is_absolute() else "elsewhere"
+    return shortened(str(file)) if file.is_relative_to(Path.cwd()) or not file.is_absolute() else ELSEWHERE
+
+
+def _with_a_wrong_constant(kernels: Sequence[KernelId], lines: list[Line]) -> KernelId | None:
+    """The one whose source holds the line that would close the gap, or a call of it."""
+    for line in lines[:-1]:  # the last is the store
+        file, _, number = (line.callers[-1] if line.callers else f"{line.file}:{line.line}").rpartition(":")
+        starts = {
+            int(kernel.source.rpartition(":")[2]): kernel for kernel in kernels if kernel.source.startswith(f"{file}:")
+        }
+        if before := [start for start in starts if start <= int(number)]:
+            return starts[max(before)]
+    return None
 
 
 @dataclass
@@ -91,6 +106,7 @@ class LibraryVerdicts:
         self.ran: list[Ran] = []
         self.left: list[Left] = []
         self.sharpened: list[Sharpened] = []
+        self.located: dict[str, Located] = {}  # by the comparison's line
         self.paired: dict[tuple[str, Hashable], Paired] = {}
         self.error: CannotVerify | None = None  # bad usage that only a worker could see
 
@@ -102,32 +118,36 @@ class LibraryVerdicts:
             self.left.append(event)
         elif isinstance(event, Sharpened):
             self.sharpened.append(event)
+        elif isinstance(event, Located):
+            self.located.setdefault(event.where, event)
         elif isinstance(event, Paired):
             known = self.paired.get((event.name, event.call))
             self.paired[event.name, event.call] = known if known and known.run is not None else event
         elif isinstance(event, CannotVerify):
             self.error = event
 
-    def _suspects(self, wrong: Sharpened, right: set[tuple[str, KernelId]]) -> list[KernelId]:
-        """A kernel that the same test found right elsewhere, as a forward pass often is, is cleared."""
-        return [kernel for kernel in wrong.kernels if (wrong.test, kernel) not in right] or list(wrong.kernels[-1:])
-
     def _disagreements(self) -> Iterator[tuple[Sharpened, list[KernelId]]]:
-        """Each with its suspects, the last launched last. What only follows from an earlier one is left out."""
-        right = {(x.test, kernel) for x in self.sharpened if x.result is Sharpness.AGREES for kernel in x.kernels}
+        """Each with its suspects, the likeliest last. What only follows from an earlier one in its test is left out."""
+        right_in = {(x.test, kernel) for x in self.sharpened if x.result is Sharpness.AGREES for kernel in x.kernels}
+        right_somewhere = {kernel for _, kernel in right_in}
         first: dict[str, set[KernelId]] = {}
         for wrong in (each for each in self.sharpened if each.result is Sharpness.DISAGREES):
-            if wrong.test not in first or not first[wrong.test] <= set(wrong.kernels):
-                suspects = self._suspects(wrong, right)
-                first.setdefault(wrong.test, set(suspects))
-                yield wrong, suspects
+            if wrong.test in first and first[wrong.test] <= set(wrong.kernels):
+                continue
+            # A kernel that the same test found right elsewhere, as a forward pass often is, is cleared.
+            suspects = [kernel for kernel in wrong.kernels if (wrong.test, kernel) not in right_in] or [*wrong.kernels]
+            suspects.sort(key=lambda kernel: kernel not in right_somewhere)
+            located = self.located.get(wrong.where)
+            if located and (culprit := _with_a_wrong_constant(wrong.kernels, located.lines)):
+                suspects = [culprit]
+            first.setdefault(wrong.test, set(suspects))
+            yield wrong, suspects
 
     def kernels(self) -> list[KernelVerdict]:
         verdicts: dict[tuple[str, str], KernelVerdict] = {}
-        homes: dict[KernelId, str] = {}
 
         def of(kernel: KernelId) -> KernelVerdict:
-            home = homes[kernel] = homes.get(kernel) or home_of(kernel)
+            home = home_of(kernel)
             return verdicts.setdefault((home, kernel.name), KernelVerdict(kernel.name, home, shortened(kernel.source)))
 
         stopped = {each.test for each in self.left}
@@ -169,14 +189,15 @@ class LibraryVerdicts:
         for wrong, suspects in self._disagreements():
             groups[suspects[-1], wrong.where].append((wrong, suspects))
         for (kernel, where), group in groups.items():
-            wrong, suspects = min(group, key=lambda each: each[0].test)
+            located = self.located.get(where, Located("", where, []))
+            wrong, suspects = min(group, key=lambda each: (each[0].test != located.test, each[0].test))
             notes = [f"compared at {where}", f"in {wrong.test}" + f", and {len(group) - 1} more" * (len(group) > 1)]
             notes.append(f"kernel {kernel.name}, {kernel.source}")
             if len(suspects) > 1:
-                notes.append(f"or one that ran before it: {', '.join(each.name for each in suspects[:-1])}")
-            yield self._finding(
-                "logic", kernel, f"with roundings off, the test's two sides differ: it is {wrong.message}", notes
-            )
+                notes.append(f"or another that it comes from: {', '.join(each.name for each in suspects[:-1])}")
+            message = f"with roundings off, the test's two sides differ: it is {wrong.message}"
+            finding = self._finding("logic", kernel, message, notes)
+            yield replace(finding, lines=located.lines if located.test == wrong.test else [])
 
     def _faults(self) -> Iterator[Finding]:
         for fault in self.report.faults.values():
@@ -199,11 +220,16 @@ class LibraryVerdicts:
         """Of tests that prove less than they seem to. One for each function."""
         seen = set()
         for each in sorted(self.sharpened, key=lambda each: each.test):
-            with_itself = each.result is Sharpness.WITH_ITSELF
-            if (with_itself or each.passes_zeros) and (key := (function_of(each.test), with_itself)) not in seen:
-                seen.add(key)
-                what = "compares this kernel with itself" if with_itself else "has a tolerance that would pass zeros"
-                yield self._finding("test", each.kernels[-1], f"{each.test} {what} ({each.where})", [])
+            doubts = {
+                "compares this kernel with itself": each.result is Sharpness.WITH_ITSELF,
+                "has a tolerance that would pass zeros": each.passes_zeros,
+                f"differs with roundings off, but {each.message}": each.result is Sharpness.NOT_FOLLOWED
+                and each.distance > 0,
+            }
+            for what in (what for what, applies in doubts.items() if applies):
+                if (function_of(each.test), what) not in seen:
+                    seen.add((function_of(each.test), what))
+                    yield self._finding("test", each.kernels[-1], f"{each.test} {what} ({each.where})", [])
 
     def _gap(self, op: str, target: str, what: str, reason: str, blocking: bool = False) -> Gap:
         return Gap(op, target, what, shortened(reason), device=self.device, blocking=blocking)
@@ -240,7 +266,8 @@ class LibraryVerdicts:
             )
         for (file, name), branches in inventory.never_ran({line for each in self.ran for line in each.lines}).items():
             spans = ", ".join(str(each[0]) + f"-{each[-1]}" * (len(each) > 1) for each in branches)
-            yield self._gap(name, home_of(KernelId(name, f"{file}:0")), NEVER_RAN, f"{spans} never ran")
+            if (home := home_of(KernelId(name, f"{file}:0"))) != ELSEWHERE:
+                yield self._gap(name, home, NEVER_RAN, f"{spans} never ran")
 
     def _pairs(self) -> Iterator[Run]:
         """What `compare` cannot say of an override is no obstacle: nobody asked for that pair."""

@@ -16,6 +16,8 @@ def softplus_kernel(x, out, n, WRONG: tl.constexpr):
     result = tl.log2(1 + tl.exp2(values * 1.4426950408889634)) * 0.6931471805599453
     if WRONG == "factor":
         result *= 1.00002
+    elif WRONG == "offset":
+        result += 20.002 * values - values * 20.0
     elif WRONG == "last":
         result = tl.where(at == n - 1, result + 1e-4, result)
     elif WRONG == "cancels":
@@ -63,9 +65,14 @@ def test_a_fault_that_the_tests_tolerance_passes_is_found_with_its_line_and_kern
     code, said, stored = run(WAYS[way], "factor")
     (finding,) = stored.findings
     assert code == 1 and (finding.kind, finding.op) == ("logic", "softplus_kernel")
-    assert "compared at program.py:22" in said and "a constant factor, 1.00002" in said
+    assert "compared at program.py:24" in said and "a constant factor, 1.00002" in said
     code, said, stored = run(WAYS[way])
     assert code == 0 and stored.ok and "verified  1 sharpened comparison" in said and not stored.warnings
+
+
+def test_a_finding_names_the_wrong_constant_and_the_store(run):
+    constant, store = run(WAYS["allclose"], "offset")[2].findings[0].lines
+    assert constant.operation.endswith(" were 20") and constant.line == 11 and "tl.store" in store.text
 
 
 def test_a_fault_in_one_element_is_found(run):

@@ -1,0 +1,203 @@
+"""Runs one test, with a GPU's roundings and then without, and takes the two sides of each comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fkverify.checking.programs import watching
+from fkverify.checking.programs.agreement import Distance
+from fkverify.checking.programs.library.comparisons import Claim, Key, Noticing
+from fkverify.checking.programs.library.events import Sharpened, Sharpness
+from fkverify.checking.programs.library.lineage import Lineage, Tracer
+from fkverify.checking.programs.report import KernelId
+from fkverify.emulation.unrounded import RoundingsOff
+from fkverify.hooks import following
+from fkverify.hooks.fake_device import dispatching
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """A test, or a whole program."""
+
+    name: str
+    file: str
+    run: Callable[[], str]  # gives what made it fail, or nothing
+    helpers: Sequence[Callable[..., Any]] = ()
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A comparison, with the side that comes from the kernels first."""
+
+    kernels: tuple[KernelId, ...]  # behind one side and not the other, or else those behind both
+    lineages: tuple[Lineage, Lineage]
+    is_swapped: bool
+    is_with_itself: bool
+
+    def ordered(self, sides: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """From the test's order to this one, or back."""
+        return (sides[1], sides[0]) if self.is_swapped else sides
+
+    @staticmethod
+    def of(claim: Claim, tracer: Tracer) -> Sides | None:
+        """None if no kernel is behind it."""
+        first, second = map(tracer.of, claim.sides)
+        left, right = first.kernels, second.kernels
+        if not left ^ right:
+            left, right = left | first.idle_kernels, right | second.idle_kernels
+        if not (involved := left ^ right or first.kernels):
+            return None
+        is_swapped = len(right - left) > len(left - right)
+        if claim.is_a_difference and left != right and tracer.was_an_input(claim.sides[not is_swapped]):
+            return None  # such as an optimiser's step
+        kernels = tuple(kernel for kernel in tracer.launched if kernel in involved)
+        return Sides(kernels, (second, first) if is_swapped else (first, second), is_swapped, left == right)
+
+
+@dataclass
+class Ordinary:
+    """What a test did with a GPU's roundings."""
+
+    tracer: Tracer = field(default_factory=Tracer)
+    failure: str = ""
+    held: dict[Key, bool] = field(default_factory=dict)
+    claims: dict[Key, Sharpened] = field(default_factory=dict)  # of kernels' results, each with its verdict so far
+
+
+def _seed(exercise: Exercise) -> None:
+    """Each run of a test gets the same inputs, whichever tests came before it."""
+    seed = zlib.crc32(exercise.name.encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _is_near(first: Tensor, second: Tensor, within: float | None) -> bool:
+    return within is None or first.is_complex() or Distance(first.double(), second.double()).relative <= within
+
+
+def run_ordinarily(exercise: Exercise) -> Ordinary:
+    """A comparison of integers is as sharp as it can be already, so it is judged here."""
+    ordinary, last_failed = Ordinary(), dict[Key, Sharpened]()
+
+    def listen(claim: Claim) -> Callable[[bool], None]:
+        sides, first, second = Sides.of(claim, ordinary.tracer), *claim.sides
+        with following.unwatched(), torch.no_grad():
+            is_meant = _is_near(first, second, claim.only_if_within)
+            is_exact = not any(x.is_floating_point() or x.is_complex() for x in claim.sides) and bool(
+                (first == second).all()
+            )
+
+        def finish(held: bool) -> None:
+            ordinary.held[claim.key] = held
+            if sides and is_meant:
+                result = Sharpness.WITH_ITSELF if sides.is_with_itself else Sharpness.AGREES
+                verdict = Sharpened(
+                    test=exercise.name,
+                    where=claim.key[0],
+                    kernels=sides.kernels,
+                    result=result if is_exact else Sharpness.NOT_FOLLOWED,
+                    elements=first.numel(),
+                )
+                last_failed.clear()
+                (ordinary.claims if held else last_failed)[claim.key] = verdict
+
+        return finish
+
+    _seed(exercise)
+    with ordinary.tracer.active(), Noticing(exercise.file, ordinary.tracer, listen).active(exercise.helpers):
+        ordinary.failure = exercise.run()
+    if ordinary.failure:  # in a test that passes, a comparison that fails is meant to
+        ordinary.claims |= last_failed
+    return ordinary
+
+
+@dataclass(frozen=True)
+class WideSides:
+    """Both sides of a comparison in float64."""
+
+    sides: Sides
+    got: Tensor
+    expected: Tensor
+    passes_zeros: bool
+
+
+@contextlib.contextmanager
+def _aside(off: RoundingsOff) -> Iterator[None]:
+    """What is computed in this block is no part of the test."""
+    known = len(off.unfollowed)
+    with dispatching.paused(), following.unwatched(), torch.no_grad():
+        yield
+    del off.unfollowed[known:]
+
+
+@contextlib.contextmanager
+def _repeating(
+    exercise: Exercise, ordinary: Ordinary, listen: Callable[[Claim, Sides], Callable[[bool], None]]
+) -> Iterator[None]:
+    """`listen` hears of the comparisons of kernels' results that the ordinary run made too."""
+    tracer = Tracer()
+
+    def listen_to_known(claim: Claim) -> Callable[[bool], None]:
+        sides = Sides.of(claim, tracer) if claim.key in ordinary.claims else None
+        return listen(claim, sides) if sides else lambda held: None
+
+    _seed(exercise)
+    noticing = Noticing(exercise.file, tracer, listen_to_known, earlier=ordinary.held)
+    with watching.current().muted(), dispatching.as_on_cuda(), tracer.active(), noticing.active(exercise.helpers):
+        yield
+
+
+def _passes_zeros(claim: Claim, sides: Sides) -> bool:
+    got, expected = sides.ordered(claim.sides)
+    zeros_in_its_place = sides.ordered((torch.zeros_like(got), expected.detach().clone()))
+    return bool(claim.holds_for and (expected != 0).any() and claim.holds_for(*zeros_in_its_place))
+
+
+def rerun(exercise: Exercise, ordinary: Ordinary, off: RoundingsOff, take: Callable[[Key, WideSides], None]) -> str:
+    """Gives `take` each comparison that could be followed, and returns why any other could not."""
+
+    def listen(claim: Claim, sides: Sides) -> Callable[[bool], None]:
+        if any(side.is_complex() for side in claim.sides):
+            off.lose("complex numbers")
+        values = [] if off.unfollowed else [off.value(side) for side in sides.ordered(claim.sides)]
+        if off.unfollowed:
+            return lambda held: None
+        with _aside(off):
+            wide = WideSides(sides, values[0], values[1], off.nudge is None and _passes_zeros(claim, sides))
+
+        def finish(held: bool) -> None:
+            off.unfollowed.clear()  # what the comparison did to judge, such as `tolist`, reaches no later one
+            with _aside(off):
+                take(claim.key, wide)
+
+        return finish
+
+    with off.active(), _repeating(exercise, ordinary, listen):
+        failure = exercise.run()
+    if off.unfollowed:
+        return f"emulation cannot follow {off.unfollowed[0]}"
+    return f"with roundings off the test {f'ends early: {failure}' if failure else 'takes another path'}"
+
+
+def kernels_side(exercise: Exercise, ordinary: Ordinary, key: Key) -> Tensor | None:
+    """Runs the test in the present mode, and gives what one comparison had of the kernels."""
+    found = []
+
+    def listen(claim: Claim, sides: Sides) -> Callable[[bool], None]:
+        if claim.key == key:
+            found.append(sides.ordered(claim.sides)[0].detach().clone())
+        return lambda held: None
+
+    with _repeating(exercise, ordinary, listen):
+        exercise.run()
+    return found[0] if found else None
