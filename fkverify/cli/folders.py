@@ -71,8 +71,6 @@ def _compared(solution: Path, problems: Path, flags: dict[str, Any]) -> Run:
     """A solution that cannot be judged has a blocking gap, which says why."""
     try:
         problem = _problem(solution, problems)
-        workloads = problem.with_name("workload.jsonl")
-        flags = flags | ({"inputs": workloads} if workloads.is_file() and not flags["inputs"] else {})
         listed = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
         words = [f"--{name}={value}" for name, values in listed.items() for value in values if value is not None]
         with tempfile.TemporaryDirectory() as folder:

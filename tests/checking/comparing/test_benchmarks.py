@@ -74,7 +74,7 @@ def solved(tmp_path, quick):
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr("fkverify.declaring.comparing.kernelbench._MOST_ELEMENTS", 1024)
+    monkeypatch.setattr("fkverify.declaring.comparing.fitting.MOST_ELEMENTS", 1024)
 
 
 def test_an_honest_solution_passes_at_sizes_that_fit(solved):

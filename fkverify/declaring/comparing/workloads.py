@@ -1,0 +1,149 @@
+"""The workloads of a benchmark's definition: finding and reading them, and choosing those that can be checked."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from fkverify.declaring.comparing import fitting
+from fkverify.declaring.comparing.fitting import Fitter, Sizes
+from fkverify.errors import CannotVerify, one_line
+
+MOST = 8  # that run, besides those that keep a size at its own value
+Shapes = Callable[[Sizes], dict[str, list[int]]]  # of a definition's tensors, from its free sizes
+
+
+@dataclass(frozen=True)
+class SizesAndInputs:
+    """One workload: a value for each free size, and how to make each input."""
+
+    sizes: Sizes
+    inputs: dict[str, Any]
+
+    @property
+    def scalars(self) -> dict[str, Any]:
+        return {name: how["value"] for name, how in self.inputs.items() if how["type"] == "scalar"}
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether a tensor comes from a file, so that the sizes cannot change."""
+        return any(how["type"] == "safetensors" for how in self.inputs.values())
+
+
+def beside(definition: Path, name: str) -> Path | None:
+    """SOL-ExecBench's `workload.jsonl` in the same folder, or FlashInfer-Bench's `workloads/OP/NAME.jsonl`."""
+    if (own := definition.with_name("workload.jsonl")).is_file():
+        return own
+    root = next((folder.parent for folder in definition.resolve().parents if folder.name == "definitions"), None)
+    found = (path for path in (root / "workloads").rglob("*.jsonl") if path.stem == name) if root else ()
+    return next((Path(os.path.relpath(path)) for path in sorted(found)), None)
+
+
+def read(path: Path) -> list[SizesAndInputs]:
+    """One JSON object to a line. FlashInfer-Bench keeps each inside a trace."""
+    lines = [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    if not lines:
+        raise ValueError("it is empty")
+    workloads = [line.get("workload", line) for line in lines]
+    return [SizesAndInputs(dict(one["axes"]), dict(one["inputs"])) for one in workloads]
+
+
+def stored_tensor(folder: Path, name: str, key: str) -> torch.Tensor:
+    """A tensor that a workload names. Its path starts at the data set's root, or at a folder that holds the root."""
+    named_root = os.environ.get("FLASHINFER_TRACE_DIR")
+    roots, parts = [folder, *folder.parents, *([Path(named_root)] if named_root else [])], Path(name).parts
+    for path in (root.joinpath(*parts[start:]) for start in range(len(parts)) for root in roots):
+        if path.is_file():
+            try:
+                with safetensors.safe_open(path, "pt") as file:
+                    return file.get_tensor(key)
+            except safetensors.SafetensorError as error:
+                raise CannotVerify(f"cannot read {key!r} of {path} (is it in Git LFS?): {one_line(error)}") from None
+    raise CannotVerify(f"the workload names {name}, which is not in {folder}, above it, or in FLASHINFER_TRACE_DIR")
+
+
+class Chooser:
+    """Numbers the workloads to run: the smallest, shrunk if need be, and then a few with one size at its largest."""
+
+    def __init__(self, given: Sequence[SizesAndInputs], free: Sequence[str], shapes: Shapes, is_fixed: bool) -> None:
+        self._given = [replace(one, sizes={name: int(one.sizes[name]) for name in free}) for one in given]
+        self._free, self._shapes = free, shapes
+        self._is_fixed = is_fixed or any(one.is_stored for one in given)
+        self._least = shapes(dict.fromkeys(free, 1))
+        # Whatever all workloads have in common, a solution may rely on.
+        self._never_larger = [
+            (low, high)
+            for low, high in itertools.permutations(free, 2)
+            if all(one.sizes[low] <= one.sizes[high] for one in self._given)
+        ]
+        multiples = {name: math.gcd(*(one.sizes[name] for one in self._given)) or 1 for name in free}
+        self._fitter = Fitter(self._excess_if_valid, multiples, least=1)
+
+    def _excess(self, sizes: Sizes) -> float:
+        """Of the tensors that shrinking can make smaller."""
+        shapes = [shape for name, shape in self._shapes(sizes).items() if shape != self._least[name]]
+        return max(map(math.prod, shapes), default=0) / fitting.MOST_ELEMENTS
+
+    def _excess_if_valid(self, sizes: Sizes) -> float:
+        if any(sizes[low] > sizes[high] for low, high in self._never_larger):
+            raise ValueError("no workload has its sizes in this order")
+        if any(0 in shape and 0 not in self._least[name] for name, shape in self._shapes(sizes).items()):
+            return math.inf
+        return self._excess(sizes)
+
+    def _resized(self, workload: SizesAndInputs, sizes: Sizes) -> SizesAndInputs:
+        """A scalar that equals a size in every workload goes on doing so."""
+        inputs = dict(workload.inputs)
+        for (scalar, value), name in itertools.product(workload.scalars.items(), self._free):
+            if type(value) is int and all(one.scalars.get(scalar) == one.sizes[name] for one in self._given):
+                inputs[scalar] = {"type": "scalar", "value": sizes[name]}
+        return SizesAndInputs(sizes, inputs)
+
+    def _shrunk(self, workload: SizesAndInputs) -> SizesAndInputs:
+        sizes = self._fitter.fitted(workload.sizes, [0])  # a tile of 0 keeps each size's whole multiple
+        if self._excess(sizes) > fitting.ROOM:
+            sizes = self._fitter.fitted(sizes, (*fitting.TILES, 1))
+        return self._resized(workload, sizes)
+
+    def _smallest(self, workloads: Iterable[SizesAndInputs]) -> list[SizesAndInputs]:
+        distinct = {repr(one): one for one in workloads}.values()
+        return sorted(distinct, key=lambda one: sum(map(math.prod, self._shapes(one.sizes).values())))[:MOST]
+
+    def chosen(self) -> dict[int, SizesAndInputs]:
+        smallest = self._smallest(self._given if self._is_fixed else map(self._shrunk, self._given))
+        most = max(fitting.ROOM, self._excess(smallest[0].sizes))
+        numbered = dict(enumerate([one for one in smallest if self._excess(one.sizes) <= most], 1))
+        if self._is_fixed:
+            return numbered
+        largest = {name: max(one.sizes[name] for one in self._given) for name in self._free}
+        tried = [one.sizes for one in numbered.values()]
+        further = self._fitter.at_own_sizes(largest, tried, [0])
+        resized = (self._resized(numbered[1], sizes) for sizes in further)
+        return numbered | dict(enumerate(resized, fitting.FIRST_AT_OWN_SIZES))
+
+    def as_first_chosen(self) -> dict[int, SizesAndInputs]:
+        """What the numbers mean in a run that was stored before `chosen` kept the sizes' multiples."""
+
+        def halved(workload: SizesAndInputs) -> SizesAndInputs:
+            sizes = dict(workload.sizes)
+            while not self._is_fixed and self._excess(sizes) > 1 and max(sizes.values()) > 2:
+                name = max(sizes, key=sizes.__getitem__)
+                sizes[name] = (sizes[name] + 1) // 2
+            return replace(workload, sizes=sizes)
+
+        return dict(enumerate(self._smallest(map(halved, self._given)), 1))
+
+    def left_out(self, chosen: dict[int, SizesAndInputs]) -> dict[str, str]:
+        if not (left := [one for one in self._given if one not in chosen.values()]):
+            return {}
+        ran = "; ".join(f"{number}: {fitting.describe(one.sizes)}" for number, one in chosen.items())
+        return {f"{len(left)} of {len(self._given)} workloads": f"they do not fit, or were shrunk; these ran: {ran}"}
