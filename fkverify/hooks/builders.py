@@ -29,6 +29,7 @@ HANDLERS = (
     ("tvm_ffi.cpp.extension", "load_module", f"{__name__}:load_ffi_module"),
     ("tvm_ffi", "load_module", f"{__name__}:load_ffi_module"),
     ("flashinfer.jit.core", "JitSpec.build_and_load", f"{_FFI}:build_and_load"),
+    ("sglang.kernels.jit.utils.compile.loader", "_find_prebuilt", f"{_FFI}:find_prebuilt"),
 )
 RECIPE_IMPORTER = f"{_TORCH}:import_recipe"
 RECIPE_SUFFIX = ".fkverify.json"  # of what `setup.py` leaves in place of an extension that it builds for emulation

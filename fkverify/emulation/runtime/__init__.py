@@ -9,7 +9,17 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from fkverify.emulation.runtime import allocations, bindings, calls, cute, memory, native, torch_extensions, torch_ops
+from fkverify.emulation.runtime import (
+    allocations,
+    bindings,
+    calls,
+    cute,
+    ffi_libraries,
+    memory,
+    native,
+    torch_extensions,
+    torch_ops,
+)
 from fkverify.hooks import builders, extension_ops, importing
 from fkverify.hooks.architecture import Architecture
 
@@ -23,6 +33,7 @@ def standing_in(gpu: Architecture) -> Iterator[None]:
             importing.once_imported("cuda.bindings.runtime", bindings.served),
             importing.once_imported("cutlass", partial(cute.emulated, gpu)),
             importing.once_imported("torch.utils.cpp_extension", torch_extensions.emulated),
+            importing.once_imported("tvm_ffi", ffi_libraries.emulated),
             builders.preferring_recipes(),
             torch_ops.emulated(),
             extension_ops.around_backward_passes(allocations.around_backward),

@@ -1,12 +1,16 @@
-"""CUDA C++ libraries that are called through TVM-FFI: those of `tvm_ffi.cpp`, and FlashInfer's."""
+"""CUDA C++ libraries that are called through TVM-FFI: those of `tvm_ffi.cpp`, FlashInfer and SGLang."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
+import re
 import shlex
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +18,7 @@ import torch
 from fkverify.emulation.runtime import calls, extensions, ffi, recipes
 from fkverify.emulation.runtime.extensions import CudaLibrary
 from fkverify.emulation.runtime.recipes import BuildRecipe, TranslationUnit
-from fkverify.hooks import builders
+from fkverify.hooks import builders, importing
 from fkverify.hooks.untraced import untraced
 
 
@@ -83,13 +87,44 @@ def build(real: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     common = [standard, *(f"-I{os.path.abspath(folder)}" for folder in folders)]
     units = recipes.units(sources, common + words("extra_cflags"), common + words("extra_cuda_cflags"))
     recipe = BuildRecipe(given["name"], units, (*words("extra_ldflags"), *_linking_tvm_ffi()))
-    if is_real:
-        path = real(*args, **kwargs)
-        builders.ffi_modules[path] = lambda load: FfiModule(CudaLibrary(recipe, _open, load()))
-        return path
+    return _known_to_load_module(recipe, real(*args, **kwargs) if is_real else None)
+
+
+def _known_to_load_module(recipe: BuildRecipe, real_path: str | None) -> str:
+    """The path of the library, for which `tvm_ffi.load_module` will give an `FfiModule`."""
+    if real_path:
+        builders.ffi_modules[real_path] = lambda load: FfiModule(CudaLibrary(recipe, _open, load()))
+        return real_path
     module = FfiModule(library := CudaLibrary(recipe, _open))
     builders.ffi_modules[str(library.first_path)] = lambda load: module
     return str(library.first_path)
+
+
+def find_prebuilt(real: Callable[..., Path | None], *, spec: Any, scope: Path) -> Path | None:
+    """Stands for the function with which SGLang looks for a library before it builds one."""
+    found = None if calls.is_emulating() else real(spec=spec, scope=scope)
+    if not (found or calls.is_emulating()):
+        return None
+    ninja = sys.modules[real.__module__].ninja.generate(spec)
+    host, cuda, link = (
+        shlex.split("".join(re.findall(rf"^{name} = (.*)", ninja, re.M)).replace("$$", "$"))
+        for name in ("cxxflags", "cudaflags", "ldflags")
+    )
+    units = spec.translation_units()
+    sources = [each.filename if each.source is None else recipes.kept(each.filename, each.source) for each in units]
+    recipe = BuildRecipe(spec.module_args[0], recipes.units(sources, host, cuda), (*link, *_linking_tvm_ffi()))
+    return Path(_known_to_load_module(recipe, found and str(found)))
+
+
+def _refusing_machine_code(real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+    is_known = os.fspath(path) in builders.ffi_modules or not Path(path).is_file()
+    if not is_known and b".nv_fatbin" in Path(path).read_bytes():
+        calls.lack(f"a way to run {path}, which was built for a real GPU")
+    return real(path, *args, **kwargs)
+
+
+def emulated(tvm_ffi: ModuleType) -> contextlib.AbstractContextManager[None]:
+    return importing.wrapped(tvm_ffi, "load_module", _refusing_machine_code)
 
 
 def build_and_load(real: Callable[[Any], Any], spec: Any) -> Any:

@@ -76,6 +76,14 @@ def _literals_of_callers() -> Iterator[tuple[str, str, int]]:
                     yield node.value, os.path.abspath(file), node.lineno  # type: ignore[attr-defined]
 
 
+def kept(name: str, text: str) -> str:
+    """The path of a lasting file with this text."""
+    if not (path := cache.folder("sources", cache.digest(text), name)).exists():
+        with compilers.making(path) as made:
+            made.write_text(text)
+    return str(path)
+
+
 def kept_inline_source(source: str) -> str:
     """A lasting copy of a file that was written from a program's strings.
 
