@@ -9,6 +9,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,8 @@ def _loaded(kernel: CudaKernel, folder: Path, root: Path) -> Callable[..., Any]:
         return kernel.adapt(sources.load(f"{root / module}:{attribute}"))
     if module.startswith("sglang."):  # the whole of it needs dozens of packages
         reading.load("sglang:__name__", root, None, builds)
-        sys.meta_path.insert(1, sys.meta_path.pop(0))  # behind the finder that takes over its builds
+        finder = sys.meta_path.pop(0)
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)  # behind the one that takes over its builds
     return kernel.adapt(functools.reduce(getattr, attribute.split("."), importlib.import_module(module)))
 
 
