@@ -8,13 +8,18 @@ from typing import Any
 
 from fkverify.checking.problems import SMALL
 from fkverify.declaring.comparing import integers, values
-from fkverify.records import contracts
+from fkverify.records import cases, contracts
 from fkverify.records.contracts import Contract
 from fkverify.records.results import Finding
 
 AS_GOOD_AS_NARROWER = "it is as accurate as a narrower format, as with TF32"
+EMPTY_NEED = "a tensor"  # in the `needs` of a finding on an empty tensor
 _OF_EVERY_CASE = ("input-modified", "alias", "narrowed")
 _LEAST_APPROXIMATION = 1e-7
+
+
+def _is_resized(finding: Finding) -> bool:
+    return finding.case is not None and finding.case.beyond == cases.SIZES
 
 
 def _of_needs(finding: Finding) -> Iterator[tuple[str, Any]]:
@@ -22,7 +27,9 @@ def _of_needs(finding: Finding) -> Iterator[tuple[str, Any]]:
     assert finding.case is not None
     needs = [need.split(": ", 1) for need in finding.needs]
     regimes = {name.removesuffix(" values"): value for name, value in needs if name.endswith(" values")}
-    if any(".shape[" in name for name, _ in needs):
+    if any(name == EMPTY_NEED for name, _ in needs):
+        yield "empty", False
+    elif _is_resized(finding):
         yield "other_sizes", False
     elif any(name.endswith(" layout") for name, _ in needs):
         yield "strided", False
@@ -54,7 +61,10 @@ def _fields(finding: Finding) -> Iterator[tuple[str, Any]]:
 def notes(findings: Sequence[Finding], contract: Contract, example_was_right: bool) -> list[str]:
     """For findings that have one cause, the first of which is told."""
     settled, is_settled = contract, True
-    for fields in (list(_fields(one)) for one in findings if one.kind != "alias" or one is findings[0]):
+    # An alias goes with the overwritten input, and a tensor that is kept has its sizes too.
+    keeps_integers = any(need.endswith(integers.REGIMES) for need in findings[0].needs)
+    others = (one for one in findings[1:] if one.kind != "alias" and not (keeps_integers and _is_resized(one)))
+    for fields in map(list, map(_fields, [findings[0], *others])):
         is_settled &= bool(fields)
         for name, value in fields:
             if name in ("in_place", "keep"):

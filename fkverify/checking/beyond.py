@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 
 from fkverify.checking.search import Search
+from fkverify.declaring.cases import Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.generating.space import Space, layout_axis
 from fkverify.records.cases import PERMUTED
@@ -48,9 +49,11 @@ def _in_place_of(space: Space, declined: Choice) -> list[AxisValues]:
 
 
 def explore(search: Search, space: Space) -> None:
-    listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else None
-    space.left_out.update(listing.left_out if listing else {})
-    waiting = [*(listing.choices if listing else ()), *map(Choice, filter(None, _layouts(space)))]
+    listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else Listing([], {})
+    space.left_out.update(listing.left_out)
+    for what, reason in listing.missed.items():
+        search.gap(what, reason, blocking=True)
+    waiting = [*listing.choices, *map(Choice, filter(None, _layouts(space)))]
     tried: set[str] = set()
     for changes in waiting:  # which grows on the way
         if repr(changes) not in tried:

@@ -21,10 +21,15 @@ _OF_STRIDES = {"out-of-bounds", "unwritten", "layout", "shape"}  # what a stride
 _MOST_TOLD = 3  # of the further cases in which it shows
 
 
-def _rank(finding: Finding) -> tuple[int, int, bool]:
+def _rank(finding: Finding) -> tuple[int, int, int, bool]:
     """Of a wrong NaN and a wrong formula, the one on more ordinary values leads. On the same, the NaN says more."""
     kind = "logic" if finding.kind == "nonfinite" else finding.kind
-    return _ORDER.index(kind) if kind in _ORDER else len(_ORDER), len(finding.needs), finding.kind == "logic"
+    return (
+        _ORDER.index(kind) if kind in _ORDER else len(_ORDER),
+        len(_conditions(finding)),
+        len(finding.needs),
+        finding.kind == "logic",
+    )
 
 
 def _conditions(finding: Finding) -> set[str]:

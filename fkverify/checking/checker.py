@@ -61,10 +61,12 @@ class Checker:
 
     def search_further(self, space: Space, search: Search) -> None:
         """The cases that add no rows: several calls, empty tensors, batches, and what lies beyond an example."""
-        several, unsaid = interleaving.SeveralCalls(self.judge, space, self.trials), promises.Unsaid(space, self.trials)
+        several = interleaving.SeveralCalls(self.judge, space, self.trials)
         self.run.findings += several.findings()
-        self.warn(unsaid.warnings())
-        for what, reason in (several.not_covered | unsaid.not_covered).items():
+        (empty := promises.EmptyTensors(self.judge, space, self.trials)).run()
+        self.run.findings += empty.findings
+        self.warn(empty.warnings)
+        for what, reason in (several.not_covered | empty.not_covered).items():
             self.gap(what, reason)
         if search.is_right_on_the_usual_case():
             beyond.explore(search, space)

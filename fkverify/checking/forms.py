@@ -46,13 +46,14 @@ def _of_the_reference(op: Op, case: Case, values: dict[str, Tensor]) -> Referenc
 def judge(
     op: Op, case: Case, values: dict[str, Tensor], run: Execution, in_place: Sequence[str], outcome: Outcome
 ) -> None:
-    """Adds to the outcome. Only an example asks for a backward pass: a declared op's target may be for inference."""
+    """Adds to the outcome. A declared op's target may have no backward pass, but not half of one."""
     aliases = {
         name: other
         for name, other in run.aliases.items()
         if other not in run.modified and not contracts.covers(in_place, other)
     }
-    detached = run.without_backward if case.example else []
+    has_a_backward_pass = any(op.meaning.results[name].of for name in run.results)
+    detached = run.without_backward if case.example or (has_a_backward_pass and op.meaning.plain) else []
     if not (aliases or detached) or op.plain is None:
         return
     form = _of_the_reference(op, case, values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from fkverify.analysis.explaining import origins
 from fkverify.checking import batches, forms, gross, logic, narrowing
 from fkverify.checking.accuracy import Accuracy
+from fkverify.checking.glance import Glance
 from fkverify.checking.problems import SECOND_RUN, Outcome, Problem, first_of
 from fkverify.declaring.meaning import Role
 from fkverify.declaring.op import Op
@@ -74,6 +75,7 @@ class Judge:
     budget: Budget
     device: Device
     contract: Contract = contracts.PROMISING
+    glance: Glance | None = field(default=None, compare=False)
 
     def _accuracy(self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]) -> Accuracy:
         return Accuracy(
@@ -129,7 +131,9 @@ class Judge:
             activity.report(known.activity)
             return known
         with activity.observed() as seen, self._configured(case) as chosen:
-            outcome = self._judge(key, case, self._on_device(case, values))
+            is_glanced = values is None and self.glance is not None and self.glance.applies(case)
+            placed = self._on_device(case, values)
+            outcome = (self._at_a_glance(key, case, placed) if is_glanced else None) or self._judge(key, case, placed)
         outcome.activity, outcome.configurations = seen, dict(chosen)
         journal.current().note(key, outcome.plain(), start_afresh=outcome.fatal)
         return outcome
@@ -144,21 +148,51 @@ class Judge:
         values = {name: each.to(self.device.torch) for name, each in (values or materialise(self.op, case)).items()}
         return values | {name: values[name].expand(recipe.shape) for name, recipe in case.tensors.items()}
 
-    def _run_twice(self, case: Case, values: dict[str, Tensor]) -> tuple[Execution, Execution]:
-        """With two poisons. A case of several calls has the others in its second run."""
+    def _run_with_worst_scheduling(self, case: Case, values: dict[str, Tensor], poison: int) -> Execution:
+        """With the case's other calls, if it has any."""
         other = case.between or case.before
-        alone = replace(case, backward_twice=None) if case.backward_twice else case
-        first = second = execute(self.op, self.target, alone, values, self.device, POISONS[0])
-        if not first.error:
-            with _with_worst_scheduling(case):
-                with_values = (other, self._on_device(other)) if other else None
-                second = execute(self.op, self.target, case, values, self.device, POISONS[1], with_values)
-        return first, second
+        with _with_worst_scheduling(case):
+            with_values = (other, self._on_device(other)) if other else None
+            return execute(self.op, self.target, case, values, self.device, poison, with_values)
+
+    def _at_a_glance(self, key: journal.Key, case: Case, values: dict[str, Tensor]) -> Outcome | None:
+        """The outcome of one run. None if its values must be judged in full."""
+        assert self.glance is not None
+        with journal.current().calling_target(key):
+            run = self._run_with_worst_scheduling(case, values, POISONS[0])
+            outcome = self._all_but_values(case, values, run, run)
+        if outcome.fatal or (run.error and not run.results and case.is_one_call):
+            return outcome
+        if run.error or run.without_backward or any(self._malformed(case, *named, {}) for named in run.results.items()):
+            return None
+        if not case.beyond:
+            return outcome if self.glance.repeats_the_example(self.device.label, case, run.results) else None
+        accuracy, known = self._accuracy(case, values, run.results), len(outcome.problems)
+        if not self.glance.is_near(accuracy):
+            return None
+        if self.budget.name == MEASURED and not self.contract.approximates:
+            outcome.problems += accuracy.of_small_elements()
+        self._test_logic(key, accuracy, outcome)
+        return outcome if len(outcome.problems) == known else None
 
     def _judge(self, key: journal.Key, case: Case, values: dict[str, Tensor]) -> Outcome:
+        """The case runs twice, with two poisons."""
+        alone = replace(case, backward_twice=None) if case.backward_twice else case
         with journal.current().calling_target(key):
-            first, second = self._run_twice(case, values)
-            fatal = second.error is not None and self.device.lost()
+            first = execute(self.op, self.target, alone, values, self.device, POISONS[0])
+            second = first if first.error else self._run_with_worst_scheduling(case, values, POISONS[1])
+            outcome = self._all_but_values(case, values, first, second)
+        if outcome.fatal or not (first.error or first.results.keys() >= case.upstream.keys()):
+            return outcome
+        for name in first.without_backward:  # no gradient was sent into it, so none is into the reference's
+            sent = self.op.meaning.name_of_gradient(name)
+            values = values | {sent: torch.zeros_like(values[sent])}
+        self._judge_values(key, case, values, first, second, outcome)
+        return outcome
+
+    def _all_but_values(self, case: Case, values: dict[str, Tensor], first: Execution, second: Execution) -> Outcome:
+        """What the runs raised, what they did to memory, and the form of their results."""
+        fatal = second.error is not None and self.device.lost()
         outcome = Outcome(self._crash(case, second), without_backward=first.without_backward, fatal=fatal)
         outcome.overwritten = list(first.modified)
         if second.error:
@@ -176,12 +210,7 @@ class Judge:
         forms.judge(self.op, case, values, first, self.contract.in_place or (), outcome)
         if case.batched:
             run = partial(execute, self.op, self.target, device=self.device, poison=POISONS[0])
-            with journal.current().calling_target(key):
-                outcome.problems += batches.problems(case, values, first, run)
-        for name in first.without_backward:  # no gradient was sent into it, so none is into the reference's
-            sent = self.op.meaning.name_of_gradient(name)
-            values = values | {sent: torch.zeros_like(values[sent])}
-        self._judge_values(key, case, values, first, second, outcome)
+            outcome.problems += batches.problems(case, values, first, run)
         return outcome
 
     def _judge_values(
@@ -201,13 +230,20 @@ class Judge:
             self._judge_digits(accuracy, outcome)
         if unsteady:
             outcome.problems += self._of_the_second_run(replace(accuracy, results=measurable | unsteady), problems)
-        unrounded, is_far = partial(self._unrounded, key, accuracy), case.beyond == cases.SCORES
-        is_whole = not second.error and measurable.keys() == first.results.keys()
-        if is_whole and case.is_one_call and (is_far or logic.applies(accuracy, self.target)):
-            logic.judge(accuracy, unrounded, max(self.contract.approximates, _OF_FAR_SCORES * is_far), outcome)
+        if not second.error and measurable.keys() == first.results.keys() and case.is_one_call:
+            self._test_logic(key, accuracy, outcome)
+        if self.glance and case.sample and case.is_one_call and not unsteady:
+            self.glance.remember(self.device.label, case, measurable)
         if case.beyond and outcome.problems:
-            results = unrounded(None).results if is_far and outcome.had_logic_test else {}
+            is_far = case.beyond == cases.SCORES and outcome.had_logic_test
+            results = self._unrounded(key, accuracy, None).results if is_far else {}
             gross.keep_gross_faults(accuracy, outcome, all(one.double().isfinite().all() for one in results.values()))
+
+    def _test_logic(self, key: journal.Key, accuracy: Accuracy, outcome: Outcome) -> None:
+        is_far = accuracy.case.beyond == cases.SCORES
+        if is_far or logic.applies(accuracy, self.target):
+            approximates = max(self.contract.approximates, _OF_FAR_SCORES if is_far else 0.0)
+            logic.judge(accuracy, partial(self._unrounded, key, accuracy), approximates, outcome)
 
     def _judge_digits(self, accuracy: Accuracy, outcome: Outcome) -> None:
         """Looks for the digits that a result within its budget may still have lost."""

@@ -5,48 +5,54 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fkverify.checking import narrowing
+from fkverify.checking.advice import EMPTY_NEED
+from fkverify.checking.findings import finding
+from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Problem
 from fkverify.checking.substitutes import Substitutes
 from fkverify.checking.trials import Trials
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.errors import Rejected
 from fkverify.generating.space import Space
+from fkverify.records.results import Finding
 
 NOT_TRIED = {"strided": "strided tensors", "deterministic": "determinism", "empty": "empty tensors"}
 
 
-class Unsaid:
-    """Tries, in one dtype, what the contract leaves unsaid. Its cases add no rows and no findings."""
+class EmptyTensors:
+    """Tries them in one dtype, where the contract is silent. Raising is a warning, and a wrong result a finding."""
 
-    def __init__(self, space: Space, trials: Trials) -> None:
-        self._space, self._trials = space, trials
+    def __init__(self, judge: Judge, space: Space, trials: Trials) -> None:
+        self._judge, self._space, self._trials = judge, space, trials
         self.not_covered: dict[str, str] = {}
+        self.warnings: list[tuple[str, str]] = []  # each with its kind
+        self.findings: list[Finding] = []
 
-    def _new_problems(self, usual: Choice, settings: AxisValues, what: str) -> list[Problem] | None:
-        """The problems that the settings add. None if they could not be tried, or were declined."""
+    def _try(self, usual: Choice, settings: AxisValues) -> None:
+        what = NOT_TRIED["empty"]
         try:
             before, outcome = (self._trials.of_choice(self._space, choice) for choice in (usual, usual | settings))
         except Rejected as error:
             self.not_covered[what] = str(error)
-            return None
+            return
         if before is None or outcome is None or outcome.fatal:
-            return None
+            return
         if outcome.failure and outcome.failure.declined:
             self.not_covered[what] = f"it declines them: {outcome.failure.reason}"
-            return None
+            return
         failing = {problem.output for problem in before.problems}
-        return [problem for problem in outcome.problems if problem.output not in failing]
+        for problem in (problem for problem in outcome.problems if problem.output not in failing):
+            if problem.kind == "crash":
+                advice = "if it never gets one, say Contract(empty=False)"
+                self.warnings.append(("empty", f"on an empty tensor, {problem.message}; {advice}"))
+            else:
+                case = self._space.case(usual | settings)
+                self.findings.append(finding(self._judge, case, problem, {EMPTY_NEED: "empty"}, outcome))
 
-    def _empty(self, usual: Choice) -> Iterator[str]:
-        for settings in self._space.empty():
-            if problems := self._new_problems(usual, settings, NOT_TRIED["empty"]):
-                yield f"on an empty tensor, {problems[0].message}; if it never gets one, say Contract(empty=False)"
-                return
-
-    def warnings(self) -> Iterator[tuple[str, str]]:
-        """Each with its kind."""
+    def run(self) -> None:
         if self._space.contract.empty is None and (usual := Substitutes(self._space, self._trials).usual):
-            yield from (("empty", message) for message in self._empty(usual))
+            for settings in self._space.empty():
+                self._try(usual, settings)
 
 
 def of_all_cases(unpromised: list[Problem]) -> Iterator[tuple[str, str]]:

@@ -116,7 +116,18 @@ def replay(
 ) -> Run:
     """Runs the cases of a run's findings again, on the target as it is now. With no finding, each row's worst case.
 
-    `only` is the id of one finding or row. This imports the code that the run names.
+    This imports the code that the run names.
+
+    Args:
+        run: A run, or its file.
+        only: The id of one finding or row.
+        target: A target to run in place of the stored one.
+        budget: A budget in place of the stored one.
+        device: "cuda", "cuda:N", or "cpu" to emulate.
+        json: A file to save the new run in.
+
+    Returns:
+        The new run.
     """
     stored, again = load_to_replay(run, only, json), Run()
     with recorded(again, json), capture_file.read_once(), (usual := devices.load(device)).active():

@@ -55,7 +55,7 @@ class Search:
         self._avoided = 0
         self.refused = 0
 
-    def _gap(self, what: str, reason: str, blocking: bool = False) -> None:
+    def gap(self, what: str, reason: str, blocking: bool = False) -> None:
         judge = self.judge
         where = {"dtype": self.space.dtype, "device": judge.device.label}
         self.run.add_gap(Gap(judge.op.name, judge.target.name, what, reason, **where, blocking=blocking))
@@ -77,7 +77,7 @@ class Search:
         if failure.declined and self._substitutes.usual:
             return False
         if failure.declined and self._takes_some_case():
-            self._gap(f"dtype {self.space.dtype}", failure.reason)
+            self.gap(f"dtype {self.space.dtype}", failure.reason)
             return True
         if failure.mentions_a_gpu:
             raise CannotVerify(
@@ -86,7 +86,7 @@ class Search:
             )
         if failure.cause is Cause.UNSUPPORTED:
             advice = "; for the forward pass alone, declare the op with differentiable=[]" if outcome.rows else ""
-            self._gap(f"dtype {self.space.dtype}", failure.reason + advice)
+            self.gap(f"dtype {self.space.dtype}", failure.reason + advice)
         return failure.cause is Cause.UNSUPPORTED
 
     def visit(self, choice: Choice, adds_rows: bool = True) -> float:
@@ -105,7 +105,7 @@ class Search:
                 self._substituted.add(self.space.case(choice).digest())
             elif self._may_decline(choice, failure):
                 self.refused += 1
-                self._gap(failure.reason, "the target declines such cases")
+                self.gap(failure.reason, "the target declines such cases")
                 outcome = replace(outcome, problems=_without_crash(outcome.problems))
         if outcome is None:
             return 0.0
@@ -140,7 +140,7 @@ class Search:
         except Rejected:
             return True
         except EmulationUnsupported as error:
-            self._gap("some cases beyond the example", str(error))
+            self.gap("some cases beyond the example", str(error))
             return True
         if outcome is None or outcome.fatal:
             return True
@@ -153,7 +153,7 @@ class Search:
                     if self.space.axes[name].kind == "layout"
                     else f"other values of {name.removesuffix(' values')}"
                 )
-                self._gap(what, f"it declines some: {outcome.failure.reason}")
+                self.gap(what, f"it declines some: {outcome.failure.reason}")
             return False
         return True
 
@@ -164,7 +164,7 @@ class Search:
         except (MemoryError, RuntimeError) as error:
             if not is_vast or not (isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error)):
                 raise
-            self._gap("offsets past 2**31", "there is not enough memory for the case")
+            self.gap("offsets past 2**31", "there is not enough memory for the case")
             return None
         finally:
             if is_vast and not self.judge.device.lost():
@@ -180,7 +180,7 @@ class Search:
         for name, kind in zip(substitute.declined, kinds, strict=True):
             # Each layout and option is also tried alone, so naming those is enough.
             if kind != "size" and kinds.count(kind) == 1 and (kind == "option" or len(kinds) == 1):
-                self._gap(f"{name} {choice[name]}", failure.reason)
+                self.gap(f"{name} {choice[name]}", failure.reason)
 
     def _record(self, case: Case, outcome: Outcome, is_harsh: bool = False) -> list[Problem]:
         """Adds what a case measured to the run. Returns the problems that are still to be reported.
@@ -196,11 +196,11 @@ class Search:
         for row in outcome.rows if outcome.problems or not is_harsh else ():
             self.run.add_row(row)
         for output in outcome.without_backward:
-            self._gap("backward", f"`{output}` has no grad_fn")
+            self.gap("backward", f"`{output}` has no grad_fn")
         for what, reason in outcome.notes.items():
-            self._gap(what, reason)
+            self.gap(what, reason)
         if outcome.failure and outcome.failure.cause is Cause.NO_GPU and not case.may_refuse:
-            self._gap("some cases", f"PyTorch needs a GPU for them: {outcome.failure.reason}", blocking=True)
+            self.gap("some cases", f"PyTorch needs a GPU for them: {outcome.failure.reason}", blocking=True)
             return _without_crash(outcome.problems)
         return outcome.problems
 
@@ -217,7 +217,7 @@ class Search:
         problems, failure = self._record(case, outcome), outcome.failure
         if failure and failure.declined and (failure.cause is Cause.UNSUPPORTED or self._takes_some_case()):
             self.refused += 1
-            self._gap("a captured call", f"the target declines it: {failure.reason}", blocking=True)
+            self.gap("a captured call", f"the target declines it: {failure.reason}", blocking=True)
             problems = _without_crash(problems)
         self.run.findings += [finding(self.judge, case, problem, outcome=outcome) for problem in problems]
 
@@ -264,19 +264,19 @@ class Search:
             ran, visited = ({case.options.get(name) for case in some} for some in (self._ran, self._visited))
             for size in (size for size in axis.required if size not in ran):
                 why = "the target declines it" if size in visited else "the reference rejects it, or it costs too much"
-                self._gap(f"the size {name} = {size}", f"{why}; list only sizes that can run", blocking=True)
+                self.gap(f"the size {name} = {size}", f"{why}; list only sizes that can run", blocking=True)
 
     def conclude(self) -> None:
         """Says what the target's refusals and deaths have left out."""
         visited, ran = self._visited, self._ran
         if milder := ", ".join(map(str, self.space.milder_values.values())):
             tried = "the budget bounds little there, so each had one case, which is not counted"
-            self._gap("the harshest values", f"{tried}; the other {self.space.dtype} cases took {milder}")
+            self.gap("the harshest values", f"{tried}; the other {self.space.dtype} cases took {milder}")
         if self._avoided:
-            self._gap("cases like the one that it died on", f"{self._avoided} of {len(visited)} were not run")
+            self.gap("cases like the one that it died on", f"{self._avoided} of {len(visited)} were not run")
         if declined := self._declined_sizes:
             moved = f"{len(declined)} of {len(visited)} {self.space.dtype} cases were moved to sizes that it takes"
-            self._gap("some sizes", f"{moved}: {declined[0].reason}")
+            self.gap("some sizes", f"{moved}: {declined[0].reason}")
         self._require_listed_sizes()
         if not self.refused or not visited:
             return
@@ -291,6 +291,4 @@ class Search:
         ):
             left = f"{len(ran)} cases of {_shapes(ran)} shapes are left, with at most {largest_ran} elements"
             advice = "give `sizes` and values that it takes"
-            self._gap(
-                "most cases", f"it declined {self.refused} of {len(visited)}, and {left}; {advice}", blocking=True
-            )
+            self.gap("most cases", f"it declined {self.refused} of {len(visited)}, and {left}; {advice}", blocking=True)

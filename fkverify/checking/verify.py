@@ -14,6 +14,7 @@ import torch
 from fkverify import ops, targets
 from fkverify.checking import causes, replaying
 from fkverify.checking.checker import carry_out
+from fkverify.checking.glance import Glance
 from fkverify.checking.judge import Judge
 from fkverify.checking.plan import Plan, wanted_dtypes
 from fkverify.checking.replaying import replay as replay
@@ -78,9 +79,26 @@ def check(
 ) -> Run:
     """Checks every property of `target` on generated cases of `op`, and returns all that it found.
 
-    `budget` is "strict" (the default for kernels that are not ours), "relaxed", "measured" or a TOML file. `dtypes`
-    and `arch` are one or several. With `shard=(i, n)` only every n-th case runs. `inputs` is a file of real tensors
-    (see `capture`) to check on instead of generated cases. Bad usage raises `CannotVerify`.
+    Args:
+        op: A built-in op's name, an `Op`, or where to find one, as "file.py:NAME".
+        target: A function with the op's signature, a built-in target's name, or "file.py:function".
+        budget: "strict" (the default for kernels that are not ours), "relaxed", "measured" or a TOML file.
+        dtypes: One dtype or several. By default all of the op's.
+        inputs: A file of real tensors (see `capture`), to check on in place of generated cases.
+        shard: With `(i, n)`, only every n-th case runs, from the i-th on.
+        contract: What the kernel promises, or where to find that, as "file.py:NAME".
+        profile: "quick", "ci" or "deep". It is "ci" unless pytest names another.
+        device: "cuda", "cuda:N", or "cpu" to emulate. By default the current GPU, if there is one.
+        arch: The GPU to emulate, such as "sm_90", or several.
+        seed: By default 0, and a fresh one under "deep".
+        json: A file to save the run in.
+        progress: Called after each case with a label, the cases done and their total.
+
+    Returns:
+        The run, which is true only if it is verified.
+
+    Raises:
+        CannotVerify: On bad usage.
     """
     run = Run()
     with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
@@ -141,9 +159,31 @@ def compare(
 ) -> Run:
     """Checks `kernel` against `reference`, which is the same function in plain PyTorch. Either may be a module.
 
-    `args` is an example of their arguments, or a function of the `sizes` that makes one. Its float values are varied
-    within what it shows of their domain, and `requires_grad` says which gradients to check. `dtypes` take the place
-    of its narrowest. The profile is "ci" unless pytest names another. Bad usage raises `CannotVerify`.
+    The reference defines the domain. The example is one point in it, from which other sizes, values, scalars and
+    layouts are made. Under `torch.no_grad()` or `torch.inference_mode()`, no backward pass is asked for.
+
+    Args:
+        kernel: The function or module under test.
+        reference: One with the same signature, which PyTorch can run in float64.
+        args: An example of their arguments, a file of them, or a function of the `sizes` that makes them.
+            `requires_grad` says which gradients to check.
+        kwargs: Further arguments of both, by keyword.
+        sizes: The values that each argument of that function may have. All of a list run, and some of a range.
+        budget: "measured", "strict", "relaxed" or a TOML file.
+        dtypes: One dtype or several, to try in place of the example's narrowest.
+        contract: What the kernel promises, or where to find that, as "file.py:NAME".
+        profile: "quick", "ci" or "deep". It is "ci" unless pytest names another.
+        device: "cuda", "cuda:N", or "cpu" to emulate. By default the current GPU, if there is one.
+        arch: The GPU to emulate, such as "sm_90", or several.
+        seed: By default 0, and a fresh one under "deep".
+        json: A file to save the run in.
+        progress: Called after each case with a label, the cases done and their total.
+
+    Returns:
+        The run, which is true only if it is verified.
+
+    Raises:
+        CannotVerify: On bad usage.
     """
     run, caller = Run(), sys._getframe(1).f_globals.get("__name__", "")
     with recorded(run, json) as checkpoint, contextlib.ExitStack() as stack:
@@ -156,7 +196,7 @@ def compare(
         declaration = Declaration(subject, promised, seed, formats.parse_all(dtypes), places[0].torch)
         op = declaration.op
         limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
-        judge = Judge(op, declaration.target, limits, places[0], promised)
+        judge = Judge(op, declaration.target, limits, places[0], promised, Glance(promised))
         plan = Plan(
             judge=judge,
             profile=effort,

@@ -11,6 +11,7 @@ import typer
 from fkverify.cli import folders
 from fkverify.cli.shared import Arch, Budget, ContractName, Device, Json, Timeout, app, supervised
 from fkverify.errors import CannotVerify
+from fkverify.records import project
 from fkverify.running.supervising import supervisor
 
 _SIZE = re.compile(r"(?P<name>\w+)=(?:(?P<low>\d+)\.\.(?P<high>\d+)|(?P<listed>\d+(,\d+)*))")
@@ -51,7 +52,7 @@ def compare(
 ) -> None:
     """Compare a kernel with its PyTorch reference, on an example and on values that hurt. The budget is measured."""
     options: dict[str, Any] = {
-        "contract": contract,
+        "contract": contract or project.load().contract,
         "budget": budget,
         "profile": profile,
         "device": device,

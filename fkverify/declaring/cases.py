@@ -55,6 +55,7 @@ class Listing(NamedTuple):
 
     choices: list[Choice]  # each with only the axes that are not usual
     left_out: Mapping[str, str]  # what, and why
+    missed: Mapping[str, str] = {}  # the same, of what the user asked for, so that the run cannot pass
 
 
 @dataclass(frozen=True, kw_only=True)

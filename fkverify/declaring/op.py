@@ -77,10 +77,22 @@ class Op:
     ) -> Op:
         """An op from a `reference` in plain PyTorch, which takes the tensors of `shapes` and then `options`.
 
-        A shape names its sizes: "rows cols", "rows 2*cols", "rows 3". `options` and `sizes` list the values to try.
-        `values` gives a tensor a range (low, high), or a function of a NumPy `RandomState` and the shape. A tensor in
-        `integers` holds indices below a size or a number. `dtypes` fixes a tensor's dtype. `outputs` names the results.
-        Every float tensor is `differentiable` by default. The reference's own steps give each element's scale.
+        The reference's own steps give each element's scale.
+
+        Args:
+            name: The op's name in reports.
+            reference: A function that returns a tensor, or several.
+            shapes: Each tensor's sizes by name, as in "rows cols", "rows 2*cols" or "rows 3".
+            options: The values to try for each argument that is no tensor.
+            sizes: The values to try for a size, the usual one first.
+            values: For a tensor, a range (low, high), or a function of a NumPy `RandomState` and the shape.
+            integers: The tensors that hold indices, each below a size or a number.
+            dtypes: The tensors whose dtype is fixed.
+            outputs: The results' names.
+            differentiable: The tensors that get a gradient. By default all floats do.
+
+        Returns:
+            The op, for `check`.
         """
         home = sys._getframe(1).f_globals.get("__name__", "")
         return from_reference(

@@ -195,6 +195,8 @@ class Row:
 
 @dataclass
 class Finding:
+    """One fault of a target, with the case that shows it."""
+
     kind: str
     op: str
     output: str
@@ -364,10 +366,12 @@ class Results:
 
     @property
     def exit_code(self) -> int:
+        """0 if it is verified, 1 if it has a finding, and 2 if it could not verify."""
         return 1 if self.findings else 2 if self.why_unverified() else 0
 
     @property
     def ok(self) -> bool:
+        """Whether it is verified."""
         return self.exit_code == 0
 
     def cases_by_device(self, only: str | None = None) -> dict[tuple[str, str, str], dict[int, Case]]:

@@ -19,6 +19,15 @@ T = TypeVar("T")
 
 @dataclass
 class Run(Results):
+    """What a check measured, found and left out. It is true only if it is verified, and prints as a report.
+
+    Attributes:
+        findings: What is wrong, each with its smallest case.
+        warnings: Breaches of what the contract leaves unsaid.
+        rows: The errors of each output in each dtype.
+        not_covered: What did not run, and why.
+    """
+
     if not TYPE_CHECKING:  # a type checker would take this to mean that every attribute exists
 
         def __getattribute__(self, name: str) -> Any:
@@ -40,10 +49,12 @@ class Run(Results):
             raise AssertionError("\n\n".join([text.verdict(self), *text.findings(self.findings)]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as a JSON run file."""
         disk.write_json(Path(path), self)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Run:
+        """Reads a run file of this release or an earlier one."""
         data = disk.read_json(Path(path))
         if not isinstance(data, dict) or not {"format", "rows", "findings"} <= data.keys():
             disk.require_known_format(data, Path(path), FORMAT)

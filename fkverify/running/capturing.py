@@ -102,8 +102,17 @@ def _keep_outputs(recorder: Recorder, name: str, source: Any, hooks: contextlib.
 def capture(op: str | Op, file: str | os.PathLike[str], /, *, calls: int = 8, **arguments: Any) -> Iterator[Recorder]:
     """Records the inputs of the op's first `calls` calls within this block into a safetensors `file`.
 
-    Each keyword is one of the op's arguments: a module (or several) whose output it is, a tensor that all calls share,
-    or an option's value. What was recorded is saved even if the block raises.
+    What was recorded is saved even if the block raises.
+
+    Args:
+        op: A built-in op's name, or an `Op`.
+        file: Where to save them.
+        calls: How many calls to keep.
+        **arguments: For each of the op's arguments, a module (or several) whose output it is, a tensor that all calls
+            share, or an option's value.
+
+    Yields:
+        A recorder, which may also be called with the op's arguments.
     """
     recorder, path = Recorder(ops.load(op), arguments, calls), Path(file).absolute()
     disk.require_writable(path)

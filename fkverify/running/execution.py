@@ -16,7 +16,7 @@ from fkverify.declaring.op import Op
 from fkverify.declaring.target import Target
 from fkverify.emulation.core import launches
 from fkverify.errors import CannotVerify
-from fkverify.hooks import activity, streams
+from fkverify.hooks import activity, fake_device, streams
 from fkverify.records.cases import Case, Recipe
 from fkverify.running.arena import Arena, bits, guarded_allocations
 from fkverify.running.devices import Device
@@ -113,14 +113,15 @@ class _TargetCall:
         for name, tensor in own.items():
             self.inputs.overwrite(name, tensor, earlier[name])
         args, options = self._target.bind(self._op, before, self._tensors)
-        self._target.function(*args, **options)
+        with fake_device.as_on_cuda():
+            self._target.function(*args, **options)
         self._device.synchronize()
         for name, tensor in own.items():
             self.inputs.overwrite(name, tensor, values[name])
 
     def forward(self) -> None:
         args, options = self._target.bind(self._op, self._case, self._tensors)
-        with streams.watched() as seen:
+        with streams.watched() as seen, fake_device.as_on_cuda():
             returned, names = self._target.function(*args, **options), self._op.meaning.output_names
         self.unjoined = seen.unjoined
         self._device.synchronize()
@@ -152,7 +153,8 @@ class _TargetCall:
                 self.without_backward.append(name)
         if sent:
             outputs, leaves = [self.outputs[name] for name in sent], [self._tensors[n] for n in case.requires_grad]
-            gradients = torch.autograd.grad(outputs, leaves, list(sent.values()), retain_graph, allow_unused=True)
+            with fake_device.as_on_cuda():
+                gradients = torch.autograd.grad(outputs, leaves, list(sent.values()), retain_graph, allow_unused=True)
             self.gradients = dict(zip(map(gradient_of, case.requires_grad), gradients, strict=True))
             if not any(output.numel() for output in outputs):  # an empty result need not depend on any input
                 self.gradients = {name: each for name, each in self.gradients.items() if each is not None}

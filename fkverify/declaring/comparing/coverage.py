@@ -108,15 +108,16 @@ class Coverage:
     def costly(self) -> Listing:
         """What `listing` leaves out, and must run all the same: each size that is listed, and the end of each range."""
         choices, left_out = [], {}
+        listed = [choice for choice in self.listing.choices if self._sizes and self._inputs.accepts(choice, _UTMOST)]
         for name, axis in self._sizes.items():
-            listed = [choice for choice in self.listing.choices if self._inputs.accepts(choice, _UTMOST)]
             reached = {axis.base, *(choice[name] for choice in listed if name in choice)}
             if axis.required:
                 found = [self._beside(name, size) for size in axis.required if size not in reached]
                 choices += [Choice(settings) for settings in found if settings]
                 continue
             longer = [size for size in axis.values if size > max(reached)]
-            longest = next(filter(None, (self._beside(name, size) for size in longer[::-1][::3])), {})
+            # One size for each power of two, from the largest down.
+            longest = next(filter(None, (self._beside(name, size) for size in longer[::-3])), {})
             choices += [Choice(longest)] if longest else []
             if (size := longest.get(name, max(reached))) < axis.values[-1]:
                 left_out[f"sizes past {name} = {size}"] = "the reference rejects them, or they cost too much"

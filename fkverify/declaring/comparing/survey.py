@@ -38,6 +38,9 @@ class Survey:
     def resizing(self) -> Resizing:
         structures, tensors = self.structures, self._example.tensors
         parameters = self._calls.modules.tensors.values()
-        kept = [tensor for name, tensor in tensors.items() if contracts.covers(self._contract.keep, name)]
-        fixed = self.usage.fixed_sizes | {size for tensor in (*parameters, *kept) for size in tensor.shape if size > 1}
+        kept = {name: tensor for name, tensor in tensors.items() if contracts.covers(self._contract.keep, name)}
+        fixed = self.usage.fixed_sizes | {
+            size for tensor in (*parameters, *kept.values()) for size in tensor.shape if size > 1
+        }
+        fixed = fixed.union(*(self.usage.of[name].bounds | self.usage.of[name].lengths_of for name in kept))
         return Resizing(tensors, structures, self.scalars, fixed)

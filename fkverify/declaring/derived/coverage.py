@@ -9,14 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from fkverify.declaring import masking, regimes
-from fkverify.declaring.cases import Cases, Draft
-from fkverify.declaring.choice import AxisValues, Choice
+from fkverify.declaring.cases import Cases, Draft, Listing
+from fkverify.declaring.choice import AxisValues, Choice, Extent
 from fkverify.declaring.derived import values
 from fkverify.declaring.derived.definition import Definition
 from fkverify.declaring.derived.long_cases import LongCases
 from fkverify.declaring.regimes import Array
 from fkverify.records.cases import Case, Recipe
 from fkverify.records.dtypes import torch_dtype
+from fkverify.records.profiles import Profile
 
 _MOST_ELEMENTS = 1 << 21  # of an input, even in a large case: deriving bounds keeps some 30 float64 tensors like it
 
@@ -59,6 +60,23 @@ def _nearest(definition: Definition, *, last: int, second: int, rest: int) -> Ax
     }
 
 
+def _listed_sizes(definition: Definition, profile: Profile) -> Listing:
+    """A case for each size that the user listed and that gives way to the profile's limit."""
+    choices, missed = [], {}
+    least = {name: min(filter(None, axis.values), default=0) for name, axis in definition.sizes.items()}
+    for name, axis in definition.sizes.items():
+        for size in () if axis.any_size else axis.values:
+            if definition.fitted({name: size}, profile.elements)[name] == size:
+                continue
+            if definition.fitted(settings := {**least, name: size}, _MOST_ELEMENTS)[name] == size:
+                choices.append(Choice(settings, extent=Extent.LARGE))
+            else:
+                missed[f"the size {name} = {size}"] = (
+                    f"an input may have {_MOST_ELEMENTS} elements; list only sizes that can run"
+                )
+    return Listing(choices, {}, missed)
+
+
 def cases_of(definition: Definition, outputs: Sequence[str] | None) -> Cases:
     long_rows = {name: [size] for name, size in _nearest(definition, last=1025, second=3, rest=2).items()}
     sample_width = 255 if len(definition.sizes) > 1 else 4096  # so that there are thousands of elements either way
@@ -71,5 +89,6 @@ def cases_of(definition: Definition, outputs: Sequence[str] | None) -> Cases:
         samples=[_nearest(definition, last=sample_width, second=64, rest=3)],
         essential=list(long_cases.past_options()),
         large=[_nearest(definition, last=4096, second=64, rest=2), *long_cases.many_rows()],
+        beyond=partial(_listed_sizes, definition),
         untried=long_cases.untried,
     )

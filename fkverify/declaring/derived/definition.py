@@ -90,24 +90,29 @@ class Definition:
     def index_dtype(self, tensor: str) -> str:
         return self.dtypes.get(tensor, "int64")
 
-    def recipes(self, settings: AxisValues, dtype: str, most: int) -> dict[str, Recipe]:
-        """With sizes that give way, the outer ones first, until no tensor has more than `most` elements."""
+    def _shape(self, tensor: str, sizes: Mapping[str, int]) -> list[int]:
+        return [factor * (sizes[size] if size else 1) for factor, size in self.shapes[tensor]]
+
+    def fitted(self, settings: AxisValues, most: int) -> dict[str, int]:
+        """The sizes, which give way, the outer ones first, until no tensor has more than `most` elements."""
         sizes = {name: settings.get(name, axis.base) for name, axis in self.sizes.items()}
-
-        def shape(tensor: str) -> list[int]:
-            return [factor * (sizes[size] if size else 1) for factor, size in self.shapes[tensor]]
-
         for name, axis in self.sizes.items():
             for smaller in sorted((size for size in axis.values if 0 < size < sizes[name]), reverse=True):
-                if max(math.prod(shape(tensor)) for tensor in self.shapes) > most:
+                if max(math.prod(self._shape(tensor, sizes)) for tensor in self.shapes) > most:
                     sizes[name] = smaller
+        return sizes
+
+    def recipes(self, settings: AxisValues, dtype: str, most: int) -> dict[str, Recipe]:
+        sizes = self.fitted(settings, most)
 
         def recipe(tensor: str) -> Recipe:
             if (limit := self.integers.get(tensor)) is not None:
                 below = f"below {sizes[limit] if isinstance(limit, str) else limit}"
-                return Recipe.of(shape(tensor), self.index_dtype(tensor), "given" if tensor in self.ranges else below)
+                return Recipe.of(
+                    self._shape(tensor, sizes), self.index_dtype(tensor), "given" if tensor in self.ranges else below
+                )
             regime = "given" if tensor in self.ranges else settings.get(self.values_axis, values.AXIS.base)
-            return Recipe.of(shape(tensor), self.dtypes.get(tensor, dtype), regime)
+            return Recipe.of(self._shape(tensor, sizes), self.dtypes.get(tensor, dtype), regime)
 
         return {tensor: recipe(tensor) for tensor in self.shapes}
 

@@ -163,7 +163,7 @@ KEPT = {
         lambda: [randn(6, 9), -torch.rand(6, 9)],
         lambda x, g: (g <= 0).all(),
     ),
-    "a decay below 1": (decayed, lambda: [randn(20, 4), torch.rand(20, 4)], lambda x, a: ((a >= 0) & (a <= 1)).all()),
+    "a decay below 1": (decayed, lambda: [randn(20, 4), torch.rand(20, 4)], lambda x, a: not ((a < 0) | (a > 1)).any()),
     "distinct experts": (
         mixed,
         lambda: [randn(30, 5), torch.rand(30, 4).topk(2).indices],
@@ -176,7 +176,7 @@ KEPT = {
 def test_structure_is_kept(quick, name):
     reference, make, condition = KEPT[name]
     run = quick(only_for(condition, reference), reference, make(), contract=Contract(empty=False))
-    assert run.ok, run
+    assert run.ok, str(run)
 
 
 def test_slots_that_are_written_stay_distinct(quick):
@@ -207,7 +207,7 @@ def test_raising_declines_a_size_and_a_layout_unless_strides_are_promised(quick)
 def test_heads_and_tokens_that_are_swapped_in_memory(quick):
     def kernel(x):
         assert x.stride(-1) == 1
-        return x.as_strided(x.shape, (x.stride(0), x.shape[2] * x.stride(2), x.stride(2), 1)) * 2
+        return x * (2 if x.stride(1) >= x.stride(2) else 3)
 
     assert quick(kernel, lambda x: x * 2, (randn(2, 3, 5, 8),)).exit_code == 1
 

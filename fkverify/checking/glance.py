@@ -1,0 +1,62 @@
+"""Passes most of a comparison's further cases after one run, where judging them in full would take several.
+
+A glance never makes a finding: a case that it does not pass is judged in full. It gives no rows either.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.checking.accuracy import Accuracy
+from fkverify.checking.measuring import is_quantised
+from fkverify.records.cases import Case
+from fkverify.records.contracts import Contract
+from fkverify.running.arena import POISONS, differing_bits, is_poison
+
+_GROSS = 2.0**-4  # of an element, or of the RMS of its result: no gross error is smaller
+
+
+def _as_one_plain_call(case: Case) -> int:
+    return replace(case.made_plain(), between=None, before=None, backward_twice=None, sample=False).digest()
+
+
+class Glance:
+    """Remembers the example's results, which the same values must give again in other layouts and other calls."""
+
+    def __init__(self, contract: Contract) -> None:
+        self._contract = contract
+        self._examples: dict[tuple[str, int], dict[str, Tensor]] = {}
+
+    def applies(self, case: Case) -> bool:
+        """To the cases that add no rows."""
+        is_unpromised_layout = not case.plain and self._contract.strided is None
+        return not case.batched and (bool(case.beyond) or not case.is_one_call or is_unpromised_layout)
+
+    def remember(self, device: str, case: Case, results: dict[str, Tensor]) -> None:
+        self._examples.setdefault((device, _as_one_plain_call(case)), results)
+
+    def repeats_the_example(self, device: str, case: Case, results: dict[str, Any]) -> bool:
+        known = self._examples.get((device, _as_one_plain_call(case)))
+        return (
+            known is not None
+            and known.keys() == results.keys()
+            and not any(differing_bits(known[name], results[name]).any() for name in known)
+        )
+
+    @staticmethod
+    @torch.no_grad()
+    def is_near(accuracy: Accuracy) -> bool:
+        """Whether every element is written, and has no gross error."""
+        for name, got in accuracy.results.items():
+            exact = accuracy.measuring.exact[name].double()
+            error = (got.double() - exact).abs()
+            allowed = 0.0 if is_quantised(got) else _GROSS * torch.maximum(exact.abs(), exact.square().mean().sqrt())
+            if not bool((error <= allowed).all()) or (
+                got.element_size() > 1 and bool(is_poison(got, POISONS[0]).any())
+            ):
+                return False
+        return True
