@@ -14,7 +14,6 @@ from fkverify.records.results import Finding
 
 AS_GOOD_AS_NARROWER = "it is as accurate as a narrower format, as with TF32"
 EMPTY_NEED = "a tensor"  # in the `needs` of a finding on an empty tensor
-_OF_EVERY_CASE = ("input-modified", "alias", "narrowed")
 _LEAST_APPROXIMATION = 1e-7
 
 
@@ -72,13 +71,14 @@ def notes(findings: Sequence[Finding], contract: Contract, example_was_right: bo
             settled = replace(settled, **{name: value})
     first, told = findings[0], []
     is_beyond = first.case is not None and (bool(first.needs) or not first.case.sample or not first.case.is_one_call)
-    if example_was_right and is_beyond and first.kind not in _OF_EVERY_CASE:
+    if example_was_right and is_beyond:
         told.append("the example itself was right")
     if is_settled and settled != contract:
         told.append(f"if that is meant, say {settled.spelled()}")
     sent = [
         need.partition(" layout")[0]
         for one in findings
+        if one.kind not in ("input-modified", "alias")
         for need in one.needs
         if need.startswith("d_") and " layout" in need
     ]

@@ -12,10 +12,10 @@ from fkverify.checking.search import Search
 from fkverify.declaring.cases import Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.generating.space import Space, layout_axis
-from fkverify.records.cases import PERMUTED
+from fkverify.records.cases import GIVEN, PERMUTED
 
 _LAYOUTS = ("sliced", "transposed", PERMUTED)  # other row strides, other column strides, and other strides of heads
-_MOST_RETRIES = 6
+_MOST_RETRIES = 8
 
 
 def _layouts(space: Space) -> Iterator[AxisValues]:
@@ -28,6 +28,7 @@ def _layouts(space: Space) -> Iterator[AxisValues]:
     if not space.op.cases.example or space.contract.strided is False or not space.op.cases.varies_layouts:
         return
     has_heads = any(len(recipe.shape) > 2 for recipe in inputs.values())
+    yield {name: "contiguous" for name in axes if name in inputs and inputs[name].layout == GIVEN}
     if space.contract.strided:  # the other layouts are among its own cases
         yield from ({name: PERMUTED} for name in axes if has_heads)
         return
@@ -43,8 +44,9 @@ def _layouts(space: Space) -> Iterator[AxisValues]:
 def _in_place_of(space: Space, declined: Choice) -> list[AxisValues]:
     """Each of its changes by itself. A size that is declined even so is doubled, which keeps any multiple."""
     changes = [{name: value} for name, value in declined.items() if space.axes[name].kind in ("shape", "layout")]
-    if len(declined) > 1:
-        return changes
+    if len(declined) > 1:  # it may only insist that all tensors have one layout
+        alike = [dict.fromkeys(declined, layout) for layout in _LAYOUTS if layout in declined.values()]
+        return [*alike, *changes]
     return [{name: 2 * space.axes[name].base} for name in declined if space.axes[name].kind == "shape"]
 
 

@@ -17,16 +17,22 @@ _ORDER = (
 _WRONG_VALUES = ("logic", "nonfinite", "choice", "budget", "rms", "bias", "layout")
 _EXPLAINS_VALUES = ("race", "out-of-bounds", "false-hint", "unwritten", "logic")
 _BESIDE_VALUES = ("input-modified", "alias", "narrowed", "interleaved")  # an example with these has the right values
-_OF_STRIDES = {"out-of-bounds", "unwritten", "layout", "shape"}  # what a stride that is ignored leads to
+# What a stride that is ignored, or a missing mask, may lead to.
+_OF_ADDRESSES = {"out-of-bounds", "false-hint", "unwritten", "layout", "shape", "logic", "nonfinite", "budget"}
 _MOST_TOLD = 3  # of the further cases in which it shows
 
 
-def _rank(finding: Finding) -> tuple[int, int, int, bool]:
+def _is_beyond(finding: Finding) -> bool:
+    return bool(finding.case and finding.case.beyond)
+
+
+def _rank(finding: Finding) -> tuple[int, ...]:
     """Of a wrong NaN and a wrong formula, the one on more ordinary values leads. On the same, the NaN says more."""
     kind = "logic" if finding.kind == "nonfinite" else finding.kind
     return (
         _ORDER.index(kind) if kind in _ORDER else len(_ORDER),
         len(_conditions(finding)),
+        _is_beyond(finding),
         len(finding.needs),
         finding.kind == "logic",
     )
@@ -51,12 +57,15 @@ def _explains(cause: Finding, other: Finding) -> bool:
         return False
     if not _conditions(cause) <= _conditions(other) and (cause.kind != other.kind or not _conditions(other)):
         return False
-    if "other layouts" in _conditions(cause) and {cause.kind, other.kind} <= _OF_STRIDES:
+    if _conditions(cause) & {"other layouts", "other sizes"} and {cause.kind, other.kind} <= _OF_ADDRESSES:
         return True
     if (cause.kind, other.kind) == ("input-modified", "alias"):
         return True
     if cause.kind == other.kind:
         return cause.kind != "crash" or cause.message[:40] == other.message[:40]
+    # Other values explain no fault of the example's own, nor one of sizes or layouts.
+    if cause.needs and ((_is_beyond(cause) and not _is_beyond(other)) or _conditions(other) - _conditions(cause)):
+        return False
     if cause.kind not in (*_EXPLAINS_VALUES, *_WRONG_VALUES) or other.kind not in _WRONG_VALUES:
         return False
     # An ordinary error does not make a NaN, so that is a fault of its own unless the same case shows both.

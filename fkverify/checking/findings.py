@@ -80,7 +80,7 @@ def finding(
             notes.append("passes at --budget relaxed")
         elif _passes_if_narrow(judge, case, problem):
             notes.append(advice.AS_GOOD_AS_NARROWER)
-    blamed = blame.of(judge, case, problem, outcome) if with_lines else blame.Blame()
+    blamed = blame.of(judge, case, problem, outcome) if with_lines and kind != "layout" else blame.Blame()
     if blamed.is_not_rounding:
         notes.append("rounding is not the cause: the error stays with roundings off")
     return Finding(

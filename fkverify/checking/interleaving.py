@@ -35,6 +35,12 @@ def _pairs(space: Space, substitutes: Substitutes) -> Iterator[tuple[Choice, Cho
         if axis.kind == "size"
     }
     other = replace(usual, seed=1) | larger | space.option_combinations()[-1]
+    # State that is saved on a class is often a size. A plain example's last free one is doubled.
+    shapes = [{name: 2 * axis.base} for name, axis in space.axes.items() if axis.kind == "shape"]
+    for doubled in reversed(shapes) if space.op.meaning.gradients else ():
+        if substitutes.takes(usual | doubled):
+            yield usual, usual | doubled
+            break
     with contextlib.suppress(CannotVerify):  # the reference may reject those sizes together
         if not substitutes.takes(other):
             substitute = substitutes.instead_of(other)

@@ -44,7 +44,9 @@ def _subject(asked: Check, target: Any) -> Subject:
             if (known_as, subject.target) == (stored.id, asked.target):
                 return replace(subject, kernel=target or subject.kernel) if not isinstance(target, str) else subject
     subject = subjects.of_check(asked, target)
-    return replace(subject, name=asked.op, target=subject.target if target else asked.target)
+    return replace(
+        subject, name=asked.op, target=subject.target if target else asked.target, is_inference=stored.inference
+    )
 
 
 def _judge(asked: Check, target: Any, budget: PathLike | None, where: devices.Device) -> tuple[Judge, Any]:

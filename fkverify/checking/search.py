@@ -17,7 +17,6 @@ from fkverify.errors import CannotVerify, EmulationUnsupported, Rejected
 from fkverify.generating import shrink
 from fkverify.generating.space import Space
 from fkverify.numerics.samples import SMALLEST_SAMPLE
-from fkverify.records import cases
 from fkverify.records.cases import FAR, Case
 from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
@@ -133,9 +132,6 @@ class Search:
             self.visit(replace(choice, extent=changes.extent), adds_rows=False)
             return True
         try:
-            case = self.space.case(choice)
-            if case.beyond == cases.SCORES:  # a gradient through such scores has no digit in any kernel
-                case = self.space.case(choice := self.space.without_gradients(choice))
             outcome = self._outcome(choice)
         except Rejected:
             return True

@@ -15,6 +15,7 @@ from fkverify.errors import CannotVerify
 from fkverify.hooks import trees
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
+SCALAR_TYPES = (bool, int, float, str)
 _AS_BYTES = ("float4_e2m1fn_x2", "float8_e8m0fnu")  # packed, or with no zero and no sign: their bits are their values
 
 
@@ -78,7 +79,7 @@ class Example:
                     slots[id(leaf)] = self._slot(argument + path, leaf)
                 elif isinstance(leaf, torch.Size):
                     self.scalars |= {f"{argument}{path}[{at}]": size for at, size in enumerate(leaf)}
-                elif type(leaf) in (bool, int, float, str):
+                elif type(leaf) in SCALAR_TYPES:
                     self.scalars[argument + path] = leaf
             self._parts[argument] = {argument + path: slots.get(id(leaf), leaf) for path, leaf in leaves}, structure
 

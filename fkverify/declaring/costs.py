@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,7 @@ def _foreseen_elements(op: Any, args: Any) -> int:
     if name_of(op) in tables.MATRIX_PRODUCTS:
         return math.prod(tensors[0].shape[:-1]) * tensors[1].shape[-1]
     if torch.Tag.pointwise in op.tags and len(tensors) > 1:
-        return math.prod(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)))
+        return math.prod(np.broadcast_shapes(*(tensor.shape for tensor in tensors)))
     return 0
 
 

@@ -150,7 +150,7 @@ class _Capture:
             tensors=self._recipes(call, dtype),
             upstream={},  # filled in below, once the results' shapes are known
             options=call.options,
-            requires_grad=list(self.op.meaning.gradients),
+            requires_grad=[name for name in self.op.meaning.gradients if name in call.keys],
             seed=_checksum(self.stored[key] for key in call.keys.values()),
             file=str(self.path),
         )

@@ -21,7 +21,7 @@ from fkverify.declaring.choice import AxisValues, Choice, Extent
 from fkverify.declaring.meaning import Role, free_name
 from fkverify.declaring.op import Op
 from fkverify.errors import Rejected
-from fkverify.records.cases import FAR, LAYOUTS, Case, Recipe, stored_option
+from fkverify.records.cases import FAR, LAYOUTS, SCORES, Case, Recipe, stored_option
 from fkverify.records.contracts import PROMISING, Contract
 from fkverify.records.dtypes import torch_dtype
 from fkverify.records.profiles import Profile
@@ -119,7 +119,8 @@ class Space:
             axis = self._upstream_axis(output)
             return laid_out(axis, Recipe.of(shape, self.dtype, choice.get(axis, "ones")))
 
-        wanted = "none" if draft.may_refuse else choice[self._gradients_axis]
+        # A gradient through scores past 2**32 has no digit in any kernel.
+        wanted = "none" if draft.may_refuse or draft.beyond == SCORES else choice[self._gradients_axis]
         is_typical = draft.is_typical and all(choice[name] == axis.base for name, axis in self._added_axes.items())
         return Case(
             op=self.op.name,
@@ -127,7 +128,7 @@ class Space:
             tensors={name: laid_out(name, recipe) for name, recipe in draft.tensors.items()},
             upstream={name: upstream(name, shape) for name, shape in draft.outputs.items()},
             options={name: stored_option(value) for name, value in draft.options.items() if name in self.options},
-            requires_grad=list(self._wanted_gradients.get(wanted, ())),
+            requires_grad=[name for name in self._wanted_gradients.get(wanted, ()) if name in draft.tensors],
             seed=(self.seed * len(_SEEDS) + choice.seed) % 2**32,
             aliases=aliases,
             may_refuse=draft.may_refuse,
@@ -270,9 +271,6 @@ class Space:
     def softened(self, choice: Choice) -> Choice:
         """The choice with each value that the budget cannot judge replaced by its milder form."""
         return choice | {name: mild for (name, harsh), mild in self.milder_values.items() if choice[name] == harsh}
-
-    def without_gradients(self, choice: Choice) -> Choice:
-        return choice | {self._gradients_axis: "none"} if "none" in self._wanted_gradients else choice
 
     def promised(self, choice: Choice) -> Choice:
         """The nearest choice that the contract covers."""

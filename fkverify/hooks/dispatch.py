@@ -3,10 +3,26 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from fkverify.hooks.untraced import untraced
+
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only", "unwatched_tolist", "writes_in_place"]
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """torch's own keeps Dynamo out of a mode by importing it, which takes longer than a quick comparison."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__torch_dispatch__" in vars(cls):
+            untraced(vars(cls)["__torch_dispatch__"])
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def unwatched_tolist(tensor: torch.Tensor) -> Any:

@@ -250,6 +250,7 @@ class Comparison:
     inputs: str  # a file, or the source of a function
     sizes: dict[str, list[int]]
     saved: str  # the arguments that were given in Python, encoded; empty if they are too large
+    inference: bool = False  # whether it was compared under `no_grad`
 
 
 @dataclass(frozen=True)

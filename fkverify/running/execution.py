@@ -107,15 +107,13 @@ class _TargetCall:
         self.aliases: dict[str, str] = {}
         self.unjoined = False
 
-    def call_before(self, before: Case, earlier: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+    def call_before(self, earlier: dict[str, Tensor], values: dict[str, Tensor]) -> None:
         """Calls the target with the `earlier` values in these very tensors, and then gives them their own again."""
         own = {name: tensor for name, tensor in self._tensors.items() if name not in self._case.aliases}
         for name, tensor in own.items():
             self.inputs.overwrite(name, tensor, earlier[name])
-        args, options = self._target.bind(self._op, before, self._tensors)
-        with fake_device.as_on_cuda():
-            self._target.function(*args, **options)
-        self._device.synchronize()
+        self.forward()
+        self.backward()
         for name, tensor in own.items():
             self.inputs.overwrite(name, tensor, values[name])
 
@@ -208,7 +206,7 @@ def _execute(
         with torch.enable_grad(), guarded_allocations(device.torch, poison) as allocated, launches.unswallowed():
             with launches.unswallowed():
                 if other and case.before:
-                    call.call_before(*other, values)
+                    call.call_before(other[1], values)
                 for each in calls:
                     each.forward()
             run.results, run.unjoined = _snapshot(call.outputs), call.unjoined

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def after(name: str) -> str:
 
 
 def _as_tensor(number: Any, like: Tensor) -> Tensor:
-    return like.new_tensor(number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
+    return like.new_tensor(number, dtype=torch.int64 if isinstance(number, Integral) else torch.float64)
 
 
 class Calls:

@@ -48,8 +48,8 @@ class Declaration:
         self._calls = calls = Calls(subject, examples, device)
         self.dtype = calls.dtype
         upstream = (f"d_{name}" for name in calls.outputs)
-        contract.require_known([*calls.tensors, *calls.outputs, *upstream], examples.usual.scalars)
-        self._survey = Survey(calls, examples.usual, contract)
+        contract.require_known([*calls.tensors, *calls.outputs, *upstream], examples.scalars)
+        self._survey = Survey(calls, examples, contract)
         self._filling = Filling(calls, self._survey, contract, subject.shows_domain)
         resizes = contract.other_sizes and not (subject.sizes or subject.is_benchmark)
         self.inputs = Inputs(examples, calls, self._survey, resizes)
@@ -61,7 +61,14 @@ class Declaration:
 
     def record(self) -> Comparison:
         subject = self.subject
-        return Comparison(self.id, subject.reference_source, subject.inputs_source, dict(subject.sizes), subject.saved)
+        return Comparison(
+            self.id,
+            subject.reference_source,
+            subject.inputs_source,
+            dict(subject.sizes),
+            subject.saved,
+            subject.is_inference,
+        )
 
     def _in(self, tensor: Tensor, dtype: str) -> str:
         """A tensor's dtype in a case of `dtype`."""

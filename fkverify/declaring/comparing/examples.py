@@ -6,11 +6,12 @@ import contextlib
 import functools
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
-from fkverify.declaring.arguments import Arguments, Example, positional_names
+from fkverify.declaring.arguments import SCALAR_TYPES, Arguments, Example, positional_names, signature_of
 from fkverify.declaring.choice import AxisValues
 from fkverify.declaring.comparing import sizes
 from fkverify.declaring.comparing.subject import Subject
@@ -45,6 +46,24 @@ def _drop_rows(example: Example) -> None:
             raise Rejected(f"`{name}` may point into the rows that an empty case lacks")
 
 
+def _shared_defaults(subject: Subject, example: Example) -> dict[str, Any]:
+    """The scalars that the example leaves out, and that the kernel and the reference both take with one default."""
+
+    def defaults(function: Any) -> dict[str, Any]:
+        signature, (args, kwargs) = signature_of(function), example.call_with(example.tensors)
+        return {
+            name: parameter.default
+            for name, parameter in list(signature.parameters.items() if signature else ())[len(args) :]
+            if type(parameter.default) in SCALAR_TYPES
+            and name not in kwargs
+            and parameter.kind != parameter.POSITIONAL_ONLY
+        }
+
+    ours, theirs = defaults(subject.kernel), defaults(subject.reference)
+    taken = {*example.tensors, *example.scalars, *subject.sizes}
+    return {name: value for name, value in theirs.items() if name not in taken and ours.get(name) == value}
+
+
 class Examples:
     """Makes the example for a case's settings. The same settings give the same values."""
 
@@ -53,6 +72,8 @@ class Examples:
         self._cached = functools.lru_cache(maxsize=4)(self._made)
         self.size_axes = {name: sizes.axis(allowed, name in subject.listed) for name, allowed in subject.sizes.items()}
         self.usual = self.at({})
+        self._defaults = _shared_defaults(subject, self.usual)
+        self.scalars = self.usual.scalars | self._defaults
 
     def options(self, settings: AxisValues) -> dict[str, int]:
         """What a case stores, to find its example again."""
@@ -71,7 +92,8 @@ class Examples:
     def call(self, arguments: AxisValues) -> Arguments:
         """The arguments of a call, from a case's tensors and options."""
         given = {name: value for name, value in arguments.items() if name not in self.size_axes}
-        return self.at(arguments).call_with(given)
+        args, kwargs = self.at(arguments).call_with(given)
+        return args, kwargs | {name: given[name] for name in self._defaults if given.get(name) is not None}
 
     def _made(self, *options: int) -> Example:
         subject, (*chosen, draw, is_empty) = self._subject, options

@@ -58,7 +58,7 @@ class Inputs:
         self.size_axes = examples.size_axes
         self.shapes = resizing.axes_of(examples.usual.tensors) if resizes else {}
         # A scalar that has a size's name is that size.
-        self.scalars = {name: value for name, value in examples.usual.scalars.items() if name not in self.size_axes}
+        self.scalars = {name: value for name, value in examples.scalars.items() if name not in self.size_axes}
         self.axes = {
             **self.size_axes,
             **{name: Axis("shape", [size]) for name, size in self.shapes.items()},

@@ -217,9 +217,8 @@ def _indices(example: Tensor, use: Use, bound: int) -> Structure:
     if not len(valid) or (use.must_be_distinct and (len(valid.unique()) < len(valid) or example.numel() > bound)):
         return Structure()
     limits = torch.iinfo(example.dtype)
-    ignored = sorted(
-        one for one in use.ignored | use.equals if limits.min <= one <= limits.max and not 0 <= one < bound
-    )
+    tested = use.equals if len(use.equals) == 1 else {one for one in use.equals if not 0 <= one < bound}
+    ignored = sorted(one for one in use.ignored | tested if limits.min <= one <= limits.max)
     distinct = "all" if use.must_be_distinct else "rows" if _has_distinct_rows(example, bound) else ""
     is_sorted = _is_sorted(example) and len(example) >= _WIDEST_ALIGNMENT
     return Indices(min(bound, limits.max + 1), int(ignored[0]) if ignored else None, distinct, is_sorted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -43,13 +43,17 @@ def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:
 
 
 class Resizing:
-    """Knows which sizes of an example are free, and makes its tensors and scalars at others."""
+    """Knows which sizes of an example are free, and makes its tensors and scalars at others.
+
+    Only the scalars that the example has `passed` can stand for a size.
+    """
 
     def __init__(
         self,
         tensors: Mapping[str, Tensor],
         structures: Mapping[str, Structure],
         scalars: Scalars,
+        passed: Collection[str],
         fixed: set[int],
     ) -> None:
         self._tensors, self._structures = tensors, structures
@@ -63,7 +67,7 @@ class Resizing:
         # The scalars that follow the sizes, each as the shape of which it is the product.
         self._following: dict[str, torch.Size] = {}
         for name, value in scalars.given.items():
-            if type(value) is int and value > 1:
+            if type(value) is int and value > 1 and name in passed:
                 self._link(name, value, scalars)
 
     def _link(self, name: str, value: int, scalars: Scalars) -> None:

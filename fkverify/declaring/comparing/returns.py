@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
@@ -39,7 +39,8 @@ def _matched(expected: Any, got: Any, path: str) -> list[Any]:
     if isinstance(expected, Tensor) and isinstance(got, Tensor):
         return [got]
     if isinstance(expected, Real) and (isinstance(got, Real) or (isinstance(got, Tensor) and got.numel() == 1)):
-        return [got.item() if isinstance(got, Tensor) else got]
+        number = got.item() if isinstance(got, Tensor) else got
+        return [number if isinstance(expected, Integral) else float(number)]
     if not _holds(expected, Tensor | Real) and not _holds(got, Tensor):
         return []
     keys, got_keys = _by_key(expected), _by_key(got)

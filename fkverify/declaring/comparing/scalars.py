@@ -19,8 +19,8 @@ _SMALL, _IN_PLACE_OF_SMALL = 1e-3, 0.125  # an epsilon shows only if it is near 
 _MATTERS = 1e-4  # a relative change of the results that no rounding of the logic test hides
 
 
-def _candidates(value: Any, sizes: set[int]) -> list[Any]:
-    """From the most usual. A whole number that is one of the sizes may not pass it."""
+def _candidates(value: Any, sizes: set[int], labels: list[int]) -> list[Any]:
+    """Other values, from the most usual. A size is not passed, and a negative number may be a label to ignore."""
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, str):
@@ -28,7 +28,7 @@ def _candidates(value: Any, sizes: set[int]) -> list[Any]:
     if isinstance(value, int):
         smaller = [value // 2, value - 1] if value % 8 == 0 else [value - 1, value // 2]
         larger = [] if value in sizes else [value + 1, 2 * value]
-        near = [*smaller, *larger, 1] if value > 0 else [value + 1, value - 1, 0, 1]
+        near = [*smaller, *larger, 1] if value > 0 else [value + 1, value - 1, 0, 1, *labels]
         return [other for other in dict.fromkeys(near) if other != value and (other > 0 or value <= 1)]
     if not math.isfinite(value):
         return [math.copysign(1.5, value)]
@@ -50,6 +50,8 @@ class Scalars:
     def __init__(self, calls: Calls, given: dict[str, Any]) -> None:
         self._calls, self.given = calls, given
         self._sizes = {size for tensor in calls.tensors.values() for size in tensor.shape}
+        indices = (one for one in calls.tensors.values() if one.dtype in (torch.int32, torch.int64) and one.numel())
+        self._labels = [int(tensor.max()) for tensor in indices]
         self._results: dict[tuple[str, Any], list[Tensor] | None] = {}
 
     @cached_property
@@ -68,7 +70,7 @@ class Scalars:
         return self._results[name, value]
 
     def others(self, name: str) -> Iterator[Any]:
-        for value in _candidates(self.given[name], self._sizes):
+        for value in _candidates(self.given[name], self._sizes, self._labels):
             results = self._with(name, value)
             if results and any(map(_differs, results, self._usual)) and self._has_no_new_nan(results):
                 yield value

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from fkverify.declaring.arguments import Example
 from fkverify.declaring.comparing import integers, usage
 from fkverify.declaring.comparing.calls import Calls
+from fkverify.declaring.comparing.examples import Examples
 from fkverify.declaring.comparing.integers import Structure
 from fkverify.declaring.comparing.resizing import Resizing
 from fkverify.declaring.comparing.scalars import MOST_SCALARS, Scalars
@@ -17,9 +17,9 @@ from fkverify.records.contracts import Contract
 class Survey:
     """How the reference uses each argument, and so how the example may be changed."""
 
-    def __init__(self, calls: Calls, example: Example, contract: Contract) -> None:
-        self._calls, self._example, self._contract = calls, example, contract
-        self.scalars = Scalars(calls, example.scalars)
+    def __init__(self, calls: Calls, examples: Examples, contract: Contract) -> None:
+        self._calls, self._example, self._contract = calls, examples.usual, contract
+        self.scalars = Scalars(calls, examples.scalars)
 
     @cached_property
     def usage(self) -> usage.Usage:
@@ -29,7 +29,7 @@ class Survey:
     def structures(self) -> dict[str, Structure]:
         """Of the tensors that are integers or masks. A module's own stay as they are."""
         has_integers = any(not tensor.is_floating_point() for tensor in self._example.tensors.values())
-        has_hints = has_integers and any(map(self.scalars.is_a_hint, list(self.scalars.given)[:MOST_SCALARS]))
+        has_hints = has_integers and any(map(self.scalars.is_a_hint, list(self._example.scalars)[:MOST_SCALARS]))
         tensors = {name: one for name, one in self._example.tensors.items() if name not in self._example.as_bytes}
         found = integers.structures(tensors, self.usage, has_hints)
         return found | {name: Structure() for name in found if contracts.covers(self._contract.keep, name)}
@@ -43,4 +43,4 @@ class Survey:
             size for tensor in (*parameters, *kept.values()) for size in tensor.shape if size > 1
         }
         fixed = fixed.union(*(self.usage.of[name].bounds | self.usage.of[name].lengths_of for name in kept))
-        return Resizing(tensors, structures, self.scalars, fixed)
+        return Resizing(tensors, structures, self.scalars, self._example.scalars, fixed)

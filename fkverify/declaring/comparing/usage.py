@@ -232,6 +232,7 @@ class _Tracing(Wide):
                 use.bounds.add(size)
                 use.must_be_distinct |= overwrites
                 use.ignored.update(args[4:5] if name.startswith("nll_loss") else ())
+                use.ignored.update(padding for padding in args[2:3] if name == "embedding" and padding >= 0)
             for use in self._uses(origins.by_arithmetic - origins.unchanged):
                 use.makes_indices = True
                 self.usage.fixed_sizes.add(size)

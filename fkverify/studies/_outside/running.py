@@ -64,7 +64,7 @@ def example_of(entry: OutsideKernel, seed: int = 0) -> tuple[Any, ...]:
     return entry.example()
 
 
-def _results(function: Callable[..., Any], entry: OutsideKernel, device: torch.device) -> list[Tensor]:
+def results_of(function: Callable[..., Any], entry: OutsideKernel, device: torch.device) -> list[Tensor]:
     """What it returns, or else its arguments after the call; and the gradients."""
     given = example_of(entry)
     args = tree_map_only(Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), given)
@@ -81,7 +81,9 @@ def _results(function: Callable[..., Any], entry: OutsideKernel, device: torch.d
 def passes_allclose(kernel: Callable[..., Any], entry: OutsideKernel) -> bool:
     """On the example, against the reference as it is written."""
     with (where := devices.load()).active(), contextlib.suppress(Exception):
-        pairs = zip(_results(kernel, entry, where.torch), _results(entry.reference, entry, where.torch), strict=True)
+        pairs = zip(
+            results_of(kernel, entry, where.torch), results_of(entry.reference, entry, where.torch), strict=True
+        )
         return all((entry.tolerance or _DEFAULTS.get(got.dtype, _DEFAULT)).admits(got, right) for got, right in pairs)
     return False
 

@@ -77,6 +77,7 @@ WRONG = {
         lambda: [randn(8, 20), 1e-9],
         "keep",
     ),
+    "a default": (lambda x, scale=1.0: x + 0, lambda x, scale=1.0: x * scale, lambda: [randn(8, 20)], "keep"),
     "a flag": (
         lambda x, lower: x.tril(),
         lambda x, lower: x.tril() if lower else x + 0,

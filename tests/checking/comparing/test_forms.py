@@ -130,3 +130,22 @@ def test_check_tries_a_second_backward_pass_too():
     op = fkverify.Op.from_reference("exp", lambda x: x.exp(), {"x": "rows cols"}, values={"x": (-2, 2)})
     run = fkverify.check(op, spoiling("a copy"), profile="quick", dtypes="fp32", shard=(0, 50))
     assert [found.kind for found in run.findings] == ["second-backward"]
+
+
+def test_a_size_that_is_saved_on_the_class(kinds):
+    class Mean(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.shape, Mean.count = x.shape, x.shape[1]
+            return x.mean(1)
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return upstream[:, None].expand(ctx.shape) / Mean.count
+
+    assert kinds(Mean.apply, lambda x: x.mean(1), contract=Contract(like_example=True)) == ["interleaved"]
+
+
+def test_a_wrong_result_on_an_empty_tensor_is_a_finding(quick):
+    (found,) = quick(lambda x: x.sum(0) + (not len(x)), lambda x: x.sum(0), (randn(6, 10),)).findings
+    assert "Contract(empty=False)" in found.notes[-1]
