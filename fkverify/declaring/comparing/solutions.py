@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fkverify.emulation.runtime import cache
+from fkverify.emulation.core import cache
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records.files import disk, sources
 

@@ -284,7 +284,8 @@ def _load_fat_binary(wrapper: int) -> int:
     _, _, address = _read(wrapper, "iiq")
     _, _, header_size, size = _read(address, "IHHq")
     image = ctypes.string_at(address + header_size, size)
-    return modules.load(image[image.index(b".version") :].partition(b"\0")[0].decode())
+    header, start, rest = image.partition(b".version")
+    return modules.load((start + rest).partition(b"\0")[0].decode(), contracts=b"--fmad false" not in header)
 
 
 @provides("cudaLibraryGetKernel cuLibraryGetKernel cuModuleGetFunction", "qq", "q")
@@ -301,7 +302,7 @@ def _register_kernel(module: int, host_function: int, _: int, entry: int) -> Non
 
 @provides("__cudaRegisterVar", "qqqq")
 def _register_variable(module: int, host_variable: int, _: int, name: int) -> None:
-    modules.variables[host_variable] = modules.modules[module], text_at(name)
+    modules.variables[host_variable] = modules.modules[module].text, text_at(name)
 
 
 provides("__cudaGetKernel cudaGetKernel cudaGetFuncBySymbol cuKernelGetFunction", "q", "q")(lambda kernel: kernel)

@@ -19,7 +19,8 @@ from pathlib import Path
 
 import torch
 
-from fkverify.emulation.runtime import cache, compilers, device, flags, native
+from fkverify.emulation.core import cache
+from fkverify.emulation.runtime import compilers, device, flags, native
 from fkverify.emulation.runtime.recipes import BuildRecipe, TranslationUnit
 from fkverify.errors import CannotVerify
 from fkverify.hooks import torch_headers

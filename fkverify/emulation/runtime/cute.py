@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from fkverify.emulation.runtime import api, cache, calls, compilers, device, ffi, memory, modules, native
+from fkverify.emulation.core import cache
+from fkverify.emulation.runtime import api, calls, compilers, device, ffi, memory, modules, native
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import cute_compiler, cute_functions, importing, quack_cache
 from fkverify.hooks.architecture import Architecture
 from fkverify.hooks.untraced import untraced
 
-_EMPTY_KERNEL = modules.LoadedKernel(".entry empty()\n{\n}", "empty")
+_EMPTY_KERNEL = modules.LoadedKernel(modules.LoadedPtx(".visible .entry empty()\n{\nret;\n}\n"), "empty")
 
 
 class _Cute:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -12,14 +13,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify.emulation.core import tables
+from fkverify.emulation.core import launches, tables
+from fkverify.emulation.core import mode as modes
+from fkverify.emulation.core.ptx_launch import PtxLaunch
 from fkverify.emulation.runtime import calls
+from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import OutOfBounds
 from fkverify.hooks import following
 
 ALIGNMENT = 512  # bytes, of torch's allocations on a GPU. `cudaMalloc` promises 256
 _UNWRITTEN = 0xFF  # a NaN in every float format
 _MOST_KEPT = 64
+_COPYING_THREADS = 256
+_COPYING = """.visible .entry copy(.param .u64 to, .param .u64 from, .param .u64 size)
+{{
+    .reg .pred %past; .reg .b32 %index, %block, %threads, %value; .reg .b64 %at, %to, %from, %size;
+    ld.param.u64 %to, [to]; ld.param.u64 %from, [from]; ld.param.u64 %size, [size];
+    mov.u32 %block, %ctaid.x; mov.u32 %threads, %ntid.x; mov.u32 %index, %tid.x;
+    mad.lo.u32 %index, %block, %threads, %index;
+    mul.wide.u32 %at, %index, {bytes};
+    setp.ge.u64 %past, %at, %size;
+    @%past ret;
+    add.u64 %from, %from, %at; add.u64 %to, %to, %at;
+    ld.global.b{bits} %value, [%from];
+    st.global.b{bits} [%to], %value;
+    ret;
+}}
+"""
 
 _allocations: dict[int, Tensor] = {}  # of `cudaMalloc` and its kin, by address
 _on_the_host: list[ctypes.Array[ctypes.c_char]] = []
@@ -151,7 +171,33 @@ def copy(to: int, source: int, size: int, to_device: bool | None, from_device: b
         places = (to, holder(to, to_device)), (source, holder(source, from_device))
         dtype = _common_dtype(size, *places)
         written, read = (_window(address, size, tensor, dtype) for address, tensor in places)
-        written.copy_(read.clone() if abs(to - source) < size else read)
+        (_, goal), (_, origin) = places
+        if not isinstance(mode := modes.current(), WideMode) or origin is None:
+            written.copy_(read)
+        elif goal is None:  # the host gets the rounded values
+            mode.shadows.note_bits_read(origin.untyped_storage())
+            written.copy_(read)
+        elif goal.dtype == origin.dtype == dtype and dtype.is_floating_point:
+            written.copy_(read)
+        else:
+            _copy_on_the_machine(to, source, size, {"to": goal, "from": origin})
+
+
+def _copy_on_the_machine(to: int, source: int, size: int, tensors: dict[str, Tensor]) -> None:
+    """Only the machine knows the unrounded values of the floats that a kernel keeps in untyped memory."""
+    from fkverify.emulation.ptx import execution, launcher
+
+    unit = math.gcd(to, source, size, 4)
+    launch = PtxLaunch(
+        ptx=_COPYING.format(bits=8 * unit, bytes=unit),
+        entry="copy",
+        grid=(-(-(size // unit) // _COPYING_THREADS), 1, 1),
+        block=(_COPYING_THREADS, 1, 1),
+        parameters=tuple(word.to_bytes(8, "little") for word in (to, source, size)),
+        tensors=tensors,
+    )
+    with launches.emulating("of a copy"), following.unwatched():
+        execution.execute(launcher.prepare(launch, calls.gpu()))
 
 
 def _contains(outer: range, inner: range) -> bool:

@@ -10,13 +10,16 @@ import re
 import struct
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
+from fkverify.emulation.core import launches
 from fkverify.emulation.core.ptx_launch import Dim3, PtxLaunch
 from fkverify.emulation.runtime import calls, memory
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import activity
+from fkverify.hooks.architecture import Architecture
 
 MOST_DYNAMIC_SHARED = 8  # `cudaFuncAttributeMaxDynamicSharedMemorySize`
 _REQUIRED_CLUSTER = (11, 12, 13)  # `cudaFuncAttributeRequiredClusterWidth`, `Height` and `Depth`
@@ -24,7 +27,6 @@ _COOPERATIVE, _CLUSTER, _PROGRAMMATIC = 2, 4, 6  # of `cudaLaunchAttributeID`
 _CONFIGURATION = struct.Struct("6IqqqI")  # `cudaLaunchConfig_t`
 _DRIVERS_CONFIGURATION = struct.Struct("7IqqI")  # `CUlaunchConfig`
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # `cudaLaunchAttribute`, as far as it is read
-_PARAMETER = re.compile(r"\.param [^,]*?\.[bsuf](\d+)[^,\[]*(?:\[(\d+)\])?")
 
 
 @dataclass(frozen=True)
@@ -67,50 +69,67 @@ def _python_function_at(file: str, line: int) -> str:
     return ".".join(names[-2:])
 
 
+def _require_built_for(gpu: Architecture, ptx: str) -> None:
+    number, is_specific = found.groups() if (found := re.search(r"\.target sm_(\d+)(a?)", ptx)) else ("0", "")
+    own = int(gpu.name.removeprefix("sm_"))
+    if int(number) > own or (is_specific and int(number) != own):
+        calls.fail(
+            EmulationUnsupported(
+                f"the program has kept a kernel that was compiled for sm_{number}, and {gpu.name} is emulated now: "
+                "emulate each GPU in a process of its own"
+            )
+        )
+
+
+@dataclass(frozen=True)
+class LoadedPtx:
+    text: str
+    contracts: bool = True  # whether the assembler may contract a product and a sum
+
+
 @dataclass(eq=False)
 class LoadedKernel:
-    ptx: str
+    module: LoadedPtx
     entry: str
     attributes: dict[int, int] = field(default_factory=dict)  # by `cudaFuncAttribute`
 
-    @cached_property
-    def _text(self) -> str:
-        if not (found := re.search(rf"\.entry {re.escape(self.entry)}\(.*?^}}", self.ptx, re.S | re.M)):
-            calls.fail(EmulationUnsupported(f"the program's PTX has no kernel {self.entry}"))
-        return found[0]
+    def _program(self) -> Any:
+        from fkverify.emulation.ptx import launcher
 
-    @cached_property
-    def parameter_sizes(self) -> list[int]:
-        return [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(self._text.partition(")")[0])]
+        gpu = calls.gpu()
+        assert gpu.hardware
+        _require_built_for(gpu, self.module.text)
+        with launches.emulating(self.entry):
+            return launcher.program_of(self.module.text, self.entry, gpu.hardware, self.module.contracts)
 
-    @cached_property
+    @property
     def static_shared(self) -> int:
-        declared = re.findall(r"^\s*\.shared [^;]*?\.[bsuf](\d+) ([\w$]+)(?:\[(\d+)\])?;", self.ptx, re.M)
-        return sum(int(bits) // 8 * int(count or 1) for bits, name, count in declared if name in self._text)
+        return sum(size for _, _, size in self._program().layout.shared)
 
-    @cached_property
+    @property
     def most_threads(self) -> int:
-        bound = re.search(r"\.(?:max|req)ntid ([\d, ]+)", self._text)
-        return math.prod(map(int, bound[1].split(","))) if bound else 1024
+        directives = self._program().kernel.directives
+        return math.prod(directives.get("maxntid") or directives.get("reqntid") or (1024,))
 
     @cached_property
     def name(self) -> str:
         """As its author wrote it."""
         if self.entry.startswith("_Z"):
             return demangled(self.entry)
-        first = re.search(r"\.loc\s+(\d+) ([1-9]\d*)", self._text)
-        file = first and re.search(rf'\.file\s+{first[1]} "(.*\.py)"', self.ptx)
-        return (first and file and _python_function_at(file[1], int(first[2]))) or self.entry
+        file, _, line = self._program().source.rpartition(":")
+        is_cute = self.entry.startswith("kernel_cutlass") and line.isdecimal()
+        return (is_cute and _python_function_at(file, int(line))) or self.entry
 
     def launch(self, configuration: LaunchConfiguration, arguments: int) -> None:
         """`arguments` is the address of an array that has the address of each."""
         from fkverify.emulation.ptx import launcher
 
-        addresses = (ctypes.c_void_p * len(self.parameter_sizes)).from_address(arguments)
-        parameters = tuple(map(ctypes.string_at, addresses, self.parameter_sizes))
+        sizes = [parameter.size for parameter in self._program().kernel.parameters]
+        parameters = tuple(map(ctypes.string_at, (ctypes.c_void_p * len(sizes)).from_address(arguments), sizes))
         x, y, z = (self.attributes.get(each, 0) for each in _REQUIRED_CLUSTER)
         launch = PtxLaunch(
-            ptx=self.ptx,
+            ptx=self.module.text,
+            contracts=self.module.contracts,
             entry=self.entry,
             name=self.name,
             grid=configuration.grid,
@@ -128,15 +147,14 @@ class LoadedKernel:
 
 
 # Native code knows each of these by a handle: the address of the host's twin if there is one, or else an `id`.
-modules: dict[int, str] = {}
+modules: dict[int, LoadedPtx] = {}
 kernels: dict[int, LoadedKernel] = {}
 variables: dict[int, tuple[str, str]] = {}  # the module, and the name in it
-_texts: dict[str, str] = {}
 
 
-def load(ptx: str) -> int:
+def load(ptx: str, contracts: bool = True) -> int:
     """The handle may be read and written as a pointer, which nvcc's stubs do."""
-    modules[handle := memory.host_bytes(8)] = _texts.setdefault(ptx, ptx)
+    modules[handle := memory.host_bytes(8)] = LoadedPtx(ptx, contracts)
     return handle
 
 

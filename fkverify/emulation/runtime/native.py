@@ -13,7 +13,8 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fkverify.emulation.runtime import api, cache, calls, compilers, modules
+from fkverify.emulation.core import cache
+from fkverify.emulation.runtime import api, calls, compilers, modules
 from fkverify.errors import LaunchRefused
 
 PREFIX = "fkverify_"

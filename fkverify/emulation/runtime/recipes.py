@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from fkverify.emulation.runtime import cache, compilers
+from fkverify.emulation.core import cache
+from fkverify.emulation.runtime import compilers
 from fkverify.errors import CannotVerify
 from fkverify.records.files import disk
 

@@ -210,7 +210,7 @@ _SGLANGS = [
         "SGLang Hadamard transform",
         f"{_SGLANG}.quantization.hadamard:hadamard_transform",
         _hadamard,
-        lambda: (normal(3, 512),),
+        lambda: (normal(3, 1024),),
         bugs=(
             without(
                 "no barrier in the exchange",

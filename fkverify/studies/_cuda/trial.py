@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from fkverify.checking import verify
-from fkverify.emulation.runtime import cache, compilers
+from fkverify.emulation.core import cache
+from fkverify.emulation.runtime import compilers
 from fkverify.errors import CannotVerify
 from fkverify.records.contracts import Contract
 from fkverify.records.files import sources
