@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fkverify.hooks import importing
+from fkverify.hooks.dispatch import TorchDispatchMode
 from fkverify.hooks.untraced import untraced
 
 _COMPOSITE = "CompositeImplicitAutograd"
+_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _KEYS_FOR_CUDA = ("CUDA", "CompositeExplicitAutograd", _COMPOSITE)
 
 
@@ -32,10 +33,7 @@ def registered_by(load: Callable[[], Any]) -> tuple[Any, set[str]]:
 
 def cuda_kernel(op: str) -> Callable[..., Any]:
     """It stays the same if another is registered over it."""
-    return functools.partial(torch.library.get_kernel(op, "CUDA").call_boxed, torch._C.DispatchKeySet(_CUDA))
-
-
-_CUDA = torch._C.DispatchKey.CUDA
+    return functools.partial(torch.library.get_kernel(op, "CUDA").call_boxed, _CUDA)
 
 
 def parameter_names(op: str) -> list[str]:
@@ -65,11 +63,6 @@ class _Results(TorchDispatchMode):
     def __init__(self, replace: Callable[[str, Any], Any]) -> None:
         super().__init__()
         self._replace = replace
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled under this mode, and importing Dynamo to be skipped by it takes seconds."""
-        return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._replace(op.__name__.partition(".")[0], op(*args, **(kwargs or {})))

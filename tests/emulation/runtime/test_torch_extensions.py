@@ -53,7 +53,7 @@ def test_a_race_names_the_lines_of_the_python_file(module, emulated):
 def test_a_right_kernel_passes_with_its_logic_tested(module):
     run = compared(module.right)
     assert run.exit_code == 0, run
-    assert "logic" not in str(run)
+    assert not [gap for gap in run.not_covered if "logic" in gap.what]
 
 
 def test_a_result_that_cpp_allocates_and_nothing_writes_is_found(module):
