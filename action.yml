@@ -4,9 +4,15 @@ inputs:
   tests:
     description: Paths and options for pytest, separated by spaces or lines. The project and fkverify must be installed.
     default: ""
+  compare:
+    description: With true, a library's own tests are run by `fkverify run --compare`, and need no `accuracy` marker.
+    default: "false"
+  time:
+    description: With compare, the minutes that the tests may take.
+    default: ""
   profile:
-    description: quick, ci or deep.
-    default: ci
+    description: quick, ci or deep. By default ci, or with compare quick.
+    default: ""
   baseline:
     description: A run file from the same kind of device, profile and seed.
     default: ""
@@ -25,6 +31,8 @@ runs:
     - shell: bash
       env:
         FK_TESTS: ${{ inputs.tests }}
+        FK_COMPARE: ${{ inputs.compare }}
+        FK_TIME: ${{ inputs.time }}
         FK_PROFILE: ${{ inputs.profile }}
         FK_BASELINE: ${{ inputs.baseline }}
         FK_KNOWN: ${{ inputs.known }}

@@ -11,8 +11,19 @@ rm -f "$out/run.json" "$out/report.html" "$out/comment.md" "$out/annotations.txt
 pause=$(python -c 'import secrets; print(secrets.token_hex())')
 echo "::stop-commands::$pause"
 IFS=$' \t\r\n' read -d '' -ra tests <<< "${FK_TESTS:-}"
-[[ -z ${FK_KNOWN:-} ]] || tests=(--fk-known="$FK_KNOWN" "${tests[@]}")
-python -m pytest -m accuracy --fk-profile="${FK_PROFILE:-ci}" --fk-json="$out/run.json" "${tests[@]}"
+compare=${FK_COMPARE:-false}
+case ${compare,,} in
+  true)
+    flags=(--compare --profile "${FK_PROFILE:-quick}" --json "$out/run.json")
+    [[ -z ${FK_TIME:-} ]] || flags+=(--time "$FK_TIME")
+    python -m fkverify run "${flags[@]}" -m pytest "${tests[@]}"
+    ;;
+  false)
+    [[ -z ${FK_KNOWN:-} ]] || tests=(--fk-known="$FK_KNOWN" "${tests[@]}")
+    python -m pytest -m accuracy --fk-profile="${FK_PROFILE:-ci}" --fk-json="$out/run.json" "${tests[@]}"
+    ;;
+  *) echo "fkverify: the input compare must be true or false, not $compare" ;; # the gate then finds no run
+esac
 python -m fkverify report "$out/run.json" -o "$out/report.html"
 
 options=(--annotations "$out/annotations.txt")

@@ -10,7 +10,7 @@ import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -114,8 +114,15 @@ def _examine_as_one_test(program: str, is_module: bool, report: ProgramReport) -
         Examiner().examine(Exercise(program, program, run_once), status_of)
 
 
-def run_library(program: str, arguments: Sequence[str], *, is_module: bool, settings: RunSettings) -> LibraryVerdicts:
-    """Like `run`, and examines each of pytest's tests. Any other program counts as one test."""
+def run_library(
+    program: str,
+    arguments: Sequence[str],
+    *,
+    is_module: bool,
+    settings: RunSettings,
+    listen: Callable[[object], None] = lambda event: None,
+) -> LibraryVerdicts:
+    """Like `run`, and examines each of pytest's tests. Any other program counts as one test. `listen` gets each event."""
     verdicts, is_pytest = LibraryVerdicts(settings), is_module and program == "pytest"
     if settings.seconds is not None and not is_pytest:
         raise CannotVerify("--time chooses among pytest's tests, so the program must be `-m pytest`")
@@ -124,6 +131,7 @@ def run_library(program: str, arguments: Sequence[str], *, is_module: bool, sett
         (_execute if is_pytest else _examine_as_one_test)(program, is_module, verdicts.report)
     for event in log.unread():
         verdicts.add(event)
+        listen(event)
     if verdicts.error:
         raise verdicts.error
     return verdicts

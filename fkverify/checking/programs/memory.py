@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from fkverify.emulation.arithmetic.formats import Array
+from fkverify.emulation.core import mode
+from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import tensors
 from fkverify.hooks.fake_device.dispatching import OpCall
@@ -55,7 +57,9 @@ class Tracked(Placement):
         notes = tensors.notes(tensor)
         notes["place"] = place
         is_fresh = "empty" in by and "unwritten" not in notes  # a library's override of it has allocated already
-        if is_fresh and tensor.dtype in _UNWRITTEN and 0 < tensor.nbytes <= _LARGEST:
+        if is_fresh and isinstance(mode.current(), WideMode):  # a pattern of bits would pass for a kernel's packing
+            tensor.data.zero_()
+        elif is_fresh and tensor.dtype in _UNWRITTEN and 0 < tensor.nbytes <= _LARGEST:
             notes["unwritten"] = tensor.element_size(), _UNWRITTEN[tensor.dtype]
             tensor.data.view(_UNSIGNED[tensor.element_size()]).fill_(_UNWRITTEN[tensor.dtype])
         return tensor

@@ -63,6 +63,13 @@ class BenchmarkSkipped:
     """An event."""
 
 
+@dataclass(frozen=True)
+class ExtensionBuilt:
+    """An event: a `setup.py` has built it for emulation."""
+
+    name: str
+
+
 @dataclass
 class ProgramReport:
     arch: str
@@ -70,6 +77,7 @@ class ProgramReport:
     kernels: dict[KernelId, KernelUse] = field(default_factory=dict)
     faults: dict[tuple[FaultKind, str], ProgramFault] = field(default_factory=dict)
     benchmarks_skipped: int = 0
+    built: list[str] = field(default_factory=list)
     failure: str | None = None  # how the program itself ended, if not well
     error: BaseException | None = None  # what it raised
     inconclusive: bool = False  # that failure says nothing of its kernels: bad usage, or a missing module
@@ -82,6 +90,8 @@ class ProgramReport:
             self.faults.setdefault((event.kind, event.where), replace(event, times=0)).times += 1
         elif isinstance(event, BenchmarkSkipped):
             self.benchmarks_skipped += 1
+        elif isinstance(event, ExtensionBuilt):
+            self.built.append(event.name)
 
     @property
     def exit_code(self) -> int:
@@ -90,11 +100,13 @@ class ProgramReport:
             return 1
         if kinds or self.inconclusive:  # the program's own failure may only follow from what is missing
             return 2
-        return 1 if self.failure else 0 if self.kernels else 2
+        return 1 if self.failure else 0 if self.kernels or self.built else 2
 
     def notes(self) -> Iterator[str]:
         if unwatched := [kernel.name for kernel in self.kernels if kernel.name in self.may_read_unwritten]:
             yield f"NOTE  not watched for uninitialised reads: {', '.join(unwatched)}"
+        if self.built:
+            yield f"NOTE  built {count(len(self.built), 'extension')} for emulation: {', '.join(self.built)}"
         if self.benchmarks_skipped:
             yield f"NOTE  {count(self.benchmarks_skipped, 'benchmark')} not run: emulation's times say nothing"
         if any(fault.kind is FaultKind.UNINITIALISED for fault in self.faults.values()):

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from fkverify.checking.programs import blas, configurations, memory
 from fkverify.checking.programs.eventlog import EventLog
-from fkverify.checking.programs.report import BenchmarkSkipped, FaultKind, KernelId, KernelUse, ProgramFault
+from fkverify.checking.programs.report import (
+    BenchmarkSkipped,
+    ExtensionBuilt,
+    FaultKind,
+    KernelId,
+    KernelUse,
+    ProgramFault,
+)
 from fkverify.checking.programs.settings import RunSettings
 from fkverify.emulation import as_on_a_gpu
 from fkverify.emulation.arithmetic.formats import Array
@@ -94,6 +101,8 @@ class ProcessWatcher:
 
     def finish(self, seen: activity.Activity, chosen: dict[str, str], accounts: Mapping[str, object]) -> None:
         """Logs what is known only at the end."""
+        for extension in seen.built:
+            self.log.add(ExtensionBuilt(extension))
         for name, kernel in self._kernels.items():
             use = KernelUse(kernel, account=str(accounts.get(name, "")))
             if name in chosen and name in seen.configurations and not self._survey.has_tried(name):

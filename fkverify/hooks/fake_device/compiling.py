@@ -74,6 +74,8 @@ def _tracing(gpu: Architecture) -> Iterator[None]:
         name = _question(function) if tensors.is_a_targets(tracer.f_globals) else ""
         if name in answers:
             tracer.push(VariableTracker.build(tracer, answers[name]))
+        elif getattr(function, "value", None) is torch.cuda.device:  # there is no other GPU to switch to
+            call_function(tracer, VariableTracker.build(tracer, contextlib.nullcontext), [], {})
         else:
             call_function(tracer, function, *args, **kwargs)
 

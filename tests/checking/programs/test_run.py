@@ -162,7 +162,15 @@ def test_type_as_moves_a_tensor_to_the_gpu(run):
 
 
 def test_a_compiled_product_runs(run):
-    body = "double[(1,)](x, x, 4); print(torch.compile(lambda a: (a @ a).relu() + 1)(x.view(2, 2)).sum().item())"
+    body = """
+        @torch.compile(fullgraph=True)
+        def compiled(a):
+            with torch.cuda.device(a.device.index):
+                return (a @ a).relu() + 1
+
+        double[(1,)](x, x, 4)
+        print(compiled(x.view(2, 2)).sum().item())
+    """
     assert run(body)[:2] == (0, "36.0\n")
 
 

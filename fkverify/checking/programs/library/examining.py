@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from fkverify.checking.programs import watching
 from fkverify.checking.programs.library import reruns
-from fkverify.checking.programs.library.events import Located, Paired, Ran, RunStatus, Sharpness
+from fkverify.checking.programs.library.events import Located, Paired, Ran, RunStatus, Sharpened, Sharpness
 from fkverify.checking.programs.library.pairs import Pairing
-from fkverify.checking.programs.library.reruns import Exercise
+from fkverify.checking.programs.library.reruns import Exercise, Ordinary
 from fkverify.checking.programs.library.sharpening import Sharpening
 
 _SHARE_OF_OVERRIDES = 0.25  # of the time so far, if time is limited: the tests that are still to run come first
@@ -32,7 +32,7 @@ class Examiner:
         status_of: Callable[[], RunStatus],
         compared: Sequence[Paired] = (),
         starting: Callable[[], None] = lambda: None,
-    ) -> None:
+    ) -> tuple[Ordinary, list[Sharpened]]:
         """`status_of` tells how the ordinary run ended. `starting` is called before each further piece of work."""
         watcher = watching.current()
         settings, faults = watcher.settings, watcher.faults
@@ -40,7 +40,7 @@ class Examiner:
         with pairing.collecting():
             ordinary = reruns.run_ordinarily(exercise)
         status, tracer = status_of(), ordinary.tracer
-        if status is RunStatus.FAILED and watcher.faults > faults:
+        if status in (RunStatus.FAILED, RunStatus.UNUSABLE) and watcher.faults > faults:
             status = RunStatus.FAULTED
         features = frozenset({*tracer.features, *tracer.lines, *(key[0] for key in ordinary.claims)})
         watcher.log.add(
@@ -61,3 +61,4 @@ class Examiner:
             starting()
             self._located.add(wrong.where)
             watcher.log.add(Located(exercise.name, wrong.where, sharpening.locate(wrong)))
+        return ordinary, verdicts

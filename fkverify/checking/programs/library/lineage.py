@@ -71,7 +71,7 @@ class Tracer:
     """Follows one run of one test. It also notes what that run reached."""
 
     def __init__(self) -> None:
-        self.launched: dict[KernelId, None] = {}  # in the order of their last launches
+        self.launched: dict[KernelId, Any] = {}  # in the order of their last launches, each with its Triton function
         self.launches = 0
         self.features: set[Hashable] = set()
         self.lines: set[tuple[str, int]] = set()
@@ -124,7 +124,7 @@ class Tracer:
         before = [(x, _checksum(x), _is_blank(x), self._set(x, self.of(x))) for x in given]
         self._inputs.update(checksum for _, checksum, _, _ in before)
         self.launched.pop(identity, None)
-        self.launched[identity] = None
+        self.launched[identity] = kernel.triton and kernel.triton.kernel
         self.launches += 1
         self.features.add((identity, kernel.triton.variant() if kernel.triton else str([x.dtype for x in given])))
 

@@ -20,10 +20,10 @@ from _pytest.runner import runtestprotocol
 from fkverify.checking.programs import watching
 from fkverify.checking.programs.eventlog import EventLog
 from fkverify.checking.programs.library import comparisons, pairs, schedule
-from fkverify.checking.programs.library.events import Left, Paired, Ran, RunStatus, WhyLeft
+from fkverify.checking.programs.library.events import Left, Paired, Ran, RunStatus, Sharpened, WhyLeft
 from fkverify.checking.programs.library.examining import Examiner
 from fkverify.checking.programs.library.forked import Died, Fork, Overran, Send
-from fkverify.checking.programs.library.reruns import Exercise
+from fkverify.checking.programs.library.reruns import Exercise, Ordinary
 from fkverify.checking.programs.library.verdicts import LibraryVerdicts
 from fkverify.errors import CannotVerify
 
@@ -105,7 +105,9 @@ class _InTheFork:
         namespaces = [vars(each) for each in (getattr(item, "module", None), getattr(item, "cls", None)) if each]
         exercise = Exercise(item.nodeid, str(item.path), run, comparisons.helpers_in(*namespaces))
         try:
-            self._examiner.examine(exercise, status_of, compared, starting=lambda: self._send(None))
+            ordinary, verdicts = self._examiner.examine(exercise, status_of, compared, lambda: self._send(None))
+            self._send(None)
+            item.ihook.pytest_fkverify_examined(exercise=exercise, ordinary=ordinary, verdicts=verdicts)
         except (_OutOfMemory, MemoryError):
             self._send(WhyLeft.TOO_LARGE)
         else:
@@ -236,6 +238,16 @@ class LibraryPlugin:
         if exitstatus == pytest.ExitCode.INTERRUPTED:
             self._fork.stop()
         self._fork.close()
+
+
+class _HookSpecifications:
+    @pytest.hookspec
+    def pytest_fkverify_examined(self, exercise: Exercise, ordinary: Ordinary, verdicts: list[Sharpened]) -> None:
+        """In the fork, when all has been done with a test. A study may run it again."""
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(_HookSpecifications)
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:

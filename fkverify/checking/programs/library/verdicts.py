@@ -238,14 +238,16 @@ class LibraryVerdicts:
         for fault in self.report.faults.values():
             if fault.kind is FaultKind.UNSUPPORTED:
                 op, target = (
-                    (fault.kernel.name, home_of(fault.kernel)) if fault.kernel else ("", function_of(fault.test or ""))
+                    (fault.kernel.name, home_of(fault.kernel))
+                    if fault.kernel
+                    else (function_of(fault.test or "the program"), "")
                 )
                 yield self._gap(
                     op, target, "what emulation lacks", fault.message, op not in self.settings.project.unverified
                 )
         for each in self.ran:
             if each.status is RunStatus.UNUSABLE:
-                yield self._gap("", function_of(each.test), "its tests", each.message, blocking=True)
+                yield self._gap(function_of(each.test), "", "its tests", each.message, blocking=True)
         left: defaultdict[str, Counter[WhyLeft]] = defaultdict(Counter)
         for test in self.left:
             left[function_of(test.test)][test.reason] += 1

@@ -145,3 +145,8 @@ def test_a_program_is_heard_once_and_an_exact_comparison_does_not_end_it_with_ro
 def test_a_mistyped_key_or_name_is_named(run, project, message):
     code, said, stored = run("", project=project)
     assert code == 2 and message in said and "pyproject.toml" in said and not stored.complete
+
+
+def test_memory_from_empty_is_followed_after_a_kernel_has_read_a_floats_bits(run):
+    body = f"(x / 3).view(torch.int16)\nx = torch.empty_like(x).copy_(x)\n{WAYS['allclose']}"
+    assert run(body)[0] == 0
