@@ -122,7 +122,7 @@ def run_library(
     settings: RunSettings,
     listen: Callable[[object], None] = lambda event: None,
 ) -> LibraryVerdicts:
-    """Like `run`, and examines each of pytest's tests. Any other program counts as one test. `listen` gets each event."""
+    """Like `run`, and examines each of pytest's tests, or any other program as one test. `listen` gets each event."""
     verdicts, is_pytest = LibraryVerdicts(settings), is_module and program == "pytest"
     if settings.seconds is not None and not is_pytest:
         raise CannotVerify("--time chooses among pytest's tests, so the program must be `-m pytest`")
