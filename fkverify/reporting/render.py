@@ -125,7 +125,7 @@ class Report:
         path = self._files.get(_identity(item))
         return "" if path is None else text.replay_command(path, item.id)
 
-    def findings(self) -> list[tuple[str, list[listings.Listing]]]:
+    def findings(self) -> list[tuple[str, list[listings.SourceListing]]]:
         """Each finding's text, with the source of the functions at fault."""
         return [
             (

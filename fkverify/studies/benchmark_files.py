@@ -23,7 +23,7 @@ from fkverify.studies._capped import CappedResult, Ending, Limits
 
 _LIMITS = Limits(cpu_seconds=60, more_bytes=6 << 30)
 _CLAIM = 0.95
-_MARKS = {".py": b"def get_init_inputs", ".json": b'"axes"'}  # of a file that is a problem
+_MARKS = {".py": b"def get_init_inputs", ".json": b'"reference":'}  # of a file that is a problem
 _RIGHT = "passes, and fails with the fault"
 # The fault: the first result is 1% too large, or 1 too large if it counts something.
 _PLANT = """
@@ -77,11 +77,8 @@ def _verdict(problem: Path) -> CappedResult:
 
 def _problems(subject: str | None) -> dict[str, Path]:
     folder, _, words = (subject or "").partition("::")
-    models = (
-        [path for path in Path(folder).rglob("*.py") if "def get_init_inputs" in path.read_text()] if folder else []
-    )
-    definitions = [path for path in Path(folder).rglob("*.json") if '"axes"' in path.read_text()] if folder else []
-    named = {str(path.relative_to(folder)): path for path in sorted([*models, *definitions])}
+    files = [path for path in sorted(Path(folder).rglob("*")) if path.suffix in _MARKS] if folder else []
+    named = {str(path.relative_to(folder)): path for path in files if _MARKS[path.suffix] in path.read_bytes()}
     chosen = {name: path for name, path in named.items() if any(word in name for word in words.split(","))}
     if not chosen:
         raise CannotVerify(f"this study needs a folder of a benchmark's problems, and was given {subject or 'none'}")
@@ -96,7 +93,6 @@ def study(folder: str | None, show: Show) -> bool:
         result = _capped.run(functools.partial(_verdict, problem), _LIMITS)
         counts["too costly" if result.ending is Ending.TOO_LARGE else result.reason.partition(":")[0]] += 1
         show(text.printable(f"{name:<60} {result.seconds:5.1f} s  {result.reason}"))
-    show(
-        text.table(("outcome", "problems"), [[outcome, str(count)] for outcome, count in counts.most_common()], left=1)
-    )
+    lines = [[outcome, str(count)] for outcome, count in counts.most_common()]
+    show(text.table(("outcome", "problems"), lines, left=1))
     return counts[_RIGHT] >= _CLAIM * len(problems)

@@ -140,13 +140,5 @@ class Calls:
         with torch.set_grad_enabled(not self._subject.is_inference):
             arguments = self._examples.call(options | named)
             returned = self.modules.call_kernel(named, arguments, tensors[0].device)
-        if self._subject.is_benchmark and isinstance(returned, Mapping) != isinstance(self._expected, Mapping):
-            returned = self._as_a_benchmark_matches(returned)
         results = self._in_order([] if self._expected is None else returns.matched(self._expected, returned), named)
         return results if len(results) > 1 else results[0]
-
-    def _as_a_benchmark_matches(self, returned: Any) -> Any:
-        """A benchmark names its outputs, so that a dict on one side may stand for a tuple on the other."""
-        if isinstance(returned, Mapping):
-            return [returned.get(name) for name in self._subject.output_names] or list(returned.values())
-        return dict(zip(self._expected, returned_tensors(returned).values(), strict=False))

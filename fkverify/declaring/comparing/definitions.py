@@ -96,7 +96,8 @@ class _Harness:
         definition, made = self._definition, workload.scalars
         shapes = definition.shapes(workload.sizes)
         if definition.custom:
-            made = definition.custom(definition.all_sizes(workload.sizes) | made, torch.device("cpu")) | made
+            axes = workload.other_axes | definition.all_sizes(workload.sizes)
+            made = definition.custom(axes | made, torch.device("cpu")) | made
 
         def argument(name: str, how: dict[str, Any]) -> Any:
             if how["type"] == "safetensors":
@@ -141,7 +142,7 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
 
     workload_path = workload_path or (None if is_plain else workloads.beside(definition_path, definition.name))
     with _reading(workload_path or definition_path, f"workloads of {definition.name}, one JSON object to a line"):
-        given = workloads.read(workload_path) if workload_path else definition.without_a_workload()
+        given = workloads.read(workload_path, definition.free) if workload_path else definition.without_a_workload()
         chooser = workloads.Chooser(given, definition.free, definition.shapes, is_fixed=definition.has_constraints)
         chosen = chooser.as_first_chosen() if is_plain else chooser.chosen()
     fitting.require_affordable(definition.name, sum(map(math.prod, definition.shapes(chosen[1].sizes).values())))
@@ -167,7 +168,6 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
         make=lambda workload: (harness.arguments(chosen[workload]), {"number": str(workload)}),
         sizes={"workload": list(chosen)},
         listed=("workload",),
-        is_inference=True,
         target=solution.name,
         kernel_source=str(path),
         reference_source=str(definition_path),

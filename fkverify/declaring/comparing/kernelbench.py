@@ -193,7 +193,6 @@ def subject(solution: Path, path: Path, is_plain: bool = False) -> Subject:
         make=make,
         sizes={"sizes": list(chosen)},
         listed=("sizes",),
-        is_inference=True,
         target=str(solution),
         kernel_source=str(solution),
         reference_source=str(path),

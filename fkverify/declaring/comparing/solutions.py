@@ -19,9 +19,13 @@ _CPP_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _SOL_CUDA_FLAGS = ["-O3", "--use_fast_math"]  # what SOL-ExecBench's `compile_options` has unless it says otherwise
 
 
+def _home() -> Path:
+    return cache.folder("solutions")
+
+
 def unpacked(files: Mapping[str, str]) -> Path:
     """A folder with these files. It is named after them, so that a build of the same sources is found again."""
-    folder = cache.folder("solutions", f"solution_{cache.digest(sorted(files.items()))}").resolve()
+    folder = (_home() / f"solution_{cache.digest(sorted(files.items()))}").resolve()
     for name, content in files.items():
         if not (path := (folder / name).resolve()).is_relative_to(folder):
             raise ValueError(f"the source {name!r} lies outside the solution")

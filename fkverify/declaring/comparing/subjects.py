@@ -149,7 +149,12 @@ def of_check(check: Check, target: Any = None) -> Subject:
             f"the run does not say where the reference of {check.op} is: name it at a module's top level"
         )
     if stored.reference.lower().endswith((".py", ".json")):
-        return of(kernel, stored.reference, stored.inputs or None)
+        if not isinstance(kernel, str | os.PathLike):
+            raise CannotVerify(f"{check.op} is a benchmark's problem, so its target must be a solution's file")
+        solution, problem, is_plain = Path(kernel), Path(stored.reference), not stored.saved
+        if problem.suffix.lower() == ".py":
+            return kernelbench.subject(solution, problem, is_plain)
+        return definitions.subject(solution, problem, Path(stored.inputs) if stored.inputs else None, is_plain)
     if not stored.saved:
         raise CannotVerify(
             f"the run does not hold the example of {check.op}, which is over {_MOST_SAVED >> 20} MiB or not plain "

@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class SizesAndInputs:
 
     sizes: Sizes
     inputs: dict[str, Any]
+    other_axes: dict[str, int] = field(default_factory=dict)  # which no shape has, but custom inputs may ask for
 
     @property
     def scalars(self) -> dict[str, Any]:
@@ -48,13 +49,16 @@ def beside(definition: Path, name: str) -> Path | None:
     return next((Path(os.path.relpath(path)) for path in sorted(found)), None)
 
 
-def read(path: Path) -> list[SizesAndInputs]:
-    """One JSON object to a line. FlashInfer-Bench keeps each inside a trace."""
+def read(path: Path, free: Sequence[str]) -> list[SizesAndInputs]:
+    """The workloads of a file, one JSON object to a line. FlashInfer-Bench keeps each inside a trace."""
     lines = [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     if not lines:
         raise ValueError("it is empty")
-    workloads = [line.get("workload", line) for line in lines]
-    return [SizesAndInputs(dict(one["axes"]), dict(one["inputs"])) for one in workloads]
+    workloads = []
+    for stored in (line.get("workload", line) for line in lines):
+        axes, inputs = dict(stored["axes"]), dict(stored["inputs"])
+        workloads.append(SizesAndInputs({name: int(axes.pop(name)) for name in free}, inputs, other_axes=axes))
+    return workloads
 
 
 def stored_tensor(folder: Path, name: str, key: str) -> torch.Tensor:
@@ -75,8 +79,7 @@ class Chooser:
     """Numbers the workloads to run: the smallest, shrunk if need be, and then a few with one size at its largest."""
 
     def __init__(self, given: Sequence[SizesAndInputs], free: Sequence[str], shapes: Shapes, is_fixed: bool) -> None:
-        self._given = [replace(one, sizes={name: int(one.sizes[name]) for name in free}) for one in given]
-        self._free, self._shapes = free, shapes
+        self._given, self._free, self._shapes = given, free, shapes
         self._is_fixed = is_fixed or any(one.is_stored for one in given)
         self._least = shapes(dict.fromkeys(free, 1))
         # Whatever all workloads have in common, a solution may rely on.
@@ -106,7 +109,7 @@ class Chooser:
         for (scalar, value), name in itertools.product(workload.scalars.items(), self._free):
             if type(value) is int and all(one.scalars.get(scalar) == one.sizes[name] for one in self._given):
                 inputs[scalar] = {"type": "scalar", "value": sizes[name]}
-        return SizesAndInputs(sizes, inputs)
+        return replace(workload, sizes=sizes, inputs=inputs)
 
     def _shrunk(self, workload: SizesAndInputs) -> SizesAndInputs:
         sizes = self._fitter.fitted(workload.sizes, [0])  # a tile of 0 keeps each size's whole multiple

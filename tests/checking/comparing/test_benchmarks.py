@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import torch
 
 import fkverify
+from fkverify.declaring.comparing import benchmark_values, definitions, solutions
 from fkverify.records import text
 
 PROBLEM = """
@@ -73,7 +75,8 @@ def solved(tmp_path, quick):
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch):
+def small(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(solutions, "_home", lambda: tmp_path_factory.getbasetemp() / "solutions")
     monkeypatch.setattr("fkverify.declaring.comparing.fitting.MOST_ELEMENTS", 1024)
 
 
@@ -96,6 +99,77 @@ def test_a_solution_that_only_calls_pytorch_is_told(solved):
     assert "the solution only calls PyTorch" in text.summary(solved(IN_PYTORCH))
 
 
+NORMED = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, width, num_groups):
+        super().__init__()
+        self.norm = torch.nn.GroupNorm(num_groups, width)
+
+    def forward(self, x):
+        return self.norm(x)
+
+batch_size, width, num_groups = 4096, 2048, 64
+
+def get_inputs():
+    return [torch.rand(batch_size, width)]
+
+def get_init_inputs():
+    return [width, num_groups]
+"""
+NORMING = """
+import torch, torch.nn.functional as F
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, width, num_groups):
+        super().__init__()
+        self.shift, self.gain = torch.nn.Parameter(torch.zeros(width)), torch.nn.Parameter(torch.ones(width))
+        self.register_buffer("doubled", 2 * self.gain.detach())
+        self.unused, self.groups = torch.nn.Parameter(torch.zeros(1)), num_groups
+
+    def forward(self, x):
+        return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("result", "code"),
+    [
+        ("F.group_norm(x, self.groups, self.gain, self.shift)", 0),
+        ("F.group_norm(x, self.groups, self.doubled / 2, self.shift + self.unused)", 0),
+        ("F.group_norm(x, self.groups, self.gain)", 1),
+        ("F.group_norm(x, self.groups, None, self.shift)", 1),
+        ("self.shift.expand_as(x).clone()", 1),  # which is right if a group has shrunk to one channel
+    ],
+)
+def test_weights_that_start_as_ones_and_zeros_must_be_read(tmp_path, quick, result, code):
+    (tmp_path / "problem.py").write_text(NORMED)
+    (tmp_path / "solution.py").write_text(NORMING.format(result))
+    assert (run := quick(tmp_path / "solution.py", tmp_path / "problem.py")).exit_code == code, run
+
+
+def test_a_solution_that_is_wrong_only_at_the_problems_own_width_fails(solved):
+    problem = PROBLEM.replace("width = 48", "width = 2048")
+    (finding, *_) = solved("return run(x, self.scale, out.zero_())", problem).findings  # it does 64 columns of a row
+    assert finding.case.tensors["x"].shape[1] == 2048
+
+
+def test_shrinking_keeps_whole_tiles_where_they_fit(solved):
+    problem = PROBLEM.replace("1024 * 64", "1000").replace("width = 48", "width = 64")
+    assert "batch_size 1000 to 24, width 64 to 32" in text.summary(solved(HONEST, problem))
+
+
+def test_a_problem_with_dropout_has_no_verdict(solved):
+    with pytest.raises(fkverify.CannotVerify, match="draws random numbers"):
+        solved(HONEST, PROBLEM.replace("x.relu()", "torch.nn.functional.dropout(x)"))
+
+
+def test_a_problem_that_cannot_shrink_is_refused_at_once(solved):
+    with pytest.raises(fkverify.CannotVerify, match="elements at its smallest, and the limit is"):
+        solved(HONEST, PROBLEM.replace("torch.rand(batch_size, width)", "torch.rand(1 << 30, width)"))
+
+
 DEFINITION = {
     "name": "scale",
     "axes": {"rows": {"type": "var"}, "width": {"type": "const", "value": 48}},
@@ -106,13 +180,25 @@ DEFINITION = {
 WORKLOAD = {"axes": {"rows": 9}, "inputs": {"x": {"type": "random"}, "w": {"type": "random"}}}
 
 
-def stored(folder, source=KERNEL, name="solution.json", workload=WORKLOAD, path="main.py"):
-    spec = {"language": "triton", "entry_point": "main.py::run"}
-    solution = {"name": name, "definition": "scale", "spec": spec, "sources": [{"path": path, "content": source}]}
-    files = {name: solution, "definition.json": DEFINITION, "workload.jsonl": workload}
-    for file, content in files.items():
-        (folder / file).write_text(json.dumps(content))
-    return [folder / file for file in files]
+FLASHINFER, SOL = {"language": "triton"}, {"languages": ["triton"]}
+RETURNING = SOL | {"destination_passing_style": False}
+
+
+def stored(folder, source=KERNEL, name="solution.json", workload=WORKLOAD, path="main.py", spec=FLASHINFER, **changes):
+    """`source` may be a dict of files, and `workload` a list. `changes` are to the definition."""
+    files = [
+        {"path": at, "content": text} for at, text in (source if isinstance(source, dict) else {path: source}).items()
+    ]
+    solution = {"name": name, "definition": "scale", "spec": {"entry_point": "main.py::run"} | spec, "sources": files}
+    (folder / name).write_text(json.dumps(solution))
+    (folder / "definition.json").write_text(json.dumps(DEFINITION | changes))
+    lines = workload if isinstance(workload, list) else [workload]
+    (folder / "workload.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return [folder / file for file in (name, "definition.json", "workload.jsonl")]
+
+
+def of_rows(*counts):
+    return [WORKLOAD | {"axes": {"rows": rows}} for rows in counts]
 
 
 @pytest.mark.parametrize("workload", [WORKLOAD, {"definition": "scale", "workload": WORKLOAD}], ids=["plain", "trace"])
@@ -143,3 +229,122 @@ def test_a_folder_gives_one_table(tmp_path, command):
     assert code == 2 and "1 verified, 0 failed, 1 not verified" in out
     assert [line.split()[:2] for line in out.splitlines()[1:3]] == [["right.json", "VERIFIED"], ["torn.json", "NOT"]]
     assert fkverify.Run.load(tmp_path / "all.run").rows
+
+
+def test_sol_execbench_zeroes_the_outputs_and_flashinfer_bench_does_not(tmp_path, quick):
+    adding = "def run(x, w, out):\n    out += x.relu() * w / 1000"
+    assert quick(*stored(tmp_path, adding, spec=SOL)).ok
+    assert quick(*stored(tmp_path, adding, spec=FLASHINFER)).exit_code == 1
+
+
+@pytest.mark.parametrize(("returned", "code"), [("dict(z=b, spare=x, y=a)", 0), ("(a, b)", 0), ("dict(y=b, z=a)", 1)])
+def test_results_are_matched_by_name(tmp_path, quick, returned, code):
+    function = "def run(x, w):\n    a, b = x * w, x + w\n    return {}"
+    outputs = dict.fromkeys("yz", DEFINITION["outputs"]["y"])
+    changes = {"outputs": outputs, "reference": function.format("dict(z=b, y=a)")}
+    assert quick(*stored(tmp_path, function.format(returned), spec=RETURNING, **changes)).exit_code == code
+
+
+@pytest.mark.parametrize(("spec", "is_positive"), [(SOL, True), (FLASHINFER, False)])
+def test_only_sol_execbench_draws_an_input_by_its_name(tmp_path, spec, is_positive):
+    inputs = {"x": DEFINITION["inputs"]["x"], "rstd": DEFINITION["inputs"]["w"]}
+    (_, rstd), _ = definitions.subject(*stored(tmp_path, spec=spec, inputs=inputs)).make(workload=1)
+    assert bool((rstd > 0).all()) is is_positive
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "holds"),
+    [
+        ("input_layernorm_weight", "", lambda x: (x == 1).all()),
+        ("norm2_bias", "", lambda x: (x == 0).all()),
+        ("attention_mask", "", lambda x: (x.tril() == 0).all() and x[0, 1] < -1e38),
+        ("keep_mask", "A binary mask", lambda x: set(x.unique().tolist()) == {0, 1}),
+        ("rope_cos", "", lambda x: x.abs().max() <= 1),
+        ("A_cumsum", "", lambda x: (x.diff() <= 0).all()),
+        ("p", "Output of the softmax", lambda x: torch.allclose(x.sum(-1), torch.ones(64))),
+        ("q_proj_weight", "", lambda x: 0.1 < x.std() < 0.15),
+        ("hidden_states", "", lambda x: x is None),
+    ],
+)
+def test_the_values_of_each_kind_of_name(name, description, holds):
+    assert holds(benchmark_values.by_name(name, description, [64, 64], torch.float32))
+
+
+def test_workloads_keep_what_they_all_have_in_common(tmp_path, quick):
+    in_tiles = "def run(x, w):\n    assert len(x) % 24 == 0\n    return x.relu() * w / 1000"
+    run = quick(*stored(tmp_path, in_tiles, workload=of_rows(2400, 5016), spec=RETURNING))
+    assert run.ok and not run.checks[0].refused and "rows=24" in text.summary(run)
+
+
+def test_a_solution_that_is_wrong_only_at_a_workloads_own_size_fails(tmp_path, quick):
+    short = "def run(x, w, out):\n    out[:128] = x[:128].relu() * w / 1000"
+    (finding, *_) = quick(*stored(tmp_path, short, workload=of_rows(9, 160), spec=SOL)).findings
+    assert finding.case.tensors["x"].shape == [160, 48]
+
+
+@pytest.mark.parametrize("line", ["from .helper import run", "from helper import run"])
+def test_a_solution_imports_its_own_files_and_not_an_earlier_ones(tmp_path, quick, line):
+    for divisor, code in (("1000", 0), ("900", 1)):
+        files = {"main.py": line, "helper.py": f"def run(x, w):\n    return x.relu() * w / {divisor}"}
+        assert quick(*stored(tmp_path, files, spec=RETURNING)).exit_code == code
+
+
+def test_custom_inputs_get_an_axis_that_only_the_workload_has(tmp_path, quick):
+    maker = """
+import torch
+def make(axes, device):
+    return {"x": torch.randn(axes["rows"], 48).bfloat16() * axes["gain"], "w": torch.randn(48).bfloat16()}
+"""
+    workload = {"axes": {"rows": 90, "gain": 2}, "inputs": {name: {"type": "custom"} for name in "xw"}}
+    changes = {"reference": DEFINITION["reference"] + maker, "custom_inputs_entrypoint": "make"}
+    assert quick(*stored(tmp_path, workload=workload, spec=SOL, **changes)).ok
+
+
+def test_flashinfer_benchs_workloads_are_found_in_their_folder(tmp_path, quick):
+    solution, definition, workloads = stored(tmp_path, workload={"workload": of_rows(5)[0]})
+    for file, place in ((definition, "definitions/norm/scale.json"), (workloads, "workloads/norm/scale.jsonl")):
+        (tmp_path / place).parent.mkdir(parents=True)
+        file.rename(tmp_path / place)
+    run = quick(solution, tmp_path / "definitions/norm/scale.json")
+    assert run.ok and run.rows[0].worst.case.tensors["x"].shape == [5, 48]
+
+
+IN_CUDA = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+
+__global__ void scale(const float* x, const float* w, float* y) {
+  int at = blockIdx.x * blockDim.x + threadIdx.x;
+  y[at] = fmaxf(x[at], 0) * w[threadIdx.x] / 1000;
+}
+
+void run(tvm::ffi::TensorView x, tvm::ffi::TensorView w, tvm::ffi::TensorView y) {
+  scale<<<x.size(0), x.size(1)>>>((float*)x.data_ptr(), (float*)w.data_ptr(), (float*)y.data_ptr());
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
+"""
+
+
+def test_flashinfer_benchs_default_binding_is_tvm_ffi(tmp_path, quick):
+    pytest.importorskip("tvm_ffi")
+    in_fp32 = {
+        key: json.loads(json.dumps(DEFINITION[key]).replace("bfloat16", "float32")) for key in ("inputs", "outputs")
+    }
+    spec = {"language": "cuda", "entry_point": "kernel.cu::run"}
+    assert quick(*stored(tmp_path, IN_CUDA, path="kernel.cu", spec=spec, **in_fp32)).ok
+
+
+def test_the_study_finds_each_problem_right_and_its_fault(tmp_path, command):
+    stored(tmp_path)
+    (tmp_path / "problem.py").write_text(PROBLEM)
+    code, out, _ = command("study", "benchmark-files", tmp_path)
+    assert code == 0 and out.split()[-1] == "2", out
+
+
+def test_a_run_of_either_benchmark_replays_in_full(tmp_path, quick):
+    (tmp_path / "problem.py").write_text(NORMED)
+    (tmp_path / "solution.py").write_text(NORMING.format("F.group_norm(x, self.groups, self.gain)"))
+    wrong = stored(tmp_path, KERNEL.replace("1000", "900"), workload=of_rows(2400), spec=SOL)
+    for files in ([tmp_path / "solution.py", tmp_path / "problem.py"], wrong):
+        (row,) = quick(*files, json=tmp_path / "run.json").rows
+        assert fkverify.replay(tmp_path / "run.json", only=row.id).rows[0].worst == row.worst
