@@ -41,6 +41,7 @@ class CudaTrial:
     verdict: Verdict
     emulated: list[torch.Tensor] = field(default_factory=list)  # its results on the example
     on_the_gpu: list[torch.Tensor] = field(default_factory=list)
+    gpu_failure: str = ""  # the last words of a process that gave no result there
     passes_allclose: bool | None = None
     passes_sanitizer: bool | None = None
 
@@ -64,8 +65,9 @@ def _tried(folder: Path, kernel: CudaKernel, bug: int | None) -> CudaTrial:
     has_its_gpu = torch.cuda.is_available() and kernel.runs_on(torch.cuda.get_device_capability())
     if has_its_gpu and (bug is None or not kernel.bugs[bug].may_hang):
         real = run("gpu")[1]
+        result.gpu_failure = real if isinstance(real, str) else ""
         result.passes_allclose, result.on_the_gpu = (False, []) if isinstance(real, str) else real
-        if shutil.which("compute-sanitizer"):
+        if kernel.bugs and shutil.which("compute-sanitizer"):
             flags = ("compute-sanitizer", f"--error-exitcode={_SANITIZER_OBJECTS}", "--report-api-errors=no", "--tool")
             codes = (run("gpu", under=[*flags, tool])[0] for tool in ("memcheck", "racecheck"))
             result.passes_sanitizer = _SANITIZER_OBJECTS not in codes
@@ -87,6 +89,12 @@ def _as_it_is(kernel: CudaKernel, verdict: Verdict) -> str:
     if verdict.exit_code != 1:
         return f"{line} (MISSED: {kernel.fault})" if kernel.fault and not verdict.exit_code else line
     return f"{line} (real: {kernel.fault})" if kernel.fault else f"{line} (FALSE ALARM)"
+
+
+def _on_the_gpu(one: CudaTrial) -> str:
+    checks = {"allclose": one.passes_allclose, "compute-sanitizer": one.passes_sanitizer}
+    said = [f"{name} {'passes' if passes else 'fails'}" for name, passes in checks.items() if passes is not None]
+    return f"  [{', '.join(filter(None, [*said, one.gpu_failure]))}]" if said else ""
 
 
 def _counts(done: Sequence[tuple[CudaKernel, CudaTrial, list[CudaTrial]]]) -> dict[str, int]:
@@ -129,10 +137,10 @@ def study(subject: str | None, show: Show) -> bool:
         for kernel in kernels:
             honest, tried = next(trials), [next(trials) for _ in kernel.bugs]
             done.append((kernel, honest, tried))
-            show(_as_it_is(kernel, honest.verdict))
+            show(_as_it_is(kernel, honest.verdict) + _on_the_gpu(honest))
             for bug, one in zip(kernel.bugs, tried, strict=True):
                 outcome = "caught" if one.verdict.adds_to(honest.verdict) else "MISSED"
-                show(f"    {bug.what}: {outcome}  {one.verdict.remark}")
+                show(f"    {bug.what}: {outcome}  {one.verdict.remark}{_on_the_gpu(one)}")
 
     groups = dict.fromkeys((kernel.library, kernel.language) for kernel in kernels)
     rows = {", ".join(group): [one for one in done if (one[0].library, one[0].language) == group] for group in groups}

@@ -69,7 +69,7 @@ def _compared(function: Callable[..., Any], kernel: CudaKernel, has_a_bug: bool)
     start, contract = time.process_time(), Contract(other_sizes=not has_a_bug)
     example = running.example_of(kernel)
     run = verify.compare(function, kernel.reference, example, contract=contract, profile="quick", arch=kernel.arch)
-    print(run, file=sys.stderr)
+    print(run)
     found = [f"{each.kind} in {each.output}, {', '.join(each.needs) or 'the example'}" for each in run.findings]
     remark = "; ".join(found) or run.why_unverified() or ""
     return running.Verdict(run.exit_code, remark, frozenset(found), time.process_time() - start)

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ SOURCES = Path(__file__).with_name("sources")
 def program():
     """Imports one of `sources`, as a user's module is imported: before any emulation."""
 
+    @functools.cache
     def load(name):
         spec = importlib.util.spec_from_file_location(name, SOURCES / f"{name}.py")
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
