@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+
+from torch import Tensor
 
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.problems import SECOND_RUN, SMALL, Outcome, Problem
@@ -13,6 +16,8 @@ from fkverify.records.contracts import Contract
 from fkverify.running.refusals import Cause
 
 _OF_ROUNDING = ("budget", "rms", "bias", "choice")
+# As shares of the largest input: what float64 leaves of a 0, and what fp32 constants and 16-bit roundings may.
+_ZERO, _LEFT_OF_CONSTANTS, _LEFT_OF_ROUNDINGS = 2.0**-40, 2.0**-16, 2.0**-4
 
 
 def excuse_a_refusal(case: Case, contract: Contract, outcome: Outcome) -> None:
@@ -34,19 +39,40 @@ def excuse_a_refusal(case: Case, contract: Contract, outcome: Outcome) -> None:
         outcome.problems = [problem for problem in outcome.problems if problem.kind != "crash"]
 
 
-def _counts(problem: Problem, accuracy: Accuracy, outcome: Outcome, is_finite_unrounded: bool) -> bool:
+def _is_nothing_on_both_sides(accuracy: Accuracy, name: str, unrounded: Mapping[str, Tensor]) -> bool:
+    """Whether a result is 0, as a gradient may be at a size of 1, and the target's is what terms that cancel leave."""
+    got, floats = (
+        unrounded.get(name, accuracy.results[name]),
+        [x for x in accuracy.values.values() if x.is_floating_point()],
+    )
+    scale = max(
+        (float(tensor.double().nan_to_num(0.0, 0.0, 0.0).abs().max()) for tensor in floats if tensor.numel()),
+        default=1.0,
+    )
+    left = _LEFT_OF_CONSTANTS if name in unrounded else _LEFT_OF_ROUNDINGS
+    is_zero = bool((accuracy.measuring.exact[name].abs() <= _ZERO * scale).all())
+    return got.is_floating_point() and is_zero and bool((got.double().abs() <= left * scale).all())
+
+
+def _counts(problem: Problem, accuracy: Accuracy, outcome: Outcome, unrounded: Mapping[str, Tensor]) -> bool:
     if problem.kind == "nonfinite":
-        # Scores that large overflow by their rounding alone.
-        if accuracy.case.beyond == cases.SCORES and outcome.had_logic_test:
-            return not is_finite_unrounded
+        if accuracy.case.beyond == cases.SCORES and unrounded:  # scores that large overflow by their rounding alone
+            return not bool(unrounded[problem.output].double().isfinite().all())
         return accuracy.measuring.is_well_conditioned()
-    if problem.kind not in _OF_ROUNDING:
+    if problem.kind not in ("logic", *_OF_ROUNDING):
+        return True
+    if _is_nothing_on_both_sides(accuracy, problem.output, unrounded):
+        return False
+    if problem.kind == "logic":
         return True
     if outcome.had_logic_test and problem.variety not in (SMALL, SECOND_RUN):  # it has said what is no rounding
         return False
     return problem.is_gross and accuracy.measuring.is_well_conditioned()
 
 
-def keep_gross_faults(accuracy: Accuracy, outcome: Outcome, is_finite_unrounded: bool) -> None:
-    """Drops the errors of rounding. Where the logic test could not run, an error counts if no rounding is as large."""
-    outcome.problems = [one for one in outcome.problems if _counts(one, accuracy, outcome, is_finite_unrounded)]
+def keep_gross_faults(accuracy: Accuracy, outcome: Outcome, unrounded: Mapping[str, Tensor]) -> None:
+    """Drops the errors of rounding. Where the logic test could not run, an error counts if no rounding is as large.
+
+    `unrounded` are the results of the logic test, if it ran.
+    """
+    outcome.problems = [one for one in outcome.problems if _counts(one, accuracy, outcome, unrounded)]

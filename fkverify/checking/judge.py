@@ -234,10 +234,9 @@ class Judge:
             self._test_logic(key, accuracy, outcome)
         if self.glance and case.sample and case.is_one_call and not unsteady:
             self.glance.remember(self.device.label, case, measurable)
-        if case.beyond and outcome.problems:
-            is_far = case.beyond == cases.SCORES and outcome.had_logic_test
-            results = self._unrounded(key, accuracy, None).results if is_far else {}
-            gross.keep_gross_faults(accuracy, outcome, all(one.double().isfinite().all() for one in results.values()))
+        if case.beyond and any(problem.kind != "input-modified" for problem in outcome.problems):
+            unrounded = self._unrounded(key, accuracy, None).results if outcome.had_logic_test else {}
+            gross.keep_gross_faults(accuracy, outcome, unrounded)
 
     def _test_logic(self, key: journal.Key, accuracy: Accuracy, outcome: Outcome) -> None:
         is_far = accuracy.case.beyond == cases.SCORES

@@ -39,6 +39,7 @@ _ILL_CONDITIONED = 0.1  # the yardstick's relative error, from which a kernel's 
 # A small element is lost if it is off by a sixteenth, PyTorch is within 2 eps, and 7 draws are each 16 times nearer.
 # Below 2**-40 an element is nothing beside 1 even in a sum of a million.
 _LOST, _RIGHT_TO, _DRAWS_OF_SMALL, _PAST_THE_DRAWS, _LEAST_SMALL, _FEW_LOST = 2.0**-4, 2, 8, 16, 2.0**-40, 4
+_STEPS_OF_A_FORMULA = 100  # forward and backward. More are a loop.
 
 
 def is_quantised(result: Tensor) -> bool:
@@ -151,9 +152,12 @@ class Measuring:
     def lost_small_elements(self, name: str) -> Tensor | None:
         """Where the target is far off in an element that PyTorch gets right, however small it is beside its row.
 
-        A sum that cancels by chance loses its digits in the yardstick too. So only what every draw keeps counts.
+        A sum that cancels by chance loses its digits in the yardstick too. So only what every draw keeps counts. A
+        gradient through products or a recurrence is left out: kernels rightly take it as a difference of sums.
         """
         got, exact = self._call.results[name], self.exact[name].double()
+        if self._meaning.results[name].of and (self._wide.has_product or self._wide.steps > _STEPS_OF_A_FORMULA):
+            return None
         size = exact.abs()
         is_normal = (size >= max(torch.finfo(got.dtype).tiny, _LEAST_SMALL)) & size.isfinite()
         error, eps = (got.double() - exact).abs(), max(torch.finfo(one).eps for one in (got.dtype, self._steps))

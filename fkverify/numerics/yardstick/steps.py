@@ -177,7 +177,7 @@ class Shaken(_Steps):
     ) -> None:
         super().__init__(device, nominal, dtype)
         self._random = torch.Generator(device).manual_seed(draw)
-        self._as_hardware, self._has_jumped, self._has_product = as_hardware, False, False
+        self._as_hardware, self._has_jumped = as_hardware, False
         self._unit = _eps(self._full) / 2
         self._direction = 1 if draw % 2 else -1
 
@@ -210,8 +210,7 @@ class Shaken(_Steps):
     def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Attention forms its weights again from a log-sum-exp, which it keeps in fp32. A whole row has that error."""
         result = super().step(op, args, kwargs)
-        self._has_product |= name_of(op) in tables.MATRIX_PRODUCTS
-        if self._as_hardware and self._has_product and name_of(op) in _SOFTMAX and result.numel():
+        if self._as_hardware and self.has_product and name_of(op) in _SOFTMAX and result.numel():
             largest = args[0].amax(args[1], keepdim=True).abs_().nan_to_num_(0.0, 0.0)
             result.mul_(self._noise(largest).mul_(self._ulp(largest, self._full)).add_(1))
         return result

@@ -61,6 +61,7 @@ class Wide(TorchDispatchMode):
         self.device, self.nominal = device, nominal
         self.casts: set[torch.dtype] = set()  # what the reference has cast to, other than float64
         self.steps = 0
+        self.has_product = False  # of matrices
 
     def take(self, tensor: Tensor) -> Tensor:
         """An input's copy, for the reference to run on."""
@@ -82,6 +83,7 @@ class Wide(TorchDispatchMode):
             with self:  # torch leaves a mode while the mode handles an op
                 return _scaled_product(*args[:5])
         self.steps += not op.is_view
+        self.has_product |= name_of(op) in tables.MATRIX_PRODUCTS
         return self.step(op, args, kwargs)
 
     def _argument(self, value: Any) -> Any:

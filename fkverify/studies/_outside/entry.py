@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fkverify.records.contracts import Contract
+
 
 class Planted(NamedTuple):
     """A bug that is made by changing `old` to `new` wherever it stands in a module."""
@@ -20,7 +22,7 @@ class Planted(NamedTuple):
 
 
 class OwnTolerance(NamedTuple):
-    """Of a library's own test: `allclose`'s two, or else a relative RMS error."""
+    """The tolerance of a library's own test: `allclose`'s two, or else a relative RMS error."""
 
     atol: float = 0.0
     rtol: float = 0.0
@@ -35,6 +37,8 @@ class OwnTolerance(NamedTuple):
 
 @dataclass(frozen=True)
 class OutsideKernel:
+    """Somebody else's kernel, with a reference, an example and the bugs to plant in it."""
+
     name: str
     source: str  # "module:attribute"
     reference: Callable[..., Any]
@@ -45,6 +49,9 @@ class OutsideKernel:
     # Model-labelled: what is wrong with the kernel as it is, or with our verdict on it.
     fault: str = field(default="", kw_only=True)
     false_alarm: str = field(default="", kw_only=True)
+    # What it does in silence that its reference does not, and the contract that allows that.
+    limit: str = field(default="", kw_only=True)
+    contract: Contract | None = field(default=None, kw_only=True)
 
     @property
     def library(self) -> str:

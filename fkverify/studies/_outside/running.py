@@ -18,6 +18,7 @@ from fkverify.checking import verify
 from fkverify.declaring.arguments import returned_tensors
 from fkverify.errors import CannotVerify, unknown
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
+from fkverify.records.contracts import Contract
 from fkverify.running import devices
 from fkverify.studies._outside import ENTRIES, reading
 from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance, Planted
@@ -98,9 +99,9 @@ class Verdict(NamedTuple):
         return bool(self.findings - other.findings)
 
 
-def compared(kernel: Callable[..., Any], entry: OutsideKernel) -> Verdict:
+def compared(kernel: Callable[..., Any], entry: OutsideKernel, contract: Contract | None = None) -> Verdict:
     start = time.process_time()
-    run = verify.compare(kernel, entry.reference, example_of(entry), entry.kwargs, profile="quick")
+    run = verify.compare(kernel, entry.reference, example_of(entry), entry.kwargs, contract=contract, profile="quick")
     found = [f"{each.kind} in {each.output}, {', '.join(each.needs) or 'the example'}" for each in run.findings]
     remark = "; ".join(found) or run.why_unverified() or ""
     return Verdict(run.exit_code, remark, frozenset(found), time.process_time() - start)
