@@ -20,27 +20,38 @@ _WORDS = "verified", "failed", "not verified"
 
 
 class Verdicts(NamedTuple):
-    verdict: Verdict
+    """What each method says of one kernel."""
+
+    verdict: Verdict  # with no contract
     passes_allclose: bool
+    settled: Verdict | None = None  # under the contract that allows its limit, if it has one
 
 
 def trial(entry: OutsideKernel, folder: Path, planted: Planted | None = None) -> Verdicts:
     try:
         with running.loaded(entry, folder, planted) as kernel:
-            return Verdicts(running.compared(kernel, entry), running.passes_allclose(kernel, entry))
+            verdict = running.compared(kernel, entry)
+            settled = running.compared(kernel, entry, entry.contract) if entry.contract and not planted else None
+            return Verdicts(verdict, running.passes_allclose(kernel, entry), settled)
     except (CannotVerify, ImportError) as error:
         return Verdicts(Verdict(2, one_line(error)), passes_allclose=False)
 
 
-def _is_right(entry: OutsideKernel, verdict: Verdict) -> bool:
-    return verdict.exit_code == bool(entry.fault)
+def _is_right(entry: OutsideKernel, found: Verdicts) -> bool:
+    """It must fail for its fault or its limit, and under the limit's contract only for its fault."""
+    is_settled = found.settled is None or found.settled.exit_code == bool(entry.fault)
+    return found.verdict.exit_code == bool(entry.fault or entry.limit) and is_settled
 
 
-def _as_it_is(entry: OutsideKernel, verdict: Verdict) -> str:
+def _as_it_is(entry: OutsideKernel, found: Verdicts) -> str:
+    verdict, real = found.verdict, "; ".join(filter(None, [entry.fault, entry.limit]))
     line = f"{entry.name}: {_WORDS[verdict.exit_code]} in {verdict.seconds:.1f} s  {verdict.remark}"
     if verdict.exit_code != 1:
-        return f"{line} (MISSED: {entry.fault})" if entry.fault else line
-    return f"{line} (real: {entry.fault})" if entry.fault else f"{line} (FALSE ALARM: {entry.false_alarm or 'new'})"
+        return f"{line} (MISSED: {real})" if real else line
+    line += f" (real: {real})" if real else f" (FALSE ALARM: {entry.false_alarm or 'new'})"
+    if entry.contract and (settled := found.settled):
+        line += f"\n    under {entry.contract.spelled()}: {_WORDS[settled.exit_code]}  {settled.remark}"
+    return line
 
 
 def _library_row(name: str, done: Sequence[tuple[OutsideKernel, Verdicts, list[Verdicts]]]) -> list[str]:
@@ -48,7 +59,7 @@ def _library_row(name: str, done: Sequence[tuple[OutsideKernel, Verdicts, list[V
     bugs = [(honest, bug) for _, honest, planted in done for bug in planted]
     counts = (
         len(done),
-        sum(_is_right(entry, honest.verdict) for entry, honest, _ in done),
+        sum(_is_right(entry, honest) for entry, honest, _ in done),
         sum(honest.passes_allclose != bool(entry.fault) for entry, honest, _ in done),
         len(bugs),
         sum(bug.verdict.adds_to(honest.verdict) for honest, bug in bugs),
@@ -64,8 +75,8 @@ def study(subject: str | None, show: Show) -> bool:
     for entry in entries:
         honest, planted = next(trials), [next(trials) for _ in entry.planted]
         done.append((entry, honest, planted))
-        show(_as_it_is(entry, honest.verdict))
-        for bug, (verdict, _) in zip(entry.planted, planted, strict=True):
+        show(_as_it_is(entry, honest))
+        for bug, (verdict, *_) in zip(entry.planted, planted, strict=True):
             show(f"    {bug.what}: {'caught' if verdict.adds_to(honest.verdict) else 'MISSED'}  {verdict.remark}")
 
     libraries = dict.fromkeys(entry.library for entry in entries)

@@ -29,7 +29,9 @@ raise SystemExit("its benchmark ran")
 """
 
 
-@pytest.mark.parametrize(("factor", "code", "words"), [("1", 0, "past the end: caught"), ("2", 1, "FALSE ALARM: new")])
+@pytest.mark.parametrize(
+    ("factor", "code", "words"), [("1", 0, "past the end: caught"), ("2", 1, "under Contract(strided=False): failed")]
+)
 def test_the_compare_study_reads_a_kernel_alone_and_plants_its_bug(tmp_path, factor, code, words):
     (tmp_path / "tutorials").mkdir()
     (tmp_path / "tutorials/01-vector-add.py").write_text(ADD.replace("FACTOR", factor))

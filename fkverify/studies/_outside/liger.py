@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fkverify.records.contracts import Contract
 from fkverify.studies._outside import formulas
 from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance, Planted, normal, trained
 
@@ -66,6 +67,8 @@ ENTRIES = [
         lambda: (trained(33, 300), trained(300, mean=1), 1e-6),
         tolerance=OwnTolerance(2e-1, 2e-2),
         planted=_planted("rms_norm", "n - 1 in the gradient", "-(1 / n_cols)", "-(1 / (n_cols - 1))"),
+        limit="its backward pass overwrites the upstream gradient",
+        contract=Contract(in_place=("d_out",)),
     ),
     OutsideKernel(
         "liger add and rms norm",
@@ -74,6 +77,8 @@ ENTRIES = [
         lambda: (trained(33, 300), trained(33, 300), trained(300, mean=1), 1e-6),
         tolerance=OwnTolerance(2e-1, 2e-2),
         planted=_planted("fused_add_rms_norm", "epsilon is ten times too large", "+ eps)", "+ 10 * eps)"),
+        limit="its backward pass overwrites the upstream gradient",
+        contract=Contract(in_place=("d_out0",)),
     ),
     OutsideKernel(
         "liger layer norm",
@@ -107,6 +112,8 @@ ENTRIES = [
             "= tl.sigmoid(a_row)",
             "= tl.sigmoid(a_row).to(tl.float8e4nv).to(tl.float32)",
         ),
+        limit="its backward pass overwrites both inputs",
+        contract=Contract(in_place=("a", "b")),
     ),
     OutsideKernel(
         "liger geglu",
@@ -115,6 +122,8 @@ ENTRIES = [
         lambda: (trained(17, 431), trained(17, 431)),
         tolerance=OwnTolerance(1e-2, 1e-2),
         planted=_planted("geglu", "a constant is mistyped in the gradient", "3 * 0.044715", "3 * 0.044175"),
+        limit="its backward pass overwrites both inputs",
+        contract=Contract(in_place=("a", "b")),
     ),
     OutsideKernel(
         "liger rope",
@@ -123,6 +132,8 @@ ENTRIES = [
         _rope_example,
         tolerance=OwnTolerance(1e-1, 1e-5),
         planted=_planted("rope", "a sign is wrong in k's gradient", "cos_row - k_tile_1", "cos_row + k_tile_1"),
+        limit="it works in place where tokens come before heads in memory",
+        contract=Contract(in_place=("q", "k", "d_out0", "d_out1")),
     ),
     OutsideKernel(
         "liger cross-entropy",
@@ -137,6 +148,8 @@ ENTRIES = [
             "label_smoothing / n_cols",
             "label_smoothing / (n_cols - 1)",
         ),
+        limit="it overwrites the logits, and its gradient is wrong if they are transposed",
+        contract=Contract(strided=False, in_place=("input",)),
     ),
     OutsideKernel(
         "liger linear cross-entropy",
@@ -144,6 +157,8 @@ ENTRIES = [
         lambda x, weight, labels: F.cross_entropy((x @ weight.T).float(), labels),
         lambda: (trained(24, 64), trained(200, 64, scale=0.1), _labels(24, 200)),
         fault="the weight gets no gradient when the input is frozen",
+        limit="its backward pass scales the saved gradients in place",
+        contract=Contract(in_place=("saved_tensors",)),
     ),
     OutsideKernel(
         "liger softmax",
@@ -197,6 +212,8 @@ ENTRIES = [
         lambda: (trained(17, 300), trained(3), trained(), 1e-6),
         tolerance=OwnTolerance(2e-1, 2e-2),
         planted=_planted("poly_norm", "one epsilon is missing", "mean_square_2 + eps", "mean_square_2"),
+        limit="its backward pass overwrites the upstream gradient",
+        contract=Contract(in_place=("d_out",)),
     ),
     OutsideKernel(
         "liger squared relu",

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fkverify.records.contracts import Contract
 from fkverify.studies._outside import formulas
 from fkverify.studies._outside.entry import OutsideKernel, Planted, normal
 
@@ -40,6 +41,8 @@ ENTRIES = [
         _prefill,
         _prefill_example,
         planted=(Planted("one future key is seen", "offs_m[:, None] >= ", "offs_m[:, None] + 1 >= "),),
+        limit="it ignores the strides of its lengths and offsets",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "sglang merge state",
@@ -47,6 +50,8 @@ ENTRIES = [
         _merged,
         lambda: (normal(9, 4, 48), normal(9, 4, dtype=_FP32), normal(9, 4, 48), normal(9, 4, dtype=_FP32)),
         planted=(Planted("the first part's maximum only", "tl.maximum(p_lse, s_lse)", "p_lse"),),
+        limit="it ignores strides",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "sglang softcap",
@@ -61,6 +66,8 @@ ENTRIES = [
         lambda x: F.gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
         lambda: (normal(17, 600),),
         planted=(Planted("1 / sqrt(2) typed as 0.707", "0.7071067811865475", "0.707"),),
+        limit="it ignores strides",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "sglang rms norm",
@@ -68,6 +75,8 @@ ENTRIES = [
         formulas.rms_norm,
         lambda: (normal(33, 120, dtype=torch.float16), normal(120, dtype=torch.float16, mean=1)),
         planted=(Planted("squares are in fp16", "other=0.0).to(tl.float32)", "other=0.0)"),),
+        limit="it ignores the weight's stride",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "sglang delta-net gates",
@@ -75,6 +84,8 @@ ENTRIES = [
         _gates,
         lambda: (normal(12, dtype=_FP32), normal(9, 12), normal(9, 12), normal(12)),
         planted=(Planted("softplus is cut off at 5", "threshold: float = 20.0", "threshold: float = 5.0"),),
+        limit="it ignores the strides of its vectors, and of its columns",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "sglang depthwise convolution",

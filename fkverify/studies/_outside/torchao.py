@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fkverify.records.contracts import Contract
 from fkverify.studies._outside import formulas
 from fkverify.studies._outside.entry import OutsideKernel, Planted, normal
 
@@ -44,5 +45,7 @@ ENTRIES = [
         lambda a, b, rows, columns: (a.float() @ b.float() * rows[:, None] * columns).to(rows.dtype),
         _int8_operands,
         planted=(Planted("the sum passes through fp16", "acc.to(tl.float32)", "acc.to(tl.float16)"),),
+        limit="it ignores the stride of the columns' scales",
+        contract=Contract(strided=False),
     ),
 ]

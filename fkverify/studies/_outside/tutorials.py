@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
+from fkverify.records.contracts import Contract
 from fkverify.studies._outside import formulas
 from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance, Planted, normal, trained
 
@@ -18,6 +19,8 @@ ENTRIES = [
         lambda x, y: x + y,
         lambda: (normal(5000, dtype=_FP32), normal(5000, dtype=_FP32)),
         planted=(Planted("reads past the end", "x_ptr + offsets, mask=mask", "x_ptr + offsets"),),
+        limit="it ignores strides",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "tutorial softmax",
@@ -26,6 +29,8 @@ ENTRIES = [
         lambda: (normal(23, 781, dtype=_FP32),),
         tolerance=OwnTolerance(1e-8, 1e-5),
         planted=(Planted("no maximum is subtracted", "row - tl.max(row, axis=0)", "row"),),
+        limit="it takes the columns' stride to be 1",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "tutorial matmul",
@@ -41,6 +46,8 @@ ENTRIES = [
         lambda x, keep, p: torch.where(keep.bool(), x / (1 - p), 0.0),
         lambda: (normal(3000), (torch.rand(3000) > 0.05).int(), 0.05),
         planted=(Planted("1 + p in place of 1 / (1 - p)", "x / (1 - p)", "x * (1 + p)"),),
+        limit="it ignores the strides of the mask",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "tutorial layer norm",
@@ -52,6 +59,8 @@ ENTRIES = [
             Planted("epsilon outside the root", "tl.sqrt(var + eps)", "(tl.sqrt(var) + eps)"),
             Planted("padding counts in the variance", "tl.where(cols < N, x - mean, 0.)", "x - mean"),
         ),
+        limit="it uses the input's row stride for its result and the upstream gradient too",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "tutorial attention",
@@ -63,7 +72,9 @@ ENTRIES = [
             Planted("log2(e) typed as 1.443", "1.44269504 ", "1.443 "),
             Planted("ln(2) typed as 0.693 in a gradient", "0.6931471824645996", "0.693"),
         ),
-        fault="only its backward pass rounds k * scale to fp16, so large scores disagree with the saved log-sum-exp",
+        fault="its mask is -1e6, and only its backward pass rounds k * scale to fp16, so large scores go wrong",
+        limit="it masks no tail, and takes its tensors to be contiguous",
+        contract=Contract(strided=False, other_sizes=False),
     ),
     OutsideKernel(
         "tutorial grouped gemm",
@@ -72,6 +83,8 @@ ENTRIES = [
         lambda: tuple([normal(size, size, dtype=_FP16) for size in (256, 128)] for _ in "ab"),
         tolerance=OwnTolerance(1e-2, 1e-2),
         planted=(Planted("operands narrowed to bf16", "tl.dot(a, b)", "tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))"),),
+        limit="it masks no tile, and takes the columns' stride to be 1",
+        contract=Contract(strided=False, other_sizes=False),
     ),
     OutsideKernel(
         "tutorial persistent matmul",

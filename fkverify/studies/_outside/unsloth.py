@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
+from fkverify.records.contracts import Contract
 from fkverify.studies._outside import formulas
 from fkverify.studies._outside.entry import OutsideKernel, Planted, normal, trained
 
@@ -42,6 +43,8 @@ ENTRIES = [
         formulas.swiglu,
         lambda: (normal(2, 9, 431), normal(2, 9, 431)),
         planted=(Planted("a sigmoid that overflows", "tl.sigmoid(e_row)", "tl.exp(e_row) / (1 + tl.exp(e_row))"),),
+        limit="it ignores strides",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "unsloth geglu",
@@ -49,6 +52,8 @@ ENTRIES = [
         formulas.geglu_tanh,
         lambda: (normal(2, 9, 431), normal(2, 9, 431)),
         planted=(Planted("sqrt(2 / pi) typed as 0.798", "0.7978845608028654", "0.798"),),
+        limit="it ignores strides",
+        contract=Contract(strided=False),
     ),
     OutsideKernel(
         "unsloth fp8 quantiser",
