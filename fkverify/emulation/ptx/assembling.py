@@ -67,6 +67,11 @@ class _Inlined:
     named: dict[tuple[Scope, str], Any] = field(default_factory=dict)  # registers, symbols and labels
 
 
+def by_constant(opcode: str) -> str:
+    """An approximate division by a literal, whose reciprocal ptxas works out itself."""
+    return re.sub(r"\.(approx|full)", r".\1.constant", opcode)
+
+
 def _aligned(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
@@ -310,6 +315,13 @@ class Assembler:
         else:
             self.compute(statement.opcode, *statement.operands)
 
+    def _fuse(self, fusion: contraction.Fusion, result: str, a: str | RegisterValue, b: str | RegisterValue) -> None:
+        opcode, kind = fusion.opcode, fusion.opcode.rpartition(".")[2]
+        if fusion.is_negated:
+            self.compute(f"neg.{kind}", negated := self.temporary(bits_of(kind)), a)
+            a = negated
+        self.compute(by_constant(opcode) if isinstance(b, str) else opcode, result, a, b, fusion.addend)
+
     def _read_function(self) -> None:
         inlined = self._stack[-1]
         statements, labels = inlined.function.statements, dict[int, list[tuple[Scope, str]]]()
@@ -317,7 +329,7 @@ class Assembler:
             for name, at in scope.labels.items():
                 labels.setdefault(at, []).append((scope, f"{name}:"))
         fusions = contraction.fusions(inlined.function) if self._contracts else {}
-        factors: dict[int, list[RegisterValue]] = {fusion.product: [] for fusion in fusions.values()}
+        factors: dict[int, list[str | RegisterValue]] = {fusion.product: [] for fusion in fusions.values()}
         for at, statement in enumerate([*statements, None]):
             self._labels += [inlined.named.setdefault(key, Label()) for key in labels.get(at, ())]
             self.guard = None
@@ -329,10 +341,11 @@ class Assembler:
                 self.guard = self.value(statement.guard, "pred") if statement.guard else None
                 kind = statement.opcode.rpartition(".")[2]
                 for operand in statement.operands[1:] if at in factors else ():  # as they are now
-                    factors[at].append(self.temporary(bits_of(kind)))
-                    self.compute(f"mov.{kind}", factors[at][-1], operand)
-                if (fusion := fusions.get(at)) and factors[fusion.product]:
-                    self.compute(fusion.opcode, statement.operands[0], *factors[fusion.product], fusion.addend)
+                    factors[at].append(operand if symbols.is_literal(operand) else self.temporary(bits_of(kind)))
+                    if factors[at][-1] is not operand:
+                        self.compute(f"mov.{kind}", factors[at][-1], operand)
+                if fusion := fusions.get(at):
+                    self._fuse(fusion, statement.operands[0], *factors[fusion.product])
                 else:
                     self._read(statement)
             except Lacking as lack:

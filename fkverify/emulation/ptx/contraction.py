@@ -1,52 +1,122 @@
-"""Finds the products that ptxas fuses into sums: those where neither instruction names a rounding."""
+"""Finds the products that ptxas fuses into sums. The rules were read off the machine code that ptxas 13.0 writes.
+
+Neither instruction may name a rounding, both lie in one basic block, and sums are the product's only uses. It is
+followed through copies and negations. An approximate quotient ends in a product, and counts as one.
+"""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fkverify.emulation.ir.ptx import PtxFunction, Statement
 
-_FUSABLE = re.compile(r"(mul|add|sub)((?:\.ftz)?)((?:\.sat)?)\.(f32|f64|b?f16(?:x2)?|f32x2)")
+_FUSABLE = re.compile(r"(mul|add|sub|div\.approx|div\.full)((?:\.ftz)?)((?:\.sat)?)\.(f32|f64|b?f16(?:x2)?|f32x2)")
+_COPY = re.compile(r"(mov|neg)(?:\.ftz)?\.(?:[bf]|bf)(?:16|32|64)(?:x2)?")
 _NAME = re.compile(r"[%\w$]+")
+_WITHOUT_A_RESULT = ("st.", "red.", "bra", "call", "cp.", "bar.sync", "stmatrix", "tcgen05.st")
+_Key = tuple[object, str]  # a register: its scope and its name
 
 
 class Fusion(NamedTuple):
-    product: int  # the index of the `mul`
+    product: int  # the index of its statement
     opcode: str  # that takes its two factors, and then the addend
     addend: str
+    is_negated: bool  # the product
 
 
-def _key(statement: Statement, name: str) -> tuple[object, str]:
+class _Use(NamedTuple):
+    sum: int
+    side: int  # which operand
+    is_negated: bool
+
+
+@dataclass(eq=False)
+class _Candidate:
+    at: int
+    form: re.Match[str]
+    uses: list[_Use] = field(default_factory=list)
+    has_other_uses: bool = False
+
+
+def _key(statement: Statement, name: str) -> _Key:
     found = statement.scope.find(name)
     return found and found[0], name
 
 
+def _read_and_written(statement: Statement) -> tuple[list[_Key], list[_Key]]:
+    first = int(not statement.opcode.startswith(_WITHOUT_A_RESULT))
+    texts = ",".join(statement.operands[first:]), ",".join(statement.operands[:first])
+    read, written = ([_key(statement, name) for name in _NAME.findall(text) if not name[0].isdigit()] for text in texts)
+    return read + written * (bool(statement.guard) or "mma" in statement.opcode), written
+
+
+def _basic_blocks(function: PtxFunction) -> Iterator[range]:
+    statements, starts = function.statements, {0, len(function.statements)}
+    for at, statement in enumerate(statements):
+        if statement.opcode.startswith(("bra", "brx")):
+            goals = (scope.labels.get(statement.operands[-1]) for scope in statement.scope.outwards())
+            starts |= {at + 1, next((goal for goal in goals if goal is not None), 0)}
+    ordered = sorted(starts)
+    return map(range, ordered, ordered[1:])
+
+
+def _candidates(function: PtxFunction) -> Iterator[_Candidate]:
+    """With their uses."""
+    statements, blocks = function.statements, list(_basic_blocks(function))
+    registers, live_in = list(map(_read_and_written, statements)), set[_Key]()
+    for block in blocks:
+        defined: set[_Key] = set()
+        for read, written in registers[block.start : block.stop]:
+            live_in.update(key for key in read if key not in defined)
+            defined.update(written)
+    for block in blocks:
+        held: dict[_Key, tuple[_Candidate, bool]] = {}  # each product, and whether it is negated
+        for at in block:
+            statement, (read, written) = statements[at], registers[at]
+            form, copy = _FUSABLE.fullmatch(statement.opcode), _COPY.fullmatch(statement.opcode)
+            sources = [held.get(_key(statement, text)) for text in statement.operands[1:]] if form or copy else []
+            result = None
+            if copy and not statement.guard and len(written) == 1 and sources[0]:
+                result, read = (sources[0][0], sources[0][1] != (copy[1] == "neg")), []
+            elif form and form[1] in ("add", "sub") and sources[0] != sources[1]:
+                for side, source in enumerate(sources, 1):
+                    if source and source[0].form.group(2, 4) == form.group(2, 4):
+                        source[0].uses.append(_Use(at, side, source[1]))
+                        read = [key for key in read if key != _key(statement, statement.operands[side])]
+            elif form and form[1] not in ("add", "sub") and not (form[3] or statement.guard):
+                result = _Candidate(at, form), False
+                yield result[0]
+            for key in held.keys() & read:
+                held[key][0].has_other_uses = True
+            for key in written:
+                held.pop(key, None)
+                held.update({key: result} if result else {})
+        for key in held.keys() & live_in:
+            held[key][0].has_other_uses = True
+
+
 def fusions(function: PtxFunction) -> dict[int, Fusion]:
-    """By the index of the sum. A product is fused if it is its register's only value, and sums are its only uses."""
-    statements = function.statements
-    matches = {at: match for at, each in enumerate(statements) if (match := _FUSABLE.fullmatch(each.opcode))}
-    products = {
-        _key(statements[at], statements[at].operands[0]): at
-        for at, match in matches.items()
-        if match[1] == "mul" and not match[3] and not statements[at].guard
-    }
-    names, mentions = {name for _, name in products}, Counter[tuple[object, str]]()
-    for statement in statements if products else ():
-        mentions.update(_key(statement, name) for name in _NAME.findall(",".join(statement.operands)) if name in names)
-    sums: dict[tuple[object, str], list[tuple[int, int]]] = defaultdict(list)  # each use: the sum, and which operand
-    for at, match in matches.items():
-        for side in (1, 2) if match[1] != "mul" else ():
-            key = _key(statements[at], statements[at].operands[side])
-            if key in products and matches[products[key]].group(2, 4) == match.group(2, 4):
-                sums[key].append((at, side))
-    found: dict[int, Fusion] = {}
-    uses = ((*use, products[key]) for key, each in sums.items() if len(each) + 1 == mentions[key] for use in each)
-    for at, side, product in sorted(uses):
-        operation, flushing, saturating, kind = matches[at].groups()
-        name = "fma" if operation == "add" else "fms" if side == 1 else "fnma"
-        found.setdefault(
-            at, Fusion(product, f"{name}.rn{flushing}{saturating}.{kind}", statements[at].operands[3 - side])
+    """By the index of the sum. Of two products it takes the one with fewer uses, or else the first."""
+    statements, choices = function.statements, defaultdict[int, list[tuple[_Candidate, _Use]]](list)
+    if not any(each.opcode.startswith(("add", "sub")) and _FUSABLE.fullmatch(each.opcode) for each in statements):
+        return {}
+    for product in list(_candidates(function)):
+        for use in () if product.has_other_uses else product.uses:
+            choices[use.sum].append((product, use))
+    found, passed_over = {}, set[_Candidate]()
+    for at, pairs in sorted(choices.items()):
+        pairs = sorted(
+            (pair for pair in pairs if pair[0] not in passed_over), key=lambda p: (len(p[0].uses), p[1].side)
         )
+        passed_over.update(product for product, _ in pairs[1:])  # it is computed anyway, so it is fused nowhere
+        for product, use in pairs[:1]:
+            operation, *rest = statements[at].opcode.split(".")
+            name = "fms" if (operation, use.side) == ("sub", 1) else "fma"
+            opcode = ".".join([name, product.form[1].partition(".")[2] or "rn", *rest])
+            is_negated = use.is_negated != ((operation, use.side) == ("sub", 2))
+            found[at] = Fusion(product.at, opcode, statements[at].operands[3 - use.side], is_negated)
     return found

@@ -60,6 +60,10 @@ class Follower:
         return Elements.of(kind, on_a_gpu(*(operand.values() for operand in operands)))
 
 
+class Unchecked(Follower):
+    is_checked = False
+
+
 class TaintFollower(Follower):
     tagging = tags.TaintTags()
 

@@ -39,10 +39,11 @@ class LaunchJob:
     most_resident: int = 1  # clusters that the GPU holds at once
     clusters: Array | None = None  # those to run, in order; by default all
     is_reversed: bool = False  # whether the warps take their turns from the last
-    most_steps: int = MOST_STEPS
+    most_steps: int = field(default_factory=lambda: MOST_STEPS)
     # What the launch before may still be using: by a storage's address, as `Region.earlier_use`.
     earlier_use: Mapping[int, int] = field(default_factory=dict)
     earlier_name: str = ""
+    memories: dict[int, Bytes] = field(default_factory=dict)  # of all its runs, by the address of each one's record
 
 
 class LaunchRun:
@@ -59,7 +60,6 @@ class LaunchRun:
         self.blocked: dict[int, tuple[Warp, int]] = {}  # by warp: it, and those lanes
         self.times_out, self.next_agent = False, -3
         self.storages: dict[int, ClusterStorage] = {}  # by the record's address
-        self._memories: dict[int, Bytes] = {}  # likewise
         self.idle_rounds = self.timeouts = self.changes = 0
         self.workspace.begin_run()
         self._describe()
@@ -90,10 +90,10 @@ class LaunchRun:
         m.last_tensor = ctypes.addressof(m.constants)  # which has no tensor's address
 
     def add_memory(self, memory: Bytes) -> None:
-        self._memories[ctypes.addressof(memory.record)] = memory
+        self.job.memories[ctypes.addressof(memory.record)] = memory
 
     def memory_at(self, address: int) -> Bytes:
-        return self._memories.get(address) or self.constants
+        return self.job.memories.get(address) or self.constants
 
     def block_of(self, warp: Warp) -> BlockRecord:
         return BlockRecord.from_address(warp.block)

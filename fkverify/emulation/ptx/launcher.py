@@ -15,9 +15,10 @@ from fkverify.emulation.core import launches
 from fkverify.emulation.core import mode as modes
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.core.ptx_launch import Dim3, PtxLaunch
-from fkverify.emulation.ptx import symbols
+from fkverify.emulation.core.wraps import WrapSearch
+from fkverify.emulation.ptx import symbols, wrapping
 from fkverify.emulation.ptx.execution import execute
-from fkverify.emulation.ptx.followers import Follower, UnroundedFollower
+from fkverify.emulation.ptx.followers import Follower, Unchecked, UnroundedFollower
 from fkverify.emulation.ptx.launch_run import LaunchJob
 from fkverify.emulation.ptx.program import Program
 from fkverify.emulation.ptx.regions import Reachable
@@ -116,9 +117,7 @@ def _follower() -> Follower:
         return UnroundedFollower(mode)
     if isinstance(mode, WideMode):
         return TapeFollower(mode)
-    if type(mode) is not modes.Mode:
-        raise EmulationUnsupported("the PTX machine does not search for offsets that wrap")
-    return Follower()
+    return Unchecked() if isinstance(mode, WrapSearch) else Follower()
 
 
 @cache
@@ -180,17 +179,21 @@ def run(launch: PtxLaunch, gpu: Architecture) -> None:
     name = launch.name or launch.entry
     with launches.emulating(name), unwatched():
         job = prepare(launch, gpu)
-        _shuffle(job, _order)
+        if not isinstance(modes.current(), WrapSearch):
+            _shuffle(job, _order)
 
     def run_once(observe: Callable[[Memory], None], is_trial: bool) -> None:
         global _last_launch
         with launches.emulating(name), unwatched():
             observe(Memory())
             now = prepare(launch, gpu) if is_trial else job  # a trial has a mode of its own
+            if isinstance(mode := modes.current(), WrapSearch):
+                return wrapping.search(now, mode)
             ended = execute(now)
         if not is_trial:
             _last_launch = name, ended.uses()
             sys.stdout.write("".join(ended.printed))
+        return None
 
     tensors = {each.name: each.tensor for each in job.reachable.tensors}
     launches.perform(launches.Kernel(name, job.program.source, tensors), run_once)

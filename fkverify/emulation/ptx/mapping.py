@@ -12,17 +12,13 @@ from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.ptx import launcher
 from fkverify.emulation.ptx.engine.state import LANES, Region
 from fkverify.emulation.ptx.execution import execute
-from fkverify.emulation.ptx.followers import Follower
+from fkverify.emulation.ptx.followers import Unchecked
 from fkverify.emulation.ptx.launch_run import LaunchJob
 from fkverify.emulation.ptx.regions import Bytes, Reachable
 from fkverify.emulation.ptx.specials import LaunchShape
 from fkverify.records.architectures import HOPPER_MODEL
 
 INDEX = f".reg .b32 index; mad.lo.u32 index, %ctaid.x, {LANES}, %laneid;"  # declares it: the thread's element
-
-
-class _Unchecked(Follower):
-    is_checked = False
 
 
 class Mapped:
@@ -55,7 +51,7 @@ class Mapped:
             constant_bank=bytes(bank),
             reachable=reachable,
             hardware=HOPPER_MODEL,
-            follower=_Unchecked(),
+            follower=Unchecked(),
             clusters=np.arange(warps),
         )
         if count:

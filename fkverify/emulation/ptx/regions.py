@@ -132,7 +132,7 @@ class Reachable:
             for table in self._tables():
                 self.add_pointed_at(table)
             if self._unknown and not self.holder_of(address):
-                if not (tables.holder_of(address) or self._has_looked):
+                if tables.holder_of(address) is None and not self._has_looked:
                     tables.look_for_tensors()
                     self._has_looked = True
                 tensor = tables.holder_of(address)

@@ -26,7 +26,11 @@ from fkverify.errors import EmulationUnsupported
 from fkverify.records.dtypes import FORMATS
 
 _MOST_ENTRIES = 1 << 20  # of a KiB each
-_OWN_FORMULAS = {"copysign of the second": Formula("copysign", lambda sign, size: np.copysign(size, sign))}
+_OWN_FORMULAS = {
+    "copysign of the second": Formula("copysign", lambda sign, size: np.copysign(size, sign)),
+    "fma of a quotient": Formula("div", lambda a, b, c: a / b + c, is_approximate=True),
+    "fms of a quotient": Formula("div", lambda a, b, c: a / b - c, is_approximate=True),
+}
 _MOST_MOVES = 4  # copies and casts between a sum and its own operand
 _sites: dict[tuple[Program, int, str], Site] = {}
 
@@ -98,7 +102,7 @@ class TapeFollower(WideFollower):
             for values, numbers in zip(rows[1::2], rows[2::2], strict=True)
         ]
         rounded, numbers = rows[0].view(np.float32), np.zeros(is_active.shape, np.int32)
-        if count == 3 and semantics.formula not in formulas.SUMS:  # the largest or least of three
+        if count == 3 and form.opcode.startswith(("min", "max")):
             args[:2] = [self.mode.compute(site, args[:2], lambda values: site.formula.function(*values))]  # type: ignore[union-attr]
         numbers[is_active] = self.mode.compute(site, args, lambda values: rounded).imag
         self._numbers[entries] = numbers

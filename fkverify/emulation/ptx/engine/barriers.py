@@ -32,9 +32,10 @@ def open_if_full(m: MachineState, block: BlockRecord, number: int) -> None:
     while barrier.waiting:
         w = warp_at(block.warps, lowest(barrier.waiting))
         barrier.waiting &= barrier.waiting - 1
-        w.known, w.blocked = barrier.node, 0
+        w.known, w.fenced, w.blocked = barrier.node, barrier.fenced, 0
+        w.fenced_in_block = barrier.node
         fill(w.result_word, LANES, barrier.trues)
-    barrier.arrived = barrier.node = barrier.trues = 0
+    barrier.arrived = barrier.node = barrier.fenced = barrier.trues = 0
 
 
 @compiled
@@ -48,6 +49,7 @@ def arrive(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
     barrier = barrier_at(w.block + _FIRST_BARRIER, number)
     ordering.meet(w, mask)
     barrier.node = ordering.release(m, w, 0, barrier.node)
+    barrier.fenced = ordering.join(m, barrier.fenced, w.fenced)  # what one warp has fenced, another may publish
     barrier.arrived, barrier.expected = barrier.arrived + LANES, u32(word_of(w, step, 1))[lane]
     barrier.trues += count_of(lanes_not_zero(word_of(w, step, 2)) & mask) + (count_of(mask) << 16)
     if step.flags & Is.WAITS.value:

@@ -204,7 +204,7 @@ class Conflict(ctypes.Structure):
 
 
 class Barrier(ctypes.Structure):
-    _fields_ = _fields(I64, "arrived expected waiting node trues")  # threads; `waiting` is a mask of warps
+    _fields_ = _fields(I64, "arrived expected waiting node fenced trues")  # threads; `waiting` is a mask of warps
 
 
 class BlockRecord(ctypes.Structure):

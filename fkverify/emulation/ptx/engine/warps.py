@@ -43,7 +43,7 @@ from fkverify.emulation.ptx.engine.state import (
 _PCS, _END = Warp.pcs.offset, 1 << 31
 _TURNS = 1 << 16  # of loops, after which a warp lets the others run
 _RETRIED = Stop.UNMAPPED.value  # from this event on, the step has not run
-_GATHERS = int(Is.WHOLE_WARP)
+_GATHERS, _ANYWHERE = int(Is.WHOLE_WARP), int(Is.ANYWHERE)
 _COMPUTE, _BRANCH, _MEET = int(Do.COMPUTE), int(Do.BRANCH), int(Do.MEET)
 
 
@@ -62,34 +62,40 @@ def _first_place(w: Warp, mask: int) -> int:
     return first
 
 
+@inlined
+def _members(m: MachineState, w: Warp, lane: int) -> int:
+    """The lanes that one is to meet at its step. Unless they are all, a `MEET` has them in its word."""
+    step = step_at(m.steps, w.pcs[lane])
+    return w.living & (ALL_LANES if step.flags & _GATHERS else u32(word_of(w, step, 0))[lane] | 1 << lane)
+
+
 @compiled
 def _gathered(m: MachineState, w: Warp, step: StepRecord, mask: int) -> int:
-    """The lanes that do a collective step, or 0 while some are missing. A `MEET` has each lane's mask of them."""
-    rest = w.gathering
+    """Of the lanes at a collective step or at one like it: those who have all their members there."""
+    rest, complete = w.gathering, 0
     while rest:
         other = step_at(m.steps, w.pcs[lowest(rest)])
-        is_alike = other.do == step.do and other.flags & step.flags & Is.ANYWHERE.value
-        if is_alike and step.do == _MEET:
-            is_alike = u32(word_of(w, other, 0))[lowest(rest)] == u32(word_of(w, step, 0))[lowest(mask)]
-        if is_alike or address_of(other) == address_of(step):
+        if address_of(other) == address_of(step) or (other.do == step.do and other.flags & step.flags & _ANYWHERE):
             mask |= rest & -rest
         rest &= rest - 1
-    wanted = ALL_LANES
-    if not step.flags & _GATHERS:
-        wanted, members = 0, u32(word_of(w, step, 0))
-        here = lanes_equal(address_of(w) + _PCS, m.pc) & mask
-        for lane in range(LANES):
-            wanted |= members[lane] if here >> lane & 1 else 0
-    return 0 if wanted & w.living & ~mask else mask
+    rest = mask
+    while rest:
+        if not _members(m, w, lowest(rest)) & ~mask:
+            complete |= rest & -rest
+        rest &= rest - 1
+    return complete
 
 
 @compiled
-def _meet(w: Warp, step: StepRecord, mask: int) -> None:
-    """Lanes that name different masks meet apart."""
+def _meet(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
+    """Lanes that name different members meet apart."""
+    if mask == w.living and (step.flags & _GATHERS or lanes_equal(word_of(w, step, 0), ALL_LANES) & mask == mask):
+        ordering.meet(w, mask)
+        return
     while mask:
-        members = u32(word_of(w, step, 0))[lowest(mask)] & mask | mask & -mask
-        ordering.meet(w, mask if step.flags & _GATHERS else members)
-        mask &= 0 if step.flags & _GATHERS else ~members
+        members = _members(m, w, lowest(mask)) & mask
+        ordering.meet(w, members)
+        mask &= ~members
 
 
 @compiled
@@ -179,7 +185,7 @@ def _perform(m: MachineState, w: Warp, step: StepRecord, mask: int) -> int:
     if memory.is_full(m, w):
         return Stop.FULL.value
     if do == Do.MEET.value:
-        _meet(w, step, mask)
+        _meet(m, w, step, mask)
     elif do == Do.SHUFFLE.value:
         _shuffle(m, w, step, mask)
     elif do == Do.BARRIER.value:
@@ -248,13 +254,15 @@ def _run_together(m: MachineState, w: Warp, pc: int, active: int, horizon: int) 
         if (step.flags & _GATHERS and mask != w.living) or (step.do == _MEET and mask != w.living):
             _put(w, mask, pc)
             m.mask = _gathered(m, w, step, mask)
-            w.gathering = w.gathering & ~m.mask if m.mask else w.gathering | mask
+            w.gathering = (w.gathering | mask) & ~m.mask
             event = _perform(m, w, step, m.mask) if m.mask else 0
             if event < _RETRIED:
                 for lane in range(LANES):
                     w.pcs[lane] += m.mask >> lane & 1
             pc, active = pc + 1, active & ~mask
             break
+        if step.do == _MEET:
+            _put(w, mask, pc)
         event = _perform(m, w, step, mask)
         if event >= _RETRIED:
             break

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fkverify.emulation.ir import ptx
-from fkverify.emulation.ptx import table
-from fkverify.emulation.ptx.assembling import Assembler
+from fkverify.emulation.ptx import symbols, table
+from fkverify.emulation.ptx.assembling import Assembler, by_constant
 from fkverify.emulation.ptx.engine.state import Do
 from fkverify.emulation.ptx.opcodes import Lacking, Opcode
 from fkverify.emulation.ptx.steps import Label, RegisterValue
@@ -85,3 +85,9 @@ def _move(out: Assembler, op: Opcode, result: str, source: str) -> None:
             out.compute(f"mov.{op.type}", RegisterValue((goal,)), RegisterValue((item,)))
     else:
         out.compute(op.text, result, source)
+
+
+@table.lowers("div")
+def _divide(out: Assembler, op: Opcode, result: str, a: str, b: str) -> None:
+    op.has(*op.text.split("."))  # its rows in `registers` look at them
+    out.compute(by_constant(op.text) if symbols.is_literal(b) else op.text, result, a, b)

@@ -46,10 +46,16 @@ def _with_subnormals(name: str, x: Lanes) -> Lanes:
     return where(is_tiny, result - 24.0 if name == "lg2" else result * 2.0 ** (12 if name == "rsqrt" else -12), result)
 
 
-def _divide(is_full: bool, flushes: bool, a: Lanes, b: Lanes) -> Lanes:
-    """A product with the reciprocal. Unless it `is_full`, the largest divisors give 0."""
-    scale = _divisors_scale(b) if is_full else larger(_divisors_scale(b), 1.0)
-    return (flushed(a * scale) if flushes else a * scale) * _unit("rcp", b * scale)
+def quotient(op: Opcode, finish: Callable[..., Lanes]) -> Callable[..., Lanes]:
+    """`finish` multiplies by the reciprocal, and may add. Without `.full`, the largest divisors give 0."""
+    is_full, flushes, is_by_a_constant = op.has("full"), op.has("ftz"), op.has("constant")
+
+    def divide(a: Lanes, b: Lanes, *addend: Lanes) -> Lanes:
+        scale = _divisors_scale(b) if is_full else larger(_divisors_scale(b), 1.0)
+        reciprocal = flushed(1.0 / (b * scale)) if is_by_a_constant else _unit("rcp", b * scale)
+        return finish(flushed(a * scale) if flushes else a * scale, reciprocal, *addend)
+
+    return divide
 
 
 def _of_upper_half(name: str, x: Lanes) -> Lanes:
@@ -74,8 +80,6 @@ def _rsqrt_in_fp64(x: Lanes) -> Lanes:
 
 def of(op: Opcode, element: str) -> Callable[..., Lanes]:
     """A narrow result is yet to be truncated."""
-    if op.name == "div":
-        return partial(_divide, op.has("full"), op.has("ftz"))
     op.require(op.name in (("rcp", "rsqrt") if element == "f64" else NAMES))
     if element == "f64":
         op.require(op.has("ftz") or op.name == "rsqrt")

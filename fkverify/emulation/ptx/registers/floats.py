@@ -27,7 +27,6 @@ _EXACT: dict[str, tuple[Function, str]] = {
     "mad": (lambda a, b, c: a.call("fma", b, c), "fma"),
     # What ptxas makes of a product and a difference.
     "fms": (lambda a, b, c: a.call("fma", b, -c), "fms"),
-    "fnma": (lambda a, b, c: (-a).call("fma", b, c), "fnma"),
     "rcp": (lambda a: 1.0 / a, "rcp"),
     "sqrt": (lambda a: a.call("sqrt"), "sqrt"),
     "rsqrt": (lambda a: 1.0 / a.call("sqrt"), "rsqrt"),
@@ -73,11 +72,9 @@ def _rounded_once(name: str, element: str, mode: str) -> Function:
     function, formula = _EXACT[name]
     if bits_of(element) >= 32:
         return lambda *args: args[0].code.rounding(mode, function, *args)
-    if formula in ("fma", "fms", "fnma"):
-        product_sign, addend_sign = -1.0 if name == "fnma" else 1.0, -1.0 if name == "fms" else 1.0
-        return lambda a, b, c: _to_odd(
-            a.to_float("double") * b.to_float("double") * product_sign, c.to_float("double") * addend_sign
-        )
+    if formula in ("fma", "fms"):
+        sign = -1.0 if name == "fms" else 1.0
+        return lambda a, b, c: _to_odd(a.to_float("double") * b.to_float("double"), c.to_float("double") * sign)
     if (name, element) == ("mul", "bf16"):  # fp32 would round a subnormal product first
         return lambda a, b: a.to_float("double") * b.to_float("double")
     return function
@@ -98,6 +95,11 @@ def _arithmetic(op: Opcode) -> Semantics | None:
     if not is_float(op.type):
         return None
     element, (exact, formula) = element_of(op.types[0]), _EXACT[op.name]
+    if op.has("approx", "full") and op.name == "div":
+        return _semantics(op, approximations.quotient(op, operator.mul), exact, formula)
+    if op.has("approx", "full") and op.name in ("fma", "fms"):  # a quotient that ptxas has fused into a sum
+        of_quotient = approximations.quotient(op, exact)
+        return _semantics(op, of_quotient, lambda a, b, c: exact(a, 1.0 / b, c), f"{formula} of a quotient")
     if op.has("approx", "full"):
         return _semantics(op, approximations.of(op, element), exact, formula, "rz" if bits_of(element) < 32 else "rn")
     op.require(op.name not in _ONLY_APPROXIMATE)

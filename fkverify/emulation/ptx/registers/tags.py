@@ -195,6 +195,14 @@ def _is_magic(x: Lanes) -> Lanes:
     return (exponent <= 127 + 24) & ((exponent >= 127 + 23) | (exponent >= 127 + 15) & has_few_bits)
 
 
+def _unless_meant_to_round(semantics: Semantics, operands: list[Datum], result: Datum) -> Datum:
+    """A sum with a magic number has no tags: it is exactly what its bits say."""
+    if result.type != "f32" or semantics.formula not in ("add", "sub", "fma", "fms"):
+        return result
+    rounds = reduce(operator.or_, (_is_magic(term.value()) & ~_is_intact(term) for term in operands[2:] or operands))
+    return result._replace(tags=[where(rounds, 0, tag) for tag in result.tags])
+
+
 @dataclass(frozen=True)
 class UnroundedTags(FloatTags):
     """A result's bits are its unrounded value, rounded. So signs can be read from the bits, and changed there."""
@@ -246,11 +254,7 @@ class UnroundedTags(FloatTags):
             return Untagged.apply(self, semantics, operands, kinds)
         values = _several(semantics.exact(*map(self._wide, operands)))
         results = [self._tagged(semantics, kind, value) for kind, value in zip(kinds, values, strict=False)]
-        if kinds == ["f32"] and semantics.formula in ("add", "sub", "fma", "fms", "fnma"):
-            terms = operands[2:] or operands
-            rounds = reduce(operator.or_, (_is_magic(term.value()) & ~_is_intact(term) for term in terms))
-            results = [results[0]._replace(tags=[where(rounds, 0, tag) for tag in results[0].tags])]
-        return results
+        return [_unless_meant_to_round(semantics, operands, results[0]), *results[1:]]
 
 
 @dataclass(frozen=True)
@@ -263,7 +267,7 @@ class TapeTags(FloatTags):
 
     def _compute(self, semantics: Semantics, operands: list[Datum], kinds: list[str]) -> list[Datum]:
         result, *others = results = Untagged.apply(self, semantics, operands, kinds)
-        if not (semantics.formula and is_followed(result.type)):
+        if not (semantics.formula and semantics.exact and is_followed(result.type)):
             return results
         code = result.bits.code
         load: Callable[[Any], str] = lambda field: code.load_scalar("%machine", field.offset, "i64")  # noqa: E731
@@ -282,4 +286,4 @@ class TapeTags(FloatTags):
             number = where(_is_intact(operand), operand.tags[-1], 0) if is_followed(operand.type) else code.constant(0)
             code.store(number, entry, (3 + 2 * at) * _ROW)
         number = ~(code.splat(code.value(f"trunc i64 {count} to i32")) * WIDTH + code.constant(range(WIDTH)))
-        return [_on_top(result, number, number), *others]
+        return [_unless_meant_to_round(semantics, operands, _on_top(result, number, number)), *others]
