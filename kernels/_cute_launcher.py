@@ -22,5 +22,5 @@ def fake_anchor() -> Any:
 def anchored(compiled: Any, device: int) -> Callable[..., None]:
     """Takes the arguments after the anchor, by position. It is TVM-FFI's function, less the wrappers for keywords."""
     _loaded.append(compiled)
-    anchor = torch.zeros(1, dtype=torch.float32, device=torch.device("cuda", device))
+    anchor = torch.zeros(1, dtype=torch.float32, device=torch.device("cuda", device) if device >= 0 else "cpu")
     return partial(compiled.__tvm_ffi_object__(), anchor)

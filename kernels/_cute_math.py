@@ -1,7 +1,7 @@
 """`_math` for CuTe DSL: the same operations in the same order, so the same bits.
 
 Arithmetic works on pairs of fp32 values. Blackwell has one instruction for a pair where Hopper needs two, and that
-choice, in `Arithmetic._apply`, is the only difference between them. Every rounding is spelled out in PTX, so the
+choice, in `PairArithmetic._apply`, is the only difference between them. Every rounding is spelled out in PTX, so the
 compiler cannot fuse or reorder anything.
 """
 
@@ -68,7 +68,7 @@ def add_exponents(*terms: Any) -> Pair:
     return first, second
 
 
-class Arithmetic:
+class PairArithmetic:
     def __init__(self, packed: bool) -> None:
         self.packed = packed
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -20,12 +20,13 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 VECTOR_BYTES = 16  # the widest access of one thread
 _BACKENDS = ("auto", "triton", "cute")
 _NUMBERS = (int, float, torch.SymFloat, torch.SymInt)
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _OLDEST_CUTE = (4, 7)  # as the `cute` extra in pyproject.toml
 _NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
 
-plans = _launcher.Memory()  # launches that are ready but for their tensors, by all that went into them
+plans = _launcher.BoundedCache()  # launches that are ready but for their tensors, by all that went into them
+new_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def require_tensor(op: str, name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
@@ -63,6 +64,11 @@ def can_launch_on(tensor: torch.Tensor) -> bool:
         return False
 
 
+def is_real_gpu(tensor: torch.Tensor) -> bool:
+    """An emulator may have tensors pass for a GPU's, but it brings a driver of its own."""
+    return tensor.is_cuda and type(triton.runtime.driver.active).__module__.startswith("triton.")
+
+
 def require_gpu(op: str, tensor: torch.Tensor) -> None:
     if not (tensor.is_cuda or can_launch_on(tensor)):
         raise ValueError(
@@ -76,18 +82,68 @@ def is_traced(*tensors: torch.Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TENSORS or tensor.is_meta:
+        if type(tensor) not in PLAIN_TENSORS or tensor.is_meta:
             return True
     return is_in_torch_dispatch_mode()
 
 
 def needs_gradient(*tensors: torch.Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    for tensor in tensors:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def needs_op(*tensors: torch.Tensor) -> bool:
     """For ops whose custom op is also their way into autograd."""
     return needs_gradient(*tensors) or is_traced(*tensors)
+
+
+def entry(tensors: Sequence[torch.Tensor], *, traced: Any, with_autograd: Any, plain: Any) -> Any:
+    """Which of an op's three forms a call takes: the custom op, the autograd function, or the bare launch."""
+    return traced if is_traced(*tensors) else with_autograd if needs_gradient(*tensors) else plain
+
+
+def graph_is_kept() -> bool:
+    """False only in a backward pass after which autograd frees what was saved, so that the pass may overwrite it."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less the Python around it that serves `torch.func`: microseconds of a small call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def spread_out(gradients: Iterable[torch.Tensor], needs: Iterable[bool]) -> list[torch.Tensor | None]:
+    """A custom op cannot return None, so it leaves out the gradients that are not needed. This puts them back."""
+    given = iter(gradients)
+    return [next(given) if needed else None for needed in needs]
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A matrix with the same last size, even if that is 0."""
+    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+
+
+def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """No view, which autograd would not let the caller edit in place."""
+    return tensor if tensor.shape == shape else tensor.view(shape).detach()
+
+
+def _autocast_dtype(like: torch.Tensor) -> torch.dtype | None:
+    device = like.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
+def product_dtype(x: torch.Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply `x`."""
+    return (x.dtype in FLOATS and _autocast_dtype(x)) or x.dtype
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """The operands of a matrix product, cast as `F.linear` would cast them. All but the first may be None."""
+    dtype = _autocast_dtype(tensors[0])
+    return tensors if dtype is None else tuple(None if tensor is None else tensor.to(dtype) for tensor in tensors)
 
 
 @cache
@@ -108,8 +164,8 @@ def require_cute(op: str, folder: str, like: torch.Tensor) -> Any:
     module = cute_module(folder)
     if isinstance(module, str):
         raise ImportError(f'{op}: backend="cute" needs CuTe DSL; in the checkout, pip install ".[cute]" ({module})')
-    if not like.is_cuda or torch.version.hip:
-        raise ValueError(f'{op}: backend="cute" needs an NVIDIA GPU, and cannot be emulated')
+    if not (gpu := architecture(like)).startswith("sm_"):
+        raise ValueError(f'{op}: backend="cute" needs an NVIDIA GPU, and this one is {gpu}')
     return module
 
 
@@ -145,8 +201,17 @@ def architecture(tensor: torch.Tensor) -> str:
     return gpu_architecture(tensor.get_device()) if tensor.is_cuda else _target_name()
 
 
+def place(tensor: torch.Tensor) -> int | str:
+    """What a plan or a compiled function is for: a GPU by its index, or an emulated one by its architecture."""
+    return tensor.get_device() if tensor.is_cuda else _target_name()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -222,17 +287,30 @@ def bound_to_device(index: int, call: Callable[..., None]) -> Callable[..., None
     return call if index < 0 or _has_one_gpu() else bound
 
 
+def planned(plan: Callable[..., Any], like: torch.Tensor, *settings: Any) -> Any:
+    """`plan(like, *settings)`, worked out once. Of `like`, the plan may read the dtype and the device alone."""
+    key = plan, place(like), like.dtype, settings
+    return plans.get(key) or plans.keep(key, plan(like, *settings))
+
+
 def launch(kernel: Any, grid: tuple[int, ...], near: torch.Tensor, arguments: tuple[Any, ...], **options: Any) -> None:
     """Launches on the device of `near`, with no multiply-add but those that the kernel spells out."""
-    prepare(kernel, grid, near, None, **options)(*arguments)
+    device, options["enable_fp_fusion"] = near.get_device(), False
+    bound_to_device(device, _launcher.run)(kernel, (*grid, 1, 1)[:3], device, options, arguments)
+
+
+def followed_by(*fixed: Any) -> _launcher.Complete:
+    """The `complete` of a kernel that takes its tensors first."""
+    rest = list(fixed)
+    return lambda tensors: tensors + rest
 
 
 def prepare(
-    kernel: Any, grid: tuple[int, ...], near: torch.Tensor, complete: _launcher.Complete | None, **options: Any
+    kernel: Any, grid: tuple[int, ...], near: torch.Tensor, complete: _launcher.Complete, **options: Any
 ) -> Callable[..., None]:
-    """A `launch` for `plans`. It is called with the arguments that change, and `complete` makes the whole list of them.
+    """A `launch` for `plans`. It takes tensors or None, and `complete` makes all arguments from a list of those.
 
     `complete` may be given addresses in place of tensors. As it is kept, it must hold no tensor.
     """
     device, options["enable_fp_fusion"] = near.get_device(), False
-    return bound_to_device(device, partial(_launcher.run, kernel, (*grid, 1, 1)[:3], device, options, complete))
+    return bound_to_device(device, _launcher.prepared(kernel, (*grid, 1, 1)[:3], device, options, complete))

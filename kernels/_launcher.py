@@ -6,7 +6,8 @@ has the former, and the other arguments whole. So launches with one key are sure
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import triton
@@ -19,10 +20,10 @@ _ALIGNMENT = 16  # bytes: all that Triton asks of an address
 _MOST_KEYS = 4096  # each new size adds one, so a server would gather them for ever
 _SETTINGS = triton.knobs.runtime
 
-Complete = Callable[..., tuple[Any, ...]]  # all of a launch's arguments, from those that change
+Complete = Callable[[list[Any]], Sequence[Any]]  # all of a launch's arguments, from its tensors
 
 
-class Memory(dict[tuple[Any, ...], Any]):
+class BoundedCache(dict[tuple[Any, ...], Any]):
     """What was worked out for earlier calls."""
 
     cache_clear = dict.clear
@@ -34,7 +35,7 @@ class Memory(dict[tuple[Any, ...], Any]):
         return value
 
 
-_compiled = Memory()
+_compiled = BoundedCache()
 
 
 def with_addresses(arguments: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...]:
@@ -68,23 +69,53 @@ def _is_profiled() -> bool:
     return bool(getattr(hook, "calls", hook))
 
 
-def run(
-    kernel: Any,
-    grid: tuple[int, ...],
-    device: int,
-    options: dict[str, Any],
-    complete: Complete | None,
-    *arguments: Any,
-) -> None:
-    """`grid` has three sizes. `complete` stands in the key for the arguments that it adds, so none is looked at."""
+def _first_launch(
+    kernel: Any, grid: tuple[int, ...], device: int, options: dict[str, Any], arguments: Sequence[Any]
+) -> Callable[[Sequence[Any]], None] | None:
+    """Launches through Triton. What it returns repeats that, with other addresses in place of the tensors."""
+    compiled = kernel.run(*arguments, grid=grid, warmup=False, **options)
+    if not isinstance(compiled, CompiledKernel):  # in emulation
+        return None
+    start, current_stream = partial(compiled.run, *grid), triton.runtime.driver.active.get_current_stream
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def again(passed: Sequence[Any], _loaded: Any = compiled) -> None:
+        start(current_stream(device), function, metadata, None, None, None, *passed)  # with no hooks
+
+    return again
+
+
+def run(kernel: Any, grid: tuple[int, ...], device: int, options: dict[str, Any], arguments: tuple[Any, ...]) -> None:
+    """`grid` has three sizes."""
     # With `run` in the key, a tool that replaces it sees the launches too.
-    parts = [kernel.fn, type(kernel).run, device, complete, *options.items()]
+    parts = [kernel.fn, type(kernel).run, device, grid, *options.items()]
     passed, key = with_addresses(arguments, parts), tuple(parts)
-    if (known := _compiled.get(key)) is not None and not _is_profiled():
-        compiled, current_stream = known
-        no_hooks, passed = (None, None, None), complete(*passed) if complete else passed
-        compiled.run(*grid, current_stream(device), compiled.function, compiled.packed_metadata, *no_hooks, *passed)
-        return
-    compiled = kernel.run(*(complete(*arguments) if complete else arguments), grid=grid, warmup=False, **options)
-    if isinstance(compiled, CompiledKernel):  # in emulation it is not
-        _compiled.keep(key, (compiled, triton.runtime.driver.active.get_current_stream))
+    if (again := _compiled.get(key)) and not _is_profiled():
+        again(passed)
+    else:
+        _compiled.keep(key, _first_launch(kernel, grid, device, options, arguments))
+
+
+def prepared(
+    kernel: Any, grid: tuple[int, ...], device: int, options: dict[str, Any], complete: Complete
+) -> Callable[..., None]:
+    """`run` for a launch of which only the tensors change, so that no other argument is looked at."""
+    known: dict[tuple[Any, ...], Any] = {}
+    kind = type(kernel)
+
+    def launch(*tensors: Tensor | None) -> None:
+        addresses: list[int | None] = []
+        key = [kind.run]
+        for tensor in tensors:
+            if tensor is None:
+                addresses.append(None)
+                key.append(None)
+            else:
+                addresses.append(address := tensor.data_ptr())
+                key.append((tensor.dtype,) if address % _ALIGNMENT else tensor.dtype)
+        if (again := known.get(tuple(key))) and not _is_profiled():
+            again(complete(addresses))
+        else:
+            known[tuple(key)] = _first_launch(kernel, grid, device, options, complete(list(tensors)))
+
+    return launch

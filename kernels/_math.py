@@ -129,3 +129,10 @@ def add_compensated(total: tl.tensor, lost: tl.tensor, term: tl.tensor) -> tl.tu
 def in_vectors(count: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     """Shows the compiler what `_host.is_aligned` found of a size or a stride: that it is a multiple of 8."""
     return count // 8 * 8 if ALIGNED else count
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor) -> None:
+    """Asks an NVIDIA GPU's L2 cache for a line at each address, and does not wait."""
+    # Inline PTX must have a result, so a comment takes it.
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)

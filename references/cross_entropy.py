@@ -72,9 +72,10 @@ def _row_sum(x: Tensor) -> Tensor:
 class _Rows:
     """Some rows' softmax, and its errors in u. They are absolute unless a comment says relative."""
 
-    def __init__(self, logits: Tensor, target: Tensor, options: _Options) -> None:
+    def __init__(self, logits: Tensor, target: Tensor, options: _Options, x_error: Tensor | None) -> None:
         self.options, self.arithmetic, self.target, self.classes = options, options.arithmetic, target, logits.shape[1]
-        self.x = logits.double()
+        self.x, self.x_error = logits.double(), x_error
+        self.z_is_exact = options.softcap is None and x_error is None
         self.z = self.x if options.softcap is None else options.softcap * torch.tanh(self.x / options.softcap)
         self.top, self.leader = self.z.max(1, keepdim=True)
         self.below_top = self.top - self.z
@@ -94,8 +95,8 @@ class _Rows:
         # 1 - label_smoothing, if it is taken after that was rounded to fp32
         self.pull_error = options.smoothing * options.weight[target] * self.arithmetic.plain
 
-        self.z_error = self._z_error()
-        self.mean_z_error = _row_sum(self.p * self.z_error) if options.softcap is not None else self.z_error
+        self.z_error = self._z_error() if x_error is None else self._z_error() + x_error  # the cap magnifies none
+        self.mean_z_error = self.z_error if self.z_is_exact else _row_sum(self.p * self.z_error)
         self.term_error = self._term_error()  # relative
         self.log_sum_error = self._log_sum_error()
         of_adding_top = 2 * self.lse.abs()  # one rounding, and one as a margin
@@ -147,7 +148,7 @@ class _Rows:
 
     def _nll_error_from_z(self) -> Tensor:
         """How far the errors of z move lse - z[target]."""
-        if self.options.softcap is None:
+        if self.z_is_exact:
             return self.z_error
         return _row_sum(self.p_of_others * self.z_error) + self.miss * self.z_error.gather(1, self.target)
 
@@ -272,6 +273,8 @@ class _Rows:
         else:  # 4 * e / (1 + e)**2 with e = exp(-2 * y)
             argument_error = 2 + EXP_ARGUMENT  # y has the roundings of the cap and of the quotient
             slope_error = slope * (_COMPENSATED_TERM + 2 * y * argument_error) + _FLUSHED_SLOPE
+        if self.x_error is not None:  # the slope's own slope is at most 0.77 / softcap
+            slope_error = slope_error + self.x_error / softcap
         # Two steps may underflow as they are, and one before it is divided by the cap.
         underflow = arithmetic.floor * (2 + 1 / softcap)
         return d_z * slope, scale * slope + (d_z.abs() + scale * U) * slope_error + underflow
@@ -289,8 +292,9 @@ def evaluate(
     *,
     d_loss: Tensor | None = None,
     arithmetic: Arithmetic = FP32,
+    logits_scale: Tensor | None = None,
 ) -> Iterator[Piece]:
-    """`loss` and, given `d_loss`, `d_logits`, for logits of shape [rows, classes]."""
+    """`loss` and, given `d_loss`, `d_logits`, for logits of shape [rows, classes]. Computed ones bring their scale."""
     rows, classes = logits.shape
     weights = logits.new_ones(classes, dtype=torch.float64) if weight is None else weight.double()
     options = _Options(
@@ -318,7 +322,8 @@ def evaluate(
 
     columns = []
     for where in chunks(logits.shape, logits.device, whole=1):
-        part, kept = _Rows(logits[where], target[where], options), counted[where]
+        x_error = None if logits_scale is None else logits_scale[where]
+        part, kept = _Rows(logits[where], target[where], options, x_error), counted[where]
         columns.append(torch.cat(part.losses(), 1).masked_fill(~kept, 0.0))
         if d_loss is not None:
             upstream = d_loss.double().expand(rows)[where][:, None]

@@ -26,12 +26,15 @@ _STEEPEST_SILU, _STEEPEST_SLOPE = 1.1, 0.5  # the largest sizes of silu' and sil
 class Projections:
     """The gate and up projections of some tokens, and the elementwise steps that follow from them."""
 
-    def __init__(self, x: Tensor, w_gate: Tensor, w_up: Tensor, arithmetic: Arithmetic) -> None:
+    def __init__(self, x: Tensor, w_gate: Tensor, w_up: Tensor, arithmetic: Arithmetic, kept: bool = False) -> None:
+        """Projections that are `kept` for a backward pass may be rounded to the storage dtype in any arithmetic."""
         self.arithmetic = arithmetic
         self.gate, self.up = (
             Exact(sums.value, sums.scale(arithmetic, arithmetic.tensor_cores) + arithmetic.step * sums.value.abs())
             for sums in (products.sums(x, w_gate), products.sums(x, w_up))
         )
+        if kept and not arithmetic.stores_steps:
+            self.gate, self.up = stored(self.gate, x.dtype), stored(self.up, x.dtype)
         # Past 700, exp(-|gate|) times any product of fp32 factors is 0 in every dtype.
         self.near = self.gate.value.clamp(-700, 700)
         self.s, self.rest = torch.sigmoid(self.near), torch.sigmoid(-self.near)
@@ -99,9 +102,9 @@ def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor, *, arithmetic: Arithmetic =
         yield Piece("out", where, Projections(x[where], w_gate, w_up, arithmetic).activations())
 
 
-def _expert(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
-    inner, tensor_core = down_proj.shape[1], arithmetic.tensor_cores
-    projections = Projections(x, gate_up_proj[:inner], gate_up_proj[inner:], arithmetic)
+def mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, down_proj: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
+    """One expert's output, and its scale."""
+    tensor_core, projections = arithmetic.tensor_cores, Projections(x, w_gate, w_up, arithmetic)
     activations, scale, *_ = stored(projections.activations(), x.dtype)
     down = products.sums(activations, down_proj)
     scale = down.scale(arithmetic, tensor_core) + products.independent(scale, down_proj)
@@ -125,7 +128,7 @@ def moe(
         value, scale, size = (torch.zeros_like(rows, dtype=torch.float64) for _ in range(3))
         for expert in index.unique().tolist():
             token, k = (index == expert).nonzero(as_tuple=True)
-            out, out_scale = _expert(rows[token], gate_up_proj[expert], down_proj[expert], arithmetic)
+            out, out_scale = mlp(rows[token], *gate_up_proj[expert].chunk(2), down_proj[expert], arithmetic)
             weight = weights[token, k, None]
             value.index_add_(0, token, weight * out)
             size.index_add_(0, token, (weight * out).abs())

@@ -26,7 +26,7 @@ MOE_GRADIENTS = ("d_x", "d_gate_up_proj", "d_down_proj", "d_top_k_weights")
 _TRUNCATED_SUMS = 3
 
 
-def _times(factor: Exact, other: Tensor, hidden: int, arithmetic: Arithmetic) -> Exact:
+def times(factor: Exact, other: Tensor, hidden: int, arithmetic: Arithmetic) -> Exact:
     """`factor @ other.T`, where `factor` was computed from sums over `hidden` and `other` is an input."""
     tensor_core = arithmetic.tensor_cores
     sums = products.sums(factor.value, other)
@@ -37,11 +37,11 @@ def _times(factor: Exact, other: Tensor, hidden: int, arithmetic: Arithmetic) ->
     return Exact(sums.value, scale.nan_to_num_(math.inf, math.inf), sums.value)
 
 
-def _transposed(matrix: Exact) -> Exact:
+def transposed(matrix: Exact) -> Exact:
     return Exact(matrix.value.T, matrix.scale.T, matrix.value.T)
 
 
-def _d_projections(projections: Projections, d_activations: Exact, dtype: torch.dtype) -> Exact:
+def stored_d_projections(projections: Projections, d_activations: Exact, dtype: torch.dtype) -> Exact:
     """d_gate and d_up side by side, as stored."""
     parts = projections.d_gate(d_activations), projections.silu_times(d_activations)
     value, scale = (torch.cat(halves, 1) for halves in zip(*(part[:2] for part in parts), strict=True))
@@ -51,12 +51,19 @@ def _d_projections(projections: Projections, d_activations: Exact, dtype: torch.
 def gate_up(
     x: Tensor, w_gate: Tensor, w_up: Tensor, d_out: Tensor, *, arithmetic: Arithmetic = FP32
 ) -> Iterator[Piece]:
-    (inner, hidden), upstream = w_gate.shape, d_out.double()
-    projections = Projections(x, w_gate, w_up, arithmetic)
-    d_projections = _d_projections(projections, Exact(upstream, torch.zeros_like(upstream)), x.dtype)
-    d_x = _times(d_projections, torch.cat([w_gate, w_up]).T, hidden, arithmetic)
+    upstream, projections = d_out.double(), Projections(x, w_gate, w_up, arithmetic)
+    return through_projections(x, w_gate, w_up, projections, Exact(upstream, torch.zeros_like(upstream)))
+
+
+def through_projections(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, projections: Projections, d_activations: Exact
+) -> Iterator[Piece]:
+    """`d_x`, `d_w_gate` and `d_w_up`."""
+    (inner, hidden), arithmetic = w_gate.shape, projections.arithmetic
+    d_projections = stored_d_projections(projections, d_activations, x.dtype)
+    d_x = times(d_projections, torch.cat([w_gate, w_up]).T, hidden, arithmetic)
     yield Piece("d_x", (), forward.result(d_x, x.dtype))
-    value, scale, *_ = forward.result(_times(_transposed(d_projections), x.T, hidden, arithmetic), x.dtype)
+    value, scale, *_ = forward.result(times(transposed(d_projections), x.T, hidden, arithmetic), x.dtype)
     for name, rows in (("d_w_gate", slice(inner)), ("d_w_up", slice(inner, None))):
         yield Piece(name, (), Exact(value[rows], scale[rows], value[rows]))
 
@@ -80,13 +87,13 @@ class _Expert:
         scale = size * (self.d_activations.scale + (1 + step) * (sums.rounded_terms() + sums.value.abs()))
         scale += arithmetic.floor * (1 + down_proj.double().abs().sum(0))
         scale.masked_fill_(~(size * sums.size < arithmetic.ceiling), math.inf)
-        self.d_projections = _d_projections(projections, Exact(self.weights * sums.value, scale), x.dtype)
+        self.d_projections = stored_d_projections(projections, Exact(self.weights * sums.value, scale), x.dtype)
 
     def d_x(self) -> Exact:
-        return _times(self.d_projections, self.gate_up_proj.T, self.hidden, self.arithmetic)
+        return times(self.d_projections, self.gate_up_proj.T, self.hidden, self.arithmetic)
 
     def d_gate_up_proj(self) -> Exact:
-        return _times(_transposed(self.d_projections), self.x.T, self.hidden, self.arithmetic)
+        return times(transposed(self.d_projections), self.x.T, self.hidden, self.arithmetic)
 
     def d_down_proj(self) -> Exact:
         """The activation may be stored before it meets the routing weight, or after."""
@@ -95,9 +102,9 @@ class _Expert:
         scale = self.weights.abs() * (scale + (1 + 2 * step) * activation.abs())
         before = self.weights.abs() * forward.stored(self.activations, dtype).scale
         factor = Exact(weighted, torch.maximum(before, forward.stored(Exact(weighted, scale), dtype).scale))
-        product = _times(_transposed(factor), self.d_out.T, self.hidden, self.arithmetic)
+        product = times(transposed(factor), self.d_out.T, self.hidden, self.arithmetic)
         product.scale.add_(self.arithmetic.floor * activation.abs().sum(0)[:, None])  # weight * d_out may underflow
-        return _transposed(product)
+        return transposed(product)
 
     def d_top_k_weights(self) -> Exact:
         """It is the activation times d_activation, and also the expert's output times d_out. Either sum is allowed."""
@@ -185,7 +192,9 @@ def _derivatives(loss: Callable[[], mpmath.mpf], values: list[Any]) -> Iterator[
         yield derivative
 
 
-def _twin(out: Callable[..., list[mpmath.mpf]], d_out: Matrix, **inputs: list[Any]) -> dict[str, list[mpmath.mpf]]:
+def differentiated(
+    out: Callable[..., list[mpmath.mpf]], d_out: Matrix, **inputs: list[Any]
+) -> dict[str, list[mpmath.mpf]]:
     """Flat, and from the definition alone: mpmath differentiates the forward pass numerically."""
     own = {name: torch.tensor(values, dtype=torch.float64).tolist() for name, values in inputs.items()}  # unshared
     upstream = [value for row in d_out for value in row]
@@ -194,7 +203,7 @@ def _twin(out: Callable[..., list[mpmath.mpf]], d_out: Matrix, **inputs: list[An
 
 
 def gate_up_twin(x: Matrix, w_gate: Matrix, w_up: Matrix, d_out: Matrix) -> dict[str, list[mpmath.mpf]]:
-    return _twin(lambda **inputs: forward.gate_up_twin(**inputs)["out"], d_out, x=x, w_gate=w_gate, w_up=w_up)
+    return differentiated(lambda **inputs: forward.gate_up_twin(**inputs)["out"], d_out, x=x, w_gate=w_gate, w_up=w_up)
 
 
 def moe_twin(
@@ -208,4 +217,4 @@ def moe_twin(
     def out(**inputs: Any) -> list[mpmath.mpf]:
         return forward.moe_twin(top_k_index=top_k_index, **inputs)["out"]
 
-    return _twin(out, d_out, x=x, gate_up_proj=gate_up_proj, down_proj=down_proj, top_k_weights=top_k_weights)
+    return differentiated(out, d_out, x=x, gate_up_proj=gate_up_proj, down_proj=down_proj, top_k_weights=top_k_weights)

@@ -49,7 +49,7 @@ class _Weights(NamedTuple):
     underflow: Tensor  # absolute, in u; one for each row
 
 
-class _Scores:
+class _ExpertScores:
     """Every expert's score in some rows. `error` is relative, in u."""
 
     def __init__(self, logits: Tensor, sigmoid: bool, arithmetic: Arithmetic) -> None:
@@ -174,7 +174,7 @@ class _Scores:
         return value, scale
 
 
-def _with_waivers(value: Tensor, scale: Tensor, rows: _Scores, against: Tensor) -> Exact:
+def _with_waivers(value: Tensor, scale: Tensor, rows: _ExpertScores, against: Tensor) -> Exact:
     """A weight that comes from a NaN must be one. With infinite logits, limits and IEEE arithmetic disagree.
 
     Where all chosen scores underflow, the bound is waived. But a softmax over the chosen logits is an ordinary number
@@ -203,7 +203,7 @@ def evaluate(
 ) -> Iterator[Piece | Wrong]:
     """What is wrong with `indices`, or else their `weights` and, given `d_weights`, `d_logits`."""
     for where in products.row_chunks(*logits.shape, device=logits.device):
-        rows, chosen = _Scores(logits[where], scoring == "sigmoid", arithmetic), indices[where].long()
+        rows, chosen = _ExpertScores(logits[where], scoring == "sigmoid", arithmetic), indices[where].long()
         if message := rows.wrong_choice(bias, chosen, where[0].start):
             yield Wrong("indices", message)
             return

@@ -14,6 +14,7 @@ from fkverify.declaring.choice import Choice
 from fkverify.declaring.meaning import Argument, Call, Meaning, Result, Role
 from fkverify.declaring.op import Op
 from fkverify.declaring.regimes import Array
+from fkverify.ops import _targets
 from fkverify.records.cases import Case, Recipe
 from fkverify.records.dtypes import torch_dtype
 from fkverify.references import cross_entropy as reference
@@ -32,7 +33,6 @@ _VALUES = (
     *("normal", "zeros", "ties", *_MARGINS, "confidently wrong", *_OFFSETS, "rising", "large", "tiny", "subnormal"),
     *("masked", "masked start", "masked end", "masked with the lowest", "whole range", "a NaN"),
 )
-_FLOAT_OPTIONS = ("label_smoothing", "softcap", "lse_square_scale")
 _LN_2 = 0.7  # roughly: from a count of bits to a natural logarithm
 _SPREAD = 3  # the deviation of ordinary logits
 _MASKED_SHARE = 0.7  # of the classes other than the target
@@ -40,16 +40,8 @@ _MASKED_SHARE = 0.7  # of the classes other than the target
 
 def _draft(choice: Choice, dtype: str, most: int) -> Draft:
     classes = choice["classes"]
-    ignore_index, ignored = choice["ignore_index"]  # the option, and which rows have it for their target
     rows = min(choice["rows"], max(1, most // classes))
-    tensors = {
-        "logits": Recipe.of([rows, classes], dtype, choice["values"]),
-        "target": Recipe.of([rows], "int64", choice["targets"] + (f", {ignored} ignored" if ignored else "")),
-    }
-    if choice["weight"]:
-        tensors["weight"] = Recipe.of([classes], dtype, choice["weight"])
-    options = {"ignore_index": ignore_index, **{name: choice[name] for name in ("reduction", *_FLOAT_OPTIONS)}}
-    return Draft(tensors=tensors, outputs={"loss": [rows] if choice["reduction"] == "none" else []}, options=options)
+    return _targets.draft(choice, dtype, {"logits": Recipe.of([rows, classes], dtype, choice["values"])}, rows)
 
 
 def _logits(regime: str, rng: np.random.RandomState, target: Array, classes: int, dtype: str) -> Array:
@@ -86,22 +78,10 @@ def _logits(regime: str, rng: np.random.RandomState, target: Array, classes: int
 
 
 def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
-    rows, classes = case.tensors["logits"].shape
-    regime = case.tensors["logits"].values
-    position, _, ignored = case.tensors["target"].values.partition(", ")  # as `_draft` joined them
-    position = {"masked start": "last", "masked end": "first"}.get(regime, position)  # a class that is not masked
-    target = rng.randint(0, classes, rows)  # drawn in every case, so that the logits do not depend on the position
-    if position in ("first", "last"):
-        target = np.full(rows, 0 if position == "first" else classes - 1)
-    values = {"logits": _logits(regime, rng, target, classes, case.dtype), "target": target}
-    if ignored:
-        skipped = np.arange(rows) % 3 == 1 if ignored == "some ignored" else True
-        values["target"] = np.where(skipped, case.options["ignore_index"], target)
-    if "weight" in case.tensors:
-        share_of_zeros = 0.3 if case.tensors["weight"].values == "with zeros" else 0
-        positive = abs(regimes.spread(rng, (classes,), low=0.125, high=4))
-        values["weight"] = regimes.sprinkle(rng, positive, [0.0], share_of_zeros)
-    return values
+    classes, regime = case.tensors["logits"].shape[1], case.tensors["logits"].values
+    not_masked = {"masked start": "last", "masked end": "first"}.get(regime)
+    target = _targets.draw(case, rng, classes, not_masked)
+    return {"logits": _logits(regime, rng, target, classes, case.dtype), **_targets.fill(case, rng, target, classes)}
 
 
 def _reference(call: Call) -> Iterator[Piece]:
@@ -118,12 +98,7 @@ OP = Op(
         arguments=(
             Argument("logits", differentiable=True),
             Argument("target", Role.INDEX, format="int64"),
-            Argument("weight", Role.PARAMETER, optional=True),
-            Argument("ignore_index", Role.OPTION, default=-100),
-            Argument("reduction", Role.OPTION, default="mean"),
-            Argument("label_smoothing", Role.OPTION, default=0.0),
-            Argument("softcap", Role.OPTION, default=None),
-            Argument("lse_square_scale", Role.OPTION, default=0.0),
+            *_targets.OPTIONS,
         ),
         outputs=(Result("loss", formats=("fp32", None)),),
         reference=_reference,
@@ -133,13 +108,7 @@ OP = Op(
             "rows": Axis("size", (1, 0, 2, 3, 7, 33, 129, 256, 2053), usual=7, any_size=True),
             "classes": Axis("size", sorted(_EDGES + _VOCABULARIES), usual=257, any_size=True),
             "values": Axis("values", _VALUES),
-            "targets": Axis("values", ("random", "first", "last")),
-            "weight": Axis("option", (None, "positive", "with zeros")),
-            "ignore_index": Axis("option", ((-100, ""), (-100, "some"), (0, "some"), (-1, "some"), (-100, "all"))),
-            "reduction": Axis("option", ("mean", "none", "sum")),
-            "label_smoothing": Axis("option", (0.0, 0.1, 0.9, 1.0)),
-            "softcap": Axis("option", (None, 30.0, 1.0, 50.3)),
-            "lse_square_scale": Axis("option", (0.0, 1e-4, 0.3)),
+            **_targets.AXES,
         },
         draft=_draft,
         fill=_fill,

@@ -6,6 +6,7 @@ Each computes in fp32 or better and rounds once, so `strict` must pass them all.
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,13 @@ def _beside_the_largest(x: Tensor, scoring: str) -> Tensor:
     return scores / (1 + torch.exp(torch.where(x < 0, x, -x))) if scoring == "sigmoid" else scores
 
 
+def _with_options_of(function: Callable[..., Any], other: Callable[..., Any]) -> inspect.Signature:
+    """A signature in which `**options` are spelled out, since a target gets only the options that it names."""
+    own = list(inspect.signature(function).parameters.values())[:-1]
+    options = [each for each in inspect.signature(other).parameters.values() if each.default is not each.empty]
+    return inspect.Signature(own + options)
+
+
 class CorrectOps:
     """One correct version of every op. `total` is its order of summation, and `other_form` picks another formula."""
 
@@ -117,6 +125,32 @@ class CorrectOps:
             return (loss.sum() + z_loss.sum()).float()
         return (loss.sum() / own.sum() + z_loss.mean()).float()
 
+    def linear_cross_entropy(
+        self, input: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        logits = _product(self.total, input.to(self.dtype), linear_weight.to(self.dtype))
+        return self.cross_entropy(
+            logits if linear_bias is None else logits + linear_bias.to(self.dtype), target, **options
+        )
+
+    linear_cross_entropy.__signature__ = _with_options_of(linear_cross_entropy, cross_entropy)  # type: ignore[attr-defined]
+
+    def _normalised(self, h: Tensor, weight: Tensor, eps: float) -> Tensor:
+        root = torch.sqrt(self.total(h * h)[:, None] / h.shape[1] + eps)
+        return h * weight.to(self.dtype) * (1 / root) if self.other_form else h / root * weight.to(self.dtype)
+
+    def rms_norm(self, input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+        return self._normalised(input.to(self.dtype), weight, eps).to(input.dtype)
+
+    def add_rms_norm(self, input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+        total = input.to(self.dtype) + residual.to(self.dtype)
+        return self._normalised(total, weight, eps).to(input.dtype), total.to(input.dtype)
+
+    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        (cos1, cos2), (sin1, sin2) = (table.to(self.dtype)[:, None].chunk(2, -1) for table in (cos, sin))
+        halves = (x.to(self.dtype).chunk(2, -1) for x in (q, k))
+        return tuple(torch.cat([a * cos1 - b * sin1, b * cos2 + a * sin2], -1).to(q.dtype) for a, b in halves)
+
     def router_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return _product(self.total, hidden.to(self.dtype), weight.to(self.dtype)).float()
 
@@ -141,6 +175,9 @@ class CorrectOps:
     def gate_up(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
         return self._activations(x, w_gate, w_up).to(x.dtype)
 
+    def gated_mlp(self, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+        return _product(self.total, self._activations(x, w_gate, w_up), w_down.to(self.dtype)).to(x.dtype)
+
     def moe(
         self, x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
@@ -158,7 +195,7 @@ class CorrectOps:
 @functools.cache
 def versions(op: str) -> dict[str, Callable[..., Any]]:
     # 262144 terms in one chain are past what `strict` admits of a sum of one sign, and no kernel adds them so.
-    longest = _tree if op == "cross_entropy" else _chain
+    longest = _tree if op.endswith(("cross_entropy", "rms_norm")) else _chain
     return {
         "float64, rounded once": getattr(CorrectOps(torch.float64, total=_tree, other_form=False), op),
         "fp32, plain formula": getattr(CorrectOps(torch.float32, total=longest, other_form=False), op),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -16,15 +17,20 @@ os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # its search takes minut
 
 try:
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
+    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+    from liger_kernel.ops.rope import LigerRopeFunction
     from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 except ModuleNotFoundError as error:
     raise CannotVerify(f"the target liger needs `pip install liger-kernel`: {error}") from None
 
 
-def _adapt(function: Any) -> Callable[..., Tensor]:
+@functools.cache
+def _adapt(function: Any, *optional: str) -> Callable[..., Tensor]:
     """An autograd Function as a plain one, with the same names and keyword options."""
     parameters = list(inspect.signature(function.forward).parameters.values())[1:]
-    signature = inspect.Signature([p.replace(default=None) if p.name == "weight" else p for p in parameters])
+    signature = inspect.Signature([p.replace(default=None) if p.name in optional else p for p in parameters])
 
     def call(*args: Any, **kwargs: Any) -> Tensor:
         bound = signature.bind(*args, **kwargs)
@@ -37,12 +43,40 @@ def _adapt(function: Any) -> Callable[..., Tensor]:
 
 
 swiglu = _adapt(LigerSiLUMulFunction)
-cross_entropy = _adapt(LigerCrossEntropyFunction)
+cross_entropy = _adapt(LigerCrossEntropyFunction, "weight")
 
 
 def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
     """As its MLP does it."""
     return swiglu(F.linear(x, w_gate), F.linear(x, w_up))
+
+
+def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    return F.linear(gate_up(x, w_gate, w_up), w_down)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    options = {"bias": linear_bias, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    return _adapt(LigerFusedLinearCrossEntropyFunction)(input, linear_weight, target, **options)
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return _adapt(LigerRMSNormFunction)(input, weight, eps)
+
+
+def add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    return LigerFusedAddRMSNormFunction.apply(input, residual, weight, eps, 0.0, "llama", False)
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return LigerRopeFunction.apply(q, k, cos, sin)
 
 
 def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify.kernels import _host
+from fkverify.kernels import _host, norm
 from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
 from fkverify.kernels.router import router_logits
 from fkverify.kernels.swiglu import swiglu
@@ -22,6 +22,14 @@ router_triton = functools.partial(router_logits, terms=3, backend="triton")
 router_triton_2 = functools.partial(router_logits, terms=2, backend="triton")
 router_cute = functools.partial(router_logits, terms=3, backend="cute")
 router_cute_2 = functools.partial(router_logits, terms=2, backend="cute")
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return norm.rms_norm(input, weight.shape, weight, eps)
+
+
+def add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    return norm.rms_norm(input, weight.shape, weight, eps, residual=residual)
 
 
 class _Fused(torch.autograd.Function):

@@ -35,8 +35,8 @@ def _assembled(build: Callable[[str], Any], architecture: str) -> tuple[str, byt
 
 def swiglu(architecture: str) -> Iterator[tuple[str, str, bytes]]:
     for name, inputs in (("swiglu_forward", 2), ("swiglu_backward", 3)):
-        for dtype in FLOATS:
-            yield name, *_assembled(partial(_swiglu.build, dtype, inputs, architecture), architecture)
+        for dtype, is_usual in (*((dtype, False) for dtype in FLOATS), (FLOATS[1], True)):  # the usual one only omits
+            yield name, *_assembled(partial(_swiglu.build, dtype, inputs, is_usual, architecture), architecture)
 
 
 def cross_entropy(architecture: str) -> Iterator[tuple[str, str, bytes]]:
@@ -44,7 +44,7 @@ def cross_entropy(architecture: str) -> Iterator[tuple[str, str, bytes]]:
     if architecture == "sm_90":
         smoothings = (False, False), (True, False), (True, True)
         for dtype, capped, smoothing in itertools.product(FLOATS, (False, True), smoothings):
-            variant = _cross_entropy.Variant(dtype, capped, *smoothing)
+            variant = _cross_entropy.LossVariant(dtype, capped, *smoothing)
             yield "cross_entropy_row", *_assembled(partial(_cross_entropy.build, variant), architecture)
 
 

@@ -41,6 +41,42 @@ def cross_entropy(
     return loss + (z_loss.sum() if reduction == "sum" else z_loss.sum() / counted.sum().clamp_min(1))
 
 
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    lse_square_scale: float = 0.0,
+) -> Tensor:
+    """As transformers does it: the logits are stored, and then widened."""
+    logits, weight = F.linear(input, linear_weight, linear_bias).float(), None if weight is None else weight.float()
+    return cross_entropy(logits, target, weight, ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """As transformers does it, but that the result has the input's dtype."""
+    wide = input.float()
+    return (weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(input.dtype)).to(input.dtype)
+
+
+def add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    total = input + residual
+    return rms_norm(total, weight, eps), total
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def rotated(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return (x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(x.dtype)
+
+    return rotated(q), rotated(k)
+
+
 def router_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     """In TF32 if torch's global flag says so."""
     return F.linear(hidden.float(), weight)
@@ -58,6 +94,10 @@ def route(
 
 def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
     return F.silu(F.linear(x, w_gate)) * F.linear(x, w_up)
+
+
+def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    return F.linear(gate_up(x, w_gate, w_up), w_down)
 
 
 def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

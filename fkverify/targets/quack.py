@@ -1,4 +1,4 @@
-"""quack's CuTe DSL kernels, which need a GPU."""
+"""quack's CuTe DSL kernels."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from fkverify.errors import CannotVerify
 
 try:
     from quack.cross_entropy import cross_entropy as _cross_entropy
+    from quack.rmsnorm import rmsnorm
 except ModuleNotFoundError as error:
     raise CannotVerify(f"the target quack needs `pip install quack-kernels`: {error}") from None
 
@@ -15,6 +16,12 @@ except ModuleNotFoundError as error:
 def cross_entropy(
     logits: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
-    if not logits.is_cuda:
-        raise CannotVerify("quack's kernels are in CuTe DSL, which runs on a GPU only")
     return _cross_entropy(logits, target, weight=weight, ignore_index=ignore_index, reduction=reduction)
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return rmsnorm(input, weight, eps=eps)
+
+
+def add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    return rmsnorm(input, weight, residual=residual, eps=eps, prenorm=True)

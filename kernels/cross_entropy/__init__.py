@@ -6,14 +6,15 @@ import torch
 
 from fkverify.kernels import _host
 from fkverify.kernels.cross_entropy import _op
-from fkverify.kernels.cross_entropy._options import Options
+from fkverify.kernels.cross_entropy._linear._call import linear_cross_entropy
+from fkverify.kernels.cross_entropy._options import CallOptions, check_class_weight
 
-__all__ = ["CrossEntropyLoss", "cross_entropy", "cross_entropy_and_grad"]
+__all__ = ["CrossEntropyLoss", "cross_entropy", "cross_entropy_and_grad", "linear_cross_entropy"]
 
 _NAME = "cross_entropy"
 
 
-def _validate(logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, options: Options) -> None:
+def _validate(logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, options: CallOptions) -> None:
     _host.require_tensor(_NAME, "logits", logits)
     _host.require_tensor(_NAME, "target", target, (torch.int64, torch.int32))
     _host.require_same_device(_NAME, "target", target, "logits", logits)
@@ -27,12 +28,7 @@ def _validate(logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor |
     if target.numel() > 2**30:
         raise ValueError(f"{_NAME}: logits may have at most 2**30 rows, not {target.numel()}")
     if weight is not None:
-        _host.require_tensor(_NAME, "weight", weight)
-        _host.require_same_device(_NAME, "weight", weight, "logits", logits)
-        if weight.shape != logits.shape[-1:]:
-            raise ValueError(f"{_NAME}: weight must have shape [{logits.shape[-1]}], not {list(weight.shape)}")
-        if weight.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{_NAME}: weight requires a gradient, and none is computed for it; detach it")
+        check_class_weight(_NAME, weight, logits.shape[-1], "logits", logits)
     options.check_types()
 
 
@@ -76,7 +72,7 @@ def cross_entropy(
 
     `backend` is "triton", "cute" (CuTe DSL, on Hopper), or "auto" for the one measured to be faster.
     """
-    options = Options(ignore_index, reduction, label_smoothing, softcap, lse_square_scale, backend)
+    options = CallOptions(ignore_index, reduction, label_smoothing, softcap, lse_square_scale, backend)
     _validate(logits, target, weight, options)
     if expected_grad is not None:
         _validate_expected(expected_grad, logits)
@@ -87,7 +83,7 @@ def cross_entropy(
             expected_grad = expected_grad.detach().to(torch.float32, copy=True)
         elif expected_grad is not None:
             expected_grad = logits.new_full((), expected_grad, dtype=torch.float32)
-        return _op.Eager.apply(logits, target, weight, options, expected_grad)
+        return _op.with_autograd(logits, target, weight, options, expected_grad)
     return _op.forward(logits, target, weight, options)[0]
 
 
@@ -110,7 +106,7 @@ def cross_entropy_and_grad(
     `grad_output`, 1 by default, is a scalar tensor or has the loss's shape; it is applied before the gradient is
     rounded. With `inplace` the gradient is written over the logits, and autograd raises if it needs them later.
     """
-    options = Options(ignore_index, reduction, label_smoothing, softcap, lse_square_scale, backend)
+    options = CallOptions(ignore_index, reduction, label_smoothing, softcap, lse_square_scale, backend)
     _validate(logits, target, weight, options)
     if grad_output is not None:
         _host.require_tensor(_NAME, "grad_output", grad_output)
@@ -144,7 +140,7 @@ class CrossEntropyLoss(torch.nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        options = Options(ignore_index, reduction, label_smoothing, softcap, lse_square_scale, backend)
+        options = CallOptions(ignore_index, reduction, label_smoothing, softcap, lse_square_scale, backend)
         options.check_types()
         options.check_values()
         self.register_buffer("weight", weight)
@@ -158,4 +154,4 @@ class CrossEntropyLoss(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*Options._fields, "expected_grad"))
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*CallOptions._fields, "expected_grad"))

@@ -14,7 +14,7 @@ _SHORTEST_ROW = 1 << 13  # an H100 starts one cluster in 3 ns, which is longer t
 _LONGEST_SCAN = 1 << 18  # past this, Triton's forward pass is 2 to 40% faster: it need not hold the row
 
 
-def _cute_wins(problem: _launch.Problem, work: Pass, row_bytes: int) -> bool:
+def _cute_wins(problem: _launch.LossProblem, work: Pass, row_bytes: int) -> bool:
     """As measured on an H100. Triton's separate passes read strided rows and class weights better."""
     if not _SHORTEST_ROW <= row_bytes <= LONGEST_ROW:
         return False
@@ -24,7 +24,7 @@ def _cute_wins(problem: _launch.Problem, work: Pass, row_bytes: int) -> bool:
     return plain and (work == "backward" or row_bytes <= _LONGEST_SCAN or problem.logits.shape[0] < _launch.FEW_ROWS)
 
 
-def choose(problem: _launch.Problem, work: Pass) -> Any:
+def choose(problem: _launch.LossProblem, work: Pass) -> Any:
     """A module that has a function for each pass."""
     logits, backend = problem.logits, problem.options.backend
     row_bytes = logits.shape[1] * logits.element_size()

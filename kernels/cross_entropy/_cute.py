@@ -17,18 +17,18 @@ from fkverify.kernels._cute_cluster import REDUCTION_BYTES, WORD, load, store
 from fkverify.kernels._cute_formulas import WARP, Scalar, absolute, divide, where
 from fkverify.kernels._cute_launcher import anchored, fake_anchor
 from fkverify.kernels.cross_entropy import _cute_row
-from fkverify.kernels.cross_entropy._cute_part import PART_OFFSET, Arguments, Variant
+from fkverify.kernels.cross_entropy._cute_part import PART_OFFSET, Arguments, LossVariant
 from fkverify.kernels.cross_entropy._cute_row import MOST_BLOCKS, MOST_THREADS, formulas
-from fkverify.kernels.cross_entropy._launch import Problem
+from fkverify.kernels.cross_entropy._launch import LossProblem
 
 _REDUCING_THREADS = 1024  # the most that a block can have
 _FEW_ROWS = 16  # up to which smaller parts are faster, as they use more of the GPU
 _PART, _SMALL_PART = 2560, 512  # vectors that a block should have at most: 40 KiB, or 8 KiB with few rows
-_FLOATS = 6  # that the kernel takes: see `Part`
+_FLOATS = 6  # that the kernel takes: see `RowPart`
 
 
 class _Kernels:
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: LossVariant) -> None:
         self.variant = variant
 
     @cute.jit
@@ -79,7 +79,7 @@ class _Kernels:
             store(args.loss, total.value, (adds_losses != 0) & (args.loss != 0))
 
 
-def build(variant: Variant, options: str = "") -> Any:
+def build(variant: LossVariant, options: str = "") -> Any:
     """Compiles against fake arguments, so it needs no GPU."""
     numbers, floats = tuple(Int64(0) for _ in Arguments._fields), tuple(Float32(0) for _ in range(_FLOATS))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
@@ -90,7 +90,7 @@ def build(variant: Variant, options: str = "") -> Any:
 
 @cache
 def _compiled(device: int, *variant: Any) -> Callable[..., None]:
-    return _host.bound_to_device(device, anchored(build(Variant(*variant)), device))
+    return _host.bound_to_device(device, anchored(build(LossVariant(*variant)), device))
 
 
 def tiling(few_rows: bool, classes: int, element_size: int) -> tuple[int, int, int]:
@@ -107,7 +107,7 @@ def tiling(few_rows: bool, classes: int, element_size: int) -> tuple[int, int, i
     return blocks, min(threads, WARP * _host.ceil_div(share, 2 * WARP)), share  # two vectors a thread, or more
 
 
-def _plan(problem: Problem) -> tuple[Callable[..., None], tuple[int, ...], tuple[float, ...]]:
+def _plan(problem: LossProblem) -> tuple[Callable[..., None], tuple[int, ...], tuple[float, ...]]:
     """The kernel, the first of its `Arguments`, and its floats."""
     logits, options, (cap, smoothing) = problem.logits, problem.options, problem.scalars()
     (rows, classes), device = logits.shape, logits.get_device()
@@ -123,7 +123,7 @@ def _plan(problem: Problem) -> tuple[Callable[..., None], tuple[int, ...], tuple
 
 
 def _launch(
-    problem: Problem,
+    problem: LossProblem,
     state: Tensor,
     loss: Tensor | None,
     d_loss: Tensor | None = None,
@@ -142,16 +142,16 @@ def _launch(
     kernel(numbers, floats)
 
 
-def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
+def forward(problem: LossProblem, loss: Tensor, state: Tensor) -> None:
     _launch(problem, state, loss)
 
 
 def backward(
-    problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor, written_for: Tensor | None = None
+    problem: LossProblem, state: Tensor, d_loss: Tensor, d_logits: Tensor, written_for: Tensor | None = None
 ) -> None:
     if d_logits.numel():
         _launch(problem, state, None, d_loss, d_logits, written_for)
 
 
-def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, d_logits: Tensor) -> None:
+def fused(problem: LossProblem, loss: Tensor, state: Tensor, d_loss: Tensor | None, d_logits: Tensor) -> None:
     _launch(problem, state, loss, d_loss, d_logits)

@@ -47,7 +47,7 @@ class Arguments(NamedTuple):
     written_for: Any  # the upstream gradient for which `d_logits` is right already
 
 
-class Variant(NamedTuple):
+class LossVariant(NamedTuple):
     """What is compiled in."""
 
     dtype: torch.dtype
@@ -56,7 +56,7 @@ class Variant(NamedTuple):
     weighs_smoothing: bool
 
 
-class Format(NamedTuple):
+class StorageFormat(NamedTuple):
     """How elements lie in a 32-bit word."""
 
     name: str
@@ -84,9 +84,9 @@ class Format(NamedTuple):
 
 
 _FORMATS = {
-    torch.float32: Format("f32", size=4, lowest_word=0xFF800000 - 2**32),
-    torch.bfloat16: Format("bf16", size=2, lowest_word=0xFF80FF80 - 2**32),
-    torch.float16: Format("f16", size=2, lowest_word=0xFC00FC00 - 2**32),
+    torch.float32: StorageFormat("f32", size=4, lowest_word=0xFF800000 - 2**32),
+    torch.bfloat16: StorageFormat("bf16", size=2, lowest_word=0xFF80FF80 - 2**32),
+    torch.float16: StorageFormat("f16", size=2, lowest_word=0xFC00FC00 - 2**32),
 }
 
 
@@ -94,10 +94,12 @@ def choose(condition: Any, yes: Any, no: Any) -> Int32:
     return Int32(cutlass.select_(condition, Int32(yes), Int32(no)))
 
 
-class Part:
+class RowPart:
     """`floats` are the fields of a `Cap`, those of a `Smoothing`, and the scale of the z-loss."""
 
-    def __init__(self, variant: Variant, args: Arguments, floats: Sequence[Float32], row: Int64, target: Int32) -> None:
+    def __init__(
+        self, variant: LossVariant, args: Arguments, floats: Sequence[Float32], row: Int64, target: Int32
+    ) -> None:
         self.args, self.row, self.target, self.variant, self.format = (
             args,
             row,
@@ -137,7 +139,7 @@ class Part:
     def __extract_mlir_values__(self) -> list[Any]:
         return []
 
-    def __new_from_mlir_values__(self, values: list[Any]) -> "Part":
+    def __new_from_mlir_values__(self, values: list[Any]) -> "RowPart":
         return self
 
     def stored(self, column: Int32, wanted: Any = True) -> Int32:

@@ -19,7 +19,7 @@ from fkverify.kernels._cute_cluster import REDUCTION_BYTES, WORD, load, store
 from fkverify.kernels._cute_formulas import WARP, Scalar, absolute, divide, maximum, translated, where
 from fkverify.kernels._host import VECTOR_BYTES
 from fkverify.kernels.cross_entropy import _formulas, _triton
-from fkverify.kernels.cross_entropy._cute_part import Arguments, Part, choose
+from fkverify.kernels.cross_entropy._cute_part import Arguments, RowPart, choose
 
 formulas = translated(_formulas)
 MOST_BLOCKS = 16  # Hopper's largest cluster
@@ -83,7 +83,7 @@ def _best_rival(part: cutlass.Constexpr, loose: Scalar) -> Scalar:
 
 
 def _absorb(
-    part: Part, sums: Sequence[Scalar], logits: Sequence[Scalar], shares: Any, frame: Any, rivals: Any, inside: Any
+    part: RowPart, sums: Sequence[Scalar], logits: Sequence[Scalar], shares: Any, frame: Any, rivals: Any, inside: Any
 ) -> tuple[Scalar, ...]:
     """Adds logits to (others, what rounding lost of it) if they are `rivals`, and to (mass, spread) if `inside`."""
     (others, lost, mass, spread), (base, top, n) = sums, frame
@@ -123,7 +123,7 @@ def _padded(scan: Sequence[Any]) -> list[Any]:
     return [*scan, 0.0, 0.0][:_FIELDS]
 
 
-def _joined(part: Part, fields: int) -> tuple[Any, ...]:
+def _joined(part: RowPart, fields: int) -> tuple[Any, ...]:
     lane, blocks = part.thread % WARP, Int32(part.args.blocks)
     slot = part.shared + _SCANS + WORD * _FIELDS * cutlass.min(lane, blocks - 1)
     # Past the last block: its maximum again, and no sums.
@@ -142,7 +142,7 @@ def _meet(part: cutlass.Constexpr, scan: Any) -> tuple[Any, ...]:
     return _joined(part, len(scan))
 
 
-def _store_row(part: Part, loss: Scalar, z_loss: Scalar, target_logit: Scalar, record: Sequence[Scalar]) -> None:
+def _store_row(part: RowPart, loss: Scalar, z_loss: Scalar, target_logit: Scalar, record: Sequence[Scalar]) -> None:
     args = part.args
     for plane, value in enumerate((loss, z_loss, target_logit, *record)):
         store(state_at(args, plane, part.row), value.value)
@@ -230,7 +230,7 @@ def process(variant: cutlass.Constexpr, args: Arguments, floats: Any) -> None:
     )
     if ~written:
         target, counted, weight = target_of(args, row)
-        part = Part(variant, args, floats, row, target)
+        part = RowPart(variant, args, floats, row, target)
         if counted:
             _counted_row(part, weight, d_loss)
         else:

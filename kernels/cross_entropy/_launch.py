@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fkverify.kernels import _host
 from fkverify.kernels.cross_entropy import _triton
-from fkverify.kernels.cross_entropy._options import Options
-from fkverify.kernels.cross_entropy._triton_row import Tiling
+from fkverify.kernels.cross_entropy._options import CallOptions
+from fkverify.kernels.cross_entropy._triton_row import RowTiling
 
 _ONE = tl.constexpr(1)  # the only stride that is worth a kernel of its own
 _NARROW = 2048  # classes up to which one warp takes a row
@@ -48,29 +48,28 @@ def fused_tiling(classes: int, element_size: int) -> tuple[int, int, int]:
 @cache
 def _tiling(architecture: str, element_size: int, warps: int, loads: int, smooth: bool) -> Any:
     threads = warps * (64 if architecture.startswith("gfx") else 32)
-    return tl.constexpr(Tiling(loads=loads, threads=threads, vector=_host.VECTOR_BYTES // element_size, smooth=smooth))
+    return tl.constexpr(
+        RowTiling(loads=loads, threads=threads, vector=_host.VECTOR_BYTES // element_size, smooth=smooth)
+    )
 
 
-class Problem(NamedTuple):
+class LossProblem(NamedTuple):
     logits: Tensor  # [rows, classes], with any strides
     target: Tensor  # int64 and contiguous
     weight: Tensor | None  # fp32 and contiguous
-    options: Options
+    options: CallOptions
 
-    def planned(self, plan: Callable[[Problem], Any]) -> Any:
-        """`plan(self)`, worked out once for all problems that differ only in their values and addresses."""
+    def planned(self, plan: Callable[..., Any], *more: Any) -> Any:
+        """`plan(self, *more)`, worked out once for all problems that differ only in their values and addresses."""
         logits, _, weight, options = self
-        where = logits.get_device() if logits.is_cuda else _host.architecture(logits)  # the CPU emulates several
-        key = plan, options, where, logits.dtype, logits.shape, logits.stride(), weight is None
-        return _host.plans.get(key) or _host.plans.keep(key, plan(self))
+        key = plan, options, _host.place(logits), logits.dtype, logits.shape, logits.stride(), weight is None, more
+        return _host.plans.get(key) or _host.plans.keep(key, plan(self, *more))
 
     def sizes(self) -> tuple[int, ...]:
         return *self.logits.shape, self.options.ignore_index
 
     def scalars(self) -> tuple[Any, ...]:
-        """The fields of a `Cap`, or None, and those of a `Smoothing`."""
-        cap, epsilon = self.options.softcap, float(self.options.label_smoothing)
-        return None if cap is None else (float(cap), 1 / cap), (epsilon, 1 - epsilon, 1 / self.logits.shape[1])
+        return self.options.scalars(self.logits.shape[1])
 
     def smoothing_weight(self) -> Tensor | None:
         return self.weight if self.options.label_smoothing else None
@@ -97,7 +96,7 @@ def _strides(matrix: Tensor) -> tuple[int, Any]:
     return row_stride, _ONE if step == 1 else step
 
 
-def _upstream(d_loss: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
+def upstream(d_loss: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
     """The tensor and its step. One that is absent is not None, which would double the kernels to compile."""
     if d_loss is None or d_loss.dim() == 0:
         return (stand_in, -1) if d_loss is None else (d_loss, 0)
@@ -105,70 +104,80 @@ def _upstream(d_loss: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
     return d_loss, d_loss.stride(0)
 
 
-def _plan_reduce(problem: Problem) -> Callable[..., None]:
+def _plan_reduce(like: Tensor, rows: int, classes: int, options: CallOptions) -> Callable[..., None]:
     """Takes the target, the weight, the state and the loss."""
-    fixed = *problem.sizes(), problem.options.reduction == "mean", _REDUCED_ROWS
-    options = {"num_warps": 8, "sanitize_overflow": False}
-    return _host.prepare(_triton.reduce_kernel, (1,), problem.logits, lambda *tensors: tensors + fixed, **options)
+    fixed = rows, classes, options.ignore_index, options.reduction == "mean", _REDUCED_ROWS
+    settings = {"num_warps": 8, "sanitize_overflow": False}
+    return _host.prepare(_triton.reduce_kernel, (1,), like, _host.followed_by(*fixed), **settings)
 
 
-def _reduce(problem: Problem, state: Tensor, loss: Tensor | None) -> None:
-    problem.planned(_plan_reduce)(problem.target, problem.weight, state, loss)
+def reduce(
+    target: Tensor, weight: Tensor | None, state: Tensor, loss: Tensor | None, classes: int, options: CallOptions
+) -> None:
+    _host.planned(_plan_reduce, state, target.shape[0], classes, options)(target, weight, state, loss)
+
+
+def _reduce(problem: LossProblem, state: Tensor, loss: Tensor | None) -> None:
+    reduce(problem.target, problem.weight, state, loss, problem.logits.shape[1], problem.options)
 
 
 def _prepare_on_rows(
-    kernel: Any, programs: int, problem: Problem, last: tuple[Any, ...], warps: int
+    kernel: Any, programs: int, problem: LossProblem, last: tuple[Any, ...], warps: int
 ) -> Callable[..., None]:
-    """For a kernel that takes the logits, their strides, more that changes, the sizes, the scalars and `last`."""
+    """For a kernel that takes its tensors, the logits' strides, the sizes, the scalars and `last`."""
     strides, fixed = _strides(problem.logits), (*problem.sizes(), *problem.scalars(), *last)
-    return _host.prepare(
-        kernel, (programs,), problem.logits, lambda logits, *more: (logits, *strides, *more, *fixed), num_warps=warps
-    )
+    return _host.prepare(kernel, (programs,), problem.logits, _host.followed_by(*strides, *fixed), num_warps=warps)
 
 
-def _plan_forward(problem: Problem) -> tuple[int, Callable[..., None], Callable[..., None]]:
-    """The parts of a row, the launch that scans them, and the one that concludes from them."""
+def _plan_forward(problem: LossProblem) -> tuple[int, Callable[..., None], Callable[..., None], bool]:
+    """The parts of a row, the launch that scans them, the one that concludes, and whether a third must reduce.
+
+    If one program concludes all rows it reduces them too, as such a call is all host time.
+    """
     rows, classes = problem.logits.shape
     count = _PARTS if rows < FEW_ROWS and classes > _PARTS * _NARROW // 2 else 1
     tiling, warps = problem.row_tiling() if count == 1 else problem.tiling(warps=4, loads=2)
     scan = _prepare_on_rows(_triton.scan_kernel, rows * count, problem, (count, tiling), warps)
 
     rows_at_once = _CONCLUDED_PARTS // count
-    fixed = *problem.sizes(), *problem.scalars(), float(problem.options.lse_square_scale), count, rows_at_once
-    grid = (_host.ceil_div(rows, rows_at_once),)
-    conclude = _host.prepare(
-        _triton.conclude_kernel, grid, problem.logits, lambda *tensors: tensors + fixed, sanitize_overflow=False
-    )
-    return count, scan, conclude
+    grid, reduction = (_host.ceil_div(rows, rows_at_once),), problem.options.reduction
+    left_to_reduce = reduction != "none" and rows > rows_at_once
+    settings = float(problem.options.lse_square_scale), count, rows_at_once, "later" if left_to_reduce else reduction
+    complete = _host.followed_by(*problem.sizes(), *problem.scalars(), *settings)
+    conclude = _host.prepare(_triton.conclude_kernel, grid, problem.logits, complete, sanitize_overflow=False)
+    return count, scan, conclude, left_to_reduce
 
 
-def forward(problem: Problem, loss: Tensor, state: Tensor) -> None:
-    rows, reduces = problem.logits.shape[0], problem.options.reduction != "none"
-    if rows:
-        count, scan, conclude = problem.planned(_plan_forward)
-        parts = state.new_empty(_triton.PART_FIELDS.value * rows * count)
-        scan(problem.logits, problem.target, problem.smoothing_weight(), state, parts)
-        conclude(problem.target, problem.weight, state, parts, state.new_empty(rows) if reduces else loss)
-    if reduces or not rows:
-        _reduce(problem, state, loss if reduces else None)
+def forward(problem: LossProblem, loss: Tensor, state: Tensor) -> None:
+    logits, target, weight, options = problem
+    if not (rows := logits.shape[0]):
+        return _reduce(problem, state, None if options.reduction == "none" else loss)
+    count, scan, conclude, left_to_reduce = problem.planned(_plan_forward)
+    parts = state.new_empty(_triton.PART_FIELDS.value * rows * count)
+    scan(logits, target, problem.smoothing_weight(), state, parts)
+    conclude(target, weight, state, parts, loss)
+    if left_to_reduce:
+        _reduce(problem, state, loss)
 
 
-def _plan_backward(problem: Problem) -> Callable[..., None]:
+def _plan_backward(problem: LossProblem, d_loss_step: int) -> Callable[..., None]:
     rows, classes = problem.logits.shape
     tiling, warps = problem.tiling(warps=8 if problem.options.softcap is None else 4, loads=4)
     programs = rows * _host.ceil_div(classes, tiling.value.loads * tiling.value.threads * tiling.value.vector)
-    return _prepare_on_rows(_triton.gradient_kernel, programs, problem, (problem.in_phase((classes, 1)), tiling), warps)
+    last = d_loss_step, problem.in_phase((classes, 1)), tiling
+    return _prepare_on_rows(_triton.gradient_kernel, programs, problem, last, warps)
 
 
 def backward(
-    problem: Problem, state: Tensor, d_loss: Tensor, d_logits: Tensor, written_for: Tensor | None = None
+    problem: LossProblem, state: Tensor, d_loss: Tensor, d_logits: Tensor, written_for: Tensor | None = None
 ) -> None:
     if problem.logits.shape[0]:
-        inputs = problem.logits, problem.target, problem.smoothing_weight(), state, *_upstream(d_loss, state)
-        problem.planned(_plan_backward)(*inputs, d_logits, written_for)
+        d_loss, step = upstream(d_loss, state)
+        launch = problem.planned(_plan_backward, step)
+        launch(problem.logits, problem.target, problem.smoothing_weight(), state, d_loss, d_logits, written_for)
 
 
-def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, d_logits: Tensor) -> None:
+def fused(problem: LossProblem, loss: Tensor, state: Tensor, d_loss: Tensor | None, d_logits: Tensor) -> None:
     rows, reduces = len(problem.logits), problem.options.reduction != "none"
     _reduce(problem, state, None)  # this also checks the targets, before any logit is overwritten
     if rows:
@@ -180,7 +189,7 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
         arrivals = state.new_zeros(rows, dtype=torch.int32) if shared else None
         prefetch = shared and size == 2 and problem.logits.stride(1) == 1  # it slows fp32
 
-        losses = state.new_empty(rows) if reduces else loss
+        losses = None if reduces else loss
         tensors = (
             problem.logits,
             *_strides(problem.logits),
@@ -188,7 +197,7 @@ def fused(problem: Problem, loss: Tensor, state: Tensor, d_loss: Tensor | None, 
             problem.weight,
             state,
             losses,
-            *_upstream(d_loss, state),
+            *upstream(d_loss, state),
             d_logits,
             *_strides(d_logits),
         )

@@ -8,39 +8,44 @@ from torch import Tensor
 
 from fkverify.kernels import _host
 from fkverify.kernels.cross_entropy import _backends, _launch
-from fkverify.kernels.cross_entropy._options import Options
+from fkverify.kernels.cross_entropy._options import CallOptions
 
-_OPTIONS = (
+OPTIONS = (
     "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, float lse_square_scale, "
     'str backend="auto"'
 )
-_check_values = lru_cache(Options.check_values)
+_check_values = lru_cache(CallOptions.check_values)
 
 
-def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
+def _problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: CallOptions) -> _launch.LossProblem:
     if target.dim() != 1 or target.dtype != torch.int64 or not target.is_contiguous():
         target = target.reshape(-1).long().contiguous()
     rows = logits if logits.dim() == 2 else logits.reshape(-1, logits.shape[-1])
-    return _launch.Problem(rows, target, None if weight is None else weight.float().contiguous(), options)
+    return _launch.LossProblem(rows, target, None if weight is None else weight.float().contiguous(), options)
 
 
-def _checked_problem(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> _launch.Problem:
-    """For a forward pass. Its backward pass has the same inputs."""
-    _host.require_gpu("cross_entropy", logits)
+def check_call(op: str, first: Tensor, target: Tensor, classes: int, options: CallOptions) -> None:
+    """The checks that `torch.compile` cannot trace. They are for a forward pass: its backward has the same inputs."""
+    _host.require_gpu(op, first)
     _check_values(options)
     if not target.is_cuda:  # on the host, the check costs no wait and can name the row
-        classes = logits.shape[-1]
         bad = ((target < 0) | (target >= classes)) & (target != options.ignore_index)
         if bad.any():
             where = bad.nonzero()[0].tolist()
             raise IndexError(
-                f"cross_entropy: target{where} is {target[tuple(where)]}, which is out of range for {classes} classes "
+                f"{op}: target{where} is {target[tuple(where)]}, which is out of range for {classes} classes "
                 f"and is not ignore_index ({options.ignore_index})"
             )
+
+
+def _checked_problem(
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: CallOptions
+) -> _launch.LossProblem:
+    check_call("cross_entropy", logits, target, logits.shape[-1], options)
     return _problem(logits, target, weight, options)
 
 
-def _new_loss(logits: Tensor, reduction: str) -> Tensor:
+def new_loss(logits: Tensor, reduction: str) -> Tensor:
     return logits.new_empty(logits.shape[:-1] if reduction == "none" else (), dtype=torch.float32)
 
 
@@ -56,9 +61,9 @@ def _as_rows(gradient: Tensor) -> Tensor:
     return gradient if gradient.dim() == 2 else gradient.view(-1, gradient.shape[-1])
 
 
-def forward(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
+def forward(logits: Tensor, target: Tensor, weight: Tensor | None, options: CallOptions) -> tuple[Tensor, Tensor]:
     """The loss, and the few numbers a row that the backward pass needs."""
-    loss, state = _new_loss(logits, options.reduction), _new_state(logits, target)
+    loss, state = new_loss(logits, options.reduction), _new_state(logits, target)
     problem = _checked_problem(logits, target, weight, options)
     _backends.choose(problem, "forward").forward(problem, loss, state)
     return loss, state
@@ -70,7 +75,7 @@ def backward(
     weight: Tensor | None,
     state: Tensor,
     d_loss: Tensor,
-    options: Options,
+    options: CallOptions,
     early: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """`early` is a gradient and the upstream that it was computed for. Rows with another upstream are written again."""
@@ -81,7 +86,7 @@ def backward(
 
 
 def fused(
-    logits: Tensor, target: Tensor, weight: Tensor | None, d_loss: Tensor | None, options: Options, inplace: bool
+    logits: Tensor, target: Tensor, weight: Tensor | None, d_loss: Tensor | None, options: CallOptions, inplace: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the gradient and the state."""
     problem = _checked_problem(logits, target, weight, options)
@@ -93,16 +98,16 @@ def fused(
                 f"not shape {list(logits.shape)} with strides {list(logits.stride())}"
             )
         torch.autograd.graph.increment_version(logits)
-    loss, state = _new_loss(logits, options.reduction), _new_state(logits, target)
+    loss, state = new_loss(logits, options.reduction), _new_state(logits, target)
     d_logits = logits if inplace else _new_gradient(logits)
     backend.fused(problem, loss, state, d_loss, _as_rows(d_logits))
     return loss, d_logits, state
 
 
-class Eager(torch.autograd.Function):
+class _EagerLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, options: Options, expected: Tensor | None
+        ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, options: CallOptions, expected: Tensor | None
     ) -> Tensor:
         if expected is None:
             (loss, state), ctx.early = forward(logits, target, weight, options), None
@@ -122,14 +127,17 @@ class Eager(torch.autograd.Function):
         return backward(logits, target, weight, state, d_loss, ctx.options, early), None, None, None, None
 
 
+with_autograd = _host.applier(_EagerLoss)
+
+
 def _define(name: str, tensors: str, returns: str, function: Any, mutates: tuple[str, ...] = ()) -> Any:
     """An op that takes the options one by one, for a function that takes them together."""
     count = tensors.count("Tensor")
     return torch.library.custom_op(
         f"fkverify::{name}",
-        lambda *args: function(*args[:count], Options(*args[count:])),
+        lambda *args: function(*args[:count], CallOptions(*args[count:])),
         mutates_args=mutates,
-        schema=f"({tensors}, {_OPTIONS}) -> {returns}",
+        schema=f"({tensors}, {OPTIONS}) -> {returns}",
     )
 
 
@@ -162,7 +170,7 @@ def _differentiate(ctx: Any, d_loss: Tensor, d_state: Tensor) -> tuple[Tensor | 
 
 
 def _fake_loss(logits: Tensor, target: Tensor, weight: Tensor | None, d_loss: Tensor | None, *options: Any) -> Tensor:
-    return _new_loss(logits, Options(*options).reduction)
+    return new_loss(logits, CallOptions(*options).reduction)
 
 
 def _fake_forward(logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:

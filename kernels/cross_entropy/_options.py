@@ -1,8 +1,8 @@
-"""Cross-entropy's options that are not tensors."""
+"""Cross-entropy's options, and their checks."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from fkverify.kernels import _host
 _NAME = "cross_entropy"
 
 
-class Options(NamedTuple):
+class CallOptions(NamedTuple):
     ignore_index: int
     reduction: str
     label_smoothing: float
@@ -31,6 +31,11 @@ class Options(NamedTuple):
         if self.softcap is not None:
             _host.require_number(_NAME, "softcap", self.softcap)
 
+    def scalars(self, classes: int) -> tuple[Any, ...]:
+        """The fields of a `Cap`, or None, and those of a `Smoothing`."""
+        cap, epsilon = self.softcap, float(self.label_smoothing)
+        return None if cap is None else (float(cap), 1 / cap), (epsilon, 1 - epsilon, 1 / classes)
+
     def check_values(self) -> None:
         if not -(2**63) <= self.ignore_index < 2**63:
             raise ValueError(f"{_NAME}: ignore_index must fit in int64, and {self.ignore_index} does not")
@@ -42,3 +47,12 @@ class Options(NamedTuple):
             raise ValueError(f"{_NAME}: lse_square_scale must be 0 or more, not {self.lse_square_scale}")
         _host.require_fp32_range(_NAME, "lse_square_scale", self.lse_square_scale)
         _host.require_fp32_range(_NAME, "label_smoothing", self.label_smoothing)
+
+
+def check_class_weight(op: str, weight: torch.Tensor, classes: int, first_name: str, first: torch.Tensor) -> None:
+    _host.require_tensor(op, "weight", weight)
+    _host.require_same_device(op, "weight", weight, first_name, first)
+    if weight.shape != (classes,):
+        raise ValueError(f"{op}: weight must have shape [{classes}], not {list(weight.shape)}")
+    if _host.needs_gradient(weight):
+        raise ValueError(f"{op}: weight requires a gradient, and none is computed for it; detach it")

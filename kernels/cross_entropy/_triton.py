@@ -11,10 +11,10 @@ from fkverify.kernels._math import add_compensated
 from fkverify.kernels.cross_entropy import _formulas as formulas
 from fkverify.kernels.cross_entropy import _triton_row
 from fkverify.kernels.cross_entropy._formulas import Cap, Record, Scan, Smoothing, Upstreams
-from fkverify.kernels.cross_entropy._triton_row import LossOptions, Row
+from fkverify.kernels.cross_entropy._triton_row import LossOptions, StridedRow
 
 HEADER = tl.constexpr(len(Upstreams._fields))
-_LOSS, _Z_LOSS, _TARGET_LOGIT, RECORD = (tl.constexpr(plane) for plane in range(4))
+_LOSS, _Z_LOSS, TARGET_LOGIT, RECORD = (tl.constexpr(plane) for plane in range(4))
 PLANES = tl.constexpr(RECORD.value + len(Record._fields))
 PART_FIELDS = tl.constexpr(len(Scan._fields))
 MOST_PARTS = tl.constexpr(32)  # of a row in the fused kernel, so that one warp can join their scans
@@ -29,12 +29,12 @@ def _fp32(scalars: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _in_state(state: tl.tensor, rows: tl.tensor, plane: tl.tensor, row: tl.tensor) -> tl.tensor:
+def in_state(state: tl.tensor, rows: tl.tensor, plane: tl.tensor, row: tl.tensor) -> tl.tensor:
     return state + HEADER + plane * rows.to(tl.int64) + row
 
 
 @triton.jit
-def _target_of(
+def target_of(
     targets: tl.tensor,
     weights: tl.tensor,
     row: tl.tensor,
@@ -57,7 +57,7 @@ def _target_of(
 
 
 @triton.jit
-def _upstreams(d_loss: tl.tensor, d_loss_step: tl.tensor, row: tl.tensor, state: tl.tensor) -> Upstreams:
+def upstreams_of(d_loss: tl.tensor, d_loss_step: tl.tensor, row: tl.tensor, state: tl.tensor) -> Upstreams:
     """A step of -1 means that there is no `d_loss`."""
     upstream = tl.load(d_loss + row * d_loss_step, d_loss_step >= 0, other=1.0).to(tl.float32)
     return Upstreams(loss=tl.div_rn(upstream, tl.load(state)), z_loss=tl.div_rn(upstream, tl.load(state + 1)))
@@ -71,18 +71,18 @@ def _bits(x: tl.tensor) -> tl.tensor:
 # Triton would compile again for each of these that is 1 or a multiple of 16, and for each pointer's alignment.
 _UNSPECIALISED = ["rows", "classes", "row_stride", "out_row_stride", "ignore_index", "d_loss_step", "count"]
 _UNSPECIALISED += ["step", "out_step"]  # a step of 1 is passed as a constant
-_ANY_ALIGNMENT = ["targets", "weights", "d_loss", "row_losses"]
+_ANY_ALIGNMENT = ["targets", "weights", "d_loss", "row_losses", "out"]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
 def scan_kernel(
     logits: tl.tensor,
-    row_stride: tl.tensor,
-    step: tl.tensor,
     targets: tl.tensor,
     weights: tl.tensor,
     state: tl.tensor,
     parts: tl.tensor,
+    row_stride: tl.tensor,
+    step: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
     ignore_index: tl.tensor,
@@ -93,17 +93,17 @@ def scan_kernel(
 ) -> None:
     """One program for each part of each row. An ignored row is not read."""
     row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
-    target, counted, readable, _ = _target_of(targets, None, row, row < rows, classes, ignore_index)
+    target, counted, readable, _ = target_of(targets, None, row, row < rows, classes, ignore_index)
     if counted:
         options = LossOptions(weights, None if cap is None else Cap(*_fp32(cap)), Smoothing(*_fp32(smoothing)))
         target_logit = tl.load(logits + row * row_stride + target.to(tl.int64) * step, readable, other=0.0)
         target_z = formulas.capped(target_logit, options.cap)[0]
-        source = Row(logits, row * row_stride, step, classes)
+        source = StridedRow(logits, row * row_stride, step, classes)
         scan = _triton_row.scan(source, target, target_z, options, part, PARTS, TILING)
         for field in tl.static_range(PART_FIELDS):
             tl.store(parts + (field * rows.to(tl.int64) + row) * PARTS + part, scan[field])
         if part == 0:
-            tl.store(_in_state(state, rows, _TARGET_LOGIT, row), target_logit)
+            tl.store(in_state(state, rows, TARGET_LOGIT, row), target_logit)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT, debug=True)
@@ -112,7 +112,7 @@ def conclude_kernel(
     weights: tl.tensor,
     state: tl.tensor,
     parts: tl.tensor,
-    row_losses: tl.tensor,
+    out: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
     ignore_index: tl.tensor,
@@ -121,28 +121,36 @@ def conclude_kernel(
     z_scale: tl.tensor,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
+    REDUCTION: tl.constexpr,
 ) -> None:
-    """One thread a row, so that the logarithms are not repeated by every thread of the scan."""
+    """One thread a row, so that the logarithms are not repeated by every thread of the scan.
+
+    `out` gets each row's loss if the REDUCTION is "none", and nothing if it is "later". Otherwise this is the only
+    program, and `out` gets the total.
+    """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     exists = row < rows
-    _, counted, _, weight = _target_of(targets, weights, row, exists, classes, ignore_index)
+    _, counted, _, weight = target_of(targets, weights, row, exists, classes, ignore_index)
     first, plane = parts + row[:, None] * PARTS + tl.arange(0, PARTS)[None, :], rows.to(tl.int64) * PARTS
     # One for each field of a `Scan`: Triton has comprehensions only over tuples.
     fields = [tl.load(first + field * plane, counted[:, None], other=0.0) for field in (0, 1, 2, 3, 4, 5)]
-    target_logit = tl.load(_in_state(state, rows, _TARGET_LOGIT, row), counted, other=0.0)
+    target_logit = tl.load(in_state(state, rows, TARGET_LOGIT, row), counted, other=0.0)
     target_z = formulas.capped(target_logit, None if cap is None else _fp32(cap))[0]
     scan = formulas.merge_parts(Scan(*fields))
     loss, z_loss, record = formulas.conclude(
         scan, target_z, weight, Smoothing(*_fp32(smoothing)), tl.cast(z_scale, tl.float32)
     )
-    _store_loss(state, row_losses, rows, row, exists, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
-    _store_record(state, rows, row, exists, target_logit, record)
-    if tl.program_id(0) == 0:  # a reduction fills these in later
+    loss, z_loss = tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0)
+    store_loss(state, out if REDUCTION == "none" else None, rows, row, exists, loss, z_loss)
+    store_record(state, rows, row, exists, target_logit, record)
+    if REDUCTION == "mean" or REDUCTION == "sum":
+        _store_totals(state, out, counted.to(tl.int32), (weight, 0.0), (loss, 0.0), (z_loss, 0.0), REDUCTION == "mean")
+    elif tl.program_id(0) == 0:  # a later reduction fills these in
         tl.store(state + tl.arange(0, HEADER), 1.0)
 
 
 @triton.jit
-def _store_loss(
+def store_loss(
     state: tl.tensor,
     row_losses: tl.tensor,
     rows: tl.tensor,
@@ -151,18 +159,19 @@ def _store_loss(
     loss: tl.tensor,
     z_loss: tl.tensor,
 ) -> None:
-    tl.store(_in_state(state, rows, _LOSS, row), loss, exists)
-    tl.store(_in_state(state, rows, _Z_LOSS, row), z_loss, exists)
-    tl.store(row_losses + row, loss + z_loss, exists)
+    tl.store(in_state(state, rows, _LOSS, row), loss, exists)
+    tl.store(in_state(state, rows, _Z_LOSS, row), z_loss, exists)
+    if row_losses is not None:
+        tl.store(row_losses + row, loss + z_loss, exists)
 
 
 @triton.jit
-def _store_record(
+def store_record(
     state: tl.tensor, rows: tl.tensor, row: tl.tensor, exists: tl.tensor, target_logit: tl.tensor, record: Record
 ) -> None:
-    tl.store(_in_state(state, rows, _TARGET_LOGIT, row), target_logit, exists)
+    tl.store(in_state(state, rows, TARGET_LOGIT, row), target_logit, exists)
     for field in tl.static_range(PLANES - RECORD):
-        tl.store(_in_state(state, rows, RECORD + field, row), record[field], exists)
+        tl.store(in_state(state, rows, RECORD + field, row), record[field], exists)
 
 
 @triton.jit
@@ -188,14 +197,28 @@ def reduce_kernel(
     count, weight_sum, loss_sum, z_loss_sum = tl.zeros((ROWS,), tl.int32), (zero, zero), (zero, zero), (zero, zero)
     for first in range(0, rows, ROWS):
         row = first + tl.arange(0, ROWS)
-        _, counted, _, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
+        _, counted, _, weight = target_of(targets, weights, row, row < rows, classes, ignore_index)
         count += counted.to(tl.int32)
         weight_sum = add_compensated(*weight_sum, weight)
         if loss is not None:
-            loss_sum = add_compensated(*loss_sum, tl.load(_in_state(state, rows, _LOSS, row), row < rows, other=0.0))
+            loss_sum = add_compensated(*loss_sum, tl.load(in_state(state, rows, _LOSS, row), row < rows, other=0.0))
             z_loss_sum = add_compensated(
-                *z_loss_sum, tl.load(_in_state(state, rows, _Z_LOSS, row), row < rows, other=0.0)
+                *z_loss_sum, tl.load(in_state(state, rows, _Z_LOSS, row), row < rows, other=0.0)
             )
+    _store_totals(state, loss, count, weight_sum, loss_sum, z_loss_sum, MEAN)
+
+
+@triton.jit
+def _store_totals(
+    state: tl.tensor,
+    loss: tl.tensor,
+    count: tl.tensor,
+    weight_sum: tl.tuple,
+    loss_sum: tl.tuple,
+    z_loss_sum: tl.tuple,
+    MEAN: tl.constexpr,
+) -> None:
+    """From each thread's count of rows, and its compensated sums."""
     denominator, z_denominator = 1.0, 1.0
     if MEAN:
         counted_rows = tl.sum(count)
@@ -212,20 +235,20 @@ def reduce_kernel(
 @triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
 def gradient_kernel(
     logits: tl.tensor,
-    row_stride: tl.tensor,
-    step: tl.tensor,
     targets: tl.tensor,
     weights: tl.tensor,
     state: tl.tensor,
     d_loss: tl.tensor,
-    d_loss_step: tl.tensor,
     d_logits: tl.tensor,
     written_for: tl.tensor,
+    row_stride: tl.tensor,
+    step: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
     ignore_index: tl.tensor,
     cap: tl.tuple,
     smoothing: tl.tuple,
+    d_loss_step: tl.tensor,
     IN_PHASE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
@@ -237,15 +260,15 @@ def gradient_kernel(
         if _bits(tl.load(d_loss + row * d_loss_step)) == _bits(tl.load(written_for)):
             return
     options = LossOptions(weights, None if cap is None else Cap(*_fp32(cap)), Smoothing(*_fp32(smoothing)))
-    target, counted, _, _ = _target_of(targets, None, row, row < rows, classes, ignore_index)
-    record = Record(*[tl.load(_in_state(state, rows, RECORD + field, row)) for field in (0, 1, 2, 3, 4, 5, 6, 7)])
-    upstreams = _upstreams(d_loss, d_loss_step, row, state)
-    source, out = Row(logits, row * row_stride, step, classes), Row(d_logits, row * classes, 1, classes)
+    target, counted, _, _ = target_of(targets, None, row, row < rows, classes, ignore_index)
+    record = Record(*[tl.load(in_state(state, rows, RECORD + field, row)) for field in (0, 1, 2, 3, 4, 5, 6, 7)])
+    upstreams = upstreams_of(d_loss, d_loss_step, row, state)
+    source, out = StridedRow(logits, row * row_stride, step, classes), StridedRow(d_logits, row * classes, 1, classes)
     factors = formulas.row_factors(record, upstreams)
     _triton_row.write_gradient(source, out, counted, factors, options, tile, IN_PHASE, TILING)
 
     if counted & (tile == _triton_row.tile_of(target, source, TILING)):
-        target_logit = tl.load(_in_state(state, rows, _TARGET_LOGIT, row))
+        target_logit = tl.load(in_state(state, rows, TARGET_LOGIT, row))
         _triton_row.correct_target(out, target, target_logit, record, upstreams, options, TILING.smooth)
 
 
@@ -324,20 +347,23 @@ def fused_kernel(
     if PREFETCH:
         _triton_row.prefetch(logits + row * row_stride, classes, part, count, TILING)
     options = LossOptions(weights, None if cap is None else Cap(*_fp32(cap)), Smoothing(*_fp32(smoothing)))
-    target, counted, readable, weight = _target_of(targets, weights, row, row < rows, classes, ignore_index)
-    source, out = Row(logits, row * row_stride, step, classes), Row(d_logits, row * out_row_stride, out_step, classes)
+    target, counted, readable, weight = target_of(targets, weights, row, row < rows, classes, ignore_index)
+    source, out = (
+        StridedRow(logits, row * row_stride, step, classes),
+        StridedRow(d_logits, row * out_row_stride, out_step, classes),
+    )
     target_logit = tl.load(logits + row * row_stride + target.to(tl.int64) * step, readable, other=0.0)
     target_z = formulas.capped(target_logit, options.cap)[0]
-    upstreams = _upstreams(d_loss, d_loss_step, row, state)
+    upstreams = upstreams_of(d_loss, d_loss_step, row, state)
     if parts is not None:  # asked before the scan, so that the answer is there after it
         vacated = _vacated(arrivals, row, count)
     scan = _triton_row.scan(source, target, target_z, options, part, count, TILING)
     if parts is not None:
         scan = _meet(scan, parts, arrivals, row, part, count, vacated)
     loss, z_loss, record = formulas.conclude(scan, target_z, weight, options.smoothing, tl.cast(z_scale, tl.float32))
-    _store_loss(state, row_losses, rows, row, part == 0, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
+    store_loss(state, row_losses, rows, row, part == 0, tl.where(counted, loss, 0.0), tl.where(counted, z_loss, 0.0))
     if part == 0:
-        _store_record(state, rows, row, row < rows, target_logit, record)
+        store_record(state, rows, row, row < rows, target_logit, record)
 
     factors = formulas.row_factors(record, upstreams)
     SIZE: tl.constexpr = TILING.loads * TILING.threads * TILING.vector

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fkverify.kernels import _math
 from fkverify.kernels.cross_entropy import _formulas as formulas
 from fkverify.kernels.cross_entropy._formulas import Cap, Record, RowFactors, Scan, ScanTile, Smoothing, Upstreams
 
 
-class Tiling(NamedTuple):
+class RowTiling(NamedTuple):
     """What is compiled in. A tile of a row has loads * threads * vector elements."""
 
     loads: int  # of each thread
@@ -18,7 +19,7 @@ class Tiling(NamedTuple):
     smooth: bool
 
 
-class Row(NamedTuple):
+class StridedRow(NamedTuple):
     """Of logits, or of their gradient."""
 
     matrix: tl.tensor
@@ -44,7 +45,7 @@ class Body(NamedTuple):
 
 
 @triton.jit
-def _body_of(row: Row, VECTOR: tl.constexpr) -> Body:
+def _body_of(row: StridedRow, VECTOR: tl.constexpr) -> Body:
     """In a form from which the compiler can see the alignment. Without this, an odd vocabulary such as 50257 would be
     read one element at a time."""
     # A step of 1 is known when compiling.
@@ -89,7 +90,7 @@ def _read(
 
 @triton.jit
 def scan(
-    row: Row,
+    row: StridedRow,
     target: tl.tensor,
     target_z: tl.tensor,
     options: LossOptions,
@@ -148,8 +149,8 @@ def _gradient(
 
 @triton.jit
 def write_gradient(
-    row: Row,
-    out: Row,
+    row: StridedRow,
+    out: StridedRow,
     counted: tl.tensor,
     factors: RowFactors,
     options: LossOptions,
@@ -179,7 +180,7 @@ def write_gradient(
 
 
 @triton.jit
-def tile_of(column: tl.tensor, row: Row, TILING: tl.constexpr) -> tl.tensor:
+def tile_of(column: tl.tensor, row: StridedRow, TILING: tl.constexpr) -> tl.tensor:
     """The tile with which `write_gradient` writes a column."""
     SIZE: tl.constexpr = TILING.loads * TILING.threads * TILING.vector
     body = _body_of(row, TILING.vector)
@@ -188,7 +189,7 @@ def tile_of(column: tl.tensor, row: Row, TILING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def correct_target(
-    out: Row,
+    out: StridedRow,
     target: tl.tensor,
     logit: tl.tensor,
     record: Record,
@@ -208,6 +209,4 @@ def prefetch(start: tl.tensor, classes: tl.tensor, part: tl.tensor, parts: tl.te
     """Asks for a part's share of a contiguous row, one cache line a thread, and does not wait."""
     LINE: tl.constexpr = 8 * TILING.vector  # elements in 128 bytes
     for first in range(part * TILING.threads * LINE, classes, parts * TILING.threads * LINE):
-        at = start + tl.minimum(first + tl.arange(0, TILING.threads) * LINE, classes - 1)
-        # Inline PTX must have a result, so a comment takes it.
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)
+        _math.prefetch(start + tl.minimum(first + tl.arange(0, TILING.threads) * LINE, classes - 1))

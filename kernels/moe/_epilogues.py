@@ -9,8 +9,6 @@ where d_activation = d_out @ down_proj leaves w out. So d_w needs no expert's ou
 
 Gate and up are kept for the backward pass in fp32. Rounded, they would be the largest error of every gradient. What
 is rounded is only what a tensor core must read: the activation, w times it, d_gate and d_up.
-
-The plain sigmoid is enough here. Its error, 1.25 |gate| u, is below what any summation has put into the gate.
 """
 
 from typing import NamedTuple
@@ -18,8 +16,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fkverify.kernels._math import LOG2E_HIGH, reciprocal
-from fkverify.kernels.moe._blocks import GROUP, column_pieces, in_register_order
+from fkverify.kernels._blocks import GROUP, column_pieces, in_register_order
+from fkverify.kernels._gating import activate, differentiate
 
 # The fp32 results are too large for the L2 cache, and would push out the operands that other tiles are about to read.
 _STREAMED = tl.constexpr(".cs")
@@ -44,20 +42,6 @@ def _piece_of(window: Window, pieces: tl.tuple, piece: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return reciprocal(1.0 + tl.exp2(x * -LOG2E_HIGH))
-
-
-@triton.jit
-def differentiate(gate: tl.tensor, up: tl.tensor, d_activation: tl.tensor) -> tl.tuple:
-    """(activation, d_gate, d_up)."""
-    s = _sigmoid(gate)
-    silu = gate * s
-    slope = tl.fma(silu, 1.0 - s, s)
-    return silu * up, d_activation * (up * slope), d_activation * silu
-
-
-@triton.jit
 def store_activations(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
     """`projections`, if given, gets each row's gate and then its up."""
     activations, projections = tensors
@@ -69,7 +53,7 @@ def store_activations(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: 
         if projections is not None:
             tl.store(projections + 2 * row_starts + columns, gate, inside, cache_modifier=_STREAMED)
             tl.store(projections + 2 * row_starts + window.columns + columns, up, inside, cache_modifier=_STREAMED)
-        tl.store(activations + row_starts + columns, gate * _sigmoid(gate) * up, inside)
+        tl.store(activations + row_starts + columns, activate(gate, up), inside)
 
 
 @triton.jit

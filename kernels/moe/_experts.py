@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fkverify.kernels import _host
-from fkverify.kernels.moe import _epilogues, _gemm, _padding, _routing, _tiles, _weight_gradient
+from fkverify.kernels import _host, _padding
+from fkverify.kernels.moe import _epilogues, _gemm, _routing, _tiles, _weight_gradient
 from fkverify.kernels.moe._routing import Groups
 
 # The pairs' fp32 outputs are the largest temporary by far. Past this size they are made and added a range of columns
@@ -16,7 +16,7 @@ from fkverify.kernels.moe._routing import Groups
 _MOST_BYTES_BY_PAIR = 1 << 31
 
 
-class Needs(NamedTuple):
+class WantedGradients(NamedTuple):
     """Which gradients are wanted."""
 
     x: bool
@@ -75,9 +75,9 @@ def backward(
     top_k_weights: Tensor,
     projections: Tensor,
     d_out: Tensor,
-    needs: Needs,
+    needs: WantedGradients,
 ) -> list[Tensor]:
-    """The gradients that are needed, in the order of `Needs`.
+    """The gradients that are needed, in the order of `WantedGradients`.
 
     They are computed in the order that holds least memory: d_x's temporary is gone before a weight's gradient exists.
     """

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fkverify.kernels import _host
+from fkverify.kernels import _host, _padding
+from fkverify.kernels._gating import differentiate
 from fkverify.kernels._math import in_vectors
-from fkverify.kernels.moe import _epilogues, _gemm, _padding, _tiles, _weight_gradient
+from fkverify.kernels.moe import _epilogues, _gemm, _tiles, _weight_gradient
 
 _BLOCK = 1024  # elements of one program: 16 bytes of `d_out` for each of its 128 threads
 
@@ -43,7 +44,7 @@ def d_projections_kernel(
     up_at = gate_at + inner
     gate, up = tl.load(projections + gate_at, inside), tl.load(projections + up_at, inside)
     d_activation = tl.load(d_out + token * in_vectors(d_out_stride, True) + column, inside)
-    _, d_gate, d_up = _epilogues.differentiate(gate, up, d_activation)
+    _, d_gate, d_up = differentiate(gate, up, d_activation)
     tl.store(d_projections + gate_at, d_gate, inside)
     tl.store(d_projections + up_at, d_up, inside)
 

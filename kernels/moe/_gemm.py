@@ -17,8 +17,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fkverify.kernels import _host
+from fkverify.kernels._blocks import Matrix, halves, in_warp_order, load_rows, rows_in_warp_order
 from fkverify.kernels._math import in_vectors
-from fkverify.kernels.moe._blocks import Matrix, halves, in_warp_order, load_rows, rows_in_warp_order
 from fkverify.kernels.moe._epilogues import Window
 from fkverify.kernels.moe._routing import Groups, Place, locate, tiles_needed
 from fkverify.kernels.moe._tiles import Tile
@@ -33,7 +33,7 @@ class _Operands(NamedTuple):
     depth: tl.tensor
 
 
-class _Mode(NamedTuple):
+class _GroupedForm(NamedTuple):
     gather: bool  # the rows of x are tokens, and not sorted
     backward: bool
     joined: bool  # one descriptor holds the gate's weight and the up projection's, so one wider product makes both
@@ -144,7 +144,7 @@ def grouped_gemm_kernel(
             EPILOGUE(sums, window, epilogue_tensors, TILE.piece)
 
 
-def _weight_arguments(weights: tuple[Tensor, ...], tile: Tile, mode: _Mode) -> tuple[Any, ...]:
+def _weight_arguments(weights: tuple[Tensor, ...], tile: Tile, mode: _GroupedForm) -> tuple[Any, ...]:
     """The kernel's `weight` and `second_weight`."""
     block = [tile.depth, tile.columns] if mode.backward else [tile.columns, tile.depth]
     if mode.joined:
@@ -169,7 +169,7 @@ def launch(
     [experts, 2, rows, columns]. With no `groups` there is one expert."""
     if weights[0].dim() == 4 and not tile.tma:
         weights = weights[0].unbind(1)
-    mode = _Mode(gather=gather, backward=backward, joined=weights[0].dim() == 4)
+    mode = _GroupedForm(gather=gather, backward=backward, joined=weights[0].dim() == 4)
     (rows, depth), columns = x.shape, weights[0].shape[-1 if backward else -2]
     x_blocks = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if tile.tma and not gather else None
     order, top_k, tiles, most_tiles = groups or Groups(None, 1, None, _host.ceil_div(rows, tile.rows))

@@ -5,29 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify.kernels import _host
-from fkverify.kernels.moe import _experts, _gate_up, _padding, _routing
+from fkverify.kernels import _host, _padding
+from fkverify.kernels._host import as_rows, shaped, spread_out
+from fkverify.kernels.moe import _experts, _gate_up, _routing
 
 _MOST_PAIRS = 1 << 30  # they are counted in int32, a block past the last
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
-
-
-def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """No view, which autograd would not let the caller edit in place."""
-    return tensor if tensor.shape == shape else tensor.view(shape).detach()
-
-
 def _new_projections(x: Tensor, rows: int, inner: int) -> Tensor:
     return x.new_empty((rows, 2 * _padding.size(inner)), dtype=torch.float32)
-
-
-def _scattered(gradients: list[Tensor], needs: list[bool]) -> list[Tensor | None]:
-    """An op cannot return None, so it leaves out the gradients that are not needed."""
-    given = iter(gradients)
-    return [next(given) if needed else None for needed in needs]
 
 
 def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
@@ -48,7 +34,7 @@ def _activations(x: Tensor, w_gate: Tensor, w_up: Tensor, projections: Tensor | 
     _host.require_gpu("gate_up", x)
     if not (x.numel() and w_gate.numel()):
         return _new_activations(x, w_gate, w_up).zero_()
-    return _shaped(_gate_up.forward(_as_rows(x), w_gate, w_up, projections), (*x.shape[:-1], len(w_gate)))
+    return shaped(_gate_up.forward(as_rows(x), w_gate, w_up, projections), (*x.shape[:-1], len(w_gate)))
 
 
 def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
@@ -61,19 +47,19 @@ gate_up_op.register_fake(_new_activations)
 
 @torch.library.custom_op("fkverify::gate_up_for_training", mutates_args=())
 def gate_up_training_op(x: Tensor, w_gate: Tensor, w_up: Tensor) -> tuple[Tensor, Tensor]:
-    projections = _new_projections(x, _as_rows(x).shape[0], len(w_gate))
+    projections = _new_projections(x, as_rows(x).shape[0], len(w_gate))
     return _activations(x, w_gate, w_up, projections), projections
 
 
 @gate_up_training_op.register_fake
 def _(x: Tensor, w_gate: Tensor, w_up: Tensor) -> tuple[Tensor, Tensor]:
-    return _new_activations(x, w_gate, w_up), _new_projections(x, _as_rows(x).shape[0], w_gate.shape[0])
+    return _new_activations(x, w_gate, w_up), _new_projections(x, as_rows(x).shape[0], w_gate.shape[0])
 
 
 def _new_gate_up_gradients(
     x: Tensor, w_gate: Tensor, w_up: Tensor, projections: Tensor, d_out: Tensor, needs: list[bool]
 ) -> list[Tensor]:
-    shapes = _as_rows(x).shape, (2, *w_gate.shape)
+    shapes = as_rows(x).shape, (2, *w_gate.shape)
     return [x.new_empty(shape) for shape, needed in zip(shapes, needs, strict=True) if needed]
 
 
@@ -83,7 +69,7 @@ def gate_up_backward_op(
 ) -> list[Tensor]:
     if not (x.numel() and w_gate.numel()):
         return [gradient.zero_() for gradient in _new_gate_up_gradients(x, w_gate, w_up, projections, d_out, needs)]
-    return _gate_up.backward(_as_rows(x), w_gate, w_up, projections, _as_rows(d_out), *needs)
+    return _gate_up.backward(as_rows(x), w_gate, w_up, projections, as_rows(d_out), *needs)
 
 
 def _differentiate_gate_up(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -91,7 +77,7 @@ def _differentiate_gate_up(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Ten
         return None, None, None
     saved, (needs_x, needs_gate, needs_up) = ctx.saved_tensors, ctx.needs_input_grad
     needs = [needs_x, needs_gate or needs_up]
-    d_x, d_both = _scattered(gate_up_backward_op(*saved, d_out, needs), needs)
+    d_x, d_both = spread_out(gate_up_backward_op(*saved, d_out, needs), needs)
     d_gate, d_up = (None, None) if d_both is None else d_both.unbind()
     return None if d_x is None else d_x.view(saved[0].shape), d_gate, d_up
 
@@ -120,8 +106,8 @@ def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor,
     if not (top_k_index.numel() and down_proj.numel()):
         return x.new_zeros(x.shape)
     routing = _routing.sort(top_k_index, len(down_proj))
-    out = _experts.forward(_as_rows(x), gate_up_proj, down_proj, routing, _as_rows(top_k_weights), None)
-    return _shaped(out, x.shape)
+    out = _experts.forward(as_rows(x), gate_up_proj, down_proj, routing, as_rows(top_k_weights), None)
+    return shaped(out, x.shape)
 
 
 moe_op = torch.library.custom_op("fkverify::moe", moe, mutates_args=())
@@ -147,8 +133,8 @@ def moe_training_op(
         out, projections, order, ends = _new_moe_results(x, gate_up_proj, down_proj, top_k_index, top_k_weights)
         return out.zero_(), projections.zero_(), order.zero_(), ends.zero_()
     routing, projections = _routing.sort(top_k_index, experts), _new_projections(x, pairs, inner)
-    out = _experts.forward(_as_rows(x), gate_up_proj, down_proj, routing, _as_rows(top_k_weights), projections)
-    return _shaped(out, x.shape), projections, routing.order, routing.ends
+    out = _experts.forward(as_rows(x), gate_up_proj, down_proj, routing, as_rows(top_k_weights), projections)
+    return shaped(out, x.shape), projections, routing.order, routing.ends
 
 
 def _new_moe_gradients(
@@ -172,9 +158,9 @@ def moe_backward_op(
 ) -> list[Tensor]:
     if not (order.numel() and down_proj.numel()):
         return [gradient.zero_() for gradient in _new_moe_gradients(x, gate_up_proj, down_proj, top_k_weights, needs)]
-    routing, wanted = _routing.Routing(order, ends, top_k=top_k_weights.shape[-1]), _experts.Needs(*needs)
+    routing, wanted = _routing.Routing(order, ends, top_k=top_k_weights.shape[-1]), _experts.WantedGradients(*needs)
     gradients = _experts.backward(
-        _as_rows(x), gate_up_proj, down_proj, routing, top_k_weights, projections, _as_rows(d_out), wanted
+        as_rows(x), gate_up_proj, down_proj, routing, top_k_weights, projections, as_rows(d_out), wanted
     )
     return [gradients[0].view(x.shape), *gradients[1:]] if wanted.x else gradients
 
@@ -185,7 +171,7 @@ def _differentiate_moe(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor
     x, gate_up_proj, down_proj, _index, top_k_weights, *kept = ctx.saved_tensors
     needs = [*ctx.needs_input_grad[:3], ctx.needs_input_grad[4]]
     gradients = moe_backward_op(x, gate_up_proj, down_proj, top_k_weights, *kept, d_out, needs)
-    d_x, d_gate_up_proj, d_down_proj, d_top_k_weights = _scattered(gradients, needs)
+    d_x, d_gate_up_proj, d_down_proj, d_top_k_weights = spread_out(gradients, needs)
     return d_x, d_gate_up_proj, d_down_proj, None, d_top_k_weights
 
 

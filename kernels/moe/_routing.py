@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fkverify.kernels import _host
-from fkverify.kernels.moe._blocks import GROUP, from_register_order
+from fkverify.kernels._blocks import GROUP, from_register_order
 
 BAND = tl.constexpr(16)  # tiles of rows that take their turns on a weight tile while it is in the L2 cache
 FIELDS = tl.constexpr(4)  # of a tile: its expert, and its band's first tile, first row and number of rows

@@ -23,7 +23,7 @@ class Tile(NamedTuple):
     aligned: bool = True  # whether every row is whole 16-byte vectors
 
 
-class Plan(NamedTuple):
+class ForwardPlan(NamedTuple):
     """The forward pass. Both tiles have the same number of rows."""
 
     gate_up: Tile
@@ -45,11 +45,11 @@ _HOPPER_BY_PAIR = Tile(128, 256, 64, warps=8, stages=4, piece=16, tma=True)
 
 # By the most rows that an expert has on average. Measured on an H100 (docs/performance.md).
 _HOPPER = {
-    10: Plan(Tile(16, 32, 256, warps=4, stages=3), Tile(16, 64, 128, warps=4, stages=4)),
-    24: Plan(Tile(32, 64, 128, warps=4, stages=3), Tile(32, 64, 128, warps=4, stages=4)),
-    48: Plan(Tile(64, 64, 128, warps=4, stages=4, tma=True), Tile(64, 128, 128, warps=4, stages=4, tma=True)),
-    256: Plan(_HOPPER_GATE_UP, _HOPPER_BY_PAIR),
-    _MANY: Plan(_HOPPER_GATE_UP, _HOPPER_BY_PAIR._replace(persistent=True)),
+    10: ForwardPlan(Tile(16, 32, 256, warps=4, stages=3), Tile(16, 64, 128, warps=4, stages=4)),
+    24: ForwardPlan(Tile(32, 64, 128, warps=4, stages=3), Tile(32, 64, 128, warps=4, stages=4)),
+    48: ForwardPlan(Tile(64, 64, 128, warps=4, stages=4, tma=True), Tile(64, 128, 128, warps=4, stages=4, tma=True)),
+    256: ForwardPlan(_HOPPER_GATE_UP, _HOPPER_BY_PAIR),
+    _MANY: ForwardPlan(_HOPPER_GATE_UP, _HOPPER_BY_PAIR._replace(persistent=True)),
 }
 _HOPPER_BACKWARD = BackwardPlan(
     d_activations=Tile(128, 256, 64, warps=8, stages=4, piece=32, tma=True),
@@ -66,8 +66,8 @@ _SMALL_BACKWARD = BackwardPlan(
 
 # These fit in 64 KiB of shared memory, the least of any supported GPU. They are not measured.
 _ELSEWHERE = {
-    16: Plan(Tile(16, 64, 64, warps=4, stages=3), Tile(16, 128, 64, warps=4, stages=3)),
-    _MANY: Plan(Tile(128, 64, 32, warps=8, stages=3), Tile(128, 128, 32, warps=8, stages=3)),
+    16: ForwardPlan(Tile(16, 64, 64, warps=4, stages=3), Tile(16, 128, 64, warps=4, stages=3)),
+    _MANY: ForwardPlan(Tile(128, 64, 32, warps=8, stages=3), Tile(128, 128, 32, warps=8, stages=3)),
 }
 _ELSEWHERE_BACKWARD = BackwardPlan(
     d_activations=Tile(128, 64, 32, warps=8, stages=3),
@@ -77,8 +77,8 @@ _ELSEWHERE_BACKWARD = BackwardPlan(
 
 # fp32 is multiplied with plain fused multiply-adds.
 _FP32 = {
-    16: Plan(Tile(16, 32, 32, warps=4, stages=2), Tile(16, 64, 32, warps=4, stages=2)),
-    _MANY: Plan(Tile(64, 32, 16, warps=4, stages=2), Tile(64, 64, 16, warps=4, stages=2)),
+    16: ForwardPlan(Tile(16, 32, 32, warps=4, stages=2), Tile(16, 64, 32, warps=4, stages=2)),
+    _MANY: ForwardPlan(Tile(64, 32, 16, warps=4, stages=2), Tile(64, 64, 16, warps=4, stages=2)),
 }
 _FP32_BACKWARD = BackwardPlan(
     d_activations=Tile(32, 32, 16, warps=4, stages=2),
@@ -92,9 +92,9 @@ _UNALIGNED = Tile(32, 32, 32, warps=4, stages=1, aligned=False)
 MOST_UNALIGNED_ROWS = _UNALIGNED.rows
 
 
-def plan(like: Tensor, rows_per_expert: float, aligned: bool = True) -> Plan:
+def plan(like: Tensor, rows_per_expert: float, aligned: bool = True) -> ForwardPlan:
     if not aligned:
-        return Plan(gate_up=_UNALIGNED, down=_UNALIGNED)
+        return ForwardPlan(gate_up=_UNALIGNED, down=_UNALIGNED)
     table = _FP32 if like.element_size() == 4 else _HOPPER if _host.architecture(like) == "sm_90" else _ELSEWHERE
     return next(tiles for most_rows, tiles in table.items() if rows_per_expert <= most_rows)
 

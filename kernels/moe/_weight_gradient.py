@@ -13,8 +13,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fkverify.kernels import _host
+from fkverify.kernels._blocks import Matrix, load_rows
 from fkverify.kernels._math import in_vectors
-from fkverify.kernels.moe._blocks import Matrix, load_rows
 from fkverify.kernels.moe._routing import BAND
 from fkverify.kernels.moe._tiles import Tile
 

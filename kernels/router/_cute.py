@@ -19,7 +19,7 @@ from cutlass.utils import hopper_helpers
 
 from fkverify.kernels import _host
 from fkverify.kernels._cute_math import SmemAllocator, ptx
-from fkverify.kernels.router._dispatch import K_TILE, Tiling
+from fkverify.kernels.router._dispatch import K_TILE, RouterTiling
 from fkverify.kernels.router._split import SECOND_SCALE, THIRD_SCALE
 
 # By the number of terms. Over these, the truncation stays below the error that the split has anyway.
@@ -69,7 +69,7 @@ def _store_pair(sums: Any, offset: Any, first: Any, second: Any) -> None:
     cute.autovec_copy(pair, cute.make_tensor(pointer, cute.make_layout(2)))
 
 
-class _Kernel:
+class _RouterKernel:
     def __init__(self, terms: int, tokens: int, experts: int, paired: bool) -> None:
         self.terms, self.tokens, self.experts, self.columns = terms, tokens, experts, terms * experts
         self.groups, self.cluster = tokens // _MMA_ROWS, 2 if paired else 1
@@ -221,7 +221,7 @@ def build(terms: int, tokens: int, experts: int, paired: bool, options: str = ""
     shape, strides = [cute.sym_int32() for _ in range(3)], (cute.sym_int64(), cute.sym_int64(), 1)
     sums = cute.runtime.make_fake_tensor(Float32, tuple(shape), strides, assumed_align=8)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    kernel = _Kernel(terms, tokens, experts, paired)
+    kernel = _RouterKernel(terms, tokens, experts, paired)
     return cute.compile(kernel, matrix(), matrix(), sums, stream, options=f"--enable-tvm-ffi {options}".strip())
 
 
@@ -230,7 +230,7 @@ def _compiled(terms: int, tokens: int, experts: int, paired: bool, device: int) 
     return build(terms, tokens, experts, paired)
 
 
-def gemm(hidden: torch.Tensor, split: torch.Tensor, sums: torch.Tensor, terms: int, tiling: Tiling) -> None:
+def gemm(hidden: torch.Tensor, split: torch.Tensor, sums: torch.Tensor, terms: int, tiling: RouterTiling) -> None:
     row_stride, step = hidden.stride()
     # TMA reads rows that are whole, aligned vectors and do not overlap.
     if step != 1 or row_stride % 8 or row_stride < hidden.shape[1] or hidden.data_ptr() % _host.VECTOR_BYTES:

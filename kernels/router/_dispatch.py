@@ -53,14 +53,14 @@ def kernel_for(
     return "triton" if is_supported(*geometry, "triton", architecture) else "linear"
 
 
-class Tiling(NamedTuple):
+class RouterTiling(NamedTuple):
     tokens: int
     experts: int
     parts: int  # into which K is cut, where the tiles alone would leave the GPU idle
     paired: bool = False  # whether two neighbouring programs share each load of the weight
 
 
-def tiling(kernel: str, tokens: int, experts: int, size: int, terms: int) -> Tiling:
+def tiling(kernel: str, tokens: int, experts: int, size: int, terms: int) -> RouterTiling:
     """The largest tile of which there are enough. The parts' sums are at most a third the size of the activations."""
     # A token has 2 * size bytes of activations, and 4 * experts of sums in each part. A part has two tiles or more.
     most_parts = max(1, min(MOST_PARTS, size // (6 * experts), size // (2 * K_TILE)))
@@ -75,4 +75,4 @@ def tiling(kernel: str, tokens: int, experts: int, size: int, terms: int) -> Til
     if columns == 128 and _PROCESSORS < tiles <= _PROCESSORS * 3 // 2:  # a second wave would be mostly idle
         columns = 64
     parts = max(1, min(most_parts, _PROCESSORS // tiles))
-    return Tiling(tokens=rows, experts=columns, parts=parts, paired=rows == 128)
+    return RouterTiling(tokens=rows, experts=columns, parts=parts, paired=rows == 128)

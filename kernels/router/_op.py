@@ -43,7 +43,7 @@ def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str, split: Ten
     _host.require_gpu("router_logits", hidden)
     if backend == "cute":
         _host.require_cute("router_logits", "router", hidden)
-    elif not hidden.is_cuda:  # CuTe DSL cannot be emulated
+    elif not hidden.is_cuda:  # Triton's twin is quicker to emulate
         backend = "triton"
     experts, size = weight.shape
     if not (hidden.numel() and experts):

@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fkverify.kernels import _host
 from fkverify.kernels._math import in_vectors
-from fkverify.kernels.router._dispatch import K_TILE, MOST_PARTS, Tiling
+from fkverify.kernels.router._dispatch import K_TILE, MOST_PARTS, RouterTiling
 from fkverify.kernels.router._split import SECOND_SCALE, THIRD_SCALE, row_of
 
 # Triton would compile again for each of these that is 1, or a multiple of 16. ALIGNED says all that matters.
@@ -20,7 +20,7 @@ _GEMV_REGISTERS = 200  # left to itself, ptxas saves registers by making some lo
 _ADDED_AT_ONCE = 512  # logits of one program of `add_parts_kernel`: 16 bytes for each of its 128 threads
 
 
-class _Matrix(NamedTuple):
+class _StridedMatrix(NamedTuple):
     start: tl.tensor
     row_stride: tl.tensor
     step: tl.tensor  # from one column to the next
@@ -30,7 +30,7 @@ class _Matrix(NamedTuple):
 
 @triton.jit
 def _load_rows(
-    matrix: _Matrix, first_row: tl.tensor, k: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.constexpr
+    matrix: _StridedMatrix, first_row: tl.tensor, k: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     """In fp32. Rows past the last repeat it."""
     loaded: tl.tuple = ()
@@ -91,11 +91,11 @@ def gemv_kernel(
             k = first + load * BLOCK + tl.arange(0, BLOCK)
             weight_blocks += (
                 _load_rows(
-                    _Matrix(weight, expert_stride, weight_step, experts, size), first_expert, k, EXPERTS, ALIGNED
+                    _StridedMatrix(weight, expert_stride, weight_step, experts, size), first_expert, k, EXPERTS, ALIGNED
                 ),
             )
             token_blocks += (
-                _load_rows(_Matrix(hidden, token_stride, step, tokens, size), first_token, k, TOKENS, ALIGNED),
+                _load_rows(_StridedMatrix(hidden, token_stride, step, tokens, size), first_token, k, TOKENS, ALIGNED),
             )
         added: tl.tuple = ()
         for at in tl.static_range(TOKENS * EXPERTS):  # the logit of token at // EXPERTS and expert at % EXPERTS
@@ -194,7 +194,7 @@ def gemm_kernel(
     tl.store(at, tl.fma(rest, 1 / SECOND_SCALE, total), (token < tokens) & (expert < experts))
 
 
-def gemm(hidden: Tensor, split: Tensor, sums: Tensor, terms: int, tiling: Tiling) -> None:
+def gemm(hidden: Tensor, split: Tensor, sums: Tensor, terms: int, tiling: RouterTiling) -> None:
     (parts, tokens, experts), size = sums.shape, hidden.shape[1]
     grid = _host.ceil_div(tokens, tiling.tokens) * _host.ceil_div(experts, tiling.experts), parts
     sizes = tokens, experts, size, _host.ceil_div(size, parts * K_TILE) * K_TILE

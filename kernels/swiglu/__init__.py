@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 
 from fkverify.kernels import _host
+from fkverify.kernels._modules import is_observed
+from fkverify.kernels.mlp import fusable_weights, gated_mlp
 from fkverify.kernels.swiglu import _op
 
 __all__ = ["SwiGLU", "SwiGLUMLP", "swiglu"]
@@ -44,7 +46,7 @@ def swiglu(
     if _host.is_traced(gate, up):
         return _op.forward_op(gate, up, *options)
     if torch.is_grad_enabled() and (gate.requires_grad or up.requires_grad):
-        return _op.Eager.apply(gate, up, options, inplace_backward)
+        return _op.with_autograd(gate, up, options, inplace_backward)
     return _op.forward(gate, up, *options)
 
 
@@ -71,8 +73,18 @@ class SwiGLU(torch.nn.Module):
         return f"gate_multiplier={self.gate_multiplier}, down_multiplier={self.down_multiplier}"
 
 
+def _is_plain_swiglu(module: torch.nn.Module) -> bool:
+    """Whether a fused product computes the same, and nobody has asked for the kernel in CuTe DSL."""
+    if type(module) is not SwiGLU or is_observed(module):
+        return False
+    return module.gate_multiplier == 1 == module.down_multiplier and module.backend != "cute"
+
+
 class SwiGLUMLP(torch.nn.Module):
-    """`down_proj(swiglu(gate_proj(x), up_proj(x)))`. It loads the state dict of a transformers Llama or Qwen MLP."""
+    """`down_proj(swiglu(gate_proj(x), up_proj(x)))`. It loads the state dict of a transformers Llama or Qwen MLP.
+
+    Wherever `fusable_weights` allows, it is one call of `gated_mlp`.
+    """
 
     def __init__(
         self,
@@ -92,4 +104,6 @@ class SwiGLUMLP(torch.nn.Module):
         self.activation = SwiGLU(inplace_backward=inplace_backward, backend=backend)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if _is_plain_swiglu(self.activation) and (weights := fusable_weights(self, x)):
+            return gated_mlp(x, *weights)
         return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))

@@ -1,8 +1,9 @@
 """SwiGLU in CuTe DSL. `_triton` derives the arithmetic; this gives the same bits for less of the host's time.
 
 A thread takes 16 bytes of one row of each tensor: in one access if all rows are aligned and these are whole, and
-otherwise element by element. That is decided as the kernel runs, so each dtype is compiled once. No branch depends on
-a value, so zeros, tiny values and NaN take as long as any others.
+otherwise element by element. That is decided as the kernel runs, so each dtype is compiled only twice: the usual call,
+on contiguous tensors with no multipliers, has a kernel of its own, as an H200's memory leaves no instruction to spare.
+No branch depends on a value, so zeros, tiny values and NaN take as long as any others.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,8 +18,8 @@ from cutlass import Float32, Int32, Int64, cute
 
 from fkverify.kernels import _host, _math
 from fkverify.kernels._cute_launcher import anchored, fake_anchor
-from fkverify.kernels._cute_math import Arithmetic, Pair, add_exponents, on_both, where_negative
-from fkverify.kernels.swiglu._matrix import Geometry, Launch, are_vectors
+from fkverify.kernels._cute_math import Pair, PairArithmetic, add_exponents, on_both, where_negative
+from fkverify.kernels.swiglu._matrix import NO_MULTIPLIERS, Geometry, Launch, Multipliers, are_vectors
 from fkverify.kernels.swiglu._triton import KEPT_POWERS, SATURATED
 
 _THREADS = 128  # of a block, as in `_triton`
@@ -26,7 +27,7 @@ _PACKED = ("sm_100", "sm_103")  # these have one instruction for a pair of fp32 
 _ELEMENTS = {torch.float32: cutlass.Float32, torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 
 
-def _sigmoid_parts(math: Arithmetic, x: Pair) -> tuple[Pair, Pair, Pair]:
+def _sigmoid_parts(math: PairArithmetic, x: Pair) -> tuple[Pair, Pair, Pair]:
     """`_triton.sigmoid_parts`, step for step."""
     log2e, to_integer = _math.LOG2E_HIGH.value, _math.TO_INTEGER.value
     x = on_both("min.NaN.f32", on_both("max.NaN.f32", x, -SATURATED.value), SATURATED.value)
@@ -40,11 +41,11 @@ def _sigmoid_parts(math: Arithmetic, x: Pair) -> tuple[Pair, Pair, Pair]:
     return where_negative(x, math.mul(e, r), r), on_both("mov.b32", shifted_k, result="r"), slope
 
 
-def _results(math: Arithmetic, inputs: Sequence[Pair], scalars: Sequence[Any], from_fp16: bool) -> list[Pair]:
+def _results(math: PairArithmetic, inputs: Sequence[Pair], scalars: Any, from_fp16: bool) -> list[Pair]:
     """[out] of (gate, up), or [d_gate, d_up] of (gate, up, d_out)."""
-    gate_multiplier, scale_mantissa, scale_exponent = scalars
-    s, s_exponent, slope = _sigmoid_parts(math, math.mul(inputs[0], gate_multiplier))
-    factor = math.mul(s, scale_mantissa)
+    gate_multiplier, scale_mantissa, scale_exponent = scalars or NO_MULTIPLIERS
+    s, s_exponent, slope = _sigmoid_parts(math, math.mul(inputs[0], gate_multiplier) if scalars else inputs[0])
+    factor = math.mul(s, scale_mantissa) if scalars else s
     join = partial(math.join_exponent, common=scale_exponent - 2 * _math.SPLIT_BIAS.value)
     (gate, gate_exponent), (up, up_exponent), *upstream = (math.split_exponent(pair, from_fp16) for pair in inputs)
     if not upstream:
@@ -56,7 +57,7 @@ def _results(math: Arithmetic, inputs: Sequence[Pair], scalars: Sequence[Any], f
     return [d_gate, d_up]
 
 
-def _fill(math: Arithmetic, inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[Any]) -> None:
+def _fill(math: PairArithmetic, inputs: Sequence[Any], outputs: Sequence[Any], scalars: Any) -> None:
     """Computes a thread's output fragments from its input fragments, two elements at a time."""
     element, width = inputs[0].element_type, cute.size(inputs[0])
     wide_inputs = [fragment.load().to(Float32) for fragment in inputs]
@@ -69,18 +70,18 @@ def _fill(math: Arithmetic, inputs: Sequence[Any], outputs: Sequence[Any], scala
         fragment.store(wide.load().to(element))
 
 
-class _Kernel:
+class _SwiGLUKernel:
     """Its tensors are the `inputs` and then the outputs. Each has an address, and two strides in `strides`."""
 
-    def __init__(self, element: Any, inputs: int, packed: bool) -> None:
+    def __init__(self, element: Any, inputs: int, is_usual: bool, packed: bool) -> None:
         self.element, self.inputs, self.element_bytes = element, inputs, element.width // 8
         self.width = _host.VECTOR_BYTES // self.element_bytes  # of a thread, in elements
-        self.math = Arithmetic(packed)
+        self.math, self.is_usual = PairArithmetic(packed), is_usual
 
     def _run_of(self, addresses: Any, strides: Any, tensor: int, row: Any, column: Any, width: int) -> Any:
         """`width` elements of a tensor's row, which are aligned neighbours if there are several."""
         row_stride, column_stride = strides[2 * tensor : 2 * tensor + 2]
-        offset = row * row_stride + (column if width > 1 else column * column_stride)
+        offset = column if self.is_usual else row * row_stride + (column if width > 1 else column * column_stride)
         address, alignment = addresses[tensor] + offset * self.element_bytes, width * self.element_bytes
         pointer = cute.make_ptr(self.element, address, cutlass.AddressSpace.gmem, assumed_align=alignment)
         return cute.make_tensor(pointer, cute.make_layout(width))
@@ -111,7 +112,7 @@ class _Kernel:
                     for at in cutlass.range_constexpr(self.width):  # past the row's end, its last element again
                         inside = cutlass.min(column + at, columns - 1)
                         fragments[tensor][at] = self._run_of(addresses, strides, tensor, row, inside, 1)[0]
-            _fill(self.math, fragments[: self.inputs], fragments[self.inputs :], scalars)
+            _fill(self.math, fragments[: self.inputs], fragments[self.inputs :], None if self.is_usual else scalars)
             if whole:
                 for tensor in cutlass.range_constexpr(self.inputs, len(addresses)):
                     vector = self._run_of(addresses, strides, tensor, row, column, self.width)
@@ -124,24 +125,24 @@ class _Kernel:
                             sink[0] = fragments[tensor][at]
 
 
-def build(dtype: torch.dtype, inputs: int, architecture: str, options: str = "") -> Any:
+def build(dtype: torch.dtype, inputs: int, is_usual: bool, architecture: str, options: str = "") -> Any:
     """Compiles the forward (2 inputs) or the backward (3) against fake arguments, so it needs no GPU."""
     tensors = 3 if inputs == 2 else 5
     addresses, strides = tuple(Int64(0) for _ in range(tensors)), tuple(Int64(0) for _ in range(2 * tensors))
     rows, columns, has_whole_vectors, grid, block = Int64(0), Int64(0), Int32(0), (Int32(1),) * 3, (Int32(1),) * 2
     planned, scalars = (strides, rows, columns, has_whole_vectors, grid, block), (Float32(1), Float32(1), Int32(0))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    kernel = _Kernel(_ELEMENTS[dtype], inputs, architecture in _PACKED)
+    kernel = _SwiGLUKernel(_ELEMENTS[dtype], inputs, is_usual, architecture in _PACKED)
     arguments = fake_anchor(), planned, addresses, scalars, stream
     return cute.compile(kernel, *arguments, options=f"--enable-tvm-ffi {options}".strip())
 
 
 @cache
-def _compiled(dtype: torch.dtype, inputs: int, device: int) -> Callable[..., None]:
-    return anchored(build(dtype, inputs, _host.gpu_architecture(device)), device)
+def _compiled(dtype: torch.dtype, inputs: int, is_usual: bool, architecture: str, device: int) -> Callable[..., None]:
+    return anchored(build(dtype, inputs, is_usual, architecture), device)
 
 
-def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
+def plan(like: torch.Tensor, inputs: int, geometry: Geometry, scalars: Multipliers) -> Launch:
     (rows, columns, strides), device = geometry, like.get_device()
     width = _host.VECTOR_BYTES // like.element_size()
     across = min(_THREADS, _host.ceil_div(columns, width))
@@ -150,5 +151,7 @@ def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
     # Converted here, it passes as one pointer in each call.
     planned = tvm_ffi.convert((strides, rows, columns, int(are_vectors(strides, width)), grid, block))
     with _host.on_device(device):
-        kernel = _host.bound_to_device(device, partial(_compiled(like.dtype, inputs, device), planned))
-    return lambda tensors, scalars: kernel(tuple(map(torch.Tensor.data_ptr, tensors)), scalars)
+        is_usual = rows == 1 and set(strides[1::2]) == {1} and scalars == NO_MULTIPLIERS
+        compiled = _compiled(like.dtype, inputs, is_usual, _host.architecture(like), device)
+        kernel = _host.bound_to_device(device, partial(compiled, planned))
+    return lambda *tensors: kernel(tuple(map(torch.Tensor.data_ptr, tensors)), scalars)

@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
         return ceil_div(self.columns, tile_columns), ceil_div(down, layers), layers
 
 
-class Scalars(NamedTuple):
+class Multipliers(NamedTuple):
     """Numbers on the host, and fp32 or int32 values in a kernel."""
 
     gate_multiplier: Any
@@ -32,7 +32,9 @@ class Scalars(NamedTuple):
     exponent: Any
 
 
-Launch = Callable[[tuple[torch.Tensor, ...], Scalars], None]  # takes the inputs and then the outputs
+# Triton compiles an integer 1 into the kernel, which then has no product for it.
+NO_MULTIPLIERS = Multipliers(gate_multiplier=1, mantissa=1, exponent=0)
+Launch = Callable[..., None]  # takes the inputs and then the outputs
 
 
 def are_vectors(strides: tuple[int, ...], elements: int) -> bool:

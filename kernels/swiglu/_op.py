@@ -1,57 +1,56 @@
 """SwiGLU's custom ops, their fakes, and autograd."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fkverify.kernels import _host
+from fkverify.kernels._host import new_like
 from fkverify.kernels.swiglu import _backends
-from fkverify.kernels.swiglu._matrix import Launch, Scalars, as_matrices
+from fkverify.kernels.swiglu._matrix import NO_MULTIPLIERS, Launch, Multipliers, as_matrices
 
-# Triton compiles an integer 1 into the kernel, which then has no product for it.
-_NO_MULTIPLIERS = Scalars(gate_multiplier=1, mantissa=1, exponent=0)
-_new = partial(torch.empty_like, memory_format=torch.contiguous_format)
+_Options = tuple[float, float, str]  # the two multipliers, and the backend
 
 
-def _scalars(gate_multiplier: float, down_multiplier: float) -> Scalars:
+def _scalars(gate_multiplier: float, down_multiplier: float) -> Multipliers:
     if gate_multiplier == 1 == down_multiplier:
-        return _NO_MULTIPLIERS
+        return NO_MULTIPLIERS
     _host.require_fp32_range("swiglu", "gate_multiplier", gate_multiplier)
     _host.require_fp32_range("swiglu", "down_multiplier", down_multiplier)
-    fraction, twos = math.frexp(gate_multiplier * down_multiplier)
-    return Scalars(float(gate_multiplier), math.ldexp(fraction, twos % 2), -(twos // 2))
+    fraction, twos = math.frexp(gate_multiplier * down_multiplier + 0.0)  # one plan serves 0.0 and -0.0
+    return Multipliers(float(gate_multiplier), math.ldexp(fraction, twos % 2), -(twos // 2))
 
 
-def _plan(backend: str, tensors: tuple[Tensor, ...], inputs: int) -> Launch:
-    geometry = as_matrices(tensors)
+def _plan(tensors: tuple[Tensor, ...], options: _Options) -> Launch:
+    (*multipliers, backend), inputs = options, 2 if len(tensors) == 3 else 3
+    scalars, geometry = _scalars(*multipliers), as_matrices(tensors)
     if geometry is None:
-        return lambda tensors, scalars: _launch_on_copies(backend, tensors[:inputs], tensors[inputs:], scalars)
+        return lambda *tensors: _launch_on_copies(tensors[:inputs], tensors[inputs:], options)
     module = _backends.choose(backend, tensors[0], geometry.strides)
-    return module.plan(tensors[0], inputs, geometry) if geometry.rows * geometry.columns else lambda *_: None
+    return module.plan(tensors[0], inputs, geometry, scalars) if geometry.rows * geometry.columns else lambda *_: None
 
 
-def _launch_on_copies(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], scalars: Scalars) -> None:
+def _launch_on_copies(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], options: _Options) -> None:
     """For tensors that are strided along three dimensions or more."""
     results = tuple(output.contiguous() for output in outputs)
-    _launch(backend, tuple(tensor.contiguous() for tensor in inputs), results, scalars)
+    _launch((*(tensor.contiguous() for tensor in inputs), *results), options)
     for output, result in zip(outputs, results, strict=True):
         output.copy_(result)
 
 
-def _launch(backend: str, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], scalars: Scalars) -> None:
-    first, tensors = inputs[0], inputs + outputs
-    key = _plan, backend, first.dtype, first.get_device(), first.shape, *map(Tensor.stride, tensors)
-    launch = _host.plans.get(key) or _host.plans.keep(key, _plan(backend, tensors, len(inputs)))
-    launch(tensors, scalars)
+def _launch(tensors: tuple[Tensor, ...], options: _Options) -> None:
+    """`tensors` are the inputs and then the outputs of either pass."""
+    first = tensors[0]
+    key = _plan, options, first.dtype, _host.place(first), first.shape, *map(Tensor.stride, tensors)
+    (_host.plans.get(key) or _host.plans.keep(key, _plan(tensors, options)))(*tensors)
 
 
 def forward(gate: Tensor, up: Tensor, gate_multiplier: float, down_multiplier: float, backend: str) -> Tensor:
     _host.require_gpu("swiglu", gate)
-    scalars, out = _scalars(gate_multiplier, down_multiplier), _new(gate)
-    _launch(backend, (gate, up), (out,), scalars)
+    out = new_like(gate)
+    _launch((gate, up, out), (gate_multiplier, down_multiplier, backend))
     return out
 
 
@@ -69,14 +68,14 @@ def backward(
         d_gate, d_up = gate.detach(), up.detach()
         torch.autograd.graph.increment_version((gate, up))
     else:
-        d_gate, d_up = _new(gate), _new(up)
-    _launch(backend, (gate, up, d_out), (d_gate, d_up), _scalars(gate_multiplier, down_multiplier))
+        d_gate, d_up = new_like(gate), new_like(up)
+    _launch((gate, up, d_out, d_gate, d_up), (gate_multiplier, down_multiplier, backend))
     return d_gate, d_up
 
 
-class Eager(torch.autograd.Function):
+class _EagerSwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, options: tuple[float, float, str], inplace: bool) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, options: _Options, inplace: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.options = (*options, inplace)
         return forward(gate, up, *options)
@@ -89,6 +88,7 @@ class Eager(torch.autograd.Function):
         return *backward(gate, up, d_out, *ctx.options), None, None
 
 
+with_autograd = _host.applier(_EagerSwiGLU)
 forward_op = torch.library.custom_op("fkverify::swiglu", forward, mutates_args=())
 
 
@@ -108,6 +108,6 @@ def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return *backward_op(*ctx.saved_tensors, d_out, *ctx.options), None, None, None
 
 
-forward_op.register_fake(lambda gate, *_: _new(gate))
-backward_op.register_fake(lambda gate, up, *_: (_new(gate), _new(up)))
+forward_op.register_fake(lambda gate, *_: new_like(gate))
+backward_op.register_fake(lambda gate, up, *_: (new_like(gate), new_like(up)))
 forward_op.register_autograd(_differentiate, setup_context=_save)

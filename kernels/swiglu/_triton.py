@@ -14,7 +14,7 @@ which leaves the integer units free: with powers of two, they are slower than an
 Errors, in u = 2**-24: the exponential 2.8, `1 + e` and its reciprocal 2.5, each product 1.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -31,7 +31,7 @@ from fkverify.kernels._math import (
     reciprocal,
     split_exponent,
 )
-from fkverify.kernels.swiglu._matrix import Geometry, Launch, Scalars
+from fkverify.kernels.swiglu._matrix import Geometry, Launch, Multipliers
 
 # sigmoid(-2000) = 2**-2885 turns any product of four finite fp32 factors into zero.
 SATURATED = tl.constexpr(2000.0)
@@ -59,20 +59,20 @@ def sigmoid_parts(x: tl.tensor) -> tl.tuple:
     return tl.where(negative, e * r, r), shifted_k.to(tl.int32, bitcast=True), slope
 
 
-class _Tile(NamedTuple):
+class _Elements(NamedTuple):
     row: tl.tensor
     column: tl.tensor
     mask: tl.tensor
 
 
 @triton.jit
-def _pointers(matrix: tl.tuple, tile: _Tile) -> tl.tensor:
+def _pointers(matrix: tl.tuple, tile: _Elements) -> tl.tensor:
     start, row_stride, column_stride = matrix  # no named tuple: Triton 3.6 drops the names of one that it appends
     return start + tile.row * row_stride + tile.column * column_stride
 
 
 @triton.jit
-def _forward_tile(matrices: tl.tuple, scalars: Scalars, tile: _Tile) -> None:
+def _forward_tile(matrices: tl.tuple, scalars: Multipliers, tile: _Elements) -> None:
     gates, ups, outs = matrices
     gate, up = tl.load(_pointers(gates, tile), tile.mask), tl.load(_pointers(ups, tile), tile.mask)
     s, s_exponent, _ = sigmoid_parts(gate.to(tl.float32) * scalars.gate_multiplier)
@@ -84,7 +84,7 @@ def _forward_tile(matrices: tl.tuple, scalars: Scalars, tile: _Tile) -> None:
 
 
 @triton.jit
-def _backward_tile(matrices: tl.tuple, scalars: Scalars, tile: _Tile) -> None:
+def _backward_tile(matrices: tl.tuple, scalars: Multipliers, tile: _Elements) -> None:
     gates, ups, d_outs, d_gates, d_ups = matrices
     gate, up = tl.load(_pointers(gates, tile), tile.mask), tl.load(_pointers(ups, tile), tile.mask)
     d_out = tl.load(_pointers(d_outs, tile), tile.mask)
@@ -118,7 +118,7 @@ def _swiglu(
         matrices += ((tensors[at], strides[2 * at], strides[2 * at + 1]),)
     # torch.compile may type a float argument as fp64, which would widen all that it touches.
     gate_multiplier, mantissa = tl.cast(gate_multiplier, tl.float32), tl.cast(mantissa, tl.float32)
-    scalars = Scalars(gate_multiplier, mantissa, exponent - 2 * SPLIT_BIAS)  # each result has two split factors
+    scalars = Multipliers(gate_multiplier, mantissa, exponent - 2 * SPLIT_BIAS)  # each result has two split factors
     tile_row = 0
     if rows != 1:  # known when compiling, so contiguous tensors pay for no row's offset
         tile_row = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
@@ -126,20 +126,20 @@ def _swiglu(
     row = tl.cast(tile_row, tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
     if first_column + TILE_COLUMNS <= columns:  # with no column mask, an odd size keeps its wide accesses
-        PASS(matrices, scalars, _Tile(row, column, row < rows))
+        PASS(matrices, scalars, _Elements(row, column, row < rows))
     else:
-        PASS(matrices, scalars, _Tile(row, column, (row < rows) & (column < columns)))
+        PASS(matrices, scalars, _Elements(row, column, (row < rows) & (column < columns)))
 
 
-def plan(like: torch.Tensor, inputs: int, geometry: Geometry) -> Launch:
+def plan(like: torch.Tensor, inputs: int, geometry: Geometry, scalars: Multipliers) -> Launch:
     """The forward pass for 2 inputs, the backward for 3."""
     rows, columns, strides = geometry
     size = _TILE_BYTES // like.element_size()
     tile_columns = size if rows == 1 or columns > size // 2 else _NARROW_TILE
     tile_rows, work = size // tile_columns, _forward_tile if inputs == 2 else _backward_tile
 
-    def complete(tensors: tuple[Any, ...], *scalars: Any) -> tuple[Any, ...]:
-        return tensors, strides, rows, columns, *scalars, work, tile_rows, tile_columns
-
-    launch = _host.prepare(_swiglu, geometry.grid(tile_rows, tile_columns), like, complete, num_warps=_WARPS)
-    return lambda tensors, scalars: launch(tensors, *scalars)
+    grid, fixed = (
+        geometry.grid(tile_rows, tile_columns),
+        (strides, rows, columns, *scalars, work, tile_rows, tile_columns),
+    )
+    return _host.prepare(_swiglu, grid, like, lambda tensors: (tuple(tensors), *fixed), num_warps=_WARPS)

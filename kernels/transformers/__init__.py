@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,17 +16,16 @@ try:
 except ImportError as error:
     raise ImportError(f"fkverify.kernels.transformers needs transformers 5 or later ({error})") from error
 
-from fkverify.kernels.transformers import _forwards, _replacements
+from fkverify.kernels.transformers import _forwards, _loss, _replacements
 
 __all__ = ["Patched", "patch"]
 
 _IMPLEMENTATION = "fkverify"
 ExpertsInterface.register(_IMPLEMENTATION, _replacements.experts)
 
-# The library has no interface for an MLP or a router, so their `forward` is replaced. Other families give modules of
-# the same shape another meaning, with a clamp or a multiplier, so only these are touched.
-_MLPS = ("LlamaMLP", "Qwen2MLP", "Qwen3MLP", "Qwen2MoeMLP", "Qwen3MoeMLP")
-_ROUTERS = ("MixtralTopKRouter", "Qwen2MoeTopKRouter", "Qwen3MoeTopKRouter")
+# The library has no interface for these modules, so their `forward` is replaced. Other families give modules of the
+# same shape another meaning, with a clamp, a multiplier or an offset, so only these are touched.
+_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Mixtral", "Qwen2Moe", "Qwen3Moe")
 
 
 @dataclass
@@ -41,37 +41,47 @@ class Patched:
             for what in dict.fromkeys(entries.values()):
                 first, *others = (name for name in entries if entries[name] == what)
                 lines.append(f"{verb} {first}{f' and {len(others)} more' if others else ''}{joint} {what}")
-        return "\n".join(lines) or "found no MLP, router, experts or loss to replace"
+        return "\n".join(lines) or "found nothing to replace"
 
 
-def _class_name(module: nn.Module) -> str:
-    """Empty for a class that is not the library's own: a subclass or a copy may compute anything."""
-    return type(module).__name__ if type(module).__module__.startswith("transformers.models.") else ""
-
-
-def _why_not_forward(module: nn.Module, known: tuple[str, ...]) -> str | None:
-    if _class_name(module) not in known:
-        return f"{type(module).__name__} is not one of the library's {', '.join(known)}"
-    forward = vars(module).get("forward")
-    if forward and not isinstance(forward, _forwards.Forward):
+def _why_not_forward(module: nn.Module, suffix: str, kind: type | None = None) -> str | None:
+    """A subclass or a copy of the library's class may compute anything."""
+    kind = kind or type(module)
+    if not (kind.__module__.startswith("transformers.models.") and kind.__name__.removesuffix(suffix) in _FAMILIES):
+        return f"{kind.__name__} is not one of the library's classes for {', '.join(_FAMILIES)}"
+    if "forward" in vars(module) and not _forwards.ours(module):
         return "its forward has been replaced already, as a device map or another patch does"
-    return None
+    return _replacements.why_not_dtype(module)
+
+
+def _why_not_rope(module: nn.Module) -> str | None:
+    rotation = inspect.unwrap(type(module).forward).__globals__.get("apply_rotary_pos_emb")
+    if getattr(rotation, "__module__", "").startswith(("transformers.", "kernels.")):
+        return None
+    return "the library's function for RoPE has been replaced already"
 
 
 def _patch_forwards(model: nn.Module, report: Patched) -> None:
     forward: Callable[..., object]
     for name, module in model.named_modules():
+        kind = type(module).__name__
         if {"gate_proj", "up_proj"} <= dict(module.named_children()).keys():  # PEFT's wrappers pass `hasattr` on
-            kernel, forward = "swiglu", _replacements.mlp
-            reason = _why_not_forward(module, _MLPS) or _replacements.why_not_silu(module)
-        elif type(module).__name__.endswith("Router"):
+            kernel, forward = "gated_mlp", _replacements.mlp
+            reason = _why_not_forward(module, "MLP") or _replacements.why_not_silu(module)
+        elif kind.endswith("RMSNorm"):
+            kernel, forward, reason = "rms_norm", _replacements.norm, _why_not_forward(module, "RMSNorm")
+        elif kind.endswith("Attention"):
+            kernel, forward = "rope", _replacements.attention
+            if not (reason := _why_not_forward(module, "Attention") or _why_not_rope(module)):
+                _replacements.attention_forward(type(module))  # made now, as torch.compile could not
+        elif kind.endswith("Router"):
             kernel, forward = "router_logits and route", _replacements.router
-            reason = _why_not_forward(module, _ROUTERS)
+            reason = _why_not_forward(module, "TopKRouter")
             if not reason and _replacements.returns_probabilities(module):
                 forward = _replacements.router_with_probabilities
         else:
             continue
-        if reason := reason or _replacements.why_not_dtype(module):
+        if reason:
             report.left[name] = reason
         else:
             _forwards.replace(module, forward)
@@ -91,20 +101,27 @@ def _patch_experts(model: nn.Module, report: Patched) -> None:
 
 
 def _patch_loss(name: str, owner: PreTrainedModel, report: Patched) -> None:
-    name = f"{name}.loss_function".lstrip(".")
+    name, head = f"{name}.loss_function".lstrip("."), f"{name}.lm_head".lstrip(".")
     if not type(owner).__name__.endswith("ForCausalLM"):
         report.left[name] = f"{type(owner).__name__} is no causal language model"
-    elif owner.loss_function not in (ForCausalLMLoss, _replacements.causal_lm_loss):
+    elif owner.loss_function not in (ForCausalLMLoss, _loss.causal_lm_loss):
         report.left[name] = "it is not the library's loss for a causal language model"
     elif reason := _replacements.why_not_dtype(owner):
         report.left[name] = reason
     else:
-        owner.loss_function = _replacements.causal_lm_loss
+        owner.loss_function = _loss.causal_lm_loss
         report.replaced[name] = "cross_entropy"
+        # FSDP makes a subclass, so the class that counts is the one whose `forward` runs.
+        running = next(kind for kind in type(owner).__mro__ if "forward" in vars(kind))
+        if reason := _why_not_forward(owner, "ForCausalLM", running):
+            report.left[head] = reason
+        else:
+            _forwards.replace(owner, _loss.causal_lm)
+            report.replaced[head] = "linear_cross_entropy"
 
 
 def patch(model: nn.Module) -> Patched:
-    """Puts our SwiGLU, fp32 router, experts and cross-entropy into a Llama, Qwen2, Qwen3, Mixtral or Qwen MoE model.
+    """Puts our MLP, RMSNorm, RoPE, router, experts and loss into a Llama, Qwen2, Qwen3, Mixtral or Qwen MoE model.
 
     It changes no class, no parameter and no config. `model` may be wrapped, as by DDP or PEFT. Print the result to
     see what was replaced, and what was left and why.

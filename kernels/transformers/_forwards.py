@@ -5,14 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
+from transformers import PreTrainedModel
 
-class Forward(partial[Any]):
-    """A function bound to a module. Unlike a bound method, it follows the module through a pickle."""
+
+class _PortableMethod(partial[Any]):
+    """A function bound to a module. A bound method would be pickled by its name, which the module does not have."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bound, (self.func, *self.args)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -21,14 +26,45 @@ class Forward(partial[Any]):
         return inspect.signature(MethodType(type(module).forward, module))
 
 
+def _bound(function: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
+    """Within a layer it must be a bound method, or `torch.compile` would compile each layer afresh."""
+    return (_PortableMethod if isinstance(module, PreTrainedModel) else MethodType)(function, module)
+
+
 def replace(module: nn.Module, function: Callable[..., Any]) -> None:
     """`function` takes the module first."""
-    vars(module).update(forward=Forward(function, module), _replicate_for_data_parallel=partial(_replicate, module))
+    hooks = {"_replicate_for_data_parallel": partial(_replicate, module), "__getstate__": partial(_state, module)}
+    vars(module).update(hooks, forward=_bound(function, module))
+
+
+def ours(module: nn.Module) -> Callable[..., Any] | None:
+    """The function that `replace` gave the module, if it still has it."""
+    function = getattr(module.forward, "__func__", None) or getattr(module.forward, "func", None)
+    return function if getattr(function, "__module__", "").startswith("fkverify.kernels.") else None
+
+
+def _state(module: nn.Module) -> dict[str, Any]:
+    state, function = type(module).__getstate__(module), ours(module)
+    return state | {"forward": _PortableMethod(function, module)} if function else state
 
 
 def _replicate(module: nn.Module) -> nn.Module:
     """`DataParallel` copies a module's attributes as they are, which would leave `forward` bound to the original."""
     replica = type(module)._replicate_for_data_parallel(module)
-    if isinstance(module.forward, Forward):
-        replace(replica, module.forward.func)
+    if function := ours(module):
+        replace(replica, function)
     return replica
+
+
+def with_global(function: Any, name: str, replacement: Callable[[Any], Any]) -> Any:
+    """A copy of `function`, and of its decorators, to which the global `name` means `replacement(its value)`."""
+    names, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        changed = CellType(with_global(inner, name, replacement))
+        cells = tuple(changed if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        names = {**names, name: replacement(names[name])}
+        del names["__name__"]  # by which torch.compile would look the globals up in the module
+    copy = FunctionType(function.__code__.replace(), names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

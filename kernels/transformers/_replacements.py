@@ -1,4 +1,4 @@
-"""What takes the place of the library's MLP, router, experts and loss, each with the signature of the original."""
+"""What takes the place of the library's MLP, norm, attention, router and experts, with the same signatures."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fkverify.kernels.cross_entropy import cross_entropy
+from fkverify.kernels import _host
+from fkverify.kernels.mlp import fusable_weights, gated_mlp
 from fkverify.kernels.moe import moe
+from fkverify.kernels.norm import rms_norm
+from fkverify.kernels.rope import rope
 from fkverify.kernels.router import route, router_logits
 from fkverify.kernels.swiglu import swiglu
+from fkverify.kernels.transformers import _forwards
 from transformers.integrations.moe import _default_apply_gate
 
 
@@ -43,8 +46,43 @@ def why_not_experts(module: Any) -> str | None:
 
 
 def mlp(module: Any, x: Tensor) -> Tensor:
-    """The projections are called as modules, so that adapters, quantisation and hooks on them still work."""
+    """Projections with adapters, quantisation or hooks are called as modules, so that those still work."""
+    if weights := fusable_weights(module, x):
+        return gated_mlp(x, *weights)
     return module.down_proj(swiglu(module.gate_proj(x), module.up_proj(x)))
+
+
+def norm(module: Any, hidden_states: Tensor) -> Tensor:
+    """Sharded tensors are left to the library. So are norms and RoPE under `torch.compile`, which computes them in
+    fp32 too, fuses them with their neighbours, and spends less of the host's time."""
+    weight = module.weight
+    if _host.is_traced(weight, hidden_states):
+        return type(module).forward(module, hidden_states)
+    if weight.dtype != hidden_states.dtype:  # the library's result has the wider of the two
+        hidden_states = hidden_states.to(torch.promote_types(weight.dtype, hidden_states.dtype))
+    return rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon)
+
+
+def _rotation(original: Any) -> Any:
+    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        is_ours = q.dtype == k.dtype and not (_host.is_traced(q) or _host.needs_gradient(cos, sin))
+        return (rope if is_ours else original)(q, k, cos, sin)
+
+    return rotate
+
+
+_attention_forwards: dict[type, Any] = {}
+
+
+def attention_forward(kind: Any) -> Any:
+    """The class's own `forward`, in which the library's function for RoPE is ours."""
+    if kind not in _attention_forwards:
+        _attention_forwards[kind] = _forwards.with_global(kind.forward, "apply_rotary_pos_emb", _rotation)
+    return _attention_forwards[kind]
+
+
+def attention(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return attention_forward(type(module))(module, *args, **kwargs)
 
 
 def returns_probabilities(module: Any) -> bool:
@@ -82,24 +120,3 @@ def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
             top_k_index.clamp_max(count - 1),
         )
     return moe(hidden_states.to(dtype), gate_up_proj, down_proj, top_k_index, top_k_weights).to(hidden_states.dtype)
-
-
-def causal_lm_loss(
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **others: Any,
-) -> Tensor:
-    """Each position predicts the next label. `num_items_in_batch` counts the labels of all accumulated batches."""
-    if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    rows, targets = logits.reshape(-1, vocab_size), shift_labels.reshape(-1).to(logits.device)
-    if num_items_in_batch is None:
-        return cross_entropy(rows, targets, ignore_index=ignore_index)
-    total = cross_entropy(rows, targets, ignore_index=ignore_index, reduction="sum")
-    return total / (
-        num_items_in_batch.to(total.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
-    )

@@ -127,17 +127,17 @@ def test_a_plan_is_kept_for_each_emulated_gpu():
         return [problem.row_tiling()[1]]
 
     def planned(arch):
-        logits, options = torch.ones(2, 4096, dtype=torch.bfloat16), _launch.Options(-100, "none", 0, None, 0)
+        logits, options = torch.ones(2, 4096, dtype=torch.bfloat16), _launch.CallOptions(-100, "none", 0, None, 0)
         with fkverify.emulate(arch=arch):
-            return _launch.Problem(logits, None, None, options).planned(plan)
+            return _launch.LossProblem(logits, None, None, options).planned(plan)
 
     first, other, again = map(planned, ("sm_90", "gfx942", "sm_90"))
     assert (first, other) == ([8], [16]) and again is first
 
 
 def test_the_kernels_never_read_a_target_out_of_range(emulated):
-    problem = _launch.Problem(
-        torch.ones(2, 4), torch.tensor([0, 2**40]), torch.ones(4), _launch.Options(-100, "none", 0, None, 0)
+    problem = _launch.LossProblem(
+        torch.ones(2, 4), torch.tensor([0, 2**40]), torch.ones(4), _launch.CallOptions(-100, "none", 0, None, 0)
     )
     with pytest.raises(RuntimeError, match="target is out of range"):  # and not OutOfBounds
         _launch.forward(problem, torch.empty(2), torch.empty(_launch.state_size(2)))

@@ -7,7 +7,7 @@ import torch
 import fkverify
 from fkverify.kernels import _host
 from fkverify.kernels.cross_entropy import _backends, _launch, _op, cross_entropy, cross_entropy_and_grad
-from fkverify.kernels.cross_entropy._options import Options
+from fkverify.kernels.cross_entropy._options import CallOptions
 from fkverify.references import cross_entropy as reference
 
 
@@ -39,7 +39,7 @@ def test_more_blocks_than_a_grid_has_are_refused(emulated):
 
     logits = torch.empty(2**28 + 1, 128256, device="meta")
     with pytest.raises(ValueError, match="more blocks than"):
-        _cute.forward(_launch.Problem(logits, None, None, Options(-100, "mean", 0.0, None, 0.0)), None, None)
+        _cute.forward(_launch.LossProblem(logits, None, None, CallOptions(-100, "mean", 0.0, None, 0.0)), None, None)
 
 
 def test_a_formula_cannot_branch_on_a_value():
@@ -60,7 +60,7 @@ def chooses_cute(monkeypatch):
         logits = SimpleNamespace(
             shape=shape, is_cuda=True, element_size=lambda: 4, get_device=int, stride=lambda _: step
         )
-        problem = _launch.Problem(logits, None, weight, Options(-100, "mean", 0.1, None, 0.0, backend))
+        problem = _launch.LossProblem(logits, None, weight, CallOptions(-100, "mean", 0.1, None, 0.0, backend))
         return _backends.choose(problem, work) is not _launch
 
     for name in ("is_whole_hopper", "_gpu_multiprocessors"):
@@ -129,6 +129,6 @@ def test_more_clusters_than_the_gpu_holds_at_once(shape, dtype):
 @pytest.mark.parametrize(("forward", "backward"), [("cute", "triton"), ("triton", "cute")])
 def test_one_backends_state_serves_the_other(forward, backward):
     logits, target = 3 * torch.randn(9, 50257, device="cuda"), torch.randint(50257, (9,), device="cuda")
-    first, second = (Options(-100, "mean", 0.0, None, 0.0, name) for name in (forward, backward))
+    first, second = (CallOptions(-100, "mean", 0.0, None, 0.0, name) for name in (forward, backward))
     _, state = _op.forward(logits, target, None, first)
     assert_within_budget(_op.backward(logits, target, None, state, logits.new_ones(()), second), logits, target)

@@ -44,11 +44,12 @@ def launches(emulated, monkeypatch):
             return SimpleNamespace(run=lambda *passed: relaunched.append(passed[9]), function=0, packed_metadata=())
 
     def launch(*arguments, complete=None):
+        prepared = _launcher.prepared(Kernel(), (7, 1, 1), 0, {}, complete)
         for argument in arguments:
-            _launcher.run(Kernel(), (7, 1, 1), 0, {}, complete, argument)
+            prepared(argument) if complete else _launcher.run(Kernel(), (7, 1, 1), 0, {}, (argument,))
         return searched, relaunched
 
-    monkeypatch.setattr(_launcher, "_compiled", _launcher.Memory())
+    monkeypatch.setattr(_launcher, "_compiled", _launcher.BoundedCache())
     monkeypatch.setattr(_launcher, "CompiledKernel", SimpleNamespace)
     return launch
 
@@ -66,9 +67,15 @@ def test_a_repeated_launch_gets_its_own_addresses(launches):
 def test_prepared_launches_keep_their_own_fixed_arguments(launches):
     tensor = torch.zeros(8)
     for fixed in (5, 6):
-        searched, relaunched = launches(tensor, tensor, complete=lambda changing, fixed=fixed: ((changing, fixed),))
+        searched, relaunched = launches(tensor, tensor, complete=lambda changing, fixed=fixed: ((*changing, fixed),))
     assert searched == [(tensor, 5), (tensor, 6)]
     assert relaunched == [(tensor.data_ptr(), 5), (tensor.data_ptr(), 6)]
+
+
+def test_a_prepared_launch_is_searched_for_again_for_another_kind_of_tensor(launches):
+    block = torch.zeros(16)
+    searched, relaunched = launches(block, block[1:], block.half(), None, block[4:], complete=tuple)
+    assert len(searched) == 4 and relaunched == [block[4:].data_ptr()]
 
 
 def test_a_profiler_sees_every_launch(launches, monkeypatch):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fkverify.kernels.cross_entropy import cross_entropy
+from fkverify.kernels.mlp import gated_mlp
 from fkverify.kernels.swiglu import SwiGLUMLP
 
 
@@ -47,3 +48,57 @@ def test_training_follows_float64_at_least_as_closely_as_eager(device):
     exact = loss_curve(model, torch.float64, False, batches)
     ours, eager = ((loss_curve(model, torch.bfloat16, each, batches) - exact).norm() for each in (True, False))
     assert exact[-1] < exact[0] / 3 and ours <= eager
+
+
+def fused(device, **options):
+    torch.manual_seed(0)
+    mlp = SwiGLUMLP(32, 72, device=device, dtype=torch.bfloat16, **options)
+    return mlp, torch.randn(2, 5, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: mlp.up_proj.register_forward_hook(lambda module, inputs, output: 2 * output),
+        lambda mlp: setattr(mlp.activation, "down_multiplier", 2.0),
+        lambda mlp: setattr(mlp, "up_proj", torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())),
+        lambda mlp: setattr(mlp.down_proj, "bias", torch.nn.Parameter(torch.ones_like(mlp.down_proj.weight[:, 0]))),
+    ],
+    ids=["hook", "multiplier", "adapter", "bias"],
+)
+def test_the_module_is_fused_only_where_that_means_the_same(device, change):
+    mlp, x = fused(device)
+    assert torch.equal(mlp(x), gated_mlp(x, *mlp.parameters()))
+    change(mlp)
+    assert torch.equal(mlp(x), mlp.down_proj(mlp.activation(mlp.gate_proj(x), mlp.up_proj(x))))
+
+
+def test_a_second_backward_pass_gives_the_same_bits(device):
+    mlp, x = fused(device)
+    loss, leaves = mlp(x).square().sum(), (x, *mlp.parameters())
+    first, second = (torch.autograd.grad(loss, leaves, retain_graph=keep) for keep in (True, False))
+    assert all(map(torch.equal, first, second))
+
+
+def test_the_order_of_the_weights_in_memory_changes_no_bit(device):
+    mlp, x = fused(device)
+    gate, up, down = mlp.parameters()
+    wanted = gated_mlp(x, gate, up, down)
+    assert torch.equal(gated_mlp(x, *torch.stack([gate, up]), down), wanted)
+    assert torch.equal(gated_mlp(x, *reversed(torch.stack([up, gate]).unbind()), down), wanted)
+    assert torch.equal(gated_mlp(x, gate, gate, down), gated_mlp(x, gate, gate.clone(), down))
+
+
+def test_autocast(device):
+    mlp, x = fused(device)
+    wanted = mlp(x)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(mlp.float()(x.float()), wanted)
+
+
+def test_bad_input(emulated):
+    x, weight = torch.zeros(3, 4), torch.zeros(6, 4)
+    with pytest.raises(ValueError, match=r"w_down \[H, I\], not .* w_down \[6, 4\]"):
+        gated_mlp(x, weight, weight, weight)
+    with pytest.raises(TypeError, match=r"one dtype, not x torch\.float16, w_gate torch\.float32"):
+        gated_mlp(x.half(), weight, weight, weight.T)

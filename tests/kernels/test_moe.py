@@ -11,7 +11,8 @@ from fkverify.generating.space import Space
 from fkverify.hooks import resources
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.launches import intercept
-from fkverify.kernels.moe import MoE, _experts, _padding, _routing, _weight_gradient, gate_up, moe
+from fkverify.kernels import _padding
+from fkverify.kernels.moe import MoE, _experts, _routing, _weight_gradient, gate_up, moe
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import budgets, profiles
 from fkverify.running import devices

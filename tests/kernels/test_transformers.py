@@ -1,16 +1,21 @@
 """`patch`, on tiny models. In fp32 a patched model is the original to a few roundings."""
 
 import copy
+import functools
+import inspect
 import pickle
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from fkverify.kernels.swiglu import swiglu
 
 transformers = pytest.importorskip("transformers")
 
-from fkverify.kernels.transformers import _replacements, patch  # noqa: E402
+from fkverify.kernels.transformers import _loss, _replacements, patch  # noqa: E402
 
 SIZES = {
     "num_hidden_layers": 1,
@@ -20,7 +25,8 @@ SIZES = {
     "vocab_size": 50,
 }
 QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "output_router_logits": True}
-DENSE, SPARSE = {"swiglu", "cross_entropy"}, {"router_logits and route", "moe", "cross_entropy"}
+EVERY = {"rms_norm", "rope", "cross_entropy", "linear_cross_entropy"}
+DENSE, SPARSE = EVERY | {"gated_mlp"}, EVERY | {"router_logits and route", "moe"}
 FAMILIES = {
     "Llama": ({}, DENSE),
     "Qwen2": ({}, DENSE),
@@ -51,8 +57,8 @@ def both(family, device, **changes):
     return patched, original
 
 
-def step(model, device, **options):
-    tokens = torch.randint(50, (2, 9), generator=torch.Generator().manual_seed(0)).to(device)
+def step(model, device, length=9, **options):
+    tokens = torch.randint(50, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
     model.zero_grad()
     output = model(tokens, labels=tokens.masked_fill(tokens < 8, -100), **options)
     output.loss.backward()
@@ -64,19 +70,106 @@ def assert_same(got, wanted):
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)
 
 
+@pytest.fixture
+def called(monkeypatch):
+    """The names of the kernels that patched models call."""
+    names = set()
+    for home in (_replacements, _loss):
+        for name in {"swiglu", "route", *DENSE, *SPARSE} & vars(home).keys():
+            kernel = getattr(home, name)
+            monkeypatch.setattr(home, name, lambda *a, n=name, k=kernel, **kw: names.add(n) or k(*a, **kw))
+    return names
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_patched_model_is_the_same_model(device, family, monkeypatch):
-    original, called = tiny(family, device), set()
+def test_a_patched_model_is_the_same_model(device, family, called):
+    original = tiny(family, device)
     report = patch(patched := copy.deepcopy(original))
     assert set(report.replaced.values()) == FAMILIES[family][1] and not report.left
     torch.testing.assert_close(patched.state_dict(), original.state_dict(), rtol=0, atol=0)
-    for name in ("swiglu", "route", "moe", "cross_entropy"):
-        kernel = getattr(_replacements, name)
-        monkeypatch.setattr(_replacements, name, lambda *a, n=name, k=kernel, **kw: called.add(n) or k(*a, **kw))
     wanted = step(original, device)
     assert not called and ("aux_loss" in wanted) == ("moe" in FAMILIES[family][1])
     assert_same(step(patched, device), wanted)
-    assert called == {kernel.split()[-1] for kernel in FAMILIES[family][1]}
+    in_fp32 = {kernel.split()[-1].replace("gated_mlp", "swiglu") for kernel in FAMILIES[family][1]}
+    assert called == in_fp32 - {"cross_entropy"}
+
+
+def test_in_bf16_the_gradients_are_nearer_to_fp32s_than_the_librarys(device, called):
+    original = tiny("Qwen3", device, tie_word_embeddings=True, initializer_range=0.05).bfloat16()
+    patch(patched := copy.deepcopy(original))
+    exact = step(copy.deepcopy(original).float(), device, 64)
+    ours, theirs = (
+        torch.cat([(result[name] - exact[name]).flatten() for name in exact if name.endswith("weight")]).norm()
+        for result in (step(patched, device, 64), step(original, device, 64))
+    )
+    assert ours < theirs and called == DENSE - {"cross_entropy"}
+
+
+def test_hooks_still_see_the_projections_and_the_last_layer(device, called):
+    patched, seen = both("Llama", device)[0].bfloat16(), []
+    for module in (patched.model.layers[0].mlp.up_proj, patched.lm_head):
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+    step(patched, device)
+    assert len(seen) == 2 and called == {"rms_norm", "rope", "swiglu", "cross_entropy"}
+
+
+class TestDeferredLogits:
+    @pytest.fixture(params=[9, 40], ids=["few rows", "more rows than features"])
+    def outputs(self, device, request):
+        """Each model with its output, the patched one first."""
+        tokens = torch.randint(50, (1, request.param), device=device)
+        return [(model, model(tokens, labels=tokens)) for model in both("Llama", device)]
+
+    def test_nothing_computes_them_unasked(self, outputs):
+        output = outputs[0][1]
+        widened = output.logits.detach().float()
+        output.loss.backward()
+        assert output.logits.shape == outputs[1][1].logits.shape and output.logits.requires_grad
+        assert output.logits.values_of.factors and widened.values_of.factors
+
+    def test_they_have_a_gradient(self, outputs):
+        for _, output in outputs:
+            (output.loss + output.logits[:, 1:].square().mean()).backward()
+        assert_same(*([weight.grad for weight in model.parameters()] for model, _ in outputs))
+
+    def test_they_are_those_of_the_forward_pass_after_a_step(self, outputs):
+        for model, output in outputs:
+            output.loss.backward()
+            model.lm_head.weight.data.zero_()
+        assert_same(*(output.logits for _, output in outputs))
+
+    def test_a_change_that_no_backward_pass_announced_is_an_error(self, outputs):
+        model, output = outputs[0]
+        model.lm_head.weight.detach().zero_()
+        with pytest.raises(RuntimeError, match="has changed since the forward pass"):
+            output.logits.sum()
+
+    def test_they_serve_as_any_tensor(self, outputs):
+        got, wanted = (output.logits.detach() for _, output in outputs)
+        assert_same((got.tolist(), pickle.loads(pickle.dumps(got))), (wanted.tolist(), wanted))
+        assert_same(swiglu(got, got), torch.nn.functional.silu(wanted) * wanted)
+        assert_same(got.mul_(2).cpu().numpy(), 2 * wanted.cpu().numpy())
+
+    @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+    def test_in_evaluation(self, device, mode):
+        tokens = torch.randint(50, (2, 5), device=device)
+        with mode():
+            got, wanted = (model(tokens, labels=tokens, return_dict=False)[:2] for model in both("Llama", device))
+        assert_same(got, wanted)
+
+
+def test_a_loss_of_the_users_gets_real_logits_and_a_compiled_one_of_ours_is_still_fused(device, called):
+    patched, _ = both("Llama", device)
+    patched.loss_function = torch.compile(ours := patched.loss_function)
+    fused = step(patched, device)["loss"]
+    assert "cross_entropy" not in called
+    patched.loss_function = functools.wraps(patched.loss_function)(lambda **given: 2 * ours(**given))
+    assert_same(step(patched, device)["loss"], 2 * fused)
+
+
+def test_the_model_keeps_its_signature():
+    patched, original = both("Llama", "cpu")
+    assert inspect.signature(patched.forward) == inspect.signature(original.forward)
 
 
 def test_generate(device):
@@ -112,16 +205,50 @@ def test_autocast_multiplies_in_16_bits_and_routes_in_32(device, monkeypatch):
     torch.testing.assert_close(got["loss"], step(original, device)["loss"], rtol=0.02, atol=0)
 
 
-def test_ddp_with_an_expert_that_gets_no_token(device, tmp_path):
-    original = tiny("Qwen3Moe", device, num_experts=64)
+@pytest.fixture
+def process_group(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(original))
-        assert "module.loss_function" in patch(wrapped).replaced
-        step(wrapped, device)  # DDP raises in the second step if a parameter got no gradient in the first
-        assert_same(step(wrapped, device), step(original, device))
-    finally:
-        torch.distributed.destroy_process_group()
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("searches", [False, True])
+def test_ddp_with_an_expert_that_gets_no_token(device, process_group, searches):
+    original = tiny("Qwen3Moe", device, num_experts=64)
+    wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(original), find_unused_parameters=searches)
+    assert "module.lm_head" in patch(wrapped).replaced
+    step(wrapped, device)  # DDP raises in the second step if a parameter got no gradient in the first
+    assert_same(step(wrapped, device), step(original, device))
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_fsdp2(device, process_group, called, patched_first):
+    from torch.distributed.fsdp import fully_shard
+
+    original = tiny("Qwen3", device).bfloat16()
+    patch(unsharded := copy.deepcopy(original))
+    sharded, mesh = copy.deepcopy(unsharded if patched_first else original), init_device_mesh(device.type, (1,))
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    assert not patch(sharded).left
+    got = {name: each.to_local() if hasattr(each, "to_local") else each for name, each in step(sharded, device).items()}
+    assert called == DENSE - {"cross_entropy"}
+    assert_same(got, step(unsharded, device))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_model_is_one_graph_for_all_layers(device, whole):
+    patched, graphs = (
+        both("Qwen3", device, use_cache=False, num_hidden_layers=2, initializer_range=0.02)[0].bfloat16(),
+        [],
+    )
+    wanted = step(patched, device)
+    torch.compiler.reset()
+    record = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
+    for module in [patched] if whole else patched.model.layers:
+        module.compile(fullgraph=True, backend=record)
+    torch.testing.assert_close(step(patched, device), wanted, rtol=0.05, atol=0.01)
+    assert len(graphs) == 1 and "fkverify.gated_mlp" in graphs[0]
 
 
 def test_it_compiles_to_one_graph(device):
@@ -130,10 +257,12 @@ def test_it_compiles_to_one_graph(device):
     assert torch.equal(torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x))
 
 
-def test_a_copy_uses_its_own_weights(device):
+def test_a_copy_uses_its_own_weights(device, called):
     patched, _ = both("Llama", device)
     for other in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
         assert all(gradient is not None for gradient in step(other, device).values())
+        assert called == EVERY - {"cross_entropy"} | {"swiglu"}
+        called.clear()
     assert all(weight.grad is None for weight in patched.parameters())
 
 
@@ -190,8 +319,8 @@ def test_the_registered_experts_honour_the_librarys_flags(device):
     [
         (lambda: tiny("Llama", hidden_act="gelu"), "left model.layers.0.mlp: its activation is GELU"),
         (lambda: tiny("Mixtral", hidden_act="gelu"), "left model.layers.0.mlp.experts: its activation is GELU"),
-        (lambda: tiny("Gemma"), "left model.layers.0.mlp: GemmaMLP is not one of"),
-        (lambda: tiny("Llama").double(), "left model.layers.0.mlp and 1 more: it is in float64"),
+        (lambda: tiny("Gemma"), "left model.layers.0.mlp: GemmaMLP is not one of the"),
+        (lambda: tiny("Llama").double(), "left model.layers.0.self_attn and 5 more: it is in float64"),
         (lambda: tiny("Llama").model, "left loss_function: LlamaModel is no causal language model"),
     ],
 )
@@ -204,7 +333,7 @@ def test_it_leaves_what_others_have_replaced_and_can_be_repeated():
     model.loss_function = model.model.layers[0].mlp.forward = print
     report = patch(model)
     assert list(report.left) == ["model.layers.0.mlp", "loss_function"] and patch(model) == report
-    assert report.replaced == {"model.layers.1.mlp": "swiglu"} and model.loss_function is print
+    assert report.replaced["model.layers.1.mlp"] == "gated_mlp" and model.loss_function is print
     with pytest.raises(TypeError, match="expected a transformers model"):
         patch(torch.nn.Linear(2, 2))
 

@@ -8,7 +8,19 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fkverify.references import cross_entropy, model, moe, moe_gradients, route, router_logits, swiglu
+from fkverify.references import (
+    cross_entropy,
+    gated_mlp,
+    linear_cross_entropy,
+    model,
+    moe,
+    moe_gradients,
+    rms_norm,
+    rope,
+    route,
+    router_logits,
+    swiglu,
+)
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120)
 anything = st.floats(width=32, allow_nan=False, allow_infinity=False)
@@ -161,3 +173,47 @@ def test_the_gradients_of_gate_up_and_moe(operands):
         tensor(x).float(), *map(tensor, experts), torch.tensor(index), tensor(weights), tensor(d_out)
     )
     assert_close(pieces, moe_gradients.moe_twin(x, *experts, index, weights, d_out))
+
+
+few = settings(seeded, max_examples=10)
+
+
+def floats(*values):
+    return [tensor(each).float() for each in values]
+
+
+@few
+@given(matrices("th", "ih", "ih", "hi", "th"))
+def test_gated_mlp(operands):
+    *inputs, d_out = floats(*operands)
+    assert_close(gated_mlp.evaluate(*inputs, d_out=d_out), gated_mlp.twin(*operands))
+
+
+@settings(seeded, max_examples=30)
+@given(problems(), st.data())
+def test_linear_cross_entropy(problem, data):
+    (rows, classes), small = tensor(problem.pop("logits")).shape, st.floats(-4, 4, width=32)
+    x, weight, (bias,) = (data.draw(matrix(*shape, small)) for shape in ((rows, 2), (classes, 2), (1, classes)))
+    tensors = {name: tensor(problem[name]) for name in ("target", "weight") if problem.get(name)}
+    pieces = linear_cross_entropy.evaluate(
+        *floats(x, weight), linear_bias=tensor(bias), **problem | tensors, d_loss=tensor(3)
+    )
+    assert_close(pieces, linear_cross_entropy.twin(x, weight, linear_bias=bias, **problem, d_loss=[3.0]))
+
+
+@few
+@given(matrices("th", "th", "th", "th", "th"), st.sampled_from([1e-6, 0.3]))
+def test_rms_norm(operands, eps):
+    x, (weight, *_), residual, d_out, d_total = operands
+    upstream = {"d_out": tensor(d_out), "d_total": tensor(d_total)}
+    pieces = rms_norm.evaluate(*floats(x, weight), eps, *floats(residual), **upstream)
+    assert_close(pieces, rms_norm.twin(x, weight, eps, residual, d_out, d_total))
+
+
+@few
+@given(st.tuples(*[matrix(2, 4, ordinary | anything)] * 4))
+def test_rope(operands):
+    q, cos, sin, d_out = (each[None] for each in floats(*operands))
+    upstream = dict.fromkeys(("q_out", "k_out"), d_out[None])
+    pieces = rope.evaluate(q[None], q[None], cos, sin, upstream=upstream, arithmetic=model.Arithmetic("compensated"))
+    assert_close([piece for piece in pieces if "q" in piece.output], rope.twin(*operands))

@@ -13,7 +13,7 @@ from fkverify.emulation.ir.offsets import narrow_offsets
 from fkverify.hooks.launches import intercept
 from fkverify.studies import _correct, growth, known_bugs, mutants
 from fkverify.studies.mutants.operators import mutants as all_mutants
-from fkverify.studies.mutants.trial import SURVIVED, Trials
+from fkverify.studies.mutants.trial import SURVIVED, MutantTrials
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.json"
 
@@ -22,7 +22,7 @@ def test_a_sample_of_mutants_is_caught(emulated):
     """The last of each operator in SwiGLU, or else in MoE's products. `fkverify study mutants` tries them all."""
     homes = ("moe._epilogues.", "moe._gemm._multiply", "swiglu._triton._")
     sample = {each.operator: each for home in homes for each in all_mutants() if each.name.startswith(home)}
-    results = list(mutants.tried(Trials(("swiglu", "gate_up", "moe"), "quick"), list(sample.values())))
+    results = list(mutants.tried(MutantTrials(("swiglu", "gate_up", "moe"), "quick"), list(sample.values())))
     assert len({each.operator for each in results}) == 8 and not [each for each in results if each.verdict == SURVIVED]
     assert any(each.usual for each in results) and not all(each.usual for each in results)
 
@@ -31,7 +31,7 @@ def test_a_harmless_mutant_survives_and_every_excuse_names_a_mutant(emulated):
     by_name, excused = {each.name: each for each in all_mutants()}, mutants.equivalents()
     assert len(by_name) > 150 and set(excused) <= set(by_name)
     harmless = by_name["swiglu._triton.sigmoid_parts: change late digits: LOG2E_HIGH"]
-    assert Trials(("swiglu",), "quick").verdict(harmless, 30) == SURVIVED
+    assert MutantTrials(("swiglu",), "quick").verdict(harmless, 30) == SURVIVED
 
 
 @pytest.mark.parametrize("op", ops.NAMES)

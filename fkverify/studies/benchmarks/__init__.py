@@ -22,7 +22,7 @@ SUITES = tuple(module.name for module in pkgutil.iter_modules(suites.__path__))
 
 
 @dataclass
-class Result:
+class Measurement:
     op: str
     label: str
     dtype: str
@@ -49,9 +49,9 @@ class Result:
         return "\n".join([title, text.table(header, [line(*each) for each in self.timings.items()], left=1), *missing])
 
 
-def measure(workload: Workload, ceilings: dict[str, float]) -> Result:
+def measure(workload: Workload, ceilings: dict[str, float]) -> Measurement:
     floor = max(workload.bytes / ceilings["bytes_per_second"], workload.flops / ceilings["flops"]) * 1e6
-    result, ready = Result(workload.op, workload.label, workload.dtype, workload.series, workload.size, floor), {}
+    result, ready = Measurement(workload.op, workload.label, workload.dtype, workload.series, workload.size, floor), {}
     for name, prepare in workload.contenders.items():
         try:
             timed = prepare()
@@ -85,7 +85,7 @@ def run(
     json: Path | None = None,
     show: Callable[[str], None] = print,
     plots: Path | None = None,
-) -> list[Result]:
+) -> list[Measurement]:
     if op is not None and op not in SUITES:
         raise CannotVerify(unknown("benchmark", op, SUITES))
     if json is not None:

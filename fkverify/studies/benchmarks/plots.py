@@ -16,7 +16,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 from fkverify.records.files import disk
 
 if TYPE_CHECKING:
-    from fkverify.studies.benchmarks import Result
+    from fkverify.studies.benchmarks import Measurement
 
 Points = Mapping[str, tuple[float, float]]  # contender: (microseconds, error)
 _OURS, _PEERS = ("#0b5cad", "#3f9be0", "#7fc4c0", "#1b8a5a"), ("#d1620a", "#7b7b7b", "#8e5bb5", "#b8a000", "#c23b5a")
@@ -68,8 +68,8 @@ def speed_against_error(panels: Mapping[str, Points], path: Path, in_ulps: Conta
         axes.locator_params(axis="x", nbins=5)
 
 
-def time_against_size(results: Sequence[Result], path: Path) -> None:
-    series: dict[str, list[Result]] = defaultdict(list)
+def time_against_size(results: Sequence[Measurement], path: Path) -> None:
+    series: dict[str, list[Measurement]] = defaultdict(list)
     for result in results:
         series[f"{result.op}, {result.dtype}, by {result.series}"].append(result)
     for axes, group in zip(_panels(list(series), path), series.values(), strict=True):
@@ -82,9 +82,9 @@ def time_against_size(results: Sequence[Result], path: Path) -> None:
         axes.set_ylabel("GPU time, us")
 
 
-def write(results: Sequence[Result], folder: Path) -> None:
+def write(results: Sequence[Measurement], folder: Path) -> None:
     """Against speed, each op and dtype shows its usual size among the workloads that have the most contenders."""
-    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
     for result in results:
         groups[result.op, result.dtype].append(result)
     panels, in_ulps = {}, set()

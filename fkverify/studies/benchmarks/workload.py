@@ -51,28 +51,34 @@ def of_op(
     name: str,
     tensors: dict[str, Tensor],
     options: dict[str, Any],
-    upstream: Tensor | None,
+    upstream: Tensor | tuple[Tensor, ...] | None,
     functions: Mapping[str, str | Callable[..., Tensor]],
     destructive: tuple[str, ...] = (),
 ) -> dict[str, Any]:
     """A workload's `op`, `contenders` and `exact`, for functions with an op's signature or "module:function".
 
-    With an `upstream` gradient, a call is forward and backward. `destructive` contenders get their own inputs.
+    With an `upstream` gradient for each output, a call is forward and backward. `destructive` contenders get their own
+    inputs and upstream gradients.
     """
     op = ops.load(name)
+    upstreams = (upstream,) if isinstance(upstream, Tensor) else upstream or ()
+    learned = [key for key in op.meaning.gradients if upstreams and key in tensors]
+
+    names = [*op.meaning.output_names, *(f"d_{key}" for key in learned)]
 
     def contender(label: str, function: str | Callable[..., Tensor]) -> Timed:
         call = sources.load(function) if isinstance(function, str) else function
         own = {key: tensor.clone() if label in destructive else tensor.detach() for key, tensor in tensors.items()}
-        leaves = [own[key].requires_grad_() for key in op.meaning.gradients if upstream is not None]
+        own_upstreams = [each.clone() for each in upstreams] if label in destructive else upstreams
+        leaves = [own[key].requires_grad_() for key in learned]
 
         def run() -> dict[str, Tensor]:
-            out = call(*own.values(), **options)
-            gradients = torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if upstream is not None else ()
-            return {
-                op.meaning.output_names[0]: out,
-                **{f"d_{key}": each for key, each in zip(op.meaning.gradients, gradients, strict=False)},
-            }
+            result = call(*own.values(), **options)
+            outputs = result if isinstance(result, tuple) else (result,)
+            given = [each.to(out.dtype) for each, out in zip(own_upstreams, outputs, strict=False)]
+            return dict(
+                zip(names, outputs + (torch.autograd.grad(outputs, leaves, given) if given else ()), strict=True)
+            )
 
         def restore() -> None:
             for key in tensors if label in destructive else ():
@@ -80,7 +86,7 @@ def of_op(
 
         return Timed(run, restore)
 
-    sent = {} if upstream is None else {op.meaning.output_names[0]: upstream}
+    sent = dict(zip(op.meaning.output_names, upstreams, strict=False))
     return {
         "op": name,
         "contenders": {
@@ -88,6 +94,10 @@ def of_op(
         },
         "exact": lambda: op.meaning.reference(Call({**tensors, **options}, sent, Arithmetic("compensated"), {})),
     }
+
+
+def normal(*shape: int, deviation: float = 1.0) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16).mul_(deviation)
 
 
 def scaled(name: str, scale: float) -> str:

@@ -14,7 +14,7 @@ from fkverify.running import devices
 from fkverify.studies import Show, chosen_ops
 from fkverify.studies.mutants import usual
 from fkverify.studies.mutants.operators import Mutant, mutants
-from fkverify.studies.mutants.trial import NO_MUTANT, SURVIVED, Trials
+from fkverify.studies.mutants.trial import NO_MUTANT, SURVIVED, MutantTrials
 
 _CASES_IF_EQUIVALENT = 300
 
@@ -38,7 +38,7 @@ def equivalents() -> dict[str, str]:
 
 
 @dataclass
-class Result:
+class MutantResult:
     name: str
     operator: str
     verdict: str  # the kind of the first finding, or SURVIVED
@@ -51,7 +51,7 @@ def _false_alarms(op: str) -> set[tuple[str, ...]]:
     return set(usual.failures(op))
 
 
-def tried(trials: Trials, chosen: Sequence[Mutant], most: int | None = None) -> Iterator[Result]:
+def tried(trials: MutantTrials, chosen: Sequence[Mutant], most: int | None = None) -> Iterator[MutantResult]:
     """A mutant that is argued to be equivalent gets a few hundred cases, and not thousands."""
     known = equivalents()
     for mutant in chosen:
@@ -63,10 +63,10 @@ def tried(trials: Trials, chosen: Sequence[Mutant], most: int | None = None) -> 
             ignored = set().union(*map(_false_alarms, reached))
             with mutant.applied():
                 failed = {each for op in reached for each in usual.failures(op)} if verdict != SURVIVED else set()
-            yield Result(mutant.name, mutant.operator, verdict, sorted({rule for rule, *_ in failed - ignored}))
+            yield MutantResult(mutant.name, mutant.operator, verdict, sorted({rule for rule, *_ in failed - ignored}))
 
 
-def table(results: Sequence[Result]) -> str:
+def table(results: Sequence[MutantResult]) -> str:
     known, counts = equivalents(), defaultdict[str, Counter[str]](Counter)
     for result in results:
         outcome = "fkverify" if result.verdict != SURVIVED else "equivalent" if result.name in known else "missed"
@@ -80,7 +80,7 @@ def table(results: Sequence[Result]) -> str:
 def study(op: str | None, show: Show) -> bool:
     results, known = [], equivalents()
     with devices.load("cpu").active():
-        for result in tried(Trials(chosen_ops(op)), mutants()):
+        for result in tried(MutantTrials(chosen_ops(op)), mutants()):
             results.append(result)
             excused = result.verdict == SURVIVED and result.name in known
             show(f"{'equivalent' if excused else result.verdict:16} {result.name}")

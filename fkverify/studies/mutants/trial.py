@@ -42,7 +42,7 @@ def _code(kernel: Specialised) -> str:
 
 
 @dataclass
-class _Variant:
+class _KernelVariant:
     kernel: Specialised
     code: str = ""
 
@@ -51,7 +51,7 @@ class _Variant:
 class _Test:
     judge: Judge
     case: Case
-    variants: list[_Variant]
+    variants: list[_KernelVariant]
     order: int
     kills: int = 0
     right: str | None = None
@@ -69,12 +69,12 @@ class _Test:
 
 
 @dataclass
-class Trials:
+class MutantTrials:
     """Use it while `devices.load("cpu")` is active."""
 
     names: tuple[str, ...]
     profile: str = "ci"
-    _variants: dict[tuple[object, ...], _Variant] = field(default_factory=dict)
+    _variants: dict[tuple[object, ...], _KernelVariant] = field(default_factory=dict)
 
     def _cases(self) -> Iterator[tuple[Judge, Case]]:
         for op in map(ops.load, self.names):
@@ -91,7 +91,7 @@ class Trials:
             kernels = dry_run.launched(judge.op, judge.target, case)
             for kernel in kernels:
                 if kernel.key() not in self._variants:
-                    self._variants[kernel.key()] = _Variant(kernel)
+                    self._variants[kernel.key()] = _KernelVariant(kernel)
             tests.append(_Test(judge, case, [self._variants[kernel.key()] for kernel in kernels], case.digest()))
         return tests
 
@@ -115,7 +115,7 @@ class Trials:
             return "fp64"
         return None
 
-    def _compare(self, mutant: Mutant, variant: _Variant, audit: bool) -> tuple[bool, str | None]:
+    def _compare(self, mutant: Mutant, variant: _KernelVariant, audit: bool) -> tuple[bool, str | None]:
         """Whether the mutant compiles to other code, and what the audit says of it."""
         variant.code = variant.code or _code(variant.kernel)
         with mutant.applied():

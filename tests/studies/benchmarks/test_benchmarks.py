@@ -3,14 +3,16 @@ import xml.etree.ElementTree as ET
 import pytest
 import torch
 
-from fkverify.studies.benchmarks import Result, plots
+from fkverify.studies.benchmarks import Measurement, plots
 from fkverify.studies.benchmarks.timing import Timing
 
 
 def result(size):
     timings = {name: Timing(size * factor, 1, 2, 3, 4, 0) for name, factor in (("ours", 1), ("<peer>", 2))}
     errors = {name: {"out": {"max_ulp": 0.5, "relative_rms": 1e-3}} for name in timings}
-    return Result("op", f"{size} rows", "bf16", "tokens", size, size / 2, timings, errors, {"quack": "not installed"})
+    return Measurement(
+        "op", f"{size} rows", "bf16", "tokens", size, size / 2, timings, errors, {"quack": "not installed"}
+    )
 
 
 def test_a_missing_peer_is_shown():

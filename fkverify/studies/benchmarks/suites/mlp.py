@@ -1,62 +1,70 @@
-"""A whole SwiGLU MLP, forward and backward, with each library's activation between the same three cuBLAS products."""
+"""The dense gated MLP, forward and backward: nine products of one size."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fkverify.kernels.mlp import gated_mlp
 from fkverify.kernels.swiglu import swiglu
-from fkverify.records.files import sources
-from fkverify.references.model import Exact, Piece
+from fkverify.references import gated_mlp as reference
+from fkverify.references.model import Piece
 from fkverify.studies.benchmarks.timing import Timed
-from fkverify.studies.benchmarks.workload import Workload
+from fkverify.studies.benchmarks.workload import Workload, freshly_compiled, normal, of_op
 from fkverify.targets import pytorch
 
-_TOKENS = 2048
-_MODELS = {"Llama-3-8B": (4096, 14336), "Qwen2.5-7B": (3584, 18944), "DeepSeek-V3": (7168, 18432)}
+_CHECKED_TOKENS = 64
 
 
-def _mlp(activation: Callable[..., Tensor], x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(activation(F.linear(x, gate), F.linear(x, up)), down)
+def _unfused(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    return F.linear(swiglu(F.linear(x, w_gate), F.linear(x, w_up)), w_down)
 
 
-def _workload(model: str, hidden: int, inner: int) -> Workload:
-    shapes = (_TOKENS, hidden), (inner, hidden), (inner, hidden), (hidden, inner)
-    tensors = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
-    tensors = [each.mul_(0.02 if index else 1).requires_grad_() for index, each in enumerate(tensors)]
-    d_out = torch.randn_like(tensors[0])
+def _quack(tensors: dict[str, Tensor], d_out: Tensor) -> Timed:
+    """It takes the gate's rows and the up projection's interleaved, which is not timed."""
+    from quack.mlp import mlp_func
 
-    def contender(activation: str | Callable[..., Tensor]) -> Timed:
-        function = sources.load(activation) if isinstance(activation, str) else activation
+    x, w_gate, w_up, w_down = tensors.values()
+    leaves = [each.detach().requires_grad_() for each in (x, torch.stack([w_gate, w_up], 1).flatten(0, 1), w_down)]
 
-        def call() -> dict[str, Tensor]:
-            out = _mlp(function, *tensors)
-            torch.autograd.grad(out, tensors, d_out)
-            return {"out": out}
+    def call() -> dict[str, Tensor]:
+        out = mlp_func(*leaves, activation="swiglu", tuned=False)
+        return {"out": out, "d_x": torch.autograd.grad(out, leaves, d_out)[0]}
 
-        return Timed(call)
+    return Timed(call)
+
+
+def workload(tokens: int, hidden: int, inner: int) -> Workload:
+    tensors = {"x": normal(tokens, hidden)}
+    tensors |= {name: normal(inner, hidden, deviation=hidden**-0.5) for name in ("w_gate", "w_up")}
+    tensors["w_down"], d_out = normal(hidden, inner, deviation=inner**-0.5), normal(tokens, hidden)
 
     def exact() -> Iterator[Piece]:
-        value = _mlp(
-            pytorch.swiglu, tensors[0][:64].detach().double(), *(each.detach().double() for each in tensors[1:])
-        )
-        yield Piece("out", (slice(0, 64),), Exact(value, value))
+        (x, *weights), first = tensors.values(), slice(_CHECKED_TOKENS)
+        for piece in reference.evaluate(x[first], *weights, d_out=d_out[first]):
+            if piece.output == "d_x":
+                yield piece._replace(where=(first,))
+                return
+            yield piece
 
-    activations: dict[str, str | Callable[..., Tensor]] = {
-        "ours": swiglu,
-        "ours in place": partial(swiglu, inplace_backward=True),
-        "eager": pytorch.swiglu,
-        "liger": "fkverify.targets.liger:swiglu",
+    functions: dict[str, Any] = {
+        "ours": gated_mlp,
+        "ours, not fused": _unfused,
+        "eager": pytorch.gated_mlp,
+        "torch.compile": freshly_compiled(pytorch.gated_mlp),
+        "liger": "fkverify.targets.liger:gated_mlp",
     }
-    contenders = {name: partial(contender, activation) for name, activation in activations.items()}
-    return Workload(
-        "mlp", f"{model}, {_TOKENS} tokens", "bf16", 0, contenders, exact, flops=18 * _TOKENS * hidden * inner
-    )
+    problem = of_op("gated_mlp", tensors, {}, d_out, functions) | {"exact": exact}
+    problem["contenders"]["quack"] = lambda: _quack(tensors, d_out)
+    label, flops = f"{tokens} x {hidden} x {inner}", 18 * tokens * hidden * inner
+    return Workload(label=label, dtype="bf16", bytes=0, flops=flops, checked_pieces=None, **problem)
 
 
 def workloads(sweep: bool) -> Iterator[Workload]:
-    return (_workload(model, *sizes) for model, sizes in _MODELS.items())
+    """Those of Qwen3-8B, Qwen3-0.6B, Qwen2.5-7B and Llama-3.2-1B."""
+    sizes = (8192, 4096, 12288), (8192, 1024, 3072), (4096, 3584, 18944), (16384, 2048, 8192)
+    return (workload(*each) for each in sizes)

@@ -1,4 +1,4 @@
-"""Blocks of a matrix, as the grouped products load them and take them apart."""
+"""Blocks of a matrix, as the products load them and take them apart."""
 
 from typing import NamedTuple
 

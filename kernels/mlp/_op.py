@@ -1,0 +1,73 @@
+"""The gated MLP's custom ops, their fakes, and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fkverify.kernels import _host
+from fkverify.kernels._host import as_rows, shaped
+from fkverify.kernels.mlp import _launch
+
+
+def _new_projections(x: Tensor, w_gate: Tensor, trains: bool) -> Tensor:
+    return _launch.new_projections(x, as_rows(x).shape[0] if trains else 0, w_gate.shape[0])
+
+
+def forward(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, trains: bool) -> tuple[Tensor, Tensor]:
+    """The result, and the gate and up projections, which have no rows unless it `trains`."""
+    _host.require_gpu("gated_mlp", x)
+    projections = _new_projections(x, w_gate, trains)
+    if not (x.numel() and w_gate.numel()):
+        return x.new_zeros(x.shape), projections.zero_()
+    out = _launch.forward(as_rows(x), w_gate, w_up, w_down, projections if trains else None)
+    return shaped(out, x.shape), projections
+
+
+def _new_gradients(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *rest: Any) -> list[Tensor]:
+    return [_host.new_like(each) for each, needed in zip((x, w_gate, w_up, w_down), rest[-1], strict=True) if needed]
+
+
+def backward(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, projections: Tensor, d_out: Tensor, needs: list[bool]
+) -> list[Tensor]:
+    if not (x.numel() and w_gate.numel()):
+        return [gradient.zero_() for gradient in _new_gradients(x, w_gate, w_up, w_down, needs)]
+    if _host.graph_is_kept():  # another backward pass may need them
+        projections = projections.clone()
+    gradients = _launch.backward(as_rows(x), w_gate, w_up, w_down, projections.contiguous(), as_rows(d_out), needs)
+    return [gradients[0].view(x.shape), *gradients[1:]] if needs[0] else gradients
+
+
+forward_op = torch.library.custom_op("fkverify::gated_mlp", forward, mutates_args=())
+backward_op = torch.library.custom_op("fkverify::gated_mlp_backward", backward, mutates_args=())
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or autograd would make a tensor of zeros as large as the projections
+
+
+def _gradients(ctx: Any, d_out: Tensor | None, backward: Any) -> list[Tensor | None]:
+    needs = list(ctx.needs_input_grad[:4])
+    return [None] * 4 if d_out is None else _host.spread_out(backward(*ctx.saved_tensors, d_out, needs), needs)
+
+
+class _EagerMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+        out, projections = forward(x, w_gate, w_up, w_down, trains=True)
+        ctx.save_for_backward(x, w_gate, w_up, w_down, projections)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        # With create_graph=True, the op's node refuses a second derivative, loudly.
+        return tuple(_gradients(ctx, d_out, backward_op if torch.is_grad_enabled() else backward))
+
+
+with_autograd = _host.applier(_EagerMLP)
+forward_op.register_fake(lambda x, w_gate, *rest: (_host.new_like(x), _new_projections(x, w_gate, rest[-1])))
+backward_op.register_fake(_new_gradients)
+forward_op.register_autograd(lambda ctx, d_out, _: (*_gradients(ctx, d_out, backward_op), None), setup_context=_save)

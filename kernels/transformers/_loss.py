@@ -1,0 +1,88 @@
+"""What takes the place of a causal language model's last layer and loss."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fkverify.kernels import _host
+from fkverify.kernels._modules import is_plain_linear
+from fkverify.kernels.cross_entropy import cross_entropy, linear_cross_entropy
+from fkverify.kernels.transformers import _logits
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **others: Any,
+) -> Tensor:
+    """Each position predicts the next label. `num_items_in_batch` counts the labels of all accumulated batches."""
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    targets = shift_labels.reshape(-1).to(logits.device)
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    if isinstance(logits, _logits.DeferredLogits) and "for_loss" in vars(logits):
+        hidden, weight, buffer_bytes = vars(logits).pop("for_loss")
+        loss = linear_cross_entropy(
+            _host.as_rows(hidden),
+            weight,
+            targets,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            buffer_bytes=buffer_bytes,
+        )
+        _logits.protect_after_backward(loss)
+    else:
+        loss = cross_entropy(logits.reshape(-1, vocab_size), targets, ignore_index=ignore_index, reduction=reduction)
+    if num_items_in_batch is None:
+        return loss
+    return loss / (num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch)
+
+
+def _is_our_loss(function: Any) -> bool:
+    """Or that in `torch.compile`, which has nothing to add to it."""
+    if hasattr(function, "_torchdynamo_orig_callable"):
+        function = getattr(function, "__wrapped__", None)
+    return function is causal_lm_loss
+
+
+def _spared_features(model: Any) -> int:
+    """For each token: the activations that the dense MLPs do not keep. With checkpointing no layer would keep them."""
+    config = model.config
+    is_dense = not hasattr(config, "num_experts_per_tok")
+    checkpoints = getattr(model.model, "gradient_checkpointing", False)
+    return config.num_hidden_layers * config.intermediate_size if is_dense and not checkpoints else 0
+
+
+def _last_layer(model: Any, hidden: Tensor) -> Tensor:
+    """The loss may have the memory that the MLPs spare, so that it computes fewer logits twice."""
+    head = model.lm_head
+    # Our fp32 products never take TF32, so where that is allowed cuBLAS is many times as fast.
+    allows_tf32 = hidden.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    is_slow = allows_tf32 and _host.product_dtype(hidden) == torch.float32
+    if is_slow or not is_plain_linear(head) or head.bias is not None or _host.is_traced(hidden):
+        return head(hidden)
+    hidden, weight = _host.autocast(hidden, head.weight)
+    logits: Any = _logits.defer(hidden, weight, is_lent=hasattr(head, "_is_fsdp_managed_module"))
+    spared = hidden.nbytes // hidden.shape[-1] * _spared_features(model)
+    logits.for_loss = hidden, weight, max(weight.nbytes, spared)
+    return logits
+
+
+def causal_lm(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The library's own `forward`. Given labels, it runs on a shallow copy of the model whose `lm_head` defers.
+
+    A graph of `torch.compile` would have to compute all of its outputs, so within one the logits are as ever.
+    """
+    if not torch.compiler.is_compiling() and kwargs.get("labels") is not None and _is_our_loss(model.loss_function):
+        original, model = model, object.__new__(type(model))
+        vars(model).update(vars(original), lm_head=partial(_last_layer, original), _loss_function=causal_lm_loss)
+    return type(model).forward(model, *args, **kwargs)
