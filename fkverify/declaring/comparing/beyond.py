@@ -16,9 +16,9 @@ from fkverify.declaring.comparing import integers, usage, values
 from fkverify.declaring.comparing.calls import CPU, Calls
 from fkverify.declaring.comparing.domains import Domain
 from fkverify.declaring.comparing.filling import Filling
-from fkverify.declaring.comparing.inputs import Cost, Inputs
+from fkverify.declaring.comparing.inputs import Cost, ExampleInputs
 from fkverify.declaring.comparing.scalars import MOST_SCALARS
-from fkverify.declaring.comparing.survey import Survey
+from fkverify.declaring.comparing.survey import ReferenceSurvey
 from fkverify.errors import Rejected
 from fkverify.numerics.yardstick.wide import Wide, name_of
 from fkverify.records import contracts, dtypes
@@ -37,7 +37,7 @@ _FAR_ALONE = 2**32  # past -1e9. A product of two gets there from the regime's o
 _FAR_ENOUGH = 2e4
 
 
-class _Scores(Wide):
+class _ScoreWatch(Wide):
     """Notes whether some row's largest score lies far below 0, or its smallest far above."""
 
     are_far = False
@@ -59,7 +59,13 @@ class Beyond:
     """Picks other sizes, values, scalars, indices and masks."""
 
     def __init__(
-        self, calls: Calls, survey: Survey, filling: Filling, inputs: Inputs, contract: Contract, is_benchmark: bool
+        self,
+        calls: Calls,
+        survey: ReferenceSurvey,
+        filling: Filling,
+        inputs: ExampleInputs,
+        contract: Contract,
+        is_benchmark: bool,
     ) -> None:
         self._calls, self._survey, self._filling, self._inputs = calls, survey, filling, inputs
         self._contract, self._is_benchmark = contract, is_benchmark
@@ -142,7 +148,7 @@ class Beyond:
             for name, regime in chosen.items()
         }
         try:
-            outputs = self._calls.in_float64(drawn, scores := _Scores(CPU, dtypes.torch_dtype(self._calls.dtype)))
+            outputs = self._calls.in_float64(drawn, scores := _ScoreWatch(CPU, dtypes.torch_dtype(self._calls.dtype)))
         except Rejected:
             return False
         return scores.are_far and all(bool(output.double().isfinite().all()) for output in outputs)

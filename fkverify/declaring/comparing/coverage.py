@@ -9,7 +9,7 @@ from functools import cached_property
 from fkverify.declaring.cases import Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.declaring.comparing import values
-from fkverify.declaring.comparing.inputs import Cost, Inputs
+from fkverify.declaring.comparing.inputs import Cost, ExampleInputs
 from fkverify.records.profiles import Profile
 
 _MOST_TENSORS_ALONE = 8  # that get each regime by themselves. Under `quick` only the first does.
@@ -25,7 +25,9 @@ _WIDE_ENOUGH = 16  # for the other sizes beside a long one, so that its sums are
 class Coverage:
     """Picks the cases of a comparison for one profile."""
 
-    def __init__(self, inputs: Inputs, varied: list[str], regimes: Sequence[str], profile: Profile, seed: int) -> None:
+    def __init__(
+        self, inputs: ExampleInputs, varied: list[str], regimes: Sequence[str], profile: Profile, seed: int
+    ) -> None:
         self._inputs, self._varied, self._regimes, self._profile, self._seed = inputs, varied, regimes, profile, seed
         self._sizes = inputs.size_axes
         self._least = {name: axis.values[0] for name, axis in self._sizes.items()}

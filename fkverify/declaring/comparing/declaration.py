@@ -19,9 +19,9 @@ from fkverify.declaring.comparing.calls import CPU, Calls, after
 from fkverify.declaring.comparing.coverage import Coverage
 from fkverify.declaring.comparing.examples import DRAW, EMPTY, Examples
 from fkverify.declaring.comparing.filling import Filling
-from fkverify.declaring.comparing.inputs import Inputs
+from fkverify.declaring.comparing.inputs import ExampleInputs
 from fkverify.declaring.comparing.subject import Subject
-from fkverify.declaring.comparing.survey import Survey
+from fkverify.declaring.comparing.survey import ReferenceSurvey
 from fkverify.declaring.derived.reference import bounded
 from fkverify.declaring.meaning import Argument, Meaning, Result, Role
 from fkverify.declaring.op import Op
@@ -49,10 +49,10 @@ class Declaration:
         self.dtype = calls.dtype
         upstream = (f"d_{name}" for name in calls.outputs)
         contract.require_known([*calls.tensors, *calls.outputs, *upstream], examples.scalars)
-        self._survey = Survey(calls, examples, contract)
+        self._survey = ReferenceSurvey(calls, examples, contract)
         self._filling = Filling(calls, self._survey, contract, subject.shows_domain)
         resizes = contract.other_sizes and not (subject.sizes or subject.is_benchmark)
-        self.inputs = Inputs(examples, calls, self._survey, resizes)
+        self.inputs = ExampleInputs(examples, calls, self._survey, resizes)
         structure = [(name, [*tensor.shape], tensor.dtype) for name, tensor in calls.tensors.items()]
         known_by = subject.reference_source, subject.sizes or structure, calls.requires_grad, examples.usual.constants()
         self.id = hashlib.sha256(repr(known_by).encode()).hexdigest()[:8]

@@ -15,7 +15,7 @@ from fkverify.declaring import masking
 from fkverify.declaring.comparing import domains, integers, values
 from fkverify.declaring.comparing.calls import Calls
 from fkverify.declaring.comparing.domains import Domain
-from fkverify.declaring.comparing.survey import Survey
+from fkverify.declaring.comparing.survey import ReferenceSurvey
 from fkverify.declaring.regimes import Random
 from fkverify.errors import Rejected
 from fkverify.records import contracts, dtypes
@@ -45,7 +45,7 @@ def _largest(results: list[Tensor]) -> float:
 class Filling:
     """`domains` are those that the example shows, and `wider` those that the reference allows."""
 
-    def __init__(self, calls: Calls, survey: Survey, contract: Contract, shows_domain: bool) -> None:
+    def __init__(self, calls: Calls, survey: ReferenceSurvey, contract: Contract, shows_domain: bool) -> None:
         self._calls, self._survey, self._contract = calls, survey, contract
         self._shows_domain = shows_domain or contract.like_example
         self.free = {name: one for name, one in calls.tensors.items() if not contracts.covers(contract.keep, name)}

@@ -14,7 +14,7 @@ from fkverify.declaring.choice import AxisValues
 from fkverify.declaring.comparing import resizing
 from fkverify.declaring.comparing.calls import Calls
 from fkverify.declaring.comparing.examples import Examples
-from fkverify.declaring.comparing.survey import Survey
+from fkverify.declaring.comparing.survey import ReferenceSurvey
 from fkverify.declaring.costs import CostLimit, TooCostly
 from fkverify.errors import Rejected
 
@@ -50,10 +50,10 @@ _NO_LIMIT = Cost(math.inf, math.inf, math.inf)
 _SCRATCH = 8  # a function that makes inputs may make tensors this many times as large on its way
 
 
-class Inputs:
+class ExampleInputs:
     """Its axes are the user's `sizes`, or else those of the plain example; and the example's scalars."""
 
-    def __init__(self, examples: Examples, calls: Calls, survey: Survey, resizes: bool) -> None:
+    def __init__(self, examples: Examples, calls: Calls, survey: ReferenceSurvey, resizes: bool) -> None:
         self._examples, self._calls, self._survey = examples, calls, survey
         self.size_axes = examples.size_axes
         self.shapes = resizing.axes_of(examples.usual.tensors) if resizes else {}

@@ -52,7 +52,7 @@ def _in_order(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, s
     return pairs if len(pairs) in (len(ours), len(theirs)) else {}
 
 
-class _Pairing:
+class _ParameterPairing:
     """Pairs tensors whose names differ by what they do: the kernel runs once, and the reference in each order."""
 
     def __init__(self, kernel: Any, reference: Any, example: Example, device: torch.device) -> None:
@@ -114,7 +114,7 @@ class Modules:
             left, right = ({name: state[name] for name in state if name not in self._pairs} for state in (ours, theirs))
             self._pairs |= _in_order(left, right)
             with contextlib.suppress(Exception):  # a kernel that fails here does so in its cases too
-                self._pairs = _Pairing(kernel, reference, example, device).best(self._pairs)
+                self._pairs = _ParameterPairing(kernel, reference, example, device).best(self._pairs)
         self.tensors = {
             f"self.{name}": theirs[other].detach().to("cpu", ours[name].dtype) for name, other in self._pairs.items()
         }

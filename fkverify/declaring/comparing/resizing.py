@@ -12,7 +12,7 @@ from torch import Tensor
 from fkverify.declaring.comparing import domains, integers
 from fkverify.declaring.comparing.examples import seeded
 from fkverify.declaring.comparing.integers import Structure
-from fkverify.declaring.comparing.scalars import Scalars
+from fkverify.declaring.comparing.scalars import ScalarArguments
 
 Sizes = Mapping[int, int]  # from the example's sizes to others
 _LARGEST_AXIS_NUMBER = 4  # a scalar as small that equals a size is more likely `dim=2`, or a stride
@@ -52,7 +52,7 @@ class Resizing:
         self,
         tensors: Mapping[str, Tensor],
         structures: Mapping[str, Structure],
-        scalars: Scalars,
+        scalars: ScalarArguments,
         passed: Collection[str],
         fixed: set[int],
     ) -> None:
@@ -70,7 +70,7 @@ class Resizing:
             if type(value) is int and value > 1 and name in passed:
                 self._link(name, value, scalars)
 
-    def _link(self, name: str, value: int, scalars: Scalars) -> None:
+    def _link(self, name: str, value: int, scalars: ScalarArguments) -> None:
         shapes = [tensor.shape for tensor in self._tensors.values()]
         sizes = {size for shape in shapes for size in shape if size > 1}
         products = [torch.Size([value])] if value in sizes else [shape for shape in shapes if shape.numel() == value]

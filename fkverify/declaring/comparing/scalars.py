@@ -44,7 +44,7 @@ def _differs(got: Tensor, usual: Tensor) -> bool:
     return bool((got - usual).norm() > _MATTERS * usual.norm())
 
 
-class Scalars:
+class ScalarArguments:
     """The arguments of an example that are no tensors."""
 
     def __init__(self, calls: Calls, given: dict[str, Any]) -> None:

@@ -9,17 +9,17 @@ from fkverify.declaring.comparing.calls import Calls
 from fkverify.declaring.comparing.examples import Examples
 from fkverify.declaring.comparing.integers import Structure
 from fkverify.declaring.comparing.resizing import Resizing
-from fkverify.declaring.comparing.scalars import MOST_SCALARS, Scalars
+from fkverify.declaring.comparing.scalars import MOST_SCALARS, ScalarArguments
 from fkverify.records import contracts
 from fkverify.records.contracts import Contract
 
 
-class Survey:
+class ReferenceSurvey:
     """How the reference uses each argument, and so how the example may be changed."""
 
     def __init__(self, calls: Calls, examples: Examples, contract: Contract) -> None:
         self._calls, self._example, self._contract = calls, examples.usual, contract
-        self.scalars = Scalars(calls, examples.scalars)
+        self.scalars = ScalarArguments(calls, examples.scalars)
 
     @cached_property
     def usage(self) -> usage.Usage:

@@ -87,8 +87,11 @@ def test_a_new_modules_buffers_are_varied(kinds):
         def forward(self, x):
             return x * (self.running_var + self.eps).rsqrt() * self.weight + self.bias
 
-    assert not kinds(nn.BatchNorm1d(10).eval(), nn.BatchNorm1d(10).eval(), contract=None)
-    assert kinds(WithoutTheMean(10).eval(), nn.BatchNorm1d(10).eval(), contract=None) == ["logic"]
+    def against(module):
+        with torch.no_grad():
+            return kinds(module.eval(), nn.BatchNorm1d(10).eval(), contract=Contract(other_sizes=False, strided=False))
+
+    assert against(nn.BatchNorm1d(10)) == [] and against(WithoutTheMean(10)) == ["logic"]
 
 
 @pytest.mark.parametrize("counts_versions", [False, True])
