@@ -57,7 +57,7 @@ def served_on_the_cpu(op: str, serve: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-class _Results(TorchDispatchMode):
+class _ReplacingResults(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, replace: Callable[[str, Any], Any]) -> None:
@@ -70,7 +70,7 @@ class _Results(TorchDispatchMode):
 
 def replacing_results(replace: Callable[[str, Any], Any]) -> contextlib.AbstractContextManager[Any]:
     """Within the block each op returns `replace(its name, its result)`."""
-    return _Results(replace)
+    return _ReplacingResults(replace)
 
 
 def has_a_backward_pass(library: Path) -> bool:
