@@ -57,6 +57,11 @@ def _fields(finding: Finding) -> Iterator[tuple[str, Any]]:
         yield from _of_needs(finding)
 
 
+def is_another_call(finding: Finding) -> bool:
+    """Whether it needs more than the example, or than other values of the user's own sizes."""
+    return bool(finding.needs) or (finding.case is not None and not finding.case.is_one_call)
+
+
 def notes(findings: Sequence[Finding], contract: Contract, example_was_right: bool) -> list[str]:
     """For findings that have one cause, the first of which is told."""
     settled, is_settled = contract, True
@@ -70,8 +75,7 @@ def notes(findings: Sequence[Finding], contract: Contract, example_was_right: bo
                 value = tuple(dict.fromkeys([*(getattr(settled, name) or ()), value]))
             settled = replace(settled, **{name: value})
     first, told = findings[0], []
-    is_beyond = first.case is not None and (bool(first.needs) or not first.case.sample or not first.case.is_one_call)
-    if example_was_right and is_beyond:
+    if example_was_right and is_another_call(first):
         told.append("the example itself was right")
     if is_settled and settled != contract:
         told.append(f"if that is meant, say {settled.spelled()}")

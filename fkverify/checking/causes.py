@@ -16,7 +16,7 @@ _ORDER = (
 )
 _WRONG_VALUES = ("logic", "nonfinite", "choice", "budget", "rms", "bias", "layout")
 _EXPLAINS_VALUES = ("race", "out-of-bounds", "false-hint", "unwritten", "logic")
-_BESIDE_VALUES = ("input-modified", "alias", "narrowed", "interleaved")  # an example with these has the right values
+_BESIDE_VALUES = ("input-modified", "alias", "narrowed", "overflow")  # an example with these has the right values
 # What a stride that is ignored, or a missing mask, may lead to.
 _OF_ADDRESSES = {"out-of-bounds", "false-hint", "unwritten", "layout", "shape", "logic", "nonfinite", "budget"}
 _MOST_TOLD = 3  # of the further cases in which it shows
@@ -74,10 +74,10 @@ def _explains(cause: Finding, other: Finding) -> bool:
     return True
 
 
-def merged(findings: Sequence[Finding], contract: Contract) -> list[Finding]:
+def merged(findings: Sequence[Finding], contract: Contract, example_ran: bool = True) -> list[Finding]:
     """The findings of a comparison, one for each cause, each with the contract that would settle it."""
-    example_was_right = all(
-        one.needs or one.kind in _BESIDE_VALUES or not (one.case and one.case.sample) for one in findings
+    example_was_right = example_ran and all(
+        advice.is_another_call(one) or one.kind in _BESIDE_VALUES for one in findings
     )
     causes: list[tuple[Finding, list[Finding]]] = []
     for finding in sorted(findings, key=_rank):

@@ -153,7 +153,7 @@ def replay(
                         if where.lost():
                             return again
                 if asked.comparison:
-                    again.findings[known:] = causes.merged(again.findings[known:], judge.contract)
+                    again.findings[known:] = causes.merged(again.findings[known:], judge.contract, example_ran=False)
     return again
 
 

@@ -164,6 +164,8 @@ class Declaration:
         untried = dict(self.subject.untried)
         if modules.unpaired and not (self.subject.keeps_parameters or self.subject.is_inference):
             untried[f"the gradients of {', '.join(modules.unpaired)}"] = "the reference has no such parameters"
+        if modules.frozen and not self.subject.is_inference:
+            untried[f"the gradients of {', '.join(modules.frozen)}"] = "the kernel has them frozen"
         coverage = functools.cache(
             lambda profile: Coverage(inputs, list(filling.domains), regimes, profile, self._seed)
         )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify.declaring.comparing.usage import Usage, Use
+from fkverify.declaring.comparing.usage import TensorUse, Usage
 from fkverify.declaring.regimes import Random
 from fkverify.errors import Rejected
 
@@ -212,7 +212,7 @@ def _has_distinct_rows(example: Tensor, bound: int) -> bool:
     return chance < _BY_CHANCE and bool((example.sort(-1).values.diff() != 0).all())
 
 
-def _indices(example: Tensor, use: Use, bound: int) -> Structure:
+def _indices(example: Tensor, use: TensorUse, bound: int) -> Structure:
     valid = example[(example >= 0) & (example < bound)]
     if not len(valid) or (use.must_be_distinct and (len(valid.unique()) < len(valid) or example.numel() > bound)):
         return Structure()
@@ -224,7 +224,7 @@ def _indices(example: Tensor, use: Use, bound: int) -> Structure:
     return Indices(min(bound, limits.max + 1), int(ignored[0]) if ignored else None, distinct, is_sorted)
 
 
-def _numbers(example: Tensor, use: Use) -> Numbers:
+def _numbers(example: Tensor, use: TensorUse) -> Numbers:
     """Bytes take their whole range. Others go four times as far, and below 0 unless they may be positions."""
     limits, reach = torch.iinfo(example.dtype), 4 * max(abs(int(example.min())), int(example.max()), 1)
     if limits.bits == 8:
@@ -233,7 +233,7 @@ def _numbers(example: Tensor, use: Use) -> Numbers:
     return Numbers(max(low, limits.min), min(reach, limits.max - 1))
 
 
-def _of_integers(example: Tensor, use: Use, usage: Usage, sizes: set[int]) -> Structure:
+def _of_integers(example: Tensor, use: TensorUse, usage: Usage, sizes: set[int]) -> Structure:
     values = set(example.unique().tolist()) if example.numel() else set()
     labels = {one for one in use.equals if one >= 0}
     if not use.is_used or not values:

@@ -72,12 +72,14 @@ class _ParameterPairing:
     def _others(self, pairs: dict[str, str], names: list[str]) -> Iterator[dict[str, str]]:
         """The pairings near this one, or all of them if they are few."""
         if math.factorial(len(names)) <= _ALL_ORDERS_UP_TO:
-            orders = (dict(zip(names, order, strict=True)) for order in itertools.permutations(map(pairs.get, names)))
+            orders = (
+                dict(zip(names, order, strict=True)) for order in itertools.permutations(pairs[name] for name in names)
+            )
         else:
             orders = ({one: pairs[other], other: pairs[one]} for one, other in itertools.combinations(names, 2))
         for order in orders:
-            if all(other and _is_alike(self._ours[name], self._theirs[other]) for name, other in order.items()):
-                yield pairs | order  # type: ignore[operator]
+            if all(_is_alike(self._ours[name], self._theirs[other]) for name, other in order.items()):
+                yield pairs | order
 
     def best(self, pairs: dict[str, str]) -> dict[str, str]:
         guessed = [name for name, other in pairs.items() if name != other and self._ours[name].is_floating_point()]
@@ -123,6 +125,7 @@ class Modules:
         self.requires_grad = [f"self.{name}" for name in trained if ours[name].requires_grad]
         self.counters = [name for name, one in self.tensors.items() if not (one.dim() or one.is_floating_point())]
         self.unpaired = [name for name, tensor in ours.items() if tensor.requires_grad and name not in self._pairs]
+        self.frozen = [name for name in trained if f"self.{name}" in self.parameters and not ours[name].requires_grad]
         self._buffers = [name for name in trained if f"self.{name}" not in self.parameters]
         self._lacking = (
             self._only_in_the_reference(ours, theirs) if shares and isinstance(kernel, torch.nn.Module) else []

@@ -30,7 +30,7 @@ def axes_of(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
 def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:
     """Cut or repeated along each axis, with its axes in the same order in memory."""
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
     is_contiguous, dtype = tensor.is_contiguous(), tensor.dtype
     if tensor.element_size() == 1:  # torch has few ops for fp8
         tensor = tensor.view(torch.uint8)

@@ -53,7 +53,7 @@ _LARGEST_LIMIT = 1e30  # past it, a constant stands for an infinity
 
 
 @dataclass
-class Use:
+class TensorUse:
     """What the reference does with one tensor."""
 
     is_used: bool = False
@@ -79,7 +79,7 @@ class Use:
 class Usage:
     """What the reference does with all of its arguments."""
 
-    of: dict[str, Use] = field(default_factory=lambda: defaultdict(Use))
+    of: dict[str, TensorUse] = field(default_factory=lambda: defaultdict(TensorUse))
     fixed_sizes: set[int] = field(default_factory=set)  # it splits, slices or reshapes them, or a constant has them
     slice_ends: set[int] = field(default_factory=set)
 
@@ -137,7 +137,7 @@ class _Tracing(Wide):
     def origins(self, value: Any) -> _Origins:
         return self._origins.get(value.untyped_storage(), _Origins()) if isinstance(value, Tensor) else _Origins()
 
-    def _uses(self, names: frozenset[str]) -> list[Use]:
+    def _uses(self, names: frozenset[str]) -> list[TensorUse]:
         return [self.usage.of[name] for name in names]
 
     def read(self, tensor: Tensor) -> None:
