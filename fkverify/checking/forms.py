@@ -1,9 +1,9 @@
-"""Holds the form of a target's results to the reference's: which have a gradient, and which share memory."""
+"""Holds the form of a target's results to the reference's: shapes, dtypes, gradients and shared memory."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,33 @@ from fkverify.errors import CannotVerify
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import contracts
 from fkverify.records.cases import Case
-from fkverify.records.dtypes import torch_dtype
+from fkverify.records.dtypes import short_name, torch_dtype
 from fkverify.running.execution import Execution, shared_memory
+
+
+def _is_wider(dtype: torch.dtype, names: tuple[str, ...]) -> bool:
+    floats = [other for other in map(torch_dtype, names) if other.is_floating_point and other.itemsize > 1]
+    return dtype.is_floating_point and any(dtype.itemsize > other.itemsize for other in floats)
+
+
+def malformed(op: Op, case: Case, device: torch.device, name: str, got: Any, notes: dict[str, str]) -> Problem | None:
+    """What is wrong with a result's type, shape, device or dtype. A wider dtype is only added to `notes`."""
+    result = op.meaning.results[name]
+    shape, allowed = result.shape_in(case), result.formats_in(case)
+    if got is None and result.of:
+        return Problem("shape", name, f"got None, not a tensor: it gives `{result.of}` no gradient")
+    if not isinstance(got, Tensor):
+        return Problem("shape", name, f"got {'None' if got is None else f'a {type(got).__name__}'}, not a tensor")
+    if list(got.shape) != shape:
+        return Problem("shape", name, f"shape {list(got.shape)}, expected {shape}")
+    if got.device != device:
+        return Problem("dtype", name, f"on {got.device}, expected {device}")
+    if (dtype := short_name(got.dtype)) in allowed:
+        return None
+    if op.meaning.plain and _is_wider(got.dtype, allowed):
+        notes[f"the dtype of `{name}`"] = f"it is {dtype}, wider than the reference's, and was measured as it is"
+        return None
+    return Problem("dtype", name, f"dtype {dtype}, expected {' or '.join(dict.fromkeys(allowed))}")
 
 
 class ReferenceForm(NamedTuple):

@@ -24,7 +24,7 @@ from fkverify.errors import KernelFault
 from fkverify.generating.tensors import materialise
 from fkverify.hooks import activity, autotuning
 from fkverify.numerics.tally import Tally
-from fkverify.records import cases, contracts, dtypes
+from fkverify.records import cases, contracts
 from fkverify.records.budgets import MEASURED, Budget
 from fkverify.records.cases import Case
 from fkverify.records.contracts import Contract
@@ -48,11 +48,6 @@ def _other_call(case: Case) -> tuple[str, str, str] | None:
     if case.between:
         return _BESIDE_ANOTHER
     return _AFTER_AN_UPDATE if case.before else _BACKWARD_AGAIN if case.backward_twice else None
-
-
-def _is_wider(dtype: torch.dtype, names: tuple[str, ...]) -> bool:
-    floats = [other for other in map(dtypes.torch_dtype, names) if other.is_floating_point and other.itemsize > 1]
-    return dtype.is_floating_point and any(dtype.itemsize > other.itemsize for other in floats)
 
 
 @contextlib.contextmanager
@@ -87,22 +82,7 @@ class Judge:
         return self._accuracy(case, values, results).tallies()[0]
 
     def _malformed(self, case: Case, name: str, got: Any, notes: dict[str, str]) -> Problem | None:
-        result = self.op.meaning.results[name]
-        shape, allowed = result.shape_in(case), result.formats_in(case)
-        if got is None and result.of:
-            return Problem("shape", name, f"got None, not a tensor: it gives `{result.of}` no gradient")
-        if not isinstance(got, Tensor):
-            return Problem("shape", name, f"got {'None' if got is None else f'a {type(got).__name__}'}, not a tensor")
-        if list(got.shape) != shape:
-            return Problem("shape", name, f"shape {list(got.shape)}, expected {shape}")
-        if got.device != self.device.torch:
-            return Problem("dtype", name, f"on {got.device}, expected {self.device.torch}")
-        if (dtype := dtypes.short_name(got.dtype)) in allowed:
-            return None
-        if self.op.meaning.plain and _is_wider(got.dtype, allowed):
-            notes[f"the dtype of `{name}`"] = f"it is {dtype}, wider than the reference's, and was measured as it is"
-            return None
-        return Problem("dtype", name, f"dtype {dtype}, expected {' or '.join(dict.fromkeys(allowed))}")
+        return forms.malformed(self.op, case, self.device.torch, name, got, notes)
 
     def _crash(self, case: Case, run: Execution) -> list[Problem]:
         output = (

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from fkverify.checking import shortfall
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
@@ -16,21 +17,13 @@ from fkverify.declaring.choice import Choice, Extent
 from fkverify.errors import CannotVerify, EmulationUnsupported, Rejected
 from fkverify.generating import shrink
 from fkverify.generating.space import Space
-from fkverify.numerics.samples import SMALLEST_SAMPLE
 from fkverify.records.cases import FAR, Case
 from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
 from fkverify.running.refusals import Cause, Failure
 
 _MOST_SHRUNK = 12  # for one kind of problem; later cases are reported as they are, if they differ from all of those
-# What must be left of a check after a target's refusals: one shape tests no indexing, and nor do a few elements.
-_FEWEST_SHAPES, _LEAST_SHARE = 4, 0.1
-_LEAST_SHARE_OF_A_COMPARISON = 0.5  # it has few cases, and each is another question
 _APART = ("input-modified", "alias", "narrowed", "nondeterministic", "stream", "budget")  # faults that hide no other
-
-
-def _shapes(some: list[Case]) -> int:
-    return len({repr([recipe.shape for recipe in case.tensors.values()]) for case in some})
 
 
 def _without_crash(problems: list[Problem]) -> list[Problem]:
@@ -250,18 +243,6 @@ class Search:
         self.run.findings.append(found)
         self._told[problem].append((choice, found))
 
-    @staticmethod
-    def _longest(size: str, some: list[Case]) -> int:
-        """Of a size that cases store, as a comparison's do."""
-        return max((case.options.get(size, 0) for case in some), default=0)
-
-    def _require_listed_sizes(self) -> None:
-        for name, axis in self.space.axes.items() if self._visited and not self.run.findings else ():
-            ran, visited = ({case.options.get(name) for case in some} for some in (self._ran, self._visited))
-            for size in (size for size in axis.required if size not in ran):
-                why = "the target declines it" if size in visited else "the reference rejects it, or it costs too much"
-                self.gap(f"the size {name} = {size}", f"{why}; list only sizes that can run", blocking=True)
-
     def conclude(self) -> None:
         """Says what the target's refusals and deaths have left out."""
         visited, ran = self._visited, self._ran
@@ -273,18 +254,5 @@ class Search:
         if declined := self._declined_sizes:
             moved = f"{len(declined)} of {len(visited)} {self.space.dtype} cases were moved to sizes that it takes"
             self.gap("some sizes", f"{moved}: {declined[0].reason}")
-        self._require_listed_sizes()
-        if not self.refused or not visited:
-            return
-        largest_ran, largest = (max((case.elements for case in some), default=0) for some in (ran, visited))
-        least_share = _LEAST_SHARE_OF_A_COMPARISON if self.space.op.cases.example else _LEAST_SHARE
-        sizes = [name for name, axis in self.space.axes.items() if axis.kind == "size"]
-        if (
-            _shapes(ran) < min(_FEWEST_SHAPES, _shapes(visited) / 2)
-            or len(ran) < least_share * len(visited)
-            or any(self._longest(name, ran) < _LEAST_SHARE * self._longest(name, visited) for name in sizes)
-            or largest_ran < min(SMALLEST_SAMPLE, largest / 2)
-        ):
-            left = f"{len(ran)} cases of {_shapes(ran)} shapes are left, with at most {largest_ran} elements"
-            advice = "give `sizes` and values that it takes"
-            self.gap("most cases", f"it declined {self.refused} of {len(visited)}, and {left}; {advice}", blocking=True)
+        for what, reason in shortfall.of(self.space, visited, ran, self.refused, is_whole=not self.run.findings):
+            self.gap(what, reason, blocking=True)

@@ -113,3 +113,14 @@ def test_an_op_without_a_rule_cannot_be_verified():
     op = Op.from_reference("inverse", lambda x: torch.linalg.matrix_exp(x), {"x": "n n"}, sizes={"n": [2]})
     with pytest.raises(CannotVerify, match="no error bound can be derived through"):
         check(op, "torch", "fp32")
+
+
+def test_a_listed_size_runs_or_nothing_is_verified():
+    def checked(cols, target):
+        op = fkverify.Op.from_reference(
+            "total", lambda x: x.sum(-1), {"x": "rows cols"}, sizes={"cols": [64, cols]}, differentiable=[]
+        )
+        return fkverify.check(op, target, profile="quick", dtypes="fp32", budget="relaxed", shard=(0, 50))
+
+    assert checked(70000, lambda x: x[:, :65536].sum(-1)).exit_code == 1
+    assert "the size cols = 16777216" in checked(1 << 24, lambda x: x.sum(-1)).why_unverified()

@@ -257,16 +257,16 @@ class _NarrowWeightGradient(torch.autograd.Function):
     def backward(ctx, upstream):
         x, weight = ctx.saved_tensors
         total = torch.zeros_like(weight)
-        for part in (x.float() * upstream).split(512):
+        for part in (x.float() * upstream).split(128):
             total = (total + part.sum(0)).to(weight.dtype)
         return upstream * weight, total
 
 
 def test_a_weights_gradient_is_summed_over_as_many_rows_as_sizes_allow(quick):
     def inputs(rows):
-        return randn(rows, 4).bfloat16(), randn(4).bfloat16().requires_grad_()
+        return randn(rows, 8).bfloat16(), randn(8).bfloat16().requires_grad_()
 
-    (found,) = quick(_NarrowWeightGradient.apply, torch.mul, inputs, sizes={"rows": range(1, 100001, 10000)}).findings
+    (found,) = quick(_NarrowWeightGradient.apply, torch.mul, inputs, sizes={"rows": range(60, 60061, 60000)}).findings
     assert (found.kind, found.output) == ("budget", "d_arg1") and found.case.options["rows"] > 4096
 
 

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import fkverify
+from fkverify.records import text
 
 SOURCE = """
 import torch
@@ -68,3 +69,15 @@ def test_a_replay_that_cannot_repeat_a_gradients_finding_does_not_pass(quick):
     run = quick(lambda x: x * 2 + (x - x.detach()), lambda x: x * 2, (torch.randn(8, 16, requires_grad=True),))
     assert fkverify.replay(run, target=lambda x: x * 2).ok
     assert "has no grad_fn" in fkverify.replay(run, target=lambda x: x.detach() * 2).findings[0].message
+
+
+@pytest.mark.parametrize("takes_fp32", [False, True])
+def test_the_verdict_says_that_the_logic_was_not_tested_unless_it_was_in_fp32(quick, takes_fp32):
+    def through_numpy(x):
+        assert takes_fp32 or x.dtype == torch.float16
+        return torch.from_numpy(x.cpu().numpy() / 3).to(x.device)
+
+    run = quick(
+        through_numpy, lambda x: x / 3, (torch.randn(8, 16).half(),), contract=fkverify.Contract(other_sizes=False)
+    )
+    assert run.ok and ("logic was not tested" in text.verdict(run)) != takes_fp32
