@@ -99,7 +99,7 @@ class _Compilation:
         return path if (path := self._object(json.loads(self._list_of_headers.read_text()))).exists() else None
 
     def _compile(self, first_flags: Sequence[str], made: Path) -> None:
-        output = ["-MMD", "-MF", made.with_suffix(".d"), "-c", self.source, "-o", made]
+        output = map(str, ["-MMD", "-MF", made.with_suffix(".d"), "-c", self.source, "-o", made])
         compilers.run([*self._compiler, *first_flags, *self._flags, *output], self._recipe.name, self._folder)
 
     def _compile_quickly(self, made: Path) -> None:
@@ -154,7 +154,7 @@ def library(recipe: BuildRecipe, gpu: Architecture) -> Path:
     path = cache.folder("libraries", cache.digest(objects, link_flags), f"{recipe.name}.so")
     if not path.exists():
         with compilers.making(path) as made:
-            command = [*compilers.host_compiler(), *objects, *link_flags, "-o", made]
+            command = [*compilers.host_compiler(), *map(str, objects), *link_flags, "-o", str(made)]
             compilers.run(command, recipe.name, Path(recipe.folder))
     if missing:
         _say(f"built {recipe.name} in {time.monotonic() - started:.0f} s; it is kept in {cache.folder()}")

@@ -113,7 +113,7 @@ def find_prebuilt(real: Callable[..., Path | None], *, spec: Any, scope: Path) -
     units = spec.translation_units()
     sources = [each.filename if each.source is None else recipes.kept(each.filename, each.source) for each in units]
     recipe = BuildRecipe(spec.module_args[0], recipes.units(sources, host, cuda), (*link, *_linking_tvm_ffi()))
-    return Path(_known_to_load_module(recipe, found and str(found)))
+    return Path(_known_to_load_module(recipe, str(found) if found else None))
 
 
 def _refusing_machine_code(real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:

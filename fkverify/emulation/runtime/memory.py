@@ -147,7 +147,7 @@ def _window(address: int, size: int, holder: Tensor | None, dtype: torch.dtype) 
             return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
         offset = (address - tables.storage_range(holder).start) // dtype.itemsize
         empty = torch.tensor([], dtype=dtype, device="cpu")
-        return empty.set_(holder.untyped_storage(), offset, (size // dtype.itemsize,))
+        return empty.set_(holder.untyped_storage(), offset, (size // dtype.itemsize,), (1,))
 
 
 def fill(address: int, byte: int, size: int) -> None:

@@ -1,4 +1,4 @@
-"""One trial of the study, as a process: `python -m ... SAVED FOLDER KERNEL BUG emulated|gpu`."""
+"""One trial of the study, as a process: `python -m ... SAVED FOLDER KERNEL BUG TASK`."""
 
 from __future__ import annotations
 
@@ -75,18 +75,19 @@ def _compared(function: Callable[..., Any], kernel: CudaKernel, has_a_bug: bool)
     return running.Verdict(run.exit_code, remark, frozenset(found), time.process_time() - start)
 
 
-def main(saved: str, folder: str, name: str, bug: str, where: str) -> None:
+def main(saved: str, folder: str, name: str, bug: str, task: str) -> None:
+    """Saves a verdict for "compare", the example's results for "emulate", and for "gpu" `allclose`'s word with them."""
     kernel = KERNELS[name]
     root = Path(folder) if bug == "None" else _with_the_bug(Path(folder), kernel.bugs[int(bug)])
-    device = devices.load("cuda") if where == "gpu" else devices.load("cpu", kernel.arch)
+    device = devices.load("cuda") if task == "gpu" else devices.load("cpu", kernel.arch)
     with device.active():
         function = _loaded(kernel, Path(folder), root)
-    judged = running.passes_allclose(function, kernel) if where == "gpu" else _compared(function, kernel, bug != "None")
-    torch.save((judged, []), saved)
-    if bug == "None" and torch.cuda.is_available():
-        with device.active():
-            results = running.results_of(function, kernel, device.torch)
-        torch.save((judged, [result.cpu() for result in results]), saved)
+    if task == "compare":
+        torch.save(_compared(function, kernel, has_a_bug=bug != "None"), saved)
+        return
+    with device.active():
+        results = [result.cpu() for result in running.results_of(function, kernel, device.torch)]
+    torch.save((running.passes_allclose(function, kernel), results) if task == "gpu" else results, saved)
 
 
 if __name__ == "__main__":
