@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fkverify.checking import batches, beyond, interleaving, promises
+from fkverify.checking import batches, beyond, interleaving, offsets, promises
 from fkverify.checking.findings import finding
 from fkverify.checking.plan import Part, Plan
 from fkverify.checking.search import Search
@@ -29,6 +29,7 @@ class Checker:
     def __init__(self, plan: Plan, run: Run, progress: Progress) -> None:
         self.plan, self.judge, self.run, self.progress = plan, plan.judge, run, progress
         self.trials = Trials(plan.judge, run)
+        self._has_checked_offsets = False  # one dtype stands for all
 
     def gap(self, what: str, reason: str, **where: Any) -> None:
         self.run.add_gap(Gap(self.judge.op.name, self.judge.target.name, what, reason, **where))
@@ -72,6 +73,10 @@ class Checker:
             beyond.explore(search, space)
             if self.judge.contract.batch_invariant:
                 self.check_batches(space)
+            if self.plan.declaration and not self._has_checked_offsets:
+                self._has_checked_offsets = True
+                usual = space.case(space.usual())
+                offsets.check(self.plan.declaration, usual, self.judge.contract.huge, self.judge.device, self.run)
 
     def check_batches(self, space: Space) -> None:
         if (case := batches.case_of(space)) is None:

@@ -1,0 +1,228 @@
+"""Finds offsets that wrap in 32 bits, with no vast tensor in memory.
+
+The example is grown until a tensor passes 2**31 elements. The target's own host code runs on it, so its guards and its
+choice of 64-bit kernels count, and of each launch a few programs run. What is reported was seen to happen in one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from fkverify.analysis.explaining import source
+from fkverify.declaring.comparing.declaration import Declaration
+from fkverify.emulation.core.sites import SourceLine
+from fkverify.emulation.core.wraps import Wrap
+from fkverify.errors import Rejected
+from fkverify.records.cases import Case
+from fkverify.records.dtypes import torch_dtype
+from fkverify.records.lines import Line, short
+from fkverify.records.results import Finding, Gap
+from fkverify.records.runs import Run
+from fkverify.running import devices, phantoms, vast_call
+from fkverify.running.devices import Device
+from fkverify.running.forking import ForkFailed, in_a_fork
+from fkverify.running.vast_call import VastCall
+
+KIND, NOT_COVERED = "overflow", "offsets past 2**31"
+# Elements of the largest tensor. At the first, a fifth of it lies past 2**31. The second shows unsigned offsets too,
+# and those into a tensor an eighth as large.
+_VAST, _VASTER = 2**31 * 5 // 4, 2**34
+_MOST_CORRECTIONS = 4  # doublings, if a tensor grows more slowly than it seemed to
+_MOST_NAMED = 3
+
+Sizes = dict[str, int]
+
+
+@dataclass
+class _Attempt:
+    """The last call along one way of growing the example."""
+
+    sizes: Sizes = field(default_factory=dict)
+    call: VastCall = field(default_factory=VastCall)
+
+
+def _leads(before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
+    """Whether a size counts rows, batches or the like. One that is only ever innermost is a width."""
+    are_vectors = all(len(shape) < 2 for name, shape in before.items() if shape != after[name])
+    return before != after and (are_vectors or any(shape[:-1] != after[name][:-1] for name, shape in before.items()))
+
+
+class _Growth:
+    """A comparison's example at larger sizes. Its methods that call the target are for a fork."""
+
+    def __init__(self, declaration: Declaration, dtype: str) -> None:
+        self._declaration, self._inputs = declaration, declaration.inputs
+        self._casts = {torch_dtype(declaration.dtype): torch_dtype(dtype)}
+        self.usual = {name: axis.base for name, axis in self._inputs.size_axes.items()}
+        self.allowed = {name: max(axis.values) for name, axis in self._inputs.size_axes.items()}
+        for name, size in self._inputs.shapes.items():
+            with contextlib.suppress(Rejected):
+                self._inputs.options({name: 2 * size})
+                self.usual[name] = size
+        self.at_usual = VastCall()
+
+    def _prepared(self, sizes: Sizes) -> tuple[dict[str, Tensor], Callable[[], Any]]:
+        options, gradients = self._inputs.options(sizes), self._declaration.op.meaning.gradients
+        tensors = {
+            name: tensor.detach().to(self._casts.get(tensor.dtype, tensor.dtype)).requires_grad_(name in gradients)
+            for name, tensor in self._inputs.tensors(options).items()
+        }
+        return tensors, partial(self._declaration.target.function, *tensors.values(), **options)
+
+    def call(self, sizes: Sizes, runs_programs: bool = True) -> VastCall:
+        """An overflow that the usual sizes have too is no matter of size."""
+        call = vast_call.of(partial(self._prepared, sizes), runs_programs)
+        usual = {wrap.lines for wrap in self.at_usual.wraps}
+        call.wraps = list({wrap.lines: wrap for wrap in reversed(call.wraps) if wrap.lines not in usual}.values())[::-1]
+        return call
+
+    def _doubled(self, names: list[str], times: int) -> Sizes:
+        return {name: self.usual[name] << times for name in names}
+
+    def survey(self) -> tuple[VastCall, list[str]]:
+        """The call at the usual sizes, and the sizes that are worth growing."""
+        usual, leading = self.call({}), []
+        for name in () if usual.unfinished else self.usual:
+            with contextlib.suppress(Rejected), phantoms.when_vast():
+                tensors, _ = self._prepared(self._doubled([name], 1))
+                if _leads(usual.shapes, {name: list(tensor.shape) for name, tensor in tensors.items()}):
+                    leading.append(name)
+        return usual, leading
+
+    def _doublings(self, twice: VastCall, elements: int) -> int:
+        """After which the first tensor has so many elements, going by what one doubling did."""
+        before = self.at_usual.elements
+        rates = {key: count / before[key] for key, count in twice.elements.items() if count > before.get(key, 0) > 0}
+        return max(
+            1, min((math.ceil(math.log(elements / before[key], rate)) for key, rate in rates.items()), default=1)
+        )
+
+    def grown(self, names: list[str]) -> _Attempt:
+        """Doubles these sizes until an offset wraps, or the tensors are vast enough."""
+        twice = self.call(sizes := self._doubled(names, 1), runs_programs=False)
+        attempt = _Attempt(sizes, twice)
+        for elements in (_VAST, _VASTER) if twice.shapes else ():
+            first = self._doublings(twice, elements)
+            for times in range(first, first + _MOST_CORRECTIONS):
+                sizes = self._doubled(names, times)
+                if elements == _VASTER and max(sizes.values()) >= 2**31:  # so many rows are a matter of their own
+                    return attempt
+                call = self.call(sizes)
+                if call.wraps or elements == _VAST:
+                    attempt = _Attempt(sizes, call)
+                if call.wraps or call.declined or call.unfinished:
+                    return attempt
+                if call.largest >= elements:
+                    break
+        return attempt
+
+    def at_the_largest_allowed(self) -> _Attempt:
+        """All of the user's `sizes` at their largest. If the target declines that, all but one."""
+        corners = [self.allowed, *({**self.allowed, name: self.usual[name]} for name in self.allowed)]
+        for sizes in corners if len(self.allowed) > 1 else corners[:1]:
+            attempt = _Attempt(sizes, self.call(sizes))
+            if attempt.call.wraps or (sizes is self.allowed and not (attempt.call.declined or attempt.call.unfinished)):
+                break
+        return attempt
+
+    def is_allowed(self, sizes: Sizes) -> bool:
+        return bool(self.allowed) and all(size <= self.allowed[name] for name, size in sizes.items())
+
+
+def _forked(attempt: Callable[[], _Attempt]) -> _Attempt:
+    try:
+        return in_a_fork(attempt)
+    except ForkFailed as failure:
+        return _Attempt(call=VastCall(unfinished=str(failure)))
+
+
+def _attempts(growth: _Growth) -> Iterator[_Attempt]:
+    """The user's largest sizes, then each leading size grown alone, and then all of them together."""
+    try:
+        growth.at_usual, leading = in_a_fork(growth.survey)
+    except ForkFailed as failure:
+        growth.at_usual, leading = VastCall(unfinished=str(failure)), []
+    if failure_at_usual := growth.at_usual.unfinished or growth.at_usual.declined:
+        yield _Attempt(call=VastCall(unfinished=failure_at_usual))
+        return
+    if not growth.at_usual.launches:
+        return
+    if growth.allowed and (largest := _forked(growth.at_the_largest_allowed)).call.wraps:
+        yield largest
+    if not leading:
+        yield _Attempt(call=VastCall(unfinished="no size of the example may grow; give `sizes`"))
+        return
+    together = _forked(partial(growth.grown, leading))
+    for name in leading if len(leading) > 1 else ():
+        alone = _forked(partial(growth.grown, [name]))
+        if len(alone.call.wraps) >= len(together.call.wraps):  # one size says more than several
+            yield alone
+    yield together
+
+
+def _line(wrap: Wrap) -> Line:
+    place, *callers = wrap.lines or [SourceLine(f"(kernel {wrap.kernel})", 0)]
+    reach = f" reaches {wrap.value:,}" if wrap.value else " wraps"
+    return Line(
+        file=place.file,
+        line=place.line,
+        text=source.text_at(place),
+        output="",
+        error=math.inf,
+        share=1.0,
+        kind=KIND,
+        operation=f"a 32-bit offset of the kernel {wrap.kernel}{reach}",
+        callers=list(map(str, callers)),
+    )
+
+
+def _message(attempt: _Attempt, usual: VastCall) -> str:
+    shapes = {name: shape for name, shape in attempt.call.shapes.items() if shape != usual.shapes.get(name)}
+    name = max(shapes, key=lambda name: math.prod(shapes[name]), default="")
+    sizes = ", ".join(f"{size}={value}" for size, value in attempt.sizes.items() if size.isidentifier())
+    when = " and ".join(filter(None, [sizes, name and f"`{name}` is {shapes[name]}"]))
+    places = [short(str(wrap.lines[0])) if wrap.lines else wrap.kernel for wrap in attempt.call.wraps]
+    more = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
+    return f"a 32-bit offset wraps at {', '.join(places[:_MOST_NAMED])}{more}, when {when}; compute it in 64 bits"
+
+
+def check(declaration: Declaration, case: Case, huge: bool | None, device: Device, run: Run) -> None:
+    """Adds a warning or a finding to the run, or what was not covered. On a host with a GPU too, this is emulated.
+
+    `case` is the comparison's usual one. A finding keeps it, and a replay of that grows it again.
+    """
+    op, target = declaration.op.name, declaration.target.name
+    if huge is False:
+        return run.add_gap(Gap(op, target, NOT_COVERED, "the contract says huge=False"))
+    if declaration.subject.is_benchmark and not huge:  # its problem fixes its sizes
+        return None
+    phantoms.load_shape_rules()
+    growth, tried = _Growth(declaration, case.dtype), list[VastCall]()
+    with contextlib.nullcontext() if device.emulated else devices.load("cpu").active():
+        for attempt in _attempts(growth):
+            tried.append(attempt.call)
+            if attempt.call.wraps:
+                break
+    if tried and tried[-1].wraps:
+        is_allowed, wraps = growth.is_allowed(attempt.sizes), attempt.call.wraps[:_MOST_NAMED]
+        message, lines = _message(attempt, growth.at_usual), source.with_functions([*map(_line, wraps)])
+        found = Finding(KIND, op, "", None, message, target, dtype=case.dtype, device=device.label, lines=lines)
+        if huge or is_allowed:
+            notes = ["`sizes` allow this case"] if is_allowed else []
+            run.findings.append(replace(found, case=case, needs=["size: past 2**31 elements"], notes=notes))
+        elif all(known.kind != KIND for known in run.warnings):
+            advice = "if it never gets so large a tensor, say Contract(huge=False)"
+            run.warnings.append(replace(found, message=f"{message}; {advice}"))
+    elif unfinished := [call.unfinished for call in tried if call.unfinished]:
+        is_untried = len(unfinished) == len(tried)
+        run.add_gap(Gap(op, target, NOT_COVERED, unfinished[0], blocking=bool(huge) and is_untried))
+    elif tried and all(call.declined for call in tried):
+        run.add_gap(Gap(op, target, NOT_COVERED, f"it declines such sizes: {tried[0].declined}"))
+    return None
