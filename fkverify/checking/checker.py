@@ -73,10 +73,9 @@ class Checker:
             beyond.explore(search, space)
             if self.judge.contract.batch_invariant:
                 self.check_batches(space)
-            if self.plan.declaration and not self._has_checked_offsets:
+            if not self._has_checked_offsets:
                 self._has_checked_offsets = True
-                usual = space.case(space.usual())
-                offsets.check(self.plan.declaration, usual, self.judge.contract.huge, self.judge.device, self.run)
+                offsets.check(self.judge, self.plan.declaration, space.case(space.usual()), self.run)
 
     def check_batches(self, space: Space) -> None:
         if (case := batches.case_of(space)) is None:

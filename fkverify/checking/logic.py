@@ -29,6 +29,7 @@ from fkverify.running.execution import Execution, execute
 NOT_COVERED = "the logic test"
 # A wrong formula shows on small cases with ordinary values. Past these, fp32's range would matter too.
 _MOST_ELEMENTS, _LARGEST, _SMALLEST_RMS = 1 << 16, 2.0**12, 2.0**-12
+_LONG, _MOST_ELEMENTS_IF_LONG = 4096, 1 << 22  # a size, and a tensor that then takes about a second
 # An fp32 constant is wrong by up to 1 u, the same in every element, where a rounding is random with an RMS of 0.42 u.
 # So one constant may cost 2.4 roundings, and 10 times the error of fp32 steps admits four of them in a row.
 _BESIDE_FP32_STEPS = Limit(max_ulp=0.51, rms=10, cond=40, bias=0, arithmetic=MEASURED)
@@ -91,9 +92,14 @@ def _is_finite(tensor: Tensor) -> bool:
 
 
 def applies(accuracy: Accuracy, target: Target) -> bool:
-    """Whether a case gets the logic test. A user's example does whatever its size."""
+    """Whether a case gets the logic test.
+
+    A user's example does whatever its size. So does a comparison's long row, for which a kernel may take another path.
+    """
     case, op = accuracy.case, accuracy.op
-    is_small = case.elements <= _MOST_ELEMENTS or (case.example is not None and case.sample)
+    is_long = any(size > _LONG for recipe in case.tensors.values() for size in recipe.shape)
+    is_of_interest = case.sample or (is_long and case.elements <= _MOST_ELEMENTS_IF_LONG)
+    is_small = case.elements <= _MOST_ELEMENTS or (case.example is not None and is_of_interest)
     return (
         is_small
         and case.plain

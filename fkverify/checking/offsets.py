@@ -11,22 +11,20 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
-
-from torch import Tensor
 
 from fkverify.analysis.explaining import source
+from fkverify.checking import growable as growables
+from fkverify.checking.growable import Growable, Sizes
+from fkverify.checking.judge import Judge
 from fkverify.declaring.comparing.declaration import Declaration
 from fkverify.emulation.core.sites import SourceLine
 from fkverify.emulation.core.wraps import Wrap
 from fkverify.errors import Rejected
 from fkverify.records.cases import Case
-from fkverify.records.dtypes import torch_dtype
 from fkverify.records.lines import Line, short
 from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
 from fkverify.running import devices, phantoms, vast_call
-from fkverify.running.devices import Device
 from fkverify.running.forking import ForkFailed, in_a_fork
 from fkverify.running.vast_call import VastCall
 
@@ -36,8 +34,6 @@ KIND, NOT_COVERED = "overflow", "offsets past 2**31"
 _VAST, _VASTER = 2**31 * 5 // 4, 2**34
 _MOST_CORRECTIONS = 4  # doublings, if a tensor grows more slowly than it seemed to
 _MOST_NAMED = 3
-
-Sizes = dict[str, int]
 
 
 @dataclass
@@ -55,32 +51,20 @@ def _leads(before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
 
 
 class _Growth:
-    """A comparison's example at larger sizes. Its methods that call the target are for a fork."""
+    """Calls a target at larger sizes. Each method that does is for a fork."""
 
-    def __init__(self, declaration: Declaration, dtype: str) -> None:
-        self._declaration, self._inputs = declaration, declaration.inputs
-        self._casts = {torch_dtype(declaration.dtype): torch_dtype(dtype)}
-        self.usual = {name: axis.base for name, axis in self._inputs.size_axes.items()}
-        self.allowed = {name: max(axis.values) for name, axis in self._inputs.size_axes.items()}
-        for name, size in self._inputs.shapes.items():
-            with contextlib.suppress(Rejected):
-                self._inputs.options({name: 2 * size})
-                self.usual[name] = size
+    def __init__(self, growable: Growable) -> None:
+        self.usual, self.allowed, self._prepared = growable.usual, growable.allowed, growable.prepare
         self.at_usual = VastCall()
 
-    def _prepared(self, sizes: Sizes) -> tuple[dict[str, Tensor], Callable[[], Any]]:
-        options, gradients = self._inputs.options(sizes), self._declaration.op.meaning.gradients
-        tensors = {
-            name: tensor.detach().to(self._casts.get(tensor.dtype, tensor.dtype)).requires_grad_(name in gradients)
-            for name, tensor in self._inputs.tensors(options).items()
-        }
-        return tensors, partial(self._declaration.target.function, *tensors.values(), **options)
-
     def call(self, sizes: Sizes, runs_programs: bool = True) -> VastCall:
-        """An overflow that the usual sizes have too is no matter of size."""
+        """One call. A wrap that the usual sizes have too is no matter of size, and is left out."""
         call = vast_call.of(partial(self._prepared, sizes), runs_programs)
         usual = {wrap.lines for wrap in self.at_usual.wraps}
-        call.wraps = list({wrap.lines: wrap for wrap in reversed(call.wraps) if wrap.lines not in usual}.values())[::-1]
+        first_on_its_line: dict[tuple[SourceLine, ...], Wrap] = {}
+        for wrap in call.wraps:
+            first_on_its_line.setdefault(wrap.lines, wrap)
+        call.wraps = [wrap for lines, wrap in first_on_its_line.items() if lines not in usual]
         return call
 
     def _doubled(self, names: list[str], times: int) -> Sizes:
@@ -89,7 +73,7 @@ class _Growth:
     def survey(self) -> tuple[VastCall, list[str]]:
         """The call at the usual sizes, and the sizes that are worth growing."""
         usual, leading = self.call({}), []
-        for name in () if usual.unfinished else self.usual:
+        for name in self.usual if usual.launches and not usual.unfinished else ():
             with contextlib.suppress(Rejected), phantoms.when_vast():
                 tensors, _ = self._prepared(self._doubled([name], 1))
                 if _leads(usual.shapes, {name: list(tensor.shape) for name, tensor in tensors.items()}):
@@ -193,18 +177,22 @@ def _message(attempt: _Attempt, usual: VastCall) -> str:
     return f"a 32-bit offset wraps at {', '.join(places[:_MOST_NAMED])}{more}, when {when}; compute it in 64 bits"
 
 
-def check(declaration: Declaration, case: Case, huge: bool | None, device: Device, run: Run) -> None:
+def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -> None:
     """Adds a warning or a finding to the run, or what was not covered. On a host with a GPU too, this is emulated.
 
-    `case` is the comparison's usual one. A finding keeps it, and a replay of that grows it again.
+    `declaration` is a comparison's, and `case` the usual one. A finding keeps it, and a replay of that grows it again.
     """
-    op, target = declaration.op.name, declaration.target.name
+    op, target, huge, device = judge.op.name, judge.target.name, judge.contract.huge, judge.device
     if huge is False:
         return run.add_gap(Gap(op, target, NOT_COVERED, "the contract says huge=False"))
-    if declaration.subject.is_benchmark and not huge:  # its problem fixes its sizes
+    if declaration and declaration.subject.is_benchmark and not huge:  # its problem fixes its sizes
         return None
     phantoms.load_shape_rules()
-    growth, tried = _Growth(declaration, case.dtype), list[VastCall]()
+    if declaration:
+        growth = _Growth(growables.of_comparison(declaration, case.dtype))
+    else:
+        growth = _Growth(growables.of_case(judge.op, judge.target, case))
+    tried: list[VastCall] = []
     with contextlib.nullcontext() if device.emulated else devices.load("cpu").active():
         for attempt in _attempts(growth):
             tried.append(attempt.call)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fkverify.emulation.core import launches, mode
+from fkverify.emulation.core.launches import Kernel
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.core.wraps import Wrap, WrapSearch
 from fkverify.errors import CannotVerify, one_line
@@ -25,7 +26,7 @@ Preparation = Callable[[], tuple[dict[str, Tensor], Callable[[], Any]]]
 
 @dataclass
 class VastCall:
-    """What came of one."""
+    """What came of one call at a vast size."""
 
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of its inputs
     elements: dict[str, int] = field(default_factory=dict)  # of its inputs, and of each kernel's arguments
@@ -38,7 +39,7 @@ class VastCall:
     def largest(self) -> int:
         return max(self.elements.values(), default=0)
 
-    def note(self, kernel: launches.Kernel, memory: Memory) -> None:
+    def note(self, kernel: Kernel, memory: Memory) -> None:
         for name, tensor in kernel.tensors.items():
             key = f"{kernel.name}: {name}"
             self.elements[key] = max(tensor.numel(), self.elements.get(key, 0))

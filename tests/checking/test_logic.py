@@ -76,6 +76,20 @@ def test_the_finding_names_the_pattern(kernel, words):
     assert found.kind == "logic" and words in found.message
 
 
+def test_a_small_mistake_on_the_path_for_long_rows():
+    def kernel(x):
+        return (x.float() * (1.0002 if x.shape[-1] > 20_000 else 1) / 3).to(x.dtype)
+
+    def inputs(n):
+        return (torch.randn(3, n).bfloat16(),)
+
+    contract = Contract(keep=["x"], strided=False, empty=False)
+    run = fkverify.compare(
+        kernel, lambda x: x / 3, inputs, sizes={"n": [64, 32768]}, contract=contract, profile="quick"
+    )
+    assert [found.kind for found in run.findings] == ["logic"]
+
+
 def test_one_wrong_gradient():
     def kernel(x):
         return x.exp() + 1e-4 * (x - x.detach())

@@ -7,10 +7,13 @@ import triton
 import triton.language as tl
 
 import fkverify
-from fkverify import Contract
+from fkverify import Contract, ops, targets
 from fkverify.checking import offsets
+from fkverify.checking.judge import Judge
 from fkverify.declaring.comparing import subjects
 from fkverify.declaring.comparing.declaration import Declaration
+from fkverify.generating.space import Space
+from fkverify.records import budgets, profiles
 from fkverify.records.cases import Case
 from fkverify.records.runs import Run
 from fkverify.running import devices
@@ -43,7 +46,8 @@ def checked(kernel, example=None, huge=None, sizes=None):
     with device.active():
         subject = subjects.of(kernel, twice, example or (torch.randn(8, 100),), None, sizes, __name__)
         declaration = Declaration(subject, Contract(), 0)
-        offsets.check(declaration, Case(declaration.op.name, "fp32", {}, {}), huge, device, run)
+        judge = Judge(declaration.op, declaration.target, budgets.load("measured"), device, Contract(huge=huge))
+        offsets.check(judge, declaration, Case(declaration.op.name, "fp32", {}, {}), run)
     return run
 
 
@@ -63,6 +67,16 @@ def test_a_comparison_makes_the_check():
     arguments = twice, lambda rows: (torch.randn(rows, 100),)
     run = fkverify.compare(lambda x: doubled(x), *arguments, sizes={"rows": [8]}, contract=contract, profile="quick")
     assert [finding.kind for finding in run.findings] == ["overflow"] and "source * n" in str(run)
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_so_does_the_check_of_a_declared_op(is_wide):
+    op, run = ops.load("swiglu"), Run()
+    target = targets.load(op, lambda gate, up: doubled(gate.flatten(0, -2), wide=is_wide))
+    space = Space(op, target.options, "bf16", profiles.load("quick"), 0)
+    with (device := devices.load("cpu")).active():
+        offsets.check(Judge(op, target, budgets.load("strict"), device), None, space.case(space.usual()), run)
+    assert len(run.warnings) == (not is_wide) and not run.not_covered
 
 
 def test_the_contract_makes_it_a_finding_or_leaves_it_out():

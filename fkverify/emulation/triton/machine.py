@@ -150,6 +150,7 @@ class Machine:
         self._may_race, self._order = False, np.random.default_rng(0)
         self._runs = self.lowering.runs  # with which the products in `_pure` were built
         self._lines: dict[int, set[tuple[str, int]]] = {}  # of each block's own operations, by its id
+        self._not_started: Iterator[Frame] = iter(())  # the batches of the running launch
         self._tries_hints = any(op.hints for op in module.operations())
         self._hints: HintTrial | None = None  # of the running launch
 

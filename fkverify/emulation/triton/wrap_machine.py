@@ -72,8 +72,7 @@ class WrapMachine(Machine):
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         search = modes.current()
         assert isinstance(search, WrapSearch)
-        self._memory, self._search, self._not_started, self._waiting = memory, search, iter(()), 0
-        self._entered = set()
+        self._memory, self._search, self._waiting, self._entered = memory, search, 0, set()
         for program in search.sample(grid):
             self._causes: dict[str, Wrap] = {}  # by a value's name: the overflow that went into it
             self._operations = 0
