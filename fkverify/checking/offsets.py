@@ -20,6 +20,7 @@ from fkverify.declaring.comparing.declaration import Declaration
 from fkverify.emulation.core.sites import SourceLine
 from fkverify.emulation.core.wraps import Wrap
 from fkverify.errors import Rejected
+from fkverify.hooks import shape_rules
 from fkverify.records.cases import Case
 from fkverify.records.lines import Line, short
 from fkverify.records.results import Finding, Gap
@@ -187,7 +188,7 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
         return run.add_gap(Gap(op, target, NOT_COVERED, "the contract says huge=False"))
     if declaration and declaration.subject.is_benchmark and not huge:  # its problem fixes its sizes
         return None
-    phantoms.load_shape_rules()
+    shape_rules.load()  # once, and not in each fork
     if declaration:
         growth = _Growth(growables.of_comparison(declaration, case.dtype))
     else:

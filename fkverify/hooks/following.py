@@ -10,12 +10,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from fkverify.hooks.dispatch import TorchDispatchMode
 from fkverify.hooks.fake_device import cuda_only
 from fkverify.hooks.tensors import is_a_targets
-from fkverify.hooks.untraced import untraced
 
 __all__ = ["following", "is_custom", "last_node", "name_of", "running_node", "tree_flatten", "tree_unflatten"]
 __all__ += ["unwatched", "without_out", "written_arguments"]
@@ -84,16 +83,10 @@ class _FollowingMode(TorchDispatchMode):
         self._handle, self._lose = handle, lose
 
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Importing Dynamo to be skipped by it takes seconds."""
-        return False
-
-    @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Dynamo then compiles as usual, and the mode sees what the compiled code runs."""
         return True
 
-    @untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, torch._ops.OpOverload) or any(kind is not torch.Tensor for kind in types):

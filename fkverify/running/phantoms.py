@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fkverify.errors import one_line
-from fkverify.hooks import following
+from fkverify.hooks import following, shape_rules
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 
 _MOST_FLOATS, _MOST_INTEGERS = 1 << 16, 1 << 22  # elements of a real tensor. Integers may be indices
@@ -102,13 +103,10 @@ class _Skipping:
         )
 
 
-def load_shape_rules() -> None:
-    """torch imports them on first use, which takes a second. Call this before forking, or each fork spends it."""
-    torch.arange(2, device=_META) % 2
-
-
 @contextlib.contextmanager
 def when_vast() -> Iterator[None]:
-    """A block in which each large tensor that torch makes is a phantom."""
+    """A block in which each large tensor that torch makes is a phantom. It is for a fork."""
+    if "torch._dynamo" not in sys.modules:
+        shape_rules.do_without_dynamo()
     with following.following(_Skipping(), lose=lambda what: None):
         yield

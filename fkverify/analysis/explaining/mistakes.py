@@ -141,8 +141,8 @@ def _simplest(value: float, tolerance: float) -> float | None:
     return next((math.copysign(simple, value) for simple in near), None)
 
 
-class _Search:
-    """For one result of one call."""
+class _GapFitter:
+    """Fits knobs to the gap between one result of one call and its reference."""
 
     def __init__(self, call: Callable[[], Tensor | None], exact: Array, keeps: Collection[str]) -> None:
         self._call, self._exact, self._keeps = call, exact, keeps
@@ -196,7 +196,7 @@ def _line(name: str, places: tuple[SourceLine, ...], error: float, kind: str, op
     )
 
 
-def _best_fits(search: _Search, survey: _Surveyed, is_few: bool) -> list[_Fit]:
+def _best_fits(fitter: _GapFitter, survey: _Surveyed, is_few: bool) -> list[_Fit]:
     """The changes that close the gap: constants before lines, and simple numbers before others.
 
     There are none if many fit alike, as every factor on the way does for a result that is off by one.
@@ -207,7 +207,7 @@ def _best_fits(search: _Search, survey: _Surveyed, is_few: bool) -> list[_Fit]:
         mended = {fit.knob.constant for fit in fits if fit.is_simple} - {None}
         if knob.constant in mended or (knob.constant is None and mended):
             continue
-        if (fit := search.fit(knob)) and (fit.is_simple or not is_few):
+        if (fit := fitter.fit(knob)) and (fit.is_simple or not is_few):
             fits.append(fit)
     constants = [fit for fit in fits if fit.knob.constant is not None]
     best = [fit for fit in constants if fit.is_simple] or [fit for fit in fits if fit.is_simple] or constants or fits
@@ -222,14 +222,14 @@ def locate(call: Callable[[], Tensor | None], exact: Tensor, name: str, keeps: C
     """
     right = exact.detach().cpu().double().numpy().ravel()
     with np.errstate(all="ignore"):
-        search = _Search(call, right, keeps)
-        off = np.abs(search.gap)
+        fitter = _GapFitter(call, right, keeps)
+        off = np.abs(fitter.gap)
         if not off.any():
             return []
         wrong = np.flatnonzero(off > _CLOSED * off.max())
-        fingerprints = search.got[wrong[np.argsort(-off[wrong])[:_FINGERPRINTS]]]
-        search.run(survey := _Surveyed(keeps, fingerprints[fingerprints != 0] if fingerprints.any() else fingerprints))
-        fits = _best_fits(search, survey, is_few=wrong.size < _FEW)
+        fingerprints = fitter.got[wrong[np.argsort(-off[wrong])[:_FINGERPRINTS]]]
+        fitter.run(survey := _Surveyed(keeps, fingerprints[fingerprints != 0] if fingerprints.any() else fingerprints))
+        fits = _best_fits(fitter, survey, is_few=wrong.size < _FEW)
         error = float(np.linalg.norm(off) / (np.linalg.norm(right[np.isfinite(right)]) or 1.0))
     lines = []
     for (sites, constant), value, _ in fits:
