@@ -45,6 +45,7 @@ class Distance:
         self._got, self._expected = torch.where(counts, got, 0.0), torch.where(counts, expected, 0.0)
         self.elements = int(counts.sum())
         self._size = _rms(expected[counts])
+        self._spread = float(expected[counts].max() - expected[counts].min()) if self.elements else 0.0
         error = (self._got - self._expected).abs()
         moved = [shift[counts].nan_to_num(0.0, 0.0, 0.0).abs() for shift in shifts if self.elements]
         self._rms = _rms(error[counts])
@@ -67,8 +68,9 @@ class Distance:
         return self._relative(self._rms_limit)
 
     @property
-    def is_all_zeros(self) -> bool:
-        return not self._size and not self._rms
+    def is_of_a_constant(self) -> bool:
+        """Whether many wrong functions would give the expected result too: zeros, or the 1 to which rows sum."""
+        return not self._size or (self.elements > 1 and self._spread <= LEAST_LIMIT * self._size)
 
     @property
     def is_within_limit(self) -> bool:

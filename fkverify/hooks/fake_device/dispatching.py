@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from fkverify.hooks import tensors
-from fkverify.hooks.dispatch import tree_leaves
+from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves
 from fkverify.hooks.fake_device import generators, overrides, placement, tf32
 from fkverify.hooks.tensors import Location
-from fkverify.hooks.untraced import untraced
 
 _CUDA = torch._C.DispatchKey.CUDA
 # An op that comes through these packages, or through a module that sets `PASSES_CALLS_ON`, may be a target's.
@@ -85,11 +84,6 @@ class _AsOnCuda(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """`untraced` does that, without the seconds that importing Dynamo takes."""
-        return False
-
     def call_of(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall | None:
         """None unless it is a target's op on real tensors."""
         frame: FrameType | None = sys._getframe(1)
@@ -106,7 +100,6 @@ class _AsOnCuda(TorchDispatchMode):
             return None
         return OpCall(op, args, kwargs, given, is_direct) if kwargs.get("device") in (None, placement.CPU) else None
 
-    @untraced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_ours = _modes[-1:] == [self] and isinstance(op, torch._ops.OpOverload) and not torch.compiler.is_compiling()

@@ -50,7 +50,7 @@ class Left:
 class Sharpness(Enum):
     AGREES = "agree"
     DISAGREES = "disagree"
-    NOT_FOLLOWED = "could not be followed"
+    NOT_FOLLOWED = "could not be followed or judged"
     WITH_ITSELF = "compare a kernel with itself"
 
 

@@ -63,8 +63,8 @@ def _verdict(claim: Sharpened, values: WideSides, distance: Distance) -> Sharpen
         return replace(claim, result=Sharpness.DISAGREES, message=str(distance), distance=distance.relative)
     if values.sides.is_with_itself:
         return replace(claim, result=Sharpness.WITH_ITSELF)
-    if distance.is_all_zeros:
-        return undecided("both sides are all zeros, or not finite")
+    if distance.is_of_a_constant:
+        return undecided("both sides are one constant, or not finite")
     if distance.limit > _LOOSEST:
         return undecided("fp32's own roundings leave too few of its digits")
     return replace(claim, result=Sharpness.AGREES, distance=distance.relative, limit=distance.limit)

@@ -29,7 +29,7 @@ def _cells(kernel: KernelVerdict) -> list[str]:
         verdict, how = "SUSPECT", ["it is one of the kernels behind a logic finding"]
     elif kernel.has_verdict:
         lost = sum(each.result is Sharpness.NOT_FOLLOWED for each in kernel.comparisons)
-        verdict, how = "verified", how + [f"{lost} could not be followed"] * bool(lost)
+        verdict, how = "verified", how + [f"{lost} could not be followed or judged"] * bool(lost)
     else:
         verdict, how = "no verdict", [kernel.why_none]
     source = f"...{kernel.source[-_LONGEST_PATH:]}" if kernel.home == verdicts.ELSEWHERE else kernel.source

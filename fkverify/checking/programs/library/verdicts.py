@@ -91,7 +91,7 @@ class KernelVerdict:
     @property
     def why_none(self) -> str:
         if lost := [each for each in self.comparisons if each.result is Sharpness.NOT_FOLLOWED]:
-            return shortened(f"{count(len(lost), 'comparison')} could not be followed: {lost[0].message}")
+            return shortened(f"{count(len(lost), 'comparison')} could not be followed or judged: {lost[0].message}")
         if self.comparisons:
             return "the tests compare it only with itself"
         return "no test compares its results with others" if self.was_tested else "no test of it ran to its end"
@@ -248,6 +248,9 @@ class LibraryVerdicts:
         for each in self.ran:
             if each.status is RunStatus.UNUSABLE:
                 yield self._gap(function_of(each.test), "", "its tests", each.message, blocking=True)
+        has_failed_tests = any(each.status not in (RunStatus.PASSED, RunStatus.SKIPPED) for each in self.ran)
+        if self.report.failure and (self.report.inconclusive or not has_failed_tests):
+            yield self._gap("the program", "", "its tests", f"it {self.report.failure}", blocking=True)
         left: defaultdict[str, Counter[WhyLeft]] = defaultdict(Counter)
         for test in self.left:
             left[function_of(test.test)][test.reason] += 1

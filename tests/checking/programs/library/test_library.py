@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from fkverify.checking.programs.library.events import Left, Ran, RunStatus, WhyL
 
 pytestmark = pytest.mark.xdist_group("library")
 
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # fkverify need not be installed
 OPS = """\
 import torch, triton, triton.language as tl
 
@@ -56,7 +58,7 @@ def relu(x):
     return launch(relu_kernel, x)
 """
 TESTS = """\
-import os, signal, pytest, torch
+import os, signal, unittest, pytest, torch
 from mylib.ops import Square, relu
 
 def assert_close(name, reference, result, ratio):
@@ -78,6 +80,11 @@ def test_square(seed):
 
 def test_relu():
     assert relu(torch.randn(8, 50, device="cuda")).min() >= 0
+
+class TestRelu(unittest.TestCase):
+    def test_values(self):
+        x = torch.randn(8, 50, device="cuda")
+        self.assertTrue(torch.allclose(relu(x), x.clamp(min=0)))
 
 def test_override():
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -103,16 +110,11 @@ def library(tmp_path_factory):
     return folder
 
 
-def run(library, *arguments, flags=(), json="run.json"):
-    command = [sys.executable, "-m", "fkverify", "run", "--compare", "--json", json, *flags, "-m", "pytest", *arguments]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # fkverify need not be installed
-    done = subprocess.run(command, cwd=library, env=environment, capture_output=True, text=True)
-    return done, Run.load(library / json)
-
-
 @pytest.fixture(scope="module")
 def whole(library):
-    return run(library, "-n", "1")
+    command = [sys.executable, "-m", "fkverify", "run", "--compare", "--json", "run.json", "-m", "pytest", "-n", "1"]
+    done = subprocess.run(command, cwd=library, env=ENVIRONMENT, capture_output=True, text=True)
+    return done, Run.load(library / "run.json")
 
 
 def test_a_wrong_gradient_is_charged_to_its_kernel_through_the_librarys_own_helper(whole):
@@ -128,11 +130,12 @@ def test_a_crash_and_a_test_that_is_too_large_each_cost_one_test(whole):
     (crash,) = [each for each in stored.findings if each.kind == "crash"]
     assert crash.target == "test_ops.py::test_crash" and "SIGSEGV" in crash.message
     assert "test_ops.py::test_huge: 1 left: they need more time or memory" in done.stderr
-    assert "1 failed, 6 passed, 27 skipped" in done.stdout
+    assert "1 failed, 7 passed, 27 skipped" in done.stdout
 
 
 def test_pairs_and_overrides_get_all_of_compare(whole):
     stored = whole[1]
+    assert "relu_kernel" in {row.op for row in stored.rows}
     assert {each.op for each in stored.findings} == {"", "gradient_kernel", "relu"}
     assert {check.target for check in stored.checks} >= {"mylib.ops:relu", "ops:relu"}
     assert {each.target for each in stored.findings if each.op == "relu"} == {"ops:relu"}
@@ -155,9 +158,12 @@ def test_the_gate_known_findings_and_the_report_take_the_run(whole, library, com
     assert "gradient_kernel" in page.read_text()
 
 
-def test_when_the_time_is_up_the_tests_are_left_and_nothing_passes(library):
-    done, stored = run(library, flags=["--time", "0.001"], json="timed.json")
-    assert done.returncode == 2 and "34 left: the time was up" in done.stderr and not stored.ok
+def test_the_action_takes_the_command_and_nothing_passes_when_the_time_is_up(library):
+    script = Path(__file__).parents[4] / ".github/gate.sh"
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = ENVIRONMENT | {"PATH": path, "FK_COMPARE": "true", "FK_TIME": "0.001", "FK_TESTS": "test_ops.py"}
+    done = subprocess.run(["bash", script], cwd=library, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2 and "35 left: the time was up" in done.stderr and "could not verify" in done.stdout
 
 
 def forecasts(function, **axes):
@@ -178,3 +184,14 @@ def test_a_test_is_left_only_if_it_is_like_barren_ones_or_dearer_than_one_that_w
     plan.add(Ran("a[39]", RunStatus.PASSED, features=frozenset({"kernel"})))
     plan.add(Left("a[4096]", WhyLeft.TOO_LARGE, was_stopped=True))
     assert [plan.why_to_leave(f"a[{n}]") for n in (41, 64, 8192)] == [WhyLeft.NOTHING_NEW, None, WhyLeft.TOO_LARGE]
+
+
+def test_the_study_plants_a_fault_that_the_test_passes_and_catches_it(library):
+    command = [sys.executable, "-m", "fkverify", "study", "library", "planted.py --time 5"]
+    (library / "planted.py").write_text(
+        "import torch\nfrom mylib.ops import Square\n"
+        "def test_square():\n    x = torch.randn(300, device='cuda').bfloat16()\n"
+        "    torch.testing.assert_close(Square.apply(x), x * x)\n"
+    )
+    done = subprocess.run(command, cwd=library, env=ENVIRONMENT, capture_output=True, text=True)
+    assert "square_kernel: a factor of 1.0002 in line 9: caught" in done.stdout and done.returncode == 0

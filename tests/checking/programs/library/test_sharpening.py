@@ -111,7 +111,8 @@ NO_VERDICT = {
     "assert not torch.allclose(softplus(x), x)": "no test compares its results",
     "assert (softplus(x) - expected * 1.02).abs().max() > 0": "no test compares its results",
     "x = x + 9; step = softplus(x) - x.clone()": "no test compares its results",
-    "assert torch.allclose(softplus(x) * 0, expected * 0)": "all zeros",
+    "assert torch.allclose(softplus(x) * 0, expected * 0)": "one constant",
+    "assert torch.allclose((y := softplus(x)) / y, torch.ones_like(x))": "one constant",
     "assert torch.allclose((softplus(x) * 20).to(torch.int8) / 20, expected.float(), atol=0.1)": "8-bit integers",
 }
 
