@@ -68,6 +68,7 @@ def _actions(generator: generators.Philox) -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(_MEMORY_COUNTERS, _constant(0)),
         "memory_stats": lambda device=None: collections.defaultdict(int),
         "memory_summary": _constant("Emulation does not count memory."),
+        "_is_in_bad_fork": _constant(False),  # or `torch.manual_seed` would leave the GPU out in a fork
         "is_current_stream_capturing": _constant(False),
         "current_stream": streams.current_stream,
         "default_stream": streams.default_stream,

@@ -64,7 +64,7 @@ class Sharpened:
     result: Sharpness
     message: str = ""
     elements: int = 0
-    distance: float = 0.0
+    distance: float = 0.0  # also of one that could not be judged, if it is past the limit
     limit: float = 0.0
     passes_zeros: bool = False  # the test's own tolerance
 

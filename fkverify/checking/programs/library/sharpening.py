@@ -50,14 +50,13 @@ def _verdict(claim: Sharpened, values: WideSides, distance: Distance) -> Sharpen
     claim = replace(claim, kernels=values.sides.kernels, passes_zeros=values.passes_zeros, elements=distance.elements)
     ours, theirs = values.sides.lineages
 
-    def undecided(why: str) -> Sharpened:
-        off_by = 0.0 if distance.is_within_limit else distance.relative
+    def undecided(why: str, off_by: float = 0.0) -> Sharpened:
         return replace(claim, result=Sharpness.NOT_FOLLOWED, message=why, distance=off_by)
 
     if not distance.is_within_limit:
         epsilon = max((epsilon for _, epsilon in ours.older ^ theirs.older), default=0.0)
         if distance.relative <= min(64 * epsilon, _MOST_FROM_OLDER_INPUTS):
-            return undecided("its two sides start from different tensors that were rounded before the test began")
+            return undecided("its sides start from different tensors, rounded before the test began", distance.relative)
         if ours.is_quantised != theirs.is_quantised:
             return undecided("one side has been through 8-bit integers, and the other has not")
         return replace(claim, result=Sharpness.DISAGREES, message=str(distance), distance=distance.relative)

@@ -85,11 +85,18 @@ class KernelVerdict:
         return [each for each in self.comparisons if each.result is Sharpness.AGREES]
 
     @property
+    def doubts(self) -> list[Sharpened]:
+        """Comparisons that are off for what may be a harmless reason. Others that agree do not outweigh them."""
+        return [each for each in self.comparisons if each.result is Sharpness.NOT_FOLLOWED and each.distance]
+
+    @property
     def has_verdict(self) -> bool:
-        return bool(self.failures or self.is_suspect or self.agreeing or self.paired)
+        return bool(self.failures or self.is_suspect or ((self.agreeing or self.paired) and not self.doubts))
 
     @property
     def why_none(self) -> str:
+        for doubt in self.doubts:
+            return shortened(f"the comparison at {doubt.where} is {doubt.distance:.0e} off, but {doubt.message}")
         if lost := [each for each in self.comparisons if each.result is Sharpness.NOT_FOLLOWED]:
             return shortened(f"{count(len(lost), 'comparison')} could not be followed or judged: {lost[0].message}")
         if self.comparisons:
@@ -223,8 +230,6 @@ class LibraryVerdicts:
             doubts = {
                 "compares this kernel with itself": each.result is Sharpness.WITH_ITSELF,
                 "has a tolerance that would pass zeros": each.passes_zeros,
-                f"differs with roundings off, but {each.message}": each.result is Sharpness.NOT_FOLLOWED
-                and each.distance > 0,
             }
             for what in (what for what, applies in doubts.items() if applies):
                 if (function_of(each.test), what) not in seen:
@@ -305,4 +310,6 @@ class LibraryVerdicts:
             warnings=list(self._warnings()),
             not_covered=[*self._gaps_in_tests(), *self._gaps_in_kernels(kernels)],
         )
-        return runs.merge([own, *(self._measured(each) for each in kernels if each.agreeing), *self._pairs()])
+        return runs.merge(
+            [own, *(self._measured(each) for each in kernels if each.agreeing and not each.doubts), *self._pairs()]
+        )

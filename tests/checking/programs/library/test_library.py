@@ -28,7 +28,7 @@ def square_kernel(x, out, n, HALVES: tl.constexpr):
 @triton.jit
 def gradient_kernel(x, sent, out, n):
     at = tl.program_id(0) * 256 + tl.arange(0, 256)
-    tl.store(out + at, tl.load(x + at, at < n).to(tl.float32) * tl.load(sent + at, at < n) * 2.001, at < n)
+    tl.store(out + at, tl.load(x + at, at < n).to(tl.float32) * tl.load(sent + at, at < n) * 2.00002, at < n)
 
 @triton.jit
 def relu_kernel(x, out, n):
@@ -60,6 +60,7 @@ def relu(x):
 TESTS = """\
 import os, signal, unittest, pytest, torch
 from mylib.ops import Square, relu
+assert torch._C._cuda_getDeviceCount() >= 0 if torch.backends.cuda.is_built() else True  # forks are then "bad"
 
 def assert_close(name, reference, result, ratio):
     assert torch.cosine_similarity(reference, result, 0) > 1 - ratio, name
@@ -121,7 +122,7 @@ def test_a_wrong_gradient_is_charged_to_its_kernel_through_the_librarys_own_help
     done, stored = whole
     (finding,) = [each for each in stored.findings if each.op == "gradient_kernel"]
     assert done.returncode == 1 and finding.kind == "logic" and finding.target == "mylib/ops.py"
-    assert finding.notes[:2] == ["compared at test_ops.py:19", "in test_ops.py::test_square[0], and 3 more"]
+    assert finding.notes[:2] == ["compared at test_ops.py:20", "in test_ops.py::test_square[0], and 3 more"]
     assert "square_kernel" in {row.op for row in stored.rows} - {each.op for each in stored.findings}
 
 

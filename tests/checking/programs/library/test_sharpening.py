@@ -100,8 +100,10 @@ def test_inputs_that_differ_in_each_run_hide_no_gross_fault(run):
         import numpy
         x = torch.from_numpy(numpy.random.default_rng().normal(size=200)).cuda()
         assert torch.allclose(softplus(x), torch.nn.functional.softplus(x) * 1.001, atol=0.1)
-    """
+        """
     assert run(body)[0] == 1
+    code, said, _ = run(body.replace("1.001", "1.00001") + WAYS["allclose"].replace("expected", "x.exp().log1p()"))
+    assert code == 2 and "is 1e-05 off, but the test does not repeat its inputs" in said
 
 
 NO_VERDICT = {
