@@ -15,6 +15,7 @@ from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves, tree_map_onl
 from fkverify.properties.subjects import KERNELS, require_runnable
 from fkverify.records import profiles
 from fkverify.running import devices, dry_run
+from fkverify.running.arena import zeroed_allocations
 from fkverify.running.storing import context
 
 pytestmark = pytest.mark.accuracy
@@ -115,7 +116,9 @@ def test_opcheck(op, target, device):
     assert seen.calls
     for index, (custom_op, args) in enumerate(seen.calls):
         # Only the forward op is differentiable.
-        torch.library.opcheck(custom_op, tree_map_only(torch.Tensor, torch.Tensor.detach, args) if index else args)
+        args = tree_map_only(torch.Tensor, torch.Tensor.detach, args) if index else args
+        with zeroed_allocations():  # it compares the buffers that are kept for the backward pass, unused parts and all
+            torch.library.opcheck(custom_op, args)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,8 @@ def moe(
         value, scale, size = (torch.zeros_like(rows, dtype=torch.float64) for _ in range(3))
         for expert in index.unique().tolist():
             token, k = (index == expert).nonzero(as_tuple=True)
-            out, out_scale = mlp(rows[token], *gate_up_proj[expert].chunk(2), down_proj[expert], arithmetic)
+            w_gate, w_up = gate_up_proj[expert].tensor_split(2)
+            out, out_scale = mlp(rows[token], w_gate, w_up, down_proj[expert], arithmetic)
             weight = weights[token, k, None]
             value.index_add_(0, token, weight * out)
             size.index_add_(0, token, (weight * out).abs())

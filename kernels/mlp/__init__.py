@@ -40,7 +40,7 @@ def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor
     trains = _host.needs_gradient(*tensors)
     if _host.is_traced(*tensors):
         return _op.forward_op(*tensors, trains)[0]
-    return _op.with_autograd(*tensors) if trains else _op.forward(*tensors, False)[0]
+    return _op.with_autograd(*tensors) if trains else _op.forward(x, w_gate, w_up, w_down, trains)[0]
 
 
 def fusable_weights(mlp: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:

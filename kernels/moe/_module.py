@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fkverify.kernels._modules import is_plain_linear
 from fkverify.kernels.moe._calls import gate_up, moe
 from fkverify.kernels.router import Router, route
+from fkverify.kernels.swiglu import swiglu
 
 # A checkpoint's names for one expert's gate, up and down weights: Qwen's, and Mixtral's.
 _SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
@@ -40,12 +42,15 @@ class _SharedExpert(torch.nn.Module):
         self.down_proj = torch.nn.Linear(inner, hidden, False, **where)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(gate_up(x, self.gate_proj.weight, self.up_proj.weight))
+        gate, up = self.gate_proj, self.up_proj
+        if is_plain_linear(gate) and is_plain_linear(up):
+            return self.down_proj(gate_up(x, gate.weight, up.weight))
+        return self.down_proj(swiglu(gate(x), up(x)))  # so that an adapter or a hook takes part
 
 
 class MoE(torch.nn.Module):
     """`Router`, `route` and `moe`. It loads the state dict of a transformers Mixtral or Qwen MoE block, with the
-    experts stacked or, as in checkpoints, one by one. To train it, call `requires_grad_()`; to serve, `gate.freeze()`.
+    experts stacked or, as in checkpoints, one by one. To serve it, call `gate.freeze()`.
 
     `renormalize` is Qwen's `norm_topk_prob`. Qwen2's shared expert needs `shared_intermediate_size`.
     """
@@ -72,7 +77,6 @@ class MoE(torch.nn.Module):
         if shared_intermediate_size is not None:
             self.shared_expert = _SharedExpert(hidden_size, shared_intermediate_size, device=device, dtype=dtype)
             self.shared_expert_gate = torch.nn.Linear(hidden_size, 1, False, device, dtype)
-        self.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
         weights, indices = route(self.gate(x), self.top_k, self.scoring, self.renormalize)

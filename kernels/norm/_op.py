@@ -54,7 +54,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, upstreams: Any, backward: Any = backward_op) -> tuple[Tensor | None, ...]:
-    d_out, d_total, *_ = *upstreams, None
+    d_out, d_total = upstreams[0], upstreams[1] if len(upstreams) == 2 else None
     needs_x, needs_residual, needs_weight = ctx.needs_input_grad[:3]
     if d_out is None:  # only the sum was used
         d_h, d_weight = d_total, None

@@ -22,7 +22,7 @@ import triton.language as tl
 
 
 class _RowBlock(NamedTuple):
-    row: tl.tensor  # int64
+    row: tl.tensor
     column: tl.tensor
     inside: tl.tensor
 
@@ -32,7 +32,7 @@ def _block(
     down: tl.tensor, across: tl.tensor, rows: tl.tensor, size: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> _RowBlock:
     row = tl.cast(down, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = tl.cast(across, tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return _RowBlock(row, column, (row < rows) & (column < size))
 
 
@@ -106,7 +106,7 @@ def forward_kernel(
     COLUMNS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    first = 0 if sums is None else tl.program_id(1) * BLOCKS
+    first = 0 if sums is None else tl.program_id(1).to(tl.int64) * BLOCKS
     held: tl.tuple = ()
     squares = tl.zeros((ROWS, COLUMNS), tl.float32)
     for at in tl.static_range(BLOCKS):
@@ -150,7 +150,7 @@ def backward_kernel(
 
     Rows that would not fit in the registers beside d_weight are read TWICE, the second time from the cache.
     """
-    first = 0 if sums is None else tl.program_id(1) * BLOCKS
+    first = 0 if sums is None else tl.program_id(1).to(tl.int64) * BLOCKS
     zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
     d_weights: tl.tuple = ()
     scales: tl.tuple = ()
@@ -203,5 +203,5 @@ def add_parts_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for down in range(tl.cdiv(count, ROWS)):
         total += _load(parts, size, _block(down, tl.program_id(0), count, size, ROWS, COLUMNS))
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     tl.store(out + column, tl.sum(total, 0), column < size)

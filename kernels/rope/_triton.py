@@ -87,7 +87,7 @@ def rope_kernel(
     group, tile = tl.program_id(0) % groups, tl.program_id(0) // groups
     batch = (tile // down).to(tl.int64)
     token = (tile % down).to(tl.int64) * TILES.tokens + tl.arange(0, TILES.tokens)[:, None, None]
-    column = tl.program_id(1) * TILES.columns + tl.arange(0, TILES.columns)[None, None, :]
+    column = tl.program_id(1).to(tl.int64) * TILES.columns + tl.arange(0, TILES.columns)[None, None, :]
     in_group = tl.arange(0, TILES.heads)[None, :, None].to(tl.int64)
     of_q, of_k, of_cos, of_sin = strides[0:3], strides[3:6], strides[6:9], strides[9:12]
     if group < q_groups:

@@ -59,20 +59,20 @@ def sigmoid_parts(x: tl.tensor) -> tl.tuple:
     return tl.where(negative, e * r, r), shifted_k.to(tl.int32, bitcast=True), slope
 
 
-class _Elements(NamedTuple):
+class _TileElements(NamedTuple):
     row: tl.tensor
     column: tl.tensor
     mask: tl.tensor
 
 
 @triton.jit
-def _pointers(matrix: tl.tuple, tile: _Elements) -> tl.tensor:
+def _pointers(matrix: tl.tuple, tile: _TileElements) -> tl.tensor:
     start, row_stride, column_stride = matrix  # no named tuple: Triton 3.6 drops the names of one that it appends
     return start + tile.row * row_stride + tile.column * column_stride
 
 
 @triton.jit
-def _forward_tile(matrices: tl.tuple, scalars: Multipliers, tile: _Elements) -> None:
+def _forward_tile(matrices: tl.tuple, scalars: Multipliers, tile: _TileElements) -> None:
     gates, ups, outs = matrices
     gate, up = tl.load(_pointers(gates, tile), tile.mask), tl.load(_pointers(ups, tile), tile.mask)
     s, s_exponent, _ = sigmoid_parts(gate.to(tl.float32) * scalars.gate_multiplier)
@@ -84,7 +84,7 @@ def _forward_tile(matrices: tl.tuple, scalars: Multipliers, tile: _Elements) -> 
 
 
 @triton.jit
-def _backward_tile(matrices: tl.tuple, scalars: Multipliers, tile: _Elements) -> None:
+def _backward_tile(matrices: tl.tuple, scalars: Multipliers, tile: _TileElements) -> None:
     gates, ups, d_outs, d_gates, d_ups = matrices
     gate, up = tl.load(_pointers(gates, tile), tile.mask), tl.load(_pointers(ups, tile), tile.mask)
     d_out = tl.load(_pointers(d_outs, tile), tile.mask)
@@ -126,9 +126,9 @@ def _swiglu(
     row = tl.cast(tile_row, tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
     if first_column + TILE_COLUMNS <= columns:  # with no column mask, an odd size keeps its wide accesses
-        PASS(matrices, scalars, _Elements(row, column, row < rows))
+        PASS(matrices, scalars, _TileElements(row, column, row < rows))
     else:
-        PASS(matrices, scalars, _Elements(row, column, (row < rows) & (column < columns)))
+        PASS(matrices, scalars, _TileElements(row, column, (row < rows) & (column < columns)))
 
 
 def plan(like: torch.Tensor, inputs: int, geometry: Geometry, scalars: Multipliers) -> Launch:

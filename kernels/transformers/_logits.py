@@ -29,7 +29,8 @@ class _Factors:
         self.hidden, self.weight = hidden.detach(), weight.detach()
         self.kept_product: Tensor | None = None
         self.versions = self._versions()
-        _unprotected.add(self)
+        if weight.requires_grad:  # no optimiser changes another
+            _unprotected.add(self)
 
     def _versions(self) -> tuple[int, ...]:
         return self.hidden._version, self.weight._version
@@ -91,7 +92,7 @@ class DeferredLogits(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     data_ptr, untyped_storage, tolist, numpy = map(_on_values, ("data_ptr", "untyped_storage", "tolist", "numpy"))
-    __repr__, __reduce_ex__, __deepcopy__ = map(_on_values, ("__repr__", "__reduce_ex__", "__deepcopy__"))
+    __repr__, __reduce_ex__, __deepcopy__ = map(_on_values, ("__repr__", "__reduce_ex__", "__deepcopy__"))  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, values: _Values, shape: tuple[int, ...], device: torch.device) -> Any:

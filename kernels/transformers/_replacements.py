@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fkverify.kernels import _host
+from fkverify.kernels._modules import is_observed
 from fkverify.kernels.mlp import fusable_weights, gated_mlp
 from fkverify.kernels.moe import moe
 from fkverify.kernels.norm import rms_norm
@@ -47,6 +48,8 @@ def why_not_experts(module: Any) -> str | None:
 
 def mlp(module: Any, x: Tensor) -> Tensor:
     """Projections with adapters, quantisation or hooks are called as modules, so that those still work."""
+    if why_not_silu(module) or is_observed(module.act_fn):  # since it was patched
+        return type(module).forward(module, x)
     if weights := fusable_weights(module, x):
         return gated_mlp(x, *weights)
     return module.down_proj(swiglu(module.gate_proj(x), module.up_proj(x)))

@@ -371,3 +371,13 @@ def test_gradients_of_weights_past_2_31_elements(tokens):
 def test_the_yardstick_can_list_the_experts_that_are_used():
     with under(Wide(torch.device("cuda"), torch.bfloat16)):  # which keeps even a copy for the host on the GPU
         assert torch.tensor([3, 1, 3]).unique().tolist() == [1, 3]
+
+
+def test_a_new_module_learns_and_calls_its_shared_experts_hooks(device):
+    module, x = MoE(8, 8, 3, 2, shared_intermediate_size=8, device=device), torch.randn(4, 8, device=device)
+    plain = module(x)
+    plain.sum().backward()
+    assert all(weight.grad is not None for weight in module.parameters())
+    module.shared_expert.up_proj.register_forward_hook(lambda module, inputs, output: 0 * output)
+    hooked, module.shared_expert = module(x), None
+    assert torch.equal(hooked, module(x)) and not torch.equal(hooked, plain)

@@ -113,6 +113,12 @@ def test_hooks_still_see_the_projections_and_the_last_layer(device, called):
     assert len(seen) == 2 and called == {"rms_norm", "rope", "swiglu", "cross_entropy"}
 
 
+def test_an_activation_that_is_changed_later_is_called(device):
+    patched, original = (model.model.layers[0].mlp for model in both("Llama", device))
+    patched.act_fn = original.act_fn = torch.nn.ReLU()
+    assert torch.equal(patched(x := torch.randn(3, 32, device=device)), original(x))
+
+
 class TestDeferredLogits:
     @pytest.fixture(params=[9, 40], ids=["few rows", "more rows than features"])
     def outputs(self, device, request):

@@ -105,7 +105,7 @@ def scaled(name: str, scale: float) -> str:
     return "" if scale == 1 else f", {name} times {scale:g}"
 
 
-def freshly_compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def freshly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """For fixed shapes, which is `torch.compile` at its best."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)

@@ -104,7 +104,7 @@ class _Pass:
         self.labels = kept.order[_rows.ROW_AT.value + self.pitch :]
 
     def logits(self, first_class: int) -> tuple[Any, ...]:
-        """The fields of a `_tiles.Logits`, but for the last."""
+        """The fields of a `_tiles.Logits`, but for the first."""
         weights, per_class = (self.inputs.class_weight, 1 / self.classes) if self.is_smooth else (None, None)
         return first_class, self.labels, self.inputs.bias, weights, self.pitch, self.cap, per_class
 

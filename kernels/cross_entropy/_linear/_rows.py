@@ -112,7 +112,7 @@ def conclude_kernel(
 ) -> None:
     """Joins each row's tiles. The row's maximum is its base, so no exponent of `_formulas` is above 0."""
     FIELDS: tl.constexpr = 4 if SMOOTH else 2
-    place = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row, exists, plane = tl.load(order + ROW_AT + place), place < rows, pitch.to(tl.int64)
     _, counted, _, weight = plain.target_of(targets, weights, row, exists, classes, ignore_index)
     target_logit = tl.load(target_logits + place, counted, other=0.0)
@@ -210,7 +210,7 @@ def factors_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """What the entries of each row's gradient share, by place. `weights` is None without smoothing."""
-    place, plane = tl.program_id(0) * ROWS + tl.arange(0, ROWS), pitch.to(tl.int64)
+    place, plane = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), pitch.to(tl.int64)
     counted, row, record, upstreams = _recall(order, state, d_loss, d_loss_step, rows, place)
     upstreams = formulas.Upstreams(*[tl.div_rn(each, tl.load(unscale)) for each in upstreams])
     options, share = _smoothing_of(smoothing), _smoothing_of(smoothing).per_class

@@ -28,14 +28,14 @@ _KEPT_SCALE = tl.constexpr(2.0**15)
 class Logits(NamedTuple):
     """What gives a product's sums their meaning."""
 
-    first_class: tl.tensor  # of this launch's range
+    end: tl.tensor  # of this launch's range. The kernel adds it, so that it is not compiled for each kind of number.
+    first_class: tl.tensor
     labels: tl.tensor  # each row's target, or -1
     bias: tl.tensor
     weights: tl.tensor  # of the classes, if there is smoothing
     pitch: tl.tensor  # of the planes that have a number for each row: the rows, in whole tiles
     cap: tl.tuple
     per_class: tl.tensor  # 1 / classes, or None with no smoothing
-    end: tl.tensor  # of the range; the kernel adds it, so that it is not compiled for each kind of number
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def cap_of(cap: tl.tuple) -> tl.tuple:
 @triton.jit
 def scan(sums: tl.tensor, corner: Corner, outs: tl.tuple, extras: tl.tuple, BLOCKING: tl.constexpr) -> None:
     """The forward epilogue. `parts` is [tiles across, fields, pitch]. The terms go to `outs[0]`, if there is one."""
-    logits, parts, target_logits = Logits(*extras[0], extras[0][0] + corner.columns), extras[1], extras[2]
+    logits, parts, target_logits = Logits(extras[0][0] + corner.columns, *extras[0]), extras[1], extras[2]
     row, first = corner.row + tl.arange(0, BLOCKING.rows), logits.first_class + corner.column
     label, pieces = tl.load(logits.labels + row), column_pieces(sums, BLOCKING.piece)
     top, target_logit = tl.full(row.shape, formulas.LOWEST, tl.float32), tl.zeros(row.shape, tl.float32)
@@ -106,7 +106,9 @@ def scan(sums: tl.tensor, corner: Corner, outs: tl.tuple, extras: tl.tuple, BLOC
 @triton.jit
 def _row_factors(logits: Logits, factors: tl.tensor, row: tl.tensor) -> tl.tuple:
     """The four planes, and the label."""
-    planes = [tl.load(factors + plane * logits.pitch.to(tl.int64) + row) for plane in (BASE, FACTOR, TAKEN, AT_TARGET)]
+    planes: tl.tuple = [
+        tl.load(factors + plane * logits.pitch.to(tl.int64) + row) for plane in (BASE, FACTOR, TAKEN, AT_TARGET)
+    ]
     return planes + (tl.load(logits.labels + row),)  # noqa: RUF005
 
 
@@ -124,7 +126,7 @@ def _finished(
 @triton.jit
 def differentiate(sums: tl.tensor, corner: Corner, outs: tl.tuple, extras: tl.tuple, BLOCKING: tl.constexpr) -> None:
     """The epilogue that makes the gradient of logits that were computed again."""
-    logits, pieces = Logits(*extras[0], extras[0][0] + corner.columns), column_pieces(sums, BLOCKING.piece)
+    logits, pieces = Logits(extras[0][0] + corner.columns, *extras[0]), column_pieces(sums, BLOCKING.piece)
     row_factors = _row_factors(logits, extras[1], corner.row + tl.arange(0, BLOCKING.rows)[:, None])
     for at in tl.static_range(len(pieces)):
         column, stored = _piece(logits, pieces, at, corner)
@@ -148,18 +150,19 @@ def from_terms_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """The gradient of a range of `width` classes whose terms were kept. It may be written over them."""
-    logits = Logits(*fields, fields[0] + width)
+    logits = Logits(fields[0] + width, *fields)
     across = tl.cdiv(row_pitch, ROWS)
-    first_in_range, first_row = tl.program_id(0) // across * CLASSES, tl.program_id(0) % across * ROWS
+    first_in_range, first_row = (tl.program_id(0) // across).to(tl.int64) * CLASSES, tl.program_id(0) % across * ROWS
     if first_row < tl.maximum(tl.load(count), 1):
         in_range, row = first_in_range + tl.arange(0, CLASSES)[:, None], first_row + tl.arange(0, ROWS)[None, :]
-        at, inside = in_range.to(tl.int64) * row_pitch + row, (in_range < width) & (row < row_pitch)
+        at, inside = in_range * row_pitch + row, (in_range < width) & (row < row_pitch)
         term, row_factors = tl.load(terms + at, inside).to(tl.float32), _row_factors(logits, factors, row)
         FIELDS: tl.constexpr = 2 if logits.per_class is None else 4
-        part = ((logits.first_class + first_in_range) // TILE * FIELDS + TOP).to(tl.int64)
+        part = (logits.first_class + first_in_range) // TILE * FIELDS + TOP
         top = tl.load(parts + part * logits.pitch + row, row_factors[4] >= 0, other=0.0)
         repulsion = term * (1 / _KEPT_SCALE) * (_exp(top - row_factors[BASE]) * row_factors[FACTOR])
-        tl.store(gradient + at, _finished(repulsion, 1.0, logits, logits.first_class + in_range, row_factors), inside)
+        column = logits.first_class + in_range
+        tl.store(gradient + at, _finished(repulsion, 1.0, logits, column, row_factors), inside)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -173,11 +176,11 @@ def bias_gradient_kernel(
     CLASSES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    in_range, rows = tl.program_id(0) * CLASSES + tl.arange(0, CLASSES), tl.load(count)
+    in_range, rows = tl.program_id(0).to(tl.int64) * CLASSES + tl.arange(0, CLASSES), tl.load(count)
     total = tl.zeros((CLASSES, ROWS), tl.float32)
     for first_row in range(0, rows, ROWS):
         row = first_row + tl.arange(0, ROWS)[None, :]
         inside = (in_range[:, None] < width) & (row < row_pitch)
-        values = tl.load(gradient + in_range[:, None].to(tl.int64) * row_pitch + row, inside, other=0.0)
+        values = tl.load(gradient + in_range[:, None] * row_pitch + row, inside, other=0.0)
         total += tl.where(row < rows, values.to(tl.float32), 0.0)
     tl.store(d_bias + in_range, tl.sum(total, 1) * tl.load(unscale), in_range < width)

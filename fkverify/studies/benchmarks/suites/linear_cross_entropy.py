@@ -22,7 +22,7 @@ _QUACK_CHUNK = 2048  # rows. It fails if that is the hidden size.
 def _exact(input: Tensor, linear_weight: Tensor, target: Tensor) -> Iterator[Piece]:
     """The gradients of the first rows and the first classes. The reference's scales would take a minute."""
     x, weight, first = input.double(), linear_weight.double(), slice(_CHECKED)
-    d_input, d_weight = [], torch.zeros_like(weight[first])
+    d_input, d_weight = list[Tensor](), torch.zeros_like(weight[first])
     for rows, labels in zip(x.split(_ROWS_AT_ONCE), target.split(_ROWS_AT_ONCE), strict=True):
         logits = (rows @ weight.T).requires_grad_()
         (d_logits,) = torch.autograd.grad(

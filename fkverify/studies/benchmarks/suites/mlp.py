@@ -58,7 +58,8 @@ def workload(tokens: int, hidden: int, inner: int) -> Workload:
         "torch.compile": freshly_compiled(pytorch.gated_mlp),
         "liger": "fkverify.targets.liger:gated_mlp",
     }
-    problem = of_op("gated_mlp", tensors, {}, d_out, functions) | {"exact": exact}
+    problem = of_op("gated_mlp", tensors, {}, d_out, functions)
+    problem["exact"] = exact
     problem["contenders"]["quack"] = lambda: _quack(tensors, d_out)
     label, flops = f"{tokens} x {hidden} x {inner}", 18 * tokens * hidden * inner
     return Workload(label=label, dtype="bf16", bytes=0, flops=flops, checked_pieces=None, **problem)
