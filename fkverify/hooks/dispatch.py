@@ -9,7 +9,15 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fkverify.hooks.untraced import untraced
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only", "unwatched_tolist", "writes_in_place"]
+__all__ = [
+    "TorchDispatchMode",
+    "reads_a_number",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "unwatched_tolist",
+    "writes_in_place",
+]
 
 
 class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
@@ -33,3 +41,8 @@ def unwatched_tolist(tensor: torch.Tensor) -> Any:
 
 def writes_in_place(op: Any) -> bool:
     return bool(op._schema.is_mutable)
+
+
+def reads_a_number(op: Any) -> bool:
+    """Whether it is the op behind `Tensor.item()`."""
+    return op is torch.ops.aten._local_scalar_dense.default

@@ -19,7 +19,7 @@ from fkverify.declaring.comparing import fitting, initial_values
 from fkverify.declaring.comparing.fitting import Fitter, Sizes
 from fkverify.declaring.comparing.subject import Subject
 from fkverify.errors import CannotVerify, one_line
-from fkverify.hooks.dispatch import TorchDispatchMode
+from fkverify.hooks.dispatch import TorchDispatchMode, reads_a_number
 from fkverify.records.files import sources
 
 _SEED = 42  # the benchmark's own. Each module is built right after it, and no parameter is copied.
@@ -32,7 +32,7 @@ class _WithoutMemory(TorchDispatchMode):
     """Keeps tensors on the meta device, also where a problem names another. A number that it reads from one is 0."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if reads_a_number(op) and args[0].is_meta:
             return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
         named = {name: torch.device("meta") if name == "device" else value for name, value in (kwargs or {}).items()}
         return op(*args, **named)
