@@ -35,7 +35,7 @@ class Fate(Enum):
 
 
 @dataclass(frozen=True)
-class Planted:
+class PlantedResult:
     kernel: str
     change: str
     test: str
@@ -95,7 +95,7 @@ def _fate(exercise: Exercise, before: list[Sharpened]) -> tuple[Fate, float]:
 def pytest_fkverify_examined(exercise: Exercise, ordinary: Ordinary, verdicts: list[Sharpened]) -> None:
     """One fault in each kernel, of the kind that has counted least so far."""
     log = watching.current().log
-    planted = [event for event in EventLog(log.folder).unread() if isinstance(event, Planted)]
+    planted = [event for event in EventLog(log.folder).unread() if isinstance(event, PlantedResult)]
     if ordinary.failure or any(each.result is Sharpness.DISAGREES for each in verdicts):
         return
     verified = {
@@ -112,7 +112,7 @@ def pytest_fkverify_examined(exercise: Exercise, ordinary: Ordinary, verdicts: l
         for kind in sorted(one_of_each_kind, key=uses.__getitem__)[:_TRIES]:
             change, source = one_of_each_kind[kind]
             with rewritten(function, source, [], {}):
-                planted.append(Planted(kernel.name, change, exercise.name, *_fate(exercise, verdicts)))
+                planted.append(PlantedResult(kernel.name, change, exercise.name, *_fate(exercise, verdicts)))
             log.add(planted[-1])
             if planted[-1].fate in (Fate.CAUGHT, Fate.MISSED):
                 break

@@ -17,7 +17,7 @@ from fkverify.checking.programs.library import table
 from fkverify.checking.programs.settings import RunSettings
 from fkverify.errors import CannotVerify
 from fkverify.studies import _planting
-from fkverify.studies._planting import Fate, Planted
+from fkverify.studies._planting import Fate, PlantedResult
 
 _MINUTES = 30
 _WITH_A_VERDICT, _CAUGHT = 0.8, 0.9  # the claims, as shares
@@ -29,10 +29,10 @@ def study(tests: str | None, show: Callable[[str], None]) -> bool:
     parser = argparse.ArgumentParser("fkverify study library", add_help=False, allow_abbrev=False)
     parser.add_argument("--time", type=float, default=_MINUTES)
     options, arguments = parser.parse_known_args(shlex.split(tests))
-    settings, planted = RunSettings(started=time.time(), seconds=60 * options.time), list[Planted]()
+    settings, planted = RunSettings(started=time.time(), seconds=60 * options.time), list[PlantedResult]()
 
     def listen(event: object) -> None:
-        if isinstance(event, Planted):
+        if isinstance(event, PlantedResult):
             planted.append(event)
 
     arguments = ["-p", _planting.__name__, "-W", "ignore::pytest.PytestAssertRewriteWarning", *arguments]
