@@ -10,18 +10,19 @@ from fkverify.emulation import emulate
 from fkverify.errors import CannotVerify, one_line, unknown
 from fkverify.records import text
 from fkverify.studies import Show
-from fkverify.studies._trials import GROUPS
+from fkverify.studies._trials import GROUPS, PTX_GROUPS
+from fkverify.studies._trials.ptx_trial import PtxTrial
 from fkverify.studies._trials.trial import Trial, bits
 
 _CLAIM = 0.99  # of each group's results
 _COLUMNS = "kernels", "the same throughout", "results", "the same"
 
 
-def _compare(trial: Trial, arch: str, show: Show) -> Counter[str]:
+def _compare(trial: Trial | PtxTrial, arch: str, show: Show) -> Counter[str]:
     try:
         real = trial.run("cuda")
     except RuntimeError as error:
-        show(f"{trial.name}: left out, as this Triton cannot run it: {one_line(error)}")
+        show(f"{trial.name}: left out, as it does not run here: {one_line(error)}")
         return Counter()
     with emulate(arch):
         emulated = trial.run("cpu")
@@ -33,14 +34,18 @@ def _compare(trial: Trial, arch: str, show: Show) -> Counter[str]:
 
 
 def study(group: str | None, show: Show) -> bool:
-    if group is not None and group not in GROUPS:
-        raise CannotVerify(unknown("group", group, GROUPS))
+    """The groups whose names start with "ptx-" are for the PTX machine, and need a Hopper GPU."""
+    groups = GROUPS | PTX_GROUPS
+    if group is not None and group not in groups:
+        raise CannotVerify(unknown("group", group, groups))
     if not torch.cuda.is_available():
         raise CannotVerify("comparing emulation with a GPU needs one")
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    if group in PTX_GROUPS and arch != "sm_90":
+        raise CannotVerify(f"the trials {group} are written for sm_90, and this GPU is {arch}")
     counts = {
-        name: sum((_compare(trial, arch, show) for trial in GROUPS[name]()), Counter[str]())
-        for name in ([group] if group else GROUPS)
+        name: sum((_compare(trial, arch, show) for trial in groups[name]()), Counter[str]())
+        for name in ([group] if group else groups if arch == "sm_90" else GROUPS)
     }
     lines = [[name, *(str(count[column]) for column in _COLUMNS)] for name, count in counts.items()]
     show(text.table((torch.cuda.get_device_name(), *_COLUMNS), lines, left=1))

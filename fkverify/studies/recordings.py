@@ -22,8 +22,7 @@ _ELEMENTS = {"fp16": "f16", "bf16": "bf16", "tf32": "f32", "e4m3": "f8E4M3FN", "
 def _matches(recorded: Mapping[str, Array], name: str) -> Array:
     arch, format = name.split(".")
     a, b, c, d = (recorded[f"{name}.{part}"] for part in "abcd")
-    hardware = architectures.load_emulated(arch).hardware
-    assert hardware
+    hardware = architectures.load(arch).hardware
     rows, columns, addends = a[:, None, :], b[:, :, None], c[:, None, None]
     emulated = tensor_core.dot(rows, columns, addends, _ELEMENTS[format], "f32", "tf32", hardware.tensor_core)
     return np.asarray(unsigned(emulated.ravel()) == unsigned(d))

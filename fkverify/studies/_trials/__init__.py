@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from fkverify.studies._trials import collectives, elementwise, random_kernels
+from fkverify.studies._trials import collectives, elementwise, ptx_registers, ptx_units, random_kernels
+from fkverify.studies._trials.ptx_trial import PtxTrial
 from fkverify.studies._trials.trial import Trial
 
 GROUPS: dict[str, Callable[[], Iterator[Trial]]] = {
@@ -18,4 +19,12 @@ GROUPS: dict[str, Callable[[], Iterator[Trial]]] = {
     "dots": collectives.dots,
     "scaled-dots": collectives.scaled_dots,
     "random": random_kernels.trials,
+}
+PTX_GROUPS: dict[str, Callable[[], Iterator[PtxTrial]]] = {
+    "ptx-instructions": ptx_registers.instructions,
+    "ptx-warps": ptx_units.warps,
+    "ptx-matrices": ptx_units.matrices,
+    "ptx-wgmma": ptx_units.warp_groups,
+    "ptx-tma": ptx_units.tensor_copies,
+    "ptx-random": ptx_registers.random_kernels,
 }

@@ -37,7 +37,7 @@ def _edges(dtype: np.dtype[Any]) -> Array:
     return np.array([*_FLOAT_EDGES, least, -least, normal - least, normal, largest, -largest]).astype(dtype)
 
 
-def _values(kind: str, dtype: np.dtype[Any], operand: int, size: int, random: np.random.RandomState) -> Array:
+def operand_values(kind: str, dtype: np.dtype[Any], operand: int, size: int, random: np.random.RandomState) -> Array:
     """`kind` is "hard", which pairs every edge with every other, "wide", "tiny" or "normal"."""
     if dtype.kind in "iu":
         values = random.randint(0, 2**64, size, np.uint64).astype(dtype)
@@ -86,7 +86,9 @@ class Trial:
         random = np.random.RandomState(zlib.crc32(self.name.encode()))
         dtypes = [np.dtype(name) for name in (*self.inputs, self.inputs[-1], self.inputs[-1])[:3]]
         with np.errstate(all="ignore"):
-            inputs = [_values(self.values, dtype, index, self.size, random) for index, dtype in enumerate(dtypes)]
+            inputs = [
+                operand_values(self.values, dtype, index, self.size, random) for index, dtype in enumerate(dtypes)
+            ]
         return [_tensor(values) for values in (*inputs, np.zeros(self.results, self.output))]
 
     def run(self, device: str) -> Array:
