@@ -70,7 +70,7 @@ def _known_findings(config: pytest.Config) -> list[Known]:
 
 def _emulated_architectures(config: pytest.Config) -> list[str]:
     try:
-        return [architectures.load_emulated(name).name for name in config.option.fk_arch]
+        return [architectures.load(name).name for name in config.option.fk_arch]
     except CannotVerify as error:
         raise pytest.UsageError(f"--fk-arch: {error}") from None
 

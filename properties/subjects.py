@@ -1,9 +1,9 @@
 """What the accuracy suite runs on."""
 
 import pytest
-import torch
 
 from fkverify import ops
+from fkverify.running import devices
 from fkverify.running.storing import context
 
 _OPS = [ops.load(name) for name in ops.NAMES]
@@ -17,7 +17,7 @@ KERNELS_BY_DTYPE = [
 
 
 def require_runnable(op: str, target: str, compile_only: bool = False) -> None:
-    """A skip goes into the run file as not covered."""
-    has_gpu = torch.cuda.is_available() and not context.architectures
-    if reason := ops.load(op).why_not_runnable(target, compile_only or has_gpu):
-        pytest.skip(reason)
+    """On one of the devices at least. A skip goes into the run file as not covered."""
+    architectures = [None] if compile_only else context.architectures or [devices.load().arch]
+    if all(reasons := [ops.load(op).why_not_runnable(target, arch) for arch in architectures]):
+        pytest.skip(reasons[0])

@@ -141,7 +141,7 @@ class Checker:
         for option in op.meaning.defaults:
             if option not in target.options:
                 self.gap(f"option {option}", "the target's signature does not name it")
-        if unable := op.why_not_runnable(target.source, has_gpu=not device.emulated):
+        if unable := op.why_not_runnable(target.source, device.arch):
             return self.gap("accuracy", f"not run: {unable}", device=device.label)
         for what, reason in op.cases.untried.items():
             self.gap(what, reason)
@@ -170,6 +170,8 @@ class Checker:
             if not self.run.checks:  # a replay needs one
                 self.run.checks.append(self.plan.record(Part(self.plan.space(self.plan.dtypes[0]))))
             self.gap("the remaining cases", str(stop), device=device.label, blocking=True)
+        for kernel, why in self.trials.unchecked_threads.items():
+            self.gap(f"races in {kernel}", why, device=device.label)
         self.warn(promises.of_all_cases(self.trials.unpromised()))
 
 

@@ -19,7 +19,7 @@ from fkverify.checking.problems import SECOND_RUN, Outcome, Problem, first_of
 from fkverify.declaring.meaning import Role
 from fkverify.declaring.op import Op
 from fkverify.declaring.target import Target
-from fkverify.emulation.triton import machine
+from fkverify.emulation.triton import as_ptx, machine
 from fkverify.errors import KernelFault
 from fkverify.generating.tensors import materialise
 from fkverify.hooks import activity, autotuning
@@ -52,12 +52,16 @@ def _other_call(case: Case) -> tuple[str, str, str] | None:
 
 @contextlib.contextmanager
 def _with_worst_scheduling(case: Case) -> Iterator[None]:
-    """Adds what a GPU does only at times: another order of programs, and for a sample an autotuner's trials."""
+    """Adds what a GPU does only at times: another order of programs, and for a sample an autotuner's trials.
+
+    A sample's Triton kernels also have their threads checked.
+    """
     with contextlib.ExitStack() as stack:
         if case.is_one_call:  # whatever goes wrong in the others is put down to their other call
             stack.enter_context(machine.staggered())
             if case.sample:
                 stack.enter_context(autotuning.as_first_calls())
+                stack.enter_context(as_ptx.checking_threads())
         yield
 
 
@@ -220,7 +224,7 @@ class Judge:
 
     def _test_logic(self, key: journal.Key, accuracy: Accuracy, outcome: Outcome) -> None:
         is_far = accuracy.case.beyond == cases.SCORES
-        if is_far or logic.applies(accuracy, self.target):
+        if is_far or logic.applies(accuracy):
             approximates = max(self.contract.approximates, _OF_FAR_SCORES if is_far else 0.0)
             logic.judge(accuracy, partial(self._unrounded, key, accuracy), approximates, outcome)
 

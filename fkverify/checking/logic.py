@@ -15,8 +15,9 @@ from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.measuring import is_quantised, relative_rms
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring.target import Target
+from fkverify.emulation.triton import as_ptx
 from fkverify.emulation.unrounded import BY_BITS, roundings_off
-from fkverify.errors import EmulationUnsupported, FalseHint, KernelFault, OutOfBounds, Rejected, one_line
+from fkverify.errors import EmulationUnsupported, KernelFault, Rejected, one_line
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.yardstick.limits import MeasuredLimits
 from fkverify.records.budgets import MEASURED, Limit
@@ -91,19 +92,19 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(tensor.double().isfinite().all())
 
 
-def applies(accuracy: Accuracy, target: Target) -> bool:
+def applies(accuracy: Accuracy) -> bool:
     """Whether a case gets the logic test.
 
     A user's example does whatever its size. So does a comparison's long row, for which a kernel may take another path.
     """
-    case, op = accuracy.case, accuracy.op
+    case = accuracy.case
     is_long = any(size > _LONG for recipe in case.tensors.values() for size in recipe.shape)
     is_of_interest = case.sample or (is_long and case.elements <= _MOST_ELEMENTS_IF_LONG)
     is_small = case.elements <= _MOST_ELEMENTS or (case.example is not None and is_of_interest)
     return (
         is_small
         and case.plain
-        and not (case.between or case.may_refuse or op.why_not_runnable(target.source, has_gpu=False))
+        and not (case.between or case.may_refuse)
         and all(result.numel() for result in accuracy.results.values())
         and all(recipe.shape == recipe.filled_shape for recipe in case.tensors.values())
         and all(map(_is_ordinary, accuracy.values.values()))
@@ -141,12 +142,14 @@ def run_unrounded(
         with contextlib.nullcontext() if device.emulated else emulated.active():
             with roundings_off(keeps, how.nudge) as off:
                 run = call()
-            # An index may depend on a rounding, so a fault must show with them on too. Only then are hints tried.
+            # An index may depend on a rounding, so a fault must show with them on too. Only then are hints and
+            # threads checked.
             is_first_emulation = case.sample and not (device.emulated or variation)
-            if (isinstance(run.error, KernelFault) or is_first_emulation) and isinstance(
-                fault := call().error, OutOfBounds | FalseHint
-            ):
-                return Unrounded(fault=Problem(fault.kind, op.meaning.output_names[0], f"in emulation, {fault}"))
+            if isinstance(run.error, KernelFault) or is_first_emulation:
+                with as_ptx.checking_threads():
+                    fault = call().error
+                if isinstance(fault, KernelFault):
+                    return Unrounded(fault=Problem(fault.kind, op.meaning.output_names[0], f"in emulation, {fault}"))
     except EmulationUnsupported as error:
         return Unrounded(unfollowed=str(error))
     found = _of_the_same_form(accuracy, run, off.value)

@@ -73,8 +73,7 @@ class Search:
             return True
         if failure.mentions_a_gpu:
             raise CannotVerify(
-                f"{self.judge.target.name} insists on a GPU: emulation runs Triton and PyTorch, and neither CUDA nor "
-                f"CuTe DSL: {failure.reason}"
+                f"{self.judge.target.name} insists on a GPU, in a way that emulation cannot meet: {failure.reason}"
             )
         if failure.cause is Cause.UNSUPPORTED:
             advice = "; for the forward pass alone, declare the op with differentiable=[]" if outcome.rows else ""

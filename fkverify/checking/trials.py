@@ -57,6 +57,11 @@ class Trials:
         return max([1, *(outcome.activity.most_configurations for outcome in self._outcomes.values())])
 
     @property
+    def unchecked_threads(self) -> dict[str, str]:
+        """By kernel: why it could not be checked for races."""
+        return {name: why for each in self._outcomes.values() for name, why in each.activity.unchecked_threads.items()}
+
+    @property
     def had_logic_test(self) -> bool:
         return any(outcome.had_logic_test for outcome in self._outcomes.values())
 

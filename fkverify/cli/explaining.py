@@ -20,7 +20,7 @@ def explain(
     instead: Annotated[str | None, typer.Option("--target", help="The same as TARGET, as replay takes it.")] = None,
     only: Annotated[str | None, typer.Option(metavar="ID", help="One finding or row of the run.")] = None,
     dtype: Annotated[str | None, typer.Option(help="fp32, bf16 (the default) or fp16.")] = None,
-    arch: Annotated[str | None, typer.Option(help="sm_80, sm_89, sm_90, sm_100 or gfx942.")] = None,
+    arch: Annotated[str | None, typer.Option(help="sm_80, sm_89, sm_90, sm_100, sm_103, sm_120 or gfx942.")] = None,
     inputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Real tensors, safetensors or .pt.")] = None,
 ) -> None:
     """List the source lines by what their rounding costs, in emulation: on a typical case, or on a run's cases.

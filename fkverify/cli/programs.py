@@ -78,7 +78,7 @@ def run(
     if minutes is not None and not 0 < minutes < math.inf:
         raise CannotVerify(f"--time must be a number of minutes above 0, not {minutes:g}")
     settings = RunSettings(
-        arch=architectures.load_emulated(arch).name,
+        arch=architectures.load(arch).name,
         configuration=configuration,
         explain=explain,
         may_read_unwritten=tuple(may_read_unwritten or ()),

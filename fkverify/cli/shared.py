@@ -34,7 +34,7 @@ ContractName = Annotated[
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long the target may take over one case.")]
 Arch = Annotated[
     list[str] | None,
-    typer.Option(help="Emulate this GPU: sm_80, sm_89, sm_90, sm_100 or gfx942. May be repeated."),
+    typer.Option(help="Emulate this GPU: sm_80, sm_89, sm_90, sm_100, sm_103, sm_120 or gfx942. May be repeated."),
 ]
 RunFiles = Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Several are merged.")]
 

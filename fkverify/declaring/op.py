@@ -58,8 +58,8 @@ class Op:
         options = {name: case.option(name, candidates.get(name, ())) for name in case.options}
         return {**self.meaning.defaults, **options, **{name: tensors[name] for name in case.tensors}}
 
-    def why_not_runnable(self, target: str, has_gpu: bool) -> str | None:
-        return self.catalogue.why_not_runnable(target, has_gpu)
+    def why_not_runnable(self, target: str, emulated_arch: str | None) -> str | None:
+        return self.catalogue.why_not_runnable(target, emulated_arch)
 
     @staticmethod
     def from_reference(

@@ -25,6 +25,7 @@ class Activity:
     built: list[str] = field(default_factory=list)  # the extensions that a `setup.py` has built for emulation
     # By autotuned kernel: for each of its configurations, whether it has given a result or the GPU refuses it.
     configurations: dict[str, list[bool]] = field(default_factory=dict)
+    unchecked_threads: dict[str, str] = field(default_factory=dict)  # by kernel: why it could not be checked for races
 
     @property
     def most_configurations(self) -> int:
@@ -33,6 +34,7 @@ class Activity:
     def add(self, other: Activity) -> None:
         self.launches += other.launches
         self.built += other.built
+        self.unchecked_threads |= other.unchecked_threads
         for kernel, ran in other.configurations.items():
             before = self.configurations.get(kernel, [])
             self.configurations[kernel] = [now or any(before[at : at + 1]) for at, now in enumerate(ran)]

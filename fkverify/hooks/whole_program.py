@@ -22,10 +22,7 @@ from fkverify.hooks.fake_device import streams
 from fkverify.hooks.tensors import is_a_targets
 
 # Where work for a GPU starts that emulation cannot do: module, function, and its name for users.
-_NEEDING_A_GPU = (
-    ("triton.experimental.gluon._runtime", "GluonJITFunction.run", "Gluon"),
-    ("triton.profiler", "start", "the Proton profiler"),
-)
+_NEEDING_A_GPU = (("triton.profiler", "start", "the Proton profiler"),)
 
 
 def _replacing(module: Any, name: str, value: Any) -> contextlib.AbstractContextManager[Any]:

@@ -1,9 +1,9 @@
-"""The GPUs that kernels are compiled for, and the model of those that can be emulated."""
+"""The GPUs that kernels are compiled for, and the model that emulates each."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fkverify.errors import CannotVerify, unknown
 
@@ -50,7 +50,7 @@ class Architecture:
     capability: tuple[int, int]
     multiprocessors: int
     shared_kib: int  # the most shared memory that one program may ask for
-    hardware: HardwareModel | None = field(default=None, compare=False)  # None if it cannot be emulated
+    hardware: HardwareModel = field(compare=False)
 
     @property
     def is_amd(self) -> bool:
@@ -95,6 +95,12 @@ BLACKWELL_MODEL = HardwareModel(
         scales_blocks=True,
     ),
 )
+BLACKWELL_ULTRA_MODEL = replace(BLACKWELL_MODEL, name="sm_103")
+RTX_BLACKWELL_MODEL = HardwareModel(
+    name="sm_120",
+    grid_limits=_CUDA_GRID,
+    tensor_core=replace(BLACKWELL_MODEL.tensor_core, fp8_needs_warp_groups=False),
+)
 CDNA3_MODEL = HardwareModel(
     name="gfx942",
     grid_limits=(2**31 - 1,) * 3,
@@ -111,17 +117,23 @@ CDNA3_MODEL = HardwareModel(
 
 ARCHITECTURES = {
     architecture.name: architecture
-    for architecture in (
-        Architecture("sm_80", "NVIDIA A100", (8, 0), multiprocessors=108, shared_kib=163, hardware=AMPERE_MODEL),
-        Architecture("sm_89", "NVIDIA L40S", (8, 9), multiprocessors=142, shared_kib=99, hardware=ADA_MODEL),
-        Architecture("sm_90", "NVIDIA H100", (9, 0), multiprocessors=132, shared_kib=227, hardware=HOPPER_MODEL),
-        Architecture("sm_100", "NVIDIA B200", (10, 0), multiprocessors=148, shared_kib=227, hardware=BLACKWELL_MODEL),
-        Architecture("sm_103", "NVIDIA B300", (10, 3), multiprocessors=148, shared_kib=227),
-        Architecture("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), multiprocessors=170, shared_kib=99),
-        Architecture("gfx942", "AMD Instinct MI300X", (9, 4), multiprocessors=304, shared_kib=64, hardware=CDNA3_MODEL),
+    for architecture in (  # after each capability, its multiprocessors and KiB of shared memory
+        Architecture("sm_80", "NVIDIA A100", (8, 0), 108, 163, AMPERE_MODEL),
+        Architecture("sm_89", "NVIDIA L40S", (8, 9), 142, 99, ADA_MODEL),
+        Architecture("sm_90", "NVIDIA H100", (9, 0), 132, 227, HOPPER_MODEL),
+        Architecture("sm_100", "NVIDIA B200", (10, 0), 148, 227, BLACKWELL_MODEL),
+        Architecture("sm_103", "NVIDIA B300", (10, 3), 148, 227, BLACKWELL_ULTRA_MODEL),
+        Architecture(
+            "sm_120",
+            "NVIDIA GeForce RTX 5090",
+            (12, 0),
+            multiprocessors=170,
+            shared_kib=99,
+            hardware=RTX_BLACKWELL_MODEL,
+        ),
+        Architecture("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64, CDNA3_MODEL),
     )
 }
-EMULATED = tuple(name for name, architecture in ARCHITECTURES.items() if architecture.hardware)
 DEFAULT = "sm_90"  # where there is no GPU and none is named
 
 
@@ -134,9 +146,3 @@ def load(name: str) -> Architecture:
     if spelled not in ARCHITECTURES:
         raise CannotVerify(unknown("architecture", name, ARCHITECTURES))
     return ARCHITECTURES[spelled]
-
-
-def load_emulated(name: str) -> Architecture:
-    if (architecture := load(name)).hardware is None:
-        raise CannotVerify(f"emulation has no model of {architecture.name}; it has {', '.join(EMULATED)}")
-    return architecture

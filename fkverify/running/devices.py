@@ -67,7 +67,7 @@ def load(name: object = None, arch: str | None = None) -> Device:
     """
     text = str(name or ("cuda" if torch.cuda.is_available() and not arch else "cpu")).lower()
     if text in ("cpu", EMULATED):
-        emulated = architectures.load_emulated(arch or architectures.DEFAULT)
+        emulated = architectures.load(arch or architectures.DEFAULT)
         return Device(torch.device("cpu"), emulated_label(emulated.name))
     if arch:
         raise CannotVerify(f"the architecture {arch} is emulated, which needs the device cpu and not {text}")

@@ -46,9 +46,9 @@ def test_an_old_cute_dsl_counts_as_missing(monkeypatch, folder, version, usable)
     assert (found == f"its version is {version}, and the kernels need 4.7 or later") != usable
 
 
-def test_without_a_gpu_its_accuracy_is_not_run():
-    run = fkverify.check("swiglu", "cute", device="cpu")
-    assert run.exit_code == 2 and "need a GPU" in run.why_unverified()
+def test_on_another_vendors_gpu_its_accuracy_is_not_run():
+    run = fkverify.check("swiglu", "cute", arch="gfx942")
+    assert run.exit_code == 2 and "its CuTe DSL kernel is for sm_80" in run.why_unverified()
 
 
 def both_ways(gate, up, d_out, backend, **options):

@@ -6,10 +6,9 @@ from fkverify.records import architectures
 
 @pytest.mark.parametrize(("typed", "name"), [("SM90a", "sm_90"), ("H100", "sm_90"), (" mi300x", "gfx942")])
 def test_a_gpu_is_known_as_people_spell_it(typed, name):
-    assert architectures.load_emulated(typed).name == name
+    assert architectures.load(typed).name == name
 
 
-@pytest.mark.parametrize(("typed", "words"), [("sm_75", "unknown architecture"), ("B300", "no model of sm_103")])
-def test_any_other_is_named(typed, words):
-    with pytest.raises(CannotVerify, match=words):
-        architectures.load_emulated(typed)
+def test_any_other_is_named():
+    with pytest.raises(CannotVerify, match="unknown architecture"):
+        architectures.load("sm_75")

@@ -27,7 +27,7 @@ from fkverify.running.execution import execute
 
 def call_of(op: Op, target: Target, case: Case, device: Device) -> Callable[[], dict[str, Any]]:
     """A function that runs the case on fresh copies, and gives its results. `device` is emulated, and active."""
-    if unable := op.why_not_runnable(target.source, has_gpu=False):
+    if unable := op.why_not_runnable(target.source, device.arch):
         raise CannotVerify(f"only what can be emulated can be explained, and {target.name} cannot: {unable}")
     if any(recipe.layout in (FAR, HUGE) for recipe in [*case.tensors.values(), *case.upstream.values()]):
         raise CannotVerify("this case is about offsets past 2**31, and its storage is too large to explain")

@@ -111,3 +111,13 @@ def is_unwritten(tensor: Tensor, loaded: Array) -> bool:
     """Whether any of what a kernel loaded from the tensor is still as it was allocated."""
     size, bits = tensors.notes(tensor).get("unwritten", (0, 0))
     return loaded.itemsize == size and bool(np.any(loaded.view(f"u{size}") == bits))
+
+
+def written_bytes(tensor: Tensor) -> Array | None:
+    """For each byte of its storage, whether it has been written since it was allocated. None if all have."""
+    size, bits = tensors.notes(tensor).get("unwritten", (0, 0))
+    if not size:
+        return None
+    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+    is_written = whole.view(f"u{size}") != bits
+    return None if is_written.all() else is_written.repeat(size)

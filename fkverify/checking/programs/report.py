@@ -51,10 +51,12 @@ class KernelUse:
     configurations: str = ""  # of an autotuned kernel: which ran
     untried: int | None = None  # configurations that were left out, as every launch was too large to try them
     account: str = ""
+    unchecked_threads: str = ""  # why it could not be checked for races
 
     def add(self, news: KernelUse) -> None:
         self.launches += news.launches
         self.account = self.account or news.account
+        self.unchecked_threads = self.unchecked_threads or news.unchecked_threads
         if news.configurations and self.untried != 0:
             self.configurations, self.untried = news.configurations, news.untried
 
@@ -105,6 +107,9 @@ class ProgramReport:
     def notes(self) -> Iterator[str]:
         if unwatched := [kernel.name for kernel in self.kernels if kernel.name in self.may_read_unwritten]:
             yield f"NOTE  not watched for uninitialised reads: {', '.join(unwatched)}"
+        for kernel, use in self.kernels.items():
+            if use.unchecked_threads:
+                yield f"NOTE  {kernel.name} was not checked for races: {use.unchecked_threads}"
         if self.built:
             yield f"NOTE  built {count(len(self.built), 'extension')} for emulation: {', '.join(self.built)}"
         if self.benchmarks_skipped:

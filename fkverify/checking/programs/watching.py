@@ -25,6 +25,7 @@ from fkverify.emulation import as_on_a_gpu
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.core import launches
 from fkverify.emulation.core.memory import Memory
+from fkverify.emulation.triton import as_ptx
 from fkverify.errors import KernelFault
 from fkverify.hooks import activity, autotuning, tensors, whole_program
 from fkverify.hooks.fake_device import dispatching, widening
@@ -84,7 +85,7 @@ class ProcessWatcher:
                 self._note(FaultKind.UNINITIALISED, message, identity)
 
         if kernel.name not in self.settings.may_read_unwritten:
-            launch_memory.on_load = loaded
+            launch_memory.on_load, launch_memory.written_bytes = loaded, memory.written_bytes
 
     def tuning(self, tuning: autotuning.Tuning) -> None:
         if not self._is_muted:
@@ -105,6 +106,7 @@ class ProcessWatcher:
             self.log.add(ExtensionBuilt(extension))
         for name, kernel in self._kernels.items():
             use = KernelUse(kernel, account=str(accounts.get(name, "")))
+            use.unchecked_threads = seen.unchecked_threads.get(name, "")
             if name in chosen and name in seen.configurations and not self._survey.has_tried(name):
                 total = len(seen.configurations[name])
                 use.configurations, use.untried = f"of {total} autotune configurations it ran {chosen[name]}", total - 1
@@ -140,6 +142,7 @@ def watched(settings: RunSettings, log: EventLog) -> Iterator[None]:
     with (
         as_on_a_gpu(settings.arch, memory.Tracked()),
         tensors.in_their_places(),
+        as_ptx.checking_threads(),
         widening.summed_in_fp32(),
         whole_program.with_tritons_blas(blas.Blas),
         whole_program.without_benchmarks(lambda: log.add(BenchmarkSkipped())),

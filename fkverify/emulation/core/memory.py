@@ -63,6 +63,8 @@ class Memory:
         self._touched: dict[str, set[int]] = {"load": set(), "store": set()}  # the arguments' numbers
         # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
         self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
+        # The PTX machine asks this instead: which bytes of a tensor's storage hold a value, or None if all do.
+        self.written_bytes: Callable[[torch.Tensor], Array | None] | None = None
         self.where: Callable[[], str] = str  # the line of the operation that is running; the machine sets it
         self.lines_run: set[tuple[str, int]] = set()  # files and lines, callers too; the machine adds to it
         self._recorded: dict[int, tuple[Array, Array]] | None = None  # by address: a storage, and its earlier bytes
@@ -158,6 +160,11 @@ class Memory:
             {self._arguments[number - 1].bytes.ctypes.data for number in numbers} for numbers in self._touched.values()
         )
         return not read.isdisjoint(written)
+
+    def uses(self) -> list[tuple[torch.Tensor, bool]]:
+        """The tensors that were touched, and whether each was written."""
+        read, written = self._touched.values()
+        return [(self._arguments[number - 1].tensor, number in written) for number in read | written]
 
     def _gather(self, addresses: Array, element: str) -> Array:
         values = np.empty(addresses.shape, held(element))

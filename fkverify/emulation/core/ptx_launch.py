@@ -28,4 +28,7 @@ class PtxLaunch:
     is_cooperative: bool = False
     is_programmatic: bool = False  # whether it may start before the launch ahead of it in its stream has ended
     contracts: bool = True  # whether ptxas may fuse a product and a sum, as it does without `--fmad=false`
+    # Of a language whose compiler adds barriers: the lines, as (file, line), of those that the author asked for. Only
+    # these let a warp read what another of its block has stored to a tensor.
+    authors_barriers: frozenset[tuple[str, int]] | None = None
     name: str = ""  # as its author wrote it, where `entry` is mangled

@@ -63,7 +63,7 @@ class Elements(NamedTuple):
     def values(self) -> Array:
         """A narrow float is given in fp32."""
         dtype = dtype_of(self.type)
-        bits = np.ascontiguousarray(self.data).view(f"u{dtype.itemsize}")[..., 0]
+        bits = self.data.view(f"u{dtype.itemsize}")[..., 0]
         if self.type in FLOATS and dtype.itemsize < 4:
             return values_by_bits(self.type).take(bits)
         if self.type == "s4":

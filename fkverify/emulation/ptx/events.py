@@ -35,9 +35,10 @@ def _stalled(run: LaunchRun) -> None:
         run.idle_rounds, run.timeouts, run.changes, run.times_out = 0, 0, m.changes, False
     if m.is_polling and m.spins and m.next_cluster < m.cluster_count and len(run.residents) < run.job.most_resident:
         run.admit()
-    elif run.blocked and run.timeouts < 2 * _MOST_TIMEOUTS:
-        run.timeouts += 1
-        run.times_out = run.timeouts % 2 == 0 and run.timeouts < 2 * _MOST_TIMEOUTS
+    elif run.times_out:  # those that polled again will block again
+        run.times_out = False
+    elif run.blocked and run.timeouts <= _MOST_TIMEOUTS:
+        run.times_out, run.timeouts = run.timeouts > 0, run.timeouts + 1  # the first time, they only look again
         run.wake()
     elif m.spins and run.idle_rounds < _MOST_IDLE_ROUNDS // len(run.residents):
         run.idle_rounds += 1

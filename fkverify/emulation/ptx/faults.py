@@ -52,7 +52,9 @@ def _who(run: LaunchRun, access: AccessRecord, lane: int) -> str:
 
 def _missing(run: LaunchRun, origin: Conflict) -> str:
     first, second = origin.other, origin.access
-    if origin.cause == Hazard.NO_PROXY_FENCE or origin.other_lanes < 0:
+    if origin.cause == Hazard.NO_FENCE and run.program.authors_barriers is not None:
+        return "only a barrier that the compiler added for its own ends orders them, and no `tl.debug_barrier`"
+    if origin.cause == Hazard.NO_FENCE:
         return "no `fence.proxy.async` lies between them"
     if words := _asynchronous(run, first.pc):
         return f"nothing shows that the first is done, as {words[1]} would"
@@ -67,13 +69,13 @@ def race(run: LaunchRun, origin: Conflict, consequence: str = "") -> Race:
     first, second = origin.other, origin.access
     if origin.cause == Hazard.REGISTER:
         what = f"it uses a register that the `wgmma` at {_line(run, first.pc)} may still be writing"
-        return Race(f"race: {what}, since no `wgmma.wait_group` covers that {ending(run, second.pc)}")
+        return Race(f"{what}, since no `wgmma.wait_group` covers that {ending(run, second.pc)}")
     lanes = origin.other_lanes
     other_lane = (
         (lanes & -lanes).bit_length() - 1 if 0 < lanes < (1 << LANES) - 1 and not _asynchronous(run, first.pc) else -1
     )
     return Race(
-        f"race on {run.memory_at(origin.region).describe(origin.offset)}: "
+        f"at {run.memory_at(origin.region).describe(origin.offset)}: "
         f"the {_verb(run, first)} at {_line(run, first.pc)} in {_who(run, first, other_lane)}, and "
         f"the {_verb(run, second)} at {_line(run, second.pc)} in {_who(run, second, origin.lane)}; "
         f"{_missing(run, origin)}{consequence}{''.join(f'; {hint}' for hint in run.hints)} {ending(run, second.pc)}"
@@ -115,11 +117,14 @@ def of_event(run: LaunchRun, event: int) -> KernelFault:
     if event == Stop.TAINTED:
         uses = {-1: "an address", -2: "a branch"}
         return tainted(run, m.size, uses.get(m.address) or run.memory_at(m.region).describe(m.address))
+    if event == Stop.BLOCK_ENDED:
+        what = f"this {_verb(run, m.access)} is to the shared memory of a block that may have ended"
+        return Race(f"{what}, since no barrier of the cluster keeps it {ending(run, m.pc)}")
     if event == Stop.DEPENDENT:
         tensor = run.memory_at(m.region).describe(0).partition(" of ")[2]
         what = "writes" if run.memory_at(m.region).record.earlier_use == Is.WRITE else "reads"
         return Race(
-            f"race on {tensor}: the launch before, of {run.earlier_name}, {what} it and may still be running, and no "
+            f"in {tensor}: the launch before, of {run.earlier_name}, {what} it and may still be running, and no "
             f"`griddepcontrol.wait` comes before this {_verb(run, m.access)} {ending(run, m.pc)}"
         )
     return stray(run, event, m.address, 0 if event == Stop.UNMAPPED else m.region)
@@ -160,5 +165,5 @@ def deadlock(run: LaunchRun) -> KernelFault | EmulationUnsupported:
         run.machine.next_cluster < run.machine.cluster_count and run.machine.is_polling
     )
     return Deadlock(
-        f"deadlock in block {block}: {'; '.join(places[:_MOST_SHOWN])}{crowded} {ending(run, next(iter(threads))[0])}"
+        f"in block {block}, {'; '.join(places[:_MOST_SHOWN])}{crowded} {ending(run, next(iter(threads))[0])}"
     )

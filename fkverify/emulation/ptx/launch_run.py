@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.ptx import specials, workspace
@@ -18,6 +19,7 @@ from fkverify.emulation.ptx.regions import COARSEST, Bytes, Reachable, TensorByt
 from fkverify.emulation.ptx.specials import LaunchShape
 from fkverify.emulation.ptx.steps import Special
 from fkverify.emulation.ptx.storage import ClusterStorage
+from fkverify.hooks.last_launch import LastLaunch
 from fkverify.records.architectures import HardwareModel
 
 MOST_STEPS = 1 << 30  # of all the warps of one cluster: about ten seconds
@@ -40,9 +42,8 @@ class LaunchJob:
     clusters: Array | None = None  # those to run, in order; by default all
     is_reversed: bool = False  # whether the warps take their turns from the last
     most_steps: int = field(default_factory=lambda: MOST_STEPS)
-    # What the launch before may still be using: by a storage's address, as `Region.earlier_use`.
-    earlier_use: Mapping[int, int] = field(default_factory=dict)
-    earlier_name: str = ""
+    earlier: LastLaunch = field(default_factory=LastLaunch)  # that may still be running
+    written_bytes: Callable[[Tensor], Array | None] | None = None  # see `Memory.written_bytes`
     memories: dict[int, Bytes] = field(default_factory=dict)  # of all its runs, by the address of each one's record
 
 
@@ -52,7 +53,7 @@ class LaunchRun:
     def __init__(self, job: LaunchJob, follower: Follower) -> None:
         self.job, self.follower, self.workspace = job, follower, workspace.of_this_process()
         self.program, self.name, self.geometry, self.reachable = job.program, job.name, job.geometry, job.reachable
-        self.machine, self.request, self.earlier_name = self.workspace.machine, self.workspace.request, job.earlier_name
+        self.machine, self.request, self.earlier_name = self.workspace.machine, self.workspace.request, job.earlier.name
         self.residents: list[ClusterStorage] = []
         self.hints: dict[str, None] = {}  # that may explain a race
         self.printed: list[str] = []
@@ -82,6 +83,7 @@ class LaunchRun:
             program.variable_words,
         )
         m.is_checked, m.has_tags = self.follower.is_checked, self.follower.has_tags
+        m.trusts_no_compiler = program.authors_barriers is not None
         m.is_tainting = isinstance(self.follower, TaintFollower)
         self.constants = Bytes(
             m.constants, np.frombuffer(job.constant_bank, np.uint8), "byte {} of constant memory".format, ""
@@ -110,17 +112,23 @@ class LaunchRun:
 
     def watch(self, tensor: Bytes) -> None:
         if self.follower.is_checked:
-            tensor.watch(self.program.experience.shifts.get(tensor.key, COARSEST))
+            tensor.watch(self.program.experience.shifts.get(tensor.key, COARSEST), self.workspace.zeros)
 
     def _map_tensors(self) -> None:
         m, tensors = self.machine, self.reachable.tensors
         for tensor in tensors[m.tensor_count :]:
             record = tensor.record
             record.pool, record.is_writable, record.was_read = ctypes.addressof(m.pool), False, False
-            record.earlier_use = self.job.earlier_use.get(record.start, 0) * self.follower.is_checked
+            writes = self.job.earlier.writes(tensor.tensor) if self.follower.is_checked else None
+            record.earlier_use = 0 if writes is None else Is.WRITE if writes else 1
+            record.starts_written = True
             tensor.watch(None)
-            if tensor.key in self.program.experience.written:
+            asks = self.job.written_bytes if self.follower.is_checked else None
+            is_written = asks(tensor.tensor) if asks else None
+            if tensor.key in self.program.experience.written or is_written is not None:
                 self.watch(tensor)
+            if is_written is not None:
+                tensor.mark_written(is_written)
             tensor.set_tags(self.follower.tags_of(tensor))
             self.add_memory(tensor)
         self._tensors = np.array([ctypes.addressof(tensor.record) for tensor in tensors], np.int64)
@@ -163,7 +171,7 @@ class LaunchRun:
             if waiting := self.blocked.pop(number, None):
                 waiting[0].blocked &= ~waiting[1]
 
-    def uses(self) -> dict[int, int]:
-        """For the next launch's `earlier_use`."""
-        records = (tensor.record for tensor in self.reachable.tensors)
-        return {record.start: Is.WRITE if record.is_writable else record.was_read for record in records}
+    def uses(self) -> list[tuple[Tensor, bool]]:
+        """The tensors that it has touched, and whether it has written each."""
+        touched = (each for each in self.reachable.tensors if each.record.is_writable or each.record.was_read)
+        return [(each.tensor, bool(each.record.is_writable)) for each in touched]

@@ -20,13 +20,14 @@ from fkverify.emulation.ptx import symbols, wrapping
 from fkverify.emulation.ptx.execution import execute
 from fkverify.emulation.ptx.followers import Follower, Unchecked, UnroundedFollower
 from fkverify.emulation.ptx.launch_run import LaunchJob
-from fkverify.emulation.ptx.program import Program
+from fkverify.emulation.ptx.program import Lines, Program
 from fkverify.emulation.ptx.regions import Reachable
 from fkverify.emulation.ptx.specials import LaunchShape
 from fkverify.emulation.ptx.taping import TapeFollower
 from fkverify.emulation.unrounded import RoundingsOff
 from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import EmulationUnsupported, LaunchRefused
+from fkverify.hooks import last_launch
 from fkverify.hooks.following import unwatched
 from fkverify.records.architectures import Architecture, HardwareModel
 
@@ -35,7 +36,6 @@ _WITHOUT_OPTING_IN = 48 << 10  # bytes of shared memory
 _LARGEST_CLUSTER = 16
 _RESERVED_SHARED = 1 << 10  # by the driver, for each block
 _order = np.random.default_rng(0)
-_last_launch: tuple[str, dict[int, int]] = "", {}  # its name, and `LaunchJob.earlier_use` for the next
 
 
 def variable(ptx: str, name: str) -> Tensor:
@@ -43,12 +43,14 @@ def variable(ptx: str, name: str) -> Tensor:
     return symbols.load(ptx).variable(name)
 
 
-def program_of(ptx: str, entry: str, hardware: HardwareModel, contracts: bool) -> Program:
+def program_of(
+    ptx: str, entry: str, hardware: HardwareModel, contracts: bool, authors_barriers: Lines | None = None
+) -> Program:
     module = symbols.load(ptx)
     if entry not in module.parsed.functions:
         raise EmulationUnsupported(f"the PTX has no kernel `{entry}`")
-    if (key := (entry, hardware.name, contracts)) not in module.programs:
-        module.programs[key] = Program(module, entry, hardware, contracts)
+    if (key := (entry, hardware.name, contracts, authors_barriers)) not in module.programs:
+        module.programs[key] = Program(module, entry, hardware, contracts, authors_barriers)
     return module.programs[key]  # type: ignore[no-any-return]
 
 
@@ -71,7 +73,6 @@ def _most_resident(program: Program, geometry: LaunchShape, gpu: Architecture) -
 
 
 def _refusal(launch: PtxLaunch, program: Program, geometry: LaunchShape, gpu: Architecture) -> str | None:
-    assert gpu.hardware
     directives, (grid, block, cluster, *_) = program.kernel.directives, geometry
     shared = _shared_bytes(program, launch.dynamic_shared)
     if not all(0 < size <= limit for size, limit in zip(grid, gpu.hardware.grid_limits, strict=True)):
@@ -127,7 +128,6 @@ def _grid_workspace() -> Tensor:
 
 
 def _job(launch: PtxLaunch, program: Program, geometry: LaunchShape, gpu: Architecture) -> LaunchJob:
-    assert gpu.hardware
     variables = {
         **program.module.variables,
         **({"the grid's barrier": _grid_workspace()} if geometry.workspace else {}),
@@ -147,7 +147,7 @@ def _job(launch: PtxLaunch, program: Program, geometry: LaunchShape, gpu: Archit
     if geometry.workspace:
         _grid_workspace().numpy()[:] = 0
     if launch.is_programmatic:
-        job.earlier_name, job.earlier_use = _last_launch
+        job.earlier = last_launch.get()
     return job
 
 
@@ -161,9 +161,9 @@ def _shuffle(job: LaunchJob, order: np.random.Generator) -> None:
 
 def prepare(launch: PtxLaunch, gpu: Architecture) -> LaunchJob:
     """Raises `LaunchRefused` as a GPU would."""
-    if gpu.hardware is None or gpu.is_amd:
+    if gpu.is_amd:
         raise EmulationUnsupported(f"emulation cannot run PTX for {gpu.name}")
-    program = program_of(launch.ptx, launch.entry, gpu.hardware, launch.contracts)
+    program = program_of(launch.ptx, launch.entry, gpu.hardware, launch.contracts, launch.authors_barriers)
     cluster = _dim3(program.kernel.directives.get("reqnctapercluster") or launch.cluster or ())
     workspace = _grid_workspace().data_ptr() if launch.is_cooperative else 0
     geometry = LaunchShape(
@@ -183,15 +183,16 @@ def run(launch: PtxLaunch, gpu: Architecture) -> None:
             _shuffle(job, _order)
 
     def run_once(observe: Callable[[Memory], None], is_trial: bool) -> None:
-        global _last_launch
         with launches.emulating(name), unwatched():
-            observe(Memory())
+            observe(memory := Memory())
             now = prepare(launch, gpu) if is_trial else job  # a trial has a mode of its own
+            now.written_bytes = memory.written_bytes
             if isinstance(mode := modes.current(), WrapSearch):
                 return wrapping.search(now, mode)
             ended = execute(now)
         if not is_trial:
-            _last_launch = name, ended.uses()
+            last_launch.note(name, ended.uses())
+            memory.lines_run |= job.program.lines_run(ended.follower.tagging)
             sys.stdout.write("".join(ended.printed))
         return None
 

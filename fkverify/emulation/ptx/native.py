@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import os
 from collections.abc import Callable
 from functools import cache
@@ -12,6 +11,8 @@ from typing import Any
 
 import llvmlite
 from llvmlite import binding
+
+from fkverify.emulation.core import cache as stored
 
 _EMULATION = Path(__file__).parents[1]
 _engines: list[Any] = []  # they own the code
@@ -33,10 +34,8 @@ def _target_machine() -> Any:
 def _folder(sources: tuple[str, ...]) -> Path:
     """It is named after all that the code depends on."""
     host = llvmlite.__version__, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    digest = hashlib.sha256(repr(host).encode())
-    for path in sorted(path for pattern in sources for path in _EMULATION.glob(pattern)):
-        digest.update(path.read_bytes())
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fkverify", "ptx", digest.hexdigest()[:24])
+    paths = sorted(path for pattern in sources for path in _EMULATION.glob(pattern))
+    return stored.folder("ptx", stored.digest(host, *(path.read_bytes() for path in paths)))
 
 
 def _compiled(text: str) -> bytes:
@@ -45,7 +44,7 @@ def _compiled(text: str) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def _stored(path: Path, make: Callable[[], bytes]) -> bytes:
+def _kept(path: Path, make: Callable[[], bytes]) -> bytes:
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,10 +64,10 @@ def function(key: object, sources: tuple[str, ...], write: Callable[[str], str])
 
     `sources` are patterns of the files in `emulation/` that decide, with `key`, what `write` gives.
     """
-    name = f"fk_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+    name = f"fk_{stored.digest(key)}"
     if not _engines:
         _engines.append(binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine()))
-    code = _stored(_folder(sources) / f"{name}.o", lambda: _compiled(write(name)))
+    code = _kept(_folder(sources) / f"{name}.o", lambda: _compiled(write(name)))
     _engines[0].add_object_file(binding.ObjectFileRef.from_data(code))
     _engines[0].finalize_object()
     return int(_engines[0].get_function_address(name))

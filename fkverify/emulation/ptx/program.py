@@ -16,6 +16,8 @@ from fkverify.emulation.ptx.steps import MachineStep, Register, Word
 from fkverify.emulation.ptx.symbols import LoadedModule
 from fkverify.records.architectures import HardwareModel
 
+Lines = frozenset[tuple[str, int]]
+
 
 def _is_copy(step: MachineStep) -> bool:
     return step.form is not None and step.form.opcode.startswith("mov.")
@@ -81,7 +83,10 @@ class Experience:
 class Program:
     """A warp's registers are first its constants, then its variables, and then short-lived ones that share places."""
 
-    def __init__(self, module: LoadedModule, entry: str, hardware: HardwareModel, contracts: bool) -> None:
+    def __init__(
+        self, module: LoadedModule, entry: str, hardware: HardwareModel, contracts: bool, authors_barriers: Lines | None
+    ) -> None:
+        self.authors_barriers = authors_barriers
         self.module, self.kernel, self.experience = module, module.parsed.functions[entry], Experience()
         assembler = Assembler(module, self.kernel, hardware, contracts)
         assembler.assemble()
@@ -95,9 +100,13 @@ class Program:
             (step.do == Do.LOAD and step.flags & Is.STRONG) or (step.do == Do.ATOMIC and not step.flags & Is.UNOBSERVED)
             for step in self.steps
         )
+        for step in self.steps if authors_barriers else ():
+            if step.do == Do.BARRIER and not authors_barriers.isdisjoint(step.written.frames):  # type: ignore[union-attr]
+                step.flags |= Is.AUTHORS
         self._place_registers()
         self._encode()
         self._records: dict[Untagged, ctypes.Array[StepRecord]] = {}
+        self._steps_run, self._lines_run = 0, set[tuple[str, int]]()
 
     @property
     def source(self) -> str:
@@ -150,6 +159,14 @@ class Program:
             record.guard = WORD * step.guard.pieces[0].place if step.guard else -1
             record.negation = ALL_LANES if step.guard and step.guard.is_negated else 0
             record.words, words = words, words + 4 * len(step.words)
+
+    def lines_run(self, tagging: Untagged) -> set[tuple[str, int]]:
+        """The files and lines that have run, in any launch with that meaning of the tags."""
+        has_run = np.ctypeslib.as_array(self._records[tagging])["has_run"]
+        if np.count_nonzero(has_run) != self._steps_run:
+            self._steps_run = np.count_nonzero(has_run)
+            self._lines_run |= {frame for pc in np.flatnonzero(has_run) for frame in self.steps[pc].written.frames}
+        return self._lines_run
 
     def records(self, tagging: Untagged) -> int:
         """The address of its steps, with the handlers for that meaning of the tags."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,27 +12,31 @@ from torch import Tensor
 
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.core import tables
-from fkverify.emulation.ptx.engine.state import FORBIDDEN, ROOM, AccessRecord, Pool, Region, ShadowCell
+from fkverify.emulation.ptx.engine.state import BEFORE_LAUNCH, FORBIDDEN, ROOM, AccessRecord, Pool, Region, ShadowCell
 
 COARSEST = 4  # as `Region.shift`: no thread's access is of more than 16 bytes, but for Blackwell's 32
 _CELL_WORDS = ctypes.sizeof(ShadowCell) // 4
 _LARGEST_TABLE = 1 << 20  # bytes: a larger tensor is not searched for pointers
 _LEAST_ADDRESS, _END_OF_ADDRESSES = 1 << 16, 1 << 47
+_zeros = partial(np.zeros, dtype=np.uint8)
 
 
 class GrowingPool:
     """The array behind a `Pool`. Pages that are never reached cost nothing."""
 
     def __init__(self, record: Pool, item: Any = AccessRecord) -> None:
-        self.record, self._size = record, ctypes.sizeof(item)
+        self.record, self._item = record, item
         self._items = np.zeros(0, np.uint8)
         self._resize(8 * ROOM)
         record.count = 1
 
     def _resize(self, capacity: int) -> None:
-        used, self._items = self._items, np.zeros(capacity * self._size, np.uint8)
+        used, self._items = self._items, np.zeros(capacity * ctypes.sizeof(self._item), np.uint8)
         self._items[: len(used)] = used
         self.record.items, self.record.capacity = self._items.ctypes.data, capacity
+
+    def __getitem__(self, number: int) -> Any:
+        return self._item.from_address(self.record.items + number * ctypes.sizeof(self._item))
 
     def make_room(self) -> None:
         if self.record.capacity - self.record.count < ROOM:
@@ -52,16 +57,28 @@ class Bytes:
     def set_tags(self, tags: Array | None) -> None:
         self.tags, self.record.tags = tags, 0 if tags is None else tags.ctypes.data
 
-    def watch(self, shift: int | None) -> None:
+    def watch(self, shift: int | None, zeros: Callable[[int], Array] = _zeros) -> None:
         """With None it has no cells, and is not checked."""
         count = 0 if shift is None else -(-len(self.data) >> shift)
-        self.cells = None if shift is None else np.zeros((count + 1, _CELL_WORDS), np.int32)
+        self.cells = (
+            None if shift is None else zeros((count + 1) * 4 * _CELL_WORDS).view(np.int32).reshape(-1, _CELL_WORDS)
+        )
         self.record.cells, self.record.shift = 0 if self.cells is None else self.cells.ctypes.data, shift or 0
 
     def forbid(self, start: int, stop: int) -> None:
         """The whole cells between these offsets."""
         if self.cells is not None:
             self.cells[-(-start >> self.record.shift) : stop >> self.record.shift, 0] = FORBIDDEN
+
+    def mark_written(self, is_written: Array) -> None:
+        """`is_written` has a flag for each byte. The others hold nothing until the kernel writes them."""
+        assert self.cells is not None
+        size = 1 << self.record.shift
+        while not np.array_equal(is_written[::size].repeat(size)[: len(is_written)], is_written):
+            size //= 2
+        self.refine(size)
+        self.cells[: -(-len(is_written) // size), 0] = BEFORE_LAUNCH * is_written[::size]
+        self.record.starts_written = False
 
     def refine(self, size: int) -> None:
         """Gives it a cell for every `size` bytes."""

@@ -77,7 +77,7 @@ class LoadedModule:
     def __init__(self, text: str) -> None:
         self.parsed = ptx.parse(text)
         self.variables: dict[str, Tensor] = {}  # those that have been used
-        self.programs: dict[tuple[str, str, bool], Any] = {}
+        self.programs: dict[tuple[object, ...], Any] = {}
 
     def _bytes_of(self, item: str, variable: Variable) -> bytes:
         if address := _ADDRESS.fullmatch(item):

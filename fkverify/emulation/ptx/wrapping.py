@@ -1,4 +1,4 @@
-"""The search for offsets that wrap in 32 bits: a few blocks of a vast launch run, and one strays far from its tensor."""
+"""The search for offsets that wrap in 32 bits: of a few blocks of a vast launch, one strays far from its tensor."""
 
 from __future__ import annotations
 

@@ -19,6 +19,7 @@ from fkverify.emulation.core import tables
 from fkverify.emulation.runtime import calls, device, memory, modules
 from fkverify.emulation.runtime.modules import LaunchConfiguration
 from fkverify.errors import LaunchRefused
+from fkverify.hooks import last_launch
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
@@ -92,14 +93,18 @@ provides("cuCtxGetCurrent cuDevicePrimaryCtxRetain cuCtxCreate", gives="q")(lamb
 provides("cudaMemGetInfo cuMemGetInfo", gives="qq")(lambda: (calls.gpu().properties().total_memory,) * 2)
 provides("cudaDeviceGetStreamPriorityRange", gives="ii")(lambda: (0, 0))
 provides(
-    """cuInit cuCtxSetCurrent cuCtxPushCurrent cuCtxDestroy cuDevicePrimaryCtxRelease cuCtxSynchronize
-    cudaDeviceSynchronize cudaDeviceSetLimit cudaDeviceSetCacheConfig cudaFuncSetCacheConfig cudaSetDeviceFlags
+    """cuInit cuCtxSetCurrent cuCtxPushCurrent cuCtxDestroy cuDevicePrimaryCtxRelease
+    cudaDeviceSetLimit cudaDeviceSetCacheConfig cudaFuncSetCacheConfig cudaSetDeviceFlags
     cudaProfilerStart cudaProfilerStop cudaMemPrefetchAsync cudaMemAdvise cudaLibraryUnload cuLibraryUnload
-    cudaStreamDestroy cuStreamDestroy cudaStreamSynchronize cuStreamSynchronize cudaStreamQuery cuStreamQuery
+    cudaStreamDestroy cuStreamDestroy cudaStreamQuery cuStreamQuery
     cudaStreamWaitEvent cuStreamWaitEvent cudaStreamSetAttribute cudaEventDestroy cuEventDestroy
-    cudaEventSynchronize cuEventSynchronize cudaEventQuery cuEventQuery
+    cudaEventQuery cuEventQuery
     __cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaInitModule cuda_dialect_unload_library_once"""
 )(lambda: None)
+provides(
+    """cudaDeviceSynchronize cuCtxSynchronize cudaStreamSynchronize cuStreamSynchronize cudaEventSynchronize
+    cuEventSynchronize"""
+)(last_launch.forget)
 
 
 @provides("cudaSetDevice", "i")
@@ -181,6 +186,7 @@ _SIDES = ((False, False), (True, False), (False, True), (True, True), (None, Non
 
 @provides("cudaMemset cudaMemsetAsync cuMemsetD8 cuMemsetD8Async", "qiq", is_work=True)
 def _memset(address: int, value: int, size: int) -> None:
+    last_launch.forget()
     memory.fill(address, value & 0xFF, size)
 
 
@@ -194,6 +200,7 @@ def _memset_rows(address: int, pitch: int, value: int, width: int, height: int) 
 def _memcpy(to: int, source: int, size: int, kind: int) -> None:
     if kind not in range(len(_SIDES)):
         raise CudaError(INVALID_VALUE)
+    last_launch.forget()
     memory.copy(to, source, size, *_SIDES[kind])
 
 

@@ -97,7 +97,6 @@ class LoadedKernel:
         from fkverify.emulation.ptx import launcher
 
         gpu = calls.gpu()
-        assert gpu.hardware
         _require_built_for(gpu, self.module.text)
         with launches.emulating(self.entry):
             return launcher.program_of(self.module.text, self.entry, gpu.hardware, self.module.contracts)

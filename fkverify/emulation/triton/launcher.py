@@ -15,14 +15,15 @@ from fkverify.emulation.core import mode as modes
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.core.wraps import WrapSearch
 from fkverify.emulation.ir import ttir
-from fkverify.emulation.triton import passes, wrap_machine
+from fkverify.emulation.triton import as_ptx, passes, wrap_machine
+from fkverify.emulation.triton.arguments import descriptor_fields, tensor_of
 from fkverify.emulation.triton.launch_limits import LaunchLimits
 from fkverify.emulation.triton.lowering import Lowerings
 from fkverify.emulation.triton.machine import Machine
 from fkverify.emulation.triton.wide_machine import WideMachine
 from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import EmulationUnsupported, LaunchRefused
-from fkverify.hooks import architecture
+from fkverify.hooks import architecture, last_launch, triton_ptx
 from fkverify.hooks.architecture import Architecture
 from fkverify.hooks.compiled_kernels import Compiled
 from fkverify.hooks.launches import Launch, Specialised
@@ -33,26 +34,14 @@ _limits: dict[tuple[Any, ...], LaunchLimits] = {}  # by GPU and kernel
 _lowerings: dict[tuple[Any, ...], Lowerings] = {}  # likewise
 
 
-def _descriptor_fields(descriptor: Any) -> list[Any]:
-    """What follows its base address, once Triton has turned a tensor descriptor into plain arguments."""
-    extents = [*descriptor.shape, *descriptor.strides]
-    options = [descriptor.padding == "nan"]
-    if hasattr(descriptor, "round_f32_to_tf32"):  # not in every version of Triton
-        options.append(descriptor.round_f32_to_tf32)
-    return [*extents, *options, *extents]
-
-
 def _machine_arguments(kernel: Specialised, memory: Memory) -> Iterator[Any]:
     """The scalars and addresses that the launch's arguments become."""
     for name, kind, value in kernel.runtime_arguments():
         if kind.startswith("tensordesc"):
             yield memory.map(name, value.base)
-            yield from _descriptor_fields(value)
+            yield from descriptor_fields(value)
         elif kind.startswith("*") and not isinstance(value, int):
-            tensor = getattr(value, "base", value)  # `triton.reinterpret` wraps its tensor
-            if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu":
-                raise EmulationUnsupported(f"emulation needs CPU tensors, and `{name}` is not one")
-            yield memory.map(name, tensor)
+            yield memory.map(name, tensor_of(name, value))
         else:
             yield value
 
@@ -104,7 +93,7 @@ def _execute(
     grid: tuple[int, int, int],
     order: np.random.Generator,
     observe: Callable[[Memory], None],
-) -> None:
+) -> Memory:
     name, mode = kernel.kernel.__name__, modes.current()
     with launches.emulating(name):
         memory = mode.memory()
@@ -116,6 +105,7 @@ def _execute(
             arguments = [mode.scalar(value, kind.element) for value, kind in zip(values, kinds, strict=True)]
         observe(memory)
         machine.launch(grid, arguments, memory, order)
+    return memory
 
 
 def _search_for_wraps(
@@ -123,15 +113,20 @@ def _search_for_wraps(
 ) -> None:
     """With neither layouts nor limits, for which a vast block would take the compiler minutes."""
     machine = wrap_machine.of(kernel.ttir(), hardware)
-    launches.perform(_described(kernel, machine), lambda observe, _: _execute(kernel, machine, grid, order, observe))
+
+    def execute(observe: Callable[[Memory], None], is_trial: bool) -> None:
+        _execute(kernel, machine, grid, order, observe)
+
+    launches.perform(_described(kernel, machine), execute)
 
 
 def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architecture.DEFAULT) -> Compiled:
     """`order` shuffles the programs of a kernel that uses atomics."""
-    if gpu.hardware is None:
-        raise EmulationUnsupported(f"emulation has no model of {gpu.name}")
     kernel, hardware = launch.specialise(gpu.target), gpu.hardware
     if launch.warmup:
+        return Compiled(launch, kernel)
+    if triton_ptx.is_gluon(kernel):
+        as_ptx.run(kernel, _grid(launch, kernel, hardware), gpu)
         return Compiled(launch, kernel)
     if isinstance(modes.current(), WrapSearch):
         _search_for_wraps(kernel, _grid(launch, kernel, hardware), hardware, order)
@@ -147,7 +142,14 @@ def run(launch: Launch, order: np.random.Generator, gpu: Architecture = architec
 
     def execute(observe: Callable[[Memory], None], is_trial: bool) -> None:
         machine_now = _prepared(kernel, gpu, hardware)[0] if is_trial else machine  # a trial has a mode of its own
-        _execute(kernel, machine_now, grid, copy.deepcopy(order) if is_trial else order, observe)
+        if is_trial or isinstance(modes.current(), WideMode) or machine.follows_pointers:
+            _execute(kernel, machine_now, grid, copy.deepcopy(order) if is_trial else order, observe)
+            if not is_trial:
+                last_launch.forget()
+        else:
+            check_threads = as_ptx.thread_check(kernel, grid, gpu, machine.module)
+            check_threads(memory := _execute(kernel, machine, grid, order, observe))
+            last_launch.note(kernel.kernel.__name__, memory.uses())
 
     launches.perform(_described(kernel, machine), execute)
     return Compiled(launch, kernel)

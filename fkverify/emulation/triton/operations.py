@@ -157,7 +157,7 @@ def _to_integer(op: Operation, hardware: HardwareModel) -> Function:
 
 def _clamp(op: Operation, hardware: HardwareModel) -> Function:
     """From sm_90 on, a symmetric one is one instruction on the size. It keeps the sign, and a GPU's NaN is positive."""
-    keeps_nan, has_symmetric = op.attribute("propagateNan") == "all", hardware.name in ("sm_90", "sm_100")
+    keeps_nan, has_symmetric = op.attribute("propagateNan") == "all", hardware.name.startswith(("sm_9", "sm_1"))
 
     def clamp(x: Array, low: Array, high: Array) -> Array:
         if has_symmetric and not keeps_nan and (low == -high).all():

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from fkverify.hooks import tensors
+from fkverify.hooks import last_launch, tensors
 from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves
 from fkverify.hooks.fake_device import generators, overrides, placement, tf32
 from fkverify.hooks.tensors import Location
@@ -135,6 +135,8 @@ def _listened(call: OpCall, run: Callable[[], Any]) -> Any:
 
 def _run_torchs_own(call: OpCall) -> Any:
     op, args, kwargs = call.op, call.args, call.kwargs
+    if op.namespace == "aten" and not op.is_view and "empty" not in call.name:  # it launches a kernel of its own
+        last_launch.forget()
     if torch.Tag.nondeterministic_seeded in op.tags:
         given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
         if given is None or isinstance(given, generators.Philox):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fkverify.errors import EmulationUnsupported
+from fkverify.hooks import last_launch
 
 
 class Event:
@@ -31,7 +32,8 @@ class Event:
 
     def wait(self, stream: Stream | None = None) -> None: ...
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        last_launch.forget()
 
 
 class Stream:
@@ -64,7 +66,8 @@ class Stream:
     def query(self) -> bool:
         return True
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        last_launch.forget()
 
 
 class _Gpu:
@@ -75,7 +78,8 @@ class _Gpu:
     def select(self, stream: Stream) -> None:
         self.current = stream
 
-    def drain(self) -> None: ...
+    def drain(self) -> None:
+        last_launch.forget()
 
 
 GPU = _Gpu()

@@ -192,7 +192,7 @@ nothing[(1,)](x)
         ("import no_such_module", 2, "No module named 'no_such_module'"),
         ("double[(1,)](x, x, 4)\ntry: torch.cuda.CUDAGraph()\nexcept Exception: pass", 2, "program.py:12)"),
         ("import triton.profiler as proton; proton.start()", 2, "emulation lacks the Proton profiler"),
-        (GLUON, 2, "emulation lacks Gluon"),
+        (GLUON, 0, "No fault found."),
         ("x.to('cuda:1')", 2, "there is no cuda:1"),
         ("double[(1, 70000)](x, x, 4)", 1, "(kernel double, "),
         ("triton.testing.do_bench(lambda: double[(1,)](x, x, 4))", 0, "1 benchmark not run"),

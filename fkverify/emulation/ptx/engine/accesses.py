@@ -13,6 +13,7 @@ from fkverify.emulation.ptx.engine.pointers import (
     access_at,
     cell_at,
     compiled,
+    fill,
     i64,
     inlined,
     lowest,
@@ -27,6 +28,7 @@ from fkverify.emulation.ptx.engine.state import (
     FORBIDDEN,
     LANES,
     MOST_ORIGINS,
+    NOBODY,
     SUSPECT_ENTRIES,
     UNITS,
     AccessRecord,
@@ -42,7 +44,8 @@ from fkverify.emulation.ptx.engine.state import (
 
 # Numba folds plain integers best.
 _STRONG, _VOLATILE, _BLOCK_SCOPE, _SILENT = map(int, (Is.STRONG, Is.VOLATILE, Is.BLOCK_SCOPE, Is.SILENT))
-_ASYNC_PROXY, _IN_ORDER, _WRITE, _COPIES = map(int, (Is.ASYNC_PROXY, Is.IN_ORDER, Is.WRITE, Unit.COPIES))
+_ASYNC_PROXY, _IN_ORDER, _WRITE = map(int, (Is.ASYNC_PROXY, Is.IN_ORDER, Is.WRITE))
+_COPIES = int(Unit.COPIES)
 _NO_LIST = -2
 
 
@@ -82,7 +85,7 @@ def _is_own(m: MachineState, record: AccessRecord) -> bool:
 
 @compiled
 def _unordered(m: MachineState, w: Warp, record: AccessRecord, lanes: int, lane: int) -> int:
-    """The lanes of an earlier access that the present one races with, or -1 if only a proxy fence is missing.
+    """The lanes of an earlier access that the present one races with, or -1 if only a fence is missing.
 
     `lanes` are those of the earlier one, or 0 if they are no longer known.
     """
@@ -92,7 +95,7 @@ def _unordered(m: MachineState, w: Warp, record: AccessRecord, lanes: int, lane:
         is_in_block = record.warp // m.warps_in_block == w.number // m.warps_in_block
         if is_in_block or not (record.flags | access.flags) & _BLOCK_SCOPE:
             return 0
-    if both & _IN_ORDER and record.agent == access.agent:
+    if record.agent == NOBODY or (both & _IN_ORDER and record.agent == access.agent):
         return 0
     if record.agent == UNITS * w.number:
         unordered = ordering.lanes_not_met(w, lane, lanes, record.epoch) if lane >= 0 else 0
@@ -103,7 +106,12 @@ def _unordered(m: MachineState, w: Warp, record: AccessRecord, lanes: int, lane:
     elif record.agent == UNITS * w.number + _COPIES and lane >= 0 and w.copies_shared < record.time <= w.copies_waited:
         return lanes & ~(1 << lane)  # a wait shows a thread only its own copies
     is_generic_write = record.flags & _WRITE and record.agent >= 0 and record.agent % UNITS == 0
-    if is_generic_write and access.flags & (_ASYNC_PROXY | _WRITE) == _ASYNC_PROXY:
+    if m.trusts_no_compiler:
+        is_in_block = record.warp // m.warps_in_block == w.number // m.warps_in_block
+        needs_fence = is_in_block and not is_own_warp and region_at(m.checked_region).is_global != 0
+    else:
+        needs_fence = access.flags & _ASYNC_PROXY != 0
+    if needs_fence and is_generic_write and not access.flags & _WRITE:
         return 0 if ordering.follows(m, record.agent, record.time, 1) else -1
     return 0
 
@@ -168,11 +176,11 @@ def _check_read(m: MachineState, w: Warp, address: int, at: int, lane: int) -> i
         record = access_at(items, number)
         unordered = _unordered(m, w, record, cell.writers if number == cell.updates else 0, lane)
         if unordered:
-            cause = Hazard.NO_PROXY_FENCE.value if unordered < 0 else Hazard.READ_AFTER_WRITE.value
+            cause = Hazard.NO_FENCE.value if unordered < 0 else Hazard.READ_AFTER_WRITE.value
             return taint(m, cause, address, offset, lane, record, unordered)
         number = record.next
     number, lanes = cell.writes, 0 if cell.updates else cell.writers
-    if number == FORBIDDEN or not (number or cell.updates or region.is_global):
+    if number == FORBIDDEN or not (number or cell.updates or region.starts_written):
         return taint(m, Hazard.UNWRITTEN.value, address, offset, lane, m.access, 0)
     while number:
         record = access_at(items, number)
@@ -181,27 +189,47 @@ def _check_read(m: MachineState, w: Warp, address: int, at: int, lane: int) -> i
         if not unordered or (is_a_writer and unordered > 0):
             break
         if not record.flags & _SILENT:
-            cause = Hazard.NO_PROXY_FENCE.value if unordered < 0 else Hazard.READ_AFTER_WRITE.value
+            cause = Hazard.NO_FENCE.value if unordered < 0 else Hazard.READ_AFTER_WRITE.value
             return taint(m, cause, address, offset, lane, record, unordered)
         number, lanes = record.next, 0
     return 0
 
 
 @inlined
-def _read(m: MachineState, w: Warp, address: int, at: int, lane: int, cleared: int) -> int:
-    """Gives the taint. `cleared` is a list of writes that this access is known to follow in every lane."""
-    region = region_at(address)
-    cell, origin = cell_at(region.cells, at), 0
-    if cell.writes != cleared or cell.updates:
-        origin = _check_read(m, w, address, at, lane)
-    if m.suspect_count and m.is_tainting:
-        entry, _ = _suspect(m, region, at, m.access)
-        if entry[1] >> max(lane, 0) & 1:
-            origin = entry[1] >> LANES
-    if not (cell.reads and _is_own(m, access_at(pool_at(region.pool).items, cell.reads))):
-        cell.reads, cell.readers = _record(m, region, cell.reads, 0), 0
-    cell.readers |= 1 << max(lane, 0)
-    return origin
+def _is_for_any_lane(m: MachineState, w: Warp, region: Region, number: int) -> bool:
+    """Whether the present access, if it follows a list of records in one lane, does so in all."""
+    head = access_at(pool_at(region.pool).items, number)
+    return number == 0 or head.warp != w.number or (head.epoch < w.met_all and head.agent == m.viewer)
+
+
+@compiled
+def _reads(m: MachineState, w: Warp, address: int, first: int, count: int, mask: int, size: int) -> None:
+    """Neighbouring cells mostly have one history, so what was decided for the last one is kept."""
+    region, offsets, marks = region_at(address), i64(m.offsets), u32(m.marks)
+    cells, shift, has_suspects = region.cells, region.shift, m.suspect_count * m.is_tainting
+    followed, is_for_any_lane = 0 if region.starts_written else _NO_LIST, True  # a list of writes
+    before = after = _NO_LIST  # a list of reads, and what it has become
+    for place in range(first, count):
+        if mask and not mask >> place & 1:
+            continue
+        lane, bit, origin = place if mask else -1, 1 << place if mask else 1, 0
+        for at in range(offsets[place] >> shift, (offsets[place] + size - 1 >> shift) + 1):
+            cell = cell_at(cells, at)
+            if cell.writes != followed or cell.updates or not (is_for_any_lane or cell.writers == bit):
+                found = _check_read(m, w, address, at, lane)
+                if found:
+                    origin = found
+                elif not cell.updates:
+                    followed, is_for_any_lane = cell.writes, mask == 0 or _is_for_any_lane(m, w, region, cell.writes)
+            if has_suspects:
+                entry, _ = _suspect(m, region, at, m.access)
+                origin = entry[1] >> LANES if entry[1] & bit else origin
+            if cell.reads != after and cell.reads != before:
+                is_own = cell.reads and _is_own(m, access_at(pool_at(region.pool).items, cell.reads))
+                before, after = cell.reads, cell.reads if is_own else _record(m, region, cell.reads, 0)
+            cell.readers = cell.readers | bit if cell.reads == after else bit
+            cell.reads = after
+        marks[place] = origin
 
 
 @compiled
@@ -220,34 +248,31 @@ def _races_with_writes(m: MachineState, w: Warp, address: int, at: int, lane: in
 
 
 @compiled
-def _suspect_reads(m: MachineState, w: Warp, address: int, at: int, lane: int) -> bool:
-    """Returns whether the write follows them all, whichever lane it is."""
+def _suspect_reads(m: MachineState, w: Warp, address: int, at: int, lane: int) -> None:
     region = region_at(address)
     cell = cell_at(region.cells, at)
-    number, lanes, is_clear = cell.reads, cell.readers, True
+    number, lanes = cell.reads, cell.readers
     while number:
         record = access_at(pool_at(region.pool).items, number)
-        is_clear &= not (lanes and record.warp == w.number and record.epoch >= w.met_all)
         unordered = _unordered(m, w, record, lanes, lane)
         if unordered:
             origin = taint(m, Hazard.WRITE_AFTER_READ.value, address, at << region.shift, lane, record, unordered)
             entry, key = _suspect(m, region, at, record)
             m.suspect_count += entry[0] == 0
-            entry[0], entry[1], is_clear = key, (entry[1] | unordered) & ALL_LANES | origin << LANES, False
+            m.suspected += 1
+            entry[0], entry[1] = key, (entry[1] | unordered) & ALL_LANES | origin << LANES
         number, lanes = record.next, 0
-    return is_clear
 
 
 @compiled
 def _write(m: MachineState, w: Warp, address: int, at: int, lane: int, changes: bool) -> int:
-    """`m.scratch` has a list of writes and one of reads that this access is known to follow."""
-    region, cleared = region_at(address), i64(m.scratch)
+    region = region_at(address)
     cell, items, bit = cell_at(region.cells, at), pool_at(region.pool).items, 1 << max(lane, 0)
     if cell.writes == FORBIDDEN:
         m.region, m.address = address, at << region.shift
         return Stop.STRAY.value
     is_strong = m.access.flags & _STRONG
-    if not (changes or is_strong) and (cell.writes or region.is_global) and not cell.updates:
+    if not (changes or is_strong) and (cell.writes or region.starts_written) and not cell.updates:
         head = access_at(items, cell.writes)
         if not (
             cell.writes and head.agent == m.access.agent and head.epoch == m.access.epoch and head.agent % UNITS == 0
@@ -257,13 +282,10 @@ def _write(m: MachineState, w: Warp, address: int, at: int, lane: int, changes: 
         return 0
     if cell.updates and _races_with_writes(m, w, address, at, lane, cell.updates, cell.writers):
         return Stop.RACE.value
-    if cell.writes and cell.writes != cleared[0]:
-        if _races_with_writes(m, w, address, at, lane, cell.writes, 0 if cell.updates else cell.writers):
-            return Stop.RACE.value
-        if access_at(items, cell.writes).warp != w.number or access_at(items, cell.writes).epoch < w.met_all:
-            cleared[0] = cell.writes
-    if changes and cell.reads and cell.reads != cleared[1] and _suspect_reads(m, w, address, at, lane):
-        cleared[1] = cell.reads
+    if _races_with_writes(m, w, address, at, lane, cell.writes, 0 if cell.updates else cell.writers):
+        return Stop.RACE.value
+    if changes:
+        _suspect_reads(m, w, address, at, lane)
     if is_strong:
         if not (cell.updates and _is_own(m, access_at(items, cell.updates))):
             cell.updates = _record(m, region, cell.updates, 0)
@@ -295,39 +317,48 @@ def prepare(m: MachineState, address: int, size: int, is_write: bool) -> int:
 
 
 @compiled
-def check(m: MachineState, w: Warp, first: int, count: int, mask: int, size: int) -> int:
-    """Checks and records the places `first` to `count` of `m.regions` and `m.offsets`. Returns an event, or 0.
+def _writes(m: MachineState, w: Warp, address: int, first: int, count: int, mask: int, size: int) -> int:
+    """A plain write to a cell with the same history as the last one needs no check of its own."""
+    region, offsets, marks = region_at(address), i64(m.offsets), u32(m.marks)
+    cells, shift = region.cells, region.shift
+    writes, reads, made, for_any_writer, for_any_reader = _NO_LIST, _NO_LIST, 0, False, False
+    for place in range(first, count):
+        if mask and not mask >> place & 1:
+            continue
+        lane, bit, changes = place if mask else -1, 1 << place if mask else 1, marks[place] != 0
+        for at in range(offsets[place] >> shift, (offsets[place] + size - 1 >> shift) + 1):
+            cell = cell_at(cells, at)
+            is_alike = changes and cell.writes == writes and cell.reads == reads and not cell.updates
+            if is_alike and (for_any_writer or cell.writers == bit) and (for_any_reader or cell.readers == bit):
+                cell.writes, cell.writers, cell.reads = made, bit, 0
+                continue
+            old_writes, old_reads, suspected = cell.writes, cell.reads, m.suspected
+            event = _write(m, w, address, at, lane, changes)
+            if event:
+                return event
+            if changes and not cell.updates and m.suspected == suspected:
+                writes, reads, made = old_writes, old_reads, cell.writes
+                for_any_writer = mask == 0 or _is_for_any_lane(m, w, region, writes)
+                for_any_reader = mask == 0 or _is_for_any_lane(m, w, region, reads)
+    return 0
+
+
+@compiled
+def check(m: MachineState, w: Warp, address: int, first: int, count: int, mask: int, size: int) -> int:
+    """Checks and records an access to a region, at the places `first` to `count` of `m.offsets`. Gives a stop, or 0.
 
     With a `mask` they are a warp's lanes. For a write, `m.marks` says whether each changes its bytes. For a read, it
     is given each one's taint.
     """
-    regions, offsets, marks, is_write = i64(m.regions), i64(m.offsets), u32(m.marks), m.access.flags & _WRITE
-    cleared, last = i64(m.scratch), 0
-    for place in range(first, count):
-        if mask and not mask >> place & 1:
-            continue
-        address, lane = regions[place], place if mask else -1
-        region, origin = region_at(address), 0
-        if address != last:
-            cleared[0], cleared[1], last = 0 if region.is_global else _NO_LIST, _NO_LIST, address
-        for at in range(
-            offsets[place] >> region.shift, (offsets[place] + size - 1 >> region.shift) + 1 if region.cells else 0
-        ):
-            if is_write:
-                event = _write(m, w, address, at, lane, marks[place] != 0)
-                if event:
-                    return event
-                continue
-            found, writes = _read(m, w, address, at, lane, cleared[0]), cell_at(region.cells, at).writes
-            if found:
-                origin = found
-            elif writes != cleared[0] and writes and not cell_at(region.cells, at).updates:
-                head = access_at(pool_at(region.pool).items, writes)
-                if head.warp != w.number or (head.epoch < w.met_all and head.agent == m.viewer) or lane < 0:
-                    cleared[0] = writes
-        if not is_write:
-            marks[place] = origin
-    return Stop.SUSPECTS.value if m.suspect_count > m.most_suspects else 0
+    m.checked_region = address
+    if not region_at(address).cells:
+        fill(m.marks + 4 * first, (count - first) * m.is_tainting, 0)
+    elif m.access.flags & _WRITE:
+        event = _writes(m, w, address, first, count, mask, size)
+        return event or (Stop.SUSPECTS.value if m.suspect_count > m.most_suspects else 0)
+    else:
+        _reads(m, w, address, first, count, mask, size)
+    return 0
 
 
 @compiled
@@ -372,6 +403,6 @@ def unwritten(m: MachineState, lane: int) -> int:
     address, offset = i64(m.regions)[lane], i64(m.offsets)[lane]
     region = region_at(address)
     cell = cell_at(region.cells, offset >> region.shift)
-    if cell.writes or cell.updates or region.is_global:
+    if cell.writes or cell.updates or region.starts_written:
         return 0
     return taint(m, Hazard.UNWRITTEN.value, address, offset, lane, m.access, 0)

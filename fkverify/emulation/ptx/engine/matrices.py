@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numba
 import numpy as np
 
 from fkverify.emulation.arithmetic.compiled import products
 from fkverify.emulation.ptx.engine.pointers import (
     compiled,
+    doubles_on_the_stack,
     f32,
-    f64,
     i32,
-    inlined,
     plan_at,
     shaped,
     tags_of,
@@ -22,57 +24,49 @@ from fkverify.emulation.ptx.engine.pointers import (
 from fkverify.emulation.ptx.engine.state import LANES, WORD, MachineState, StepRecord, Warp
 
 _ROWS, _COLUMNS = 16, 8
-_DEEPEST = 32
+_MOST = 32 * _ROWS  # elements of an operand
 _TF32 = 0xFFFF_E000
 _SMALLEST_NORMAL, _OVERFLOW = 2.0**-126, 2.0**128
 
 
-@inlined
-def _decode(
-    w: Warp, step: StepRecord, places: int, count: int, bits: int, table: int, values: int, binades: int
-) -> None:
+@numba.njit(inline="always")
+def _decode(w: Warp, step: StepRecord, places: int, count: int, table: int, values: Any, binades: Any) -> None:
+    """`places` has the elements' of an operand, in the order of `values`."""
+    mask = (1 << plan_at(step.number).bits) - 1
     for at in range(count):
         place = i32(places)[at]
-        pattern = u32(word_of(w, step, place >> 16))[place >> 8 & 0xFF] >> (place & 0xFF) & (1 << bits) - 1
+        pattern = u32(word_of(w, step, place >> 16))[place >> 8 & 0xFF] >> (place & 0xFF) & mask
         if table:
-            value, binade = f32(table)[2 * pattern], f32(table)[2 * pattern + 1]
-            f64(values)[at], f64(binades)[at] = value, binade
+            values[at], binades[at] = f32(table)[2 * pattern], f32(table)[2 * pattern + 1]
         else:
-            f64(values)[at] = value = np.uint32(pattern & _TF32).view(np.float32)
-            f64(binades)[at] = products.binade_of(value, _SMALLEST_NORMAL)
+            values[at] = np.uint32(pattern & _TF32).view(np.float32)
+            binades[at] = products.binade_of(values[at], _SMALLEST_NORMAL)
 
 
 @compiled
 def multiply(m: MachineState, w: Warp, step: StepRecord) -> None:
     """Of shape 16 x 8, into fp32. Its words are those of D, A, B and C."""
-    plan, size = plan_at(step.number), 8 * _ROWS * _DEEPEST
-    a, a_binades, b, b_binades, totals = (
-        m.scratch,
-        m.scratch + size,
-        m.scratch + 2 * size,
-        m.scratch + 3 * size,
-        m.scratch + 4 * size,
-    )
+    plan, totals, work = plan_at(step.number), doubles_on_the_stack(_MOST), doubles_on_the_stack(_MOST)
+    a, a_binades = doubles_on_the_stack(_MOST), doubles_on_the_stack(_MOST)
+    b, b_binades = doubles_on_the_stack(_MOST), doubles_on_the_stack(_MOST)
     depth, places = plan.depth, i32(plan.c)
-    _decode(w, step, plan.a, depth * _ROWS, plan.bits, plan.a_values, a, a_binades)
-    _decode(w, step, plan.b, _COLUMNS * depth, plan.bits, plan.b_values, b, b_binades)
+    _decode(w, step, plan.a, depth * _ROWS, plan.a_values, a, a_binades)
+    _decode(w, step, plan.b, _COLUMNS * depth, plan.b_values, b, b_binades)
     for at in range(_COLUMNS * _ROWS):
-        f64(totals)[at] = f32(word_of(w, step, step.count - 4 + (places[at] >> 16)))[places[at] >> 8 & 0xFF]
-    work = shaped(f64(m.scratch + 5 * size), (3, _ROWS))
+        totals[at] = f32(word_of(w, step, step.count - 4 + (places[at] >> 16)))[places[at] >> 8 & 0xFF]
     for start in range(0, depth, plan.products):
         products.truncating_step(
-            (shaped(f64(b), (_COLUMNS, depth)), shaped(f64(b_binades), (_COLUMNS, depth))),
-            (shaped(f64(a), (depth, _ROWS)), shaped(f64(a_binades), (depth, _ROWS))),
-            shaped(f64(totals), (_COLUMNS, _ROWS)),
+            (shaped(b, (_COLUMNS, depth)), shaped(b_binades, (_COLUMNS, depth))),
+            (shaped(a, (depth, _ROWS)), shaped(a_binades, (depth, _ROWS))),
+            shaped(totals, (_COLUMNS, _ROWS)),
             range(start, start + plan.products, 1),
             (plan.last_bit, plan.least_binade),
             (plan.result_bit, _SMALLEST_NORMAL, _OVERFLOW),
             False,
-            work,
+            shaped(work, (3, _ROWS)),
         )
     for at in range(_COLUMNS * _ROWS):
-        total = np.float32(f64(totals)[at])
-        bits = 0x7FFF_FFFF if np.isnan(total) else np.float32(total).view(np.uint32)
+        bits = 0x7FFF_FFFF if np.isnan(totals[at]) else np.float32(totals[at]).view(np.uint32)
         u32(word_of(w, step, places[at] >> 16))[places[at] >> 8 & 0xFF] = bits
 
 

@@ -94,6 +94,16 @@ def is_full(m: MachineState, w: Warp) -> bool:
 
 
 @compiled
+def _has_ended(m: MachineState, w: Warp, region: int) -> bool:
+    """Whether it is the shared memory of another block of the cluster, which is gone."""
+    for rank in range(m.blocks_in_cluster):
+        block = block_at(cluster_at(w.cluster).blocks, rank)
+        if address_of(block.shared) == region and not block.living:
+            return True
+    return False
+
+
+@compiled
 def _locate(m: MachineState, w: Warp, step: StepRecord, at: int, space: int, offset: int, mask: int, size: int) -> int:
     """Fills `m.regions` and `m.offsets` from the address in the step's words `at` and `at + 1`, or gives an event.
 
@@ -113,6 +123,8 @@ def _locate(m: MachineState, w: Warp, step: StepRecord, at: int, space: int, off
     is_write, first = m.access.flags & _WRITE != 0, lowest(mask)
     first_address = low[first] + (high[first] << 32) + offset
     address, start = _find(m, w, space, first_address, first, size)
+    if m.blocks_in_cluster > 1 and _has_ended(m, w, address):
+        return Stop.BLOCK_ENDED.value
     if address and address != address_of(cluster_at(w.cluster).local):  # most often, all are in that region
         least = most = every = start
         for lane in range(LANES):
@@ -143,9 +155,8 @@ def _locate(m: MachineState, w: Warp, step: StepRecord, at: int, space: int, off
 
 @compiled
 def check_places(m: MachineState, w: Warp, count: int, size: int) -> int:
-    """For a unit's access, which is to one region."""
-    region = region_at(i64(m.regions)[0])
-    m.region, m.size = address_of(region), size
+    """For a unit's access, which is to `m.region`."""
+    region, m.size = region_at(m.region), size
     for place in range(count):
         m.address = i64(m.offsets)[place]
         if not 0 <= m.address <= region.size - size:
@@ -154,7 +165,9 @@ def check_places(m: MachineState, w: Warp, count: int, size: int) -> int:
             return Stop.MISALIGNED.value
     if is_full(m, w):
         return Stop.FULL.value
-    return accesses.prepare(m, m.region, size, m.access.flags & _WRITE != 0) or accesses.check(m, w, 0, count, 0, size)
+    return accesses.prepare(m, m.region, size, m.access.flags & _WRITE != 0) or accesses.check(
+        m, w, m.region, 0, count, 0, size
+    )
 
 
 @inlined
@@ -237,9 +250,13 @@ def _scatter(m: MachineState, w: Warp, step: StepRecord, first: int, mask: int) 
 
 @inlined
 def _check(m: MachineState, w: Warp, mask: int, size: int) -> int:
-    if m.region and not region_at(m.region).cells and not m.is_tainting:
-        return 0
-    return accesses.check(m, w, lowest(mask), lowest(mask) + 1 if mask & mask - 1 == 0 else LANES, mask, size)
+    if m.region:
+        return accesses.check(m, w, m.region, lowest(mask), LANES if mask & mask - 1 else lowest(mask) + 1, mask, size)
+    event = 0
+    while mask and not event:
+        lane, mask = lowest(mask), mask & mask - 1
+        event = accesses.check(m, w, i64(m.regions)[lane], lane, lane + 1, 1 << lane, size)
+    return event
 
 
 @inlined

@@ -20,7 +20,7 @@ def new_node(m: MachineState, agent: int, left: int, right: int) -> int:
     number = m.nodes.count
     node = node_at(m.nodes.items, number)
     node.agent, node.left, node.right = agent, left, right
-    node.is_proxy_fence = node.visit = node.visit_fenced = 0
+    node.is_fence = node.visit = node.visit_fenced = 0
     m.nodes.count += 1
     return number
 
@@ -114,7 +114,7 @@ def _search(m: MachineState, agent: int, time: int, needs_fence: int) -> bool:
         if number < time:
             continue
         node = node_at(m.nodes.items, number)
-        is_fenced |= node.is_proxy_fence & needs_fence
+        is_fenced |= node.is_fence & needs_fence
         if node.visit_fenced == m.visit or (node.visit == m.visit and not is_fenced):
             continue
         node.visit = m.visit
@@ -131,6 +131,6 @@ def _search(m: MachineState, agent: int, time: int, needs_fence: int) -> bool:
 
 @inlined
 def follows(m: MachineState, agent: int, time: int, needs_fence: int) -> bool:
-    """Whether the present access comes after what `agent` did at `time`; with `needs_fence`, by a proxy fence."""
+    """Whether the present access comes after what `agent` did at `time`; with `needs_fence`, by way of a fence."""
     entry, key = _entry(m, agent, needs_fence)
     return bool((entry[0] == key and entry[1] >= time) or _search(m, agent, time, needs_fence))

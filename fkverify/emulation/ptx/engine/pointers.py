@@ -143,6 +143,16 @@ def shaped(typing: Any, items: Any, shape: Any) -> Any:
     return kind(items, types.UniTuple(types.int64, len(shape))), generate
 
 
+@intrinsic(prefer_literal=True)
+def doubles_on_the_stack(typing: Any, count: Any) -> Any:
+    """LLVM knows that nothing else points there, so it can vectorise short loops over them."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.DoubleType(), count.literal_value)
+
+    return types.CPointer(types.float64)(count), generate
+
+
 @intrinsic
 def address_of(typing: Any, record: Any) -> Any:
     return types.int64(record), lambda context, builder, signature, args: builder.ptrtoint(args[0], _I64)

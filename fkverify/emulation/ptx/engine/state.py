@@ -21,6 +21,7 @@ ROOM = 1 << 18  # nodes and records: more than one instruction can make
 # Generic addresses. A global one is the host's own, and lies below all these.
 WINDOW_BITS = 48
 RANK_BITS = 24  # above them, a shared address has its block's rank in the cluster, as on a GPU
+BEFORE_LAUNCH = 1  # the record of a write to a tensor that every access follows
 FORBIDDEN = -1  # in place of a write's record: the bytes between two shared variables
 
 
@@ -74,6 +75,7 @@ class Is(IntFlag):
     IN_ORDER = 1024  # of an asynchronous unit that keeps its own operations in order
     WARP_GROUP = 2048  # four warps must be at this step
     WRITE = 4096
+    AUTHORS = 8192  # a barrier that the kernel's author wrote, and not its compiler
 
 
 class Unit(IntEnum):
@@ -95,7 +97,7 @@ NOBODY, EARLIER_LAUNCH = -1, -2  # agents. Those below are single operations, su
 class Request(IntEnum):
     ADVANCE = 0
     APPROXIMATE = 1  # (which function, the address of 32 floats)
-    CHECK = 2  # (the number of places, their size): the accesses in `MachineState.regions` and `.offsets`
+    CHECK = 2  # (the number of places, their size): in `MachineState.region`, at `.offsets`
     NODE = 3  # (agent, a node that it follows)
     JOIN = 4  # (two nodes)
     RELEASE = 5
@@ -125,6 +127,7 @@ class Stop(IntEnum):
     RACE = 12
     TAINTED = 13
     DEPENDENT = 14  # an access to what the launch before may still use
+    BLOCK_ENDED = 16  # an access to its shared memory
     SUSPECTS = 15  # the table of them is as full as it may get
 
 
@@ -136,7 +139,7 @@ class Hazard(IntEnum):
     READ_AFTER_WRITE = 2
     WRITE_AFTER_READ = 3
     WRITE_AFTER_WRITE = 4
-    NO_PROXY_FENCE = 5
+    NO_FENCE = 5
     REGISTER = 6
 
 
@@ -149,6 +152,7 @@ class StepRecord(ctypes.Structure):
         *_fields(I64, "handler words"),  # `words` are offsets in a warp's registers
         ("number", I64),  # an address's offset, a branch's goal, and the like
         *_fields(I32, "do guard negation flags space size count weight"),
+        ("has_run", I64),
     ]
 
 
@@ -177,9 +181,12 @@ class Pool(ctypes.Structure):
 
 
 class Node(ctypes.Structure):
-    """A point in the order of events. It comes after its two parents, and after all that its agent did before it."""
+    """A point in the order of events. It comes after its two parents, and after all that its agent did before it.
 
-    _fields_ = [("agent", I32), *_fields(I32, "left right is_proxy_fence visit visit_fenced")]
+    A fence is `fence.proxy.async`. Where the compiler's barriers are not trusted, it is one of the author's instead.
+    """
+
+    _fields_ = [("agent", I32), *_fields(I32, "left right is_fence visit visit_fenced")]
 
 
 class Region(ctypes.Structure):
@@ -189,6 +196,7 @@ class Region(ctypes.Structure):
         *_fields(I64, "start size data tags"),
         *_fields(I64, "cells shift pool"),  # a cell serves 2**shift bytes; with no cells nothing is checked
         *_fields(I64, "is_global is_writable was_read"),
+        ("starts_written", I64),  # throughout. If not, the cells that do have the record `BEFORE_LAUNCH`
         ("earlier_use", I64),  # by a launch that may still run: `Is.WRITE`, or 1 for reads alone
     ]
 
@@ -248,6 +256,7 @@ class MachineState(ctypes.Structure):
         ("constants", Region),
         # The mode.
         *_fields(I64, "is_checked has_tags is_tainting needs_taints"),
+        ("trusts_no_compiler", I64),  # see `PtxLaunch.authors_barriers`
         *_fields(I64, "log log_count log_capacity lost_at"),
         # Progress.
         *_fields(I64, "changes spins is_polling pause_at executed thread_instructions"),
@@ -259,8 +268,10 @@ class MachineState(ctypes.Structure):
         ("access", AccessRecord),
         *_fields(I64, "known viewer"),  # the node that the access follows, and whose knowledge that is
         *_fields(I64, "made made_next made_pool made_flags"),  # the record that was last made of it
-        *_fields(I64, "regions offsets marks"),  # arrays, for each place; `marks` as `accesses.check` has them
-        *_fields(I64, "origins origin_count suspects suspect_count most_suspects"),
+        *_fields(
+            I64, "checked_region regions offsets marks"
+        ),  # arrays, for each place; `marks` as `accesses.check` has them
+        *_fields(I64, "origins origin_count suspects suspected suspect_count most_suspects"),
         ("fault", Conflict),
         ("scratch", I64),
     ]

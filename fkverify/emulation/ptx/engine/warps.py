@@ -237,6 +237,7 @@ def _run_together(m: MachineState, w: Warp, pc: int, active: int, horizon: int) 
             if not mask:
                 pc += 1
                 continue
+        step.has_run = 1
         if step.do == _COMPUTE:
             call_handler(step.handler, registers, step.words, mask, machine, tags)
             pc += 1

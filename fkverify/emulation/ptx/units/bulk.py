@@ -151,6 +151,7 @@ class _Box(NamedTuple):
     size: int
     offsets: Array  # from the tensor's address
     is_inside: Array
+    is_stored: Array  # an H200 stores the whole of the 16 bytes in which a row ends
 
 
 _decoded = lru_cache(maxsize=1 << 10)(tensor_maps.decode)
@@ -173,17 +174,13 @@ def _box(described: TensorMap, corner: tuple[int, ...], rows: tuple[int, ...]) -
     first, end, row = (count * bits // 8 for count in (corner[0], described.sizes[0], length))
     size = math.gcd(CHUNK, end if first + row > end else 0, 8 if bits == 4 else 4 if bits == 6 else 0)
     offsets = np.arange(first, first + row, size)
-    is_inside = (offsets >= 0) & (offsets < end)
+    masks = (offsets >= 0) & (offsets < np.array([[end], [end + -end % CHUNK]]))
     for axis, stride in enumerate(described.strides, 1):
-        along = (
-            np.array(rows)
-            if rows
-            else corner[axis] + np.arange(0, described.box[axis], described.element_strides[axis])
-        )
-        offsets = (along[:, None] * stride + offsets).ravel()
-        is_inside = ((along >= 0) & (along < described.sizes[axis]))[:, None] & is_inside
-        is_inside = is_inside.ravel()
-    return _Box(size, offsets, is_inside)
+        steps = np.arange(0, described.box[axis], described.element_strides[axis])
+        along = (np.array(rows) if rows else corner[axis] + steps)[:, None]
+        offsets = (along * stride + offsets).ravel()
+        masks = ((along >= 0) & (along < described.sizes[axis]) & masks[:, None]).reshape(2, -1)
+    return _Box(size, offsets, *masks)
 
 
 def _in_shared(call: UnitCall, described: TensorMap, box: _Box, start: int) -> Array:
@@ -199,7 +196,7 @@ def _in_shared(call: UnitCall, described: TensorMap, box: _Box, start: int) -> A
 
 
 def _located(call: UnitCall, operand: int, is_by_rows: bool) -> tuple[TensorMap, _Box, Bytes, Array]:
-    """With the tensor's region, and the offsets there of the pieces that are inside it."""
+    """With the tensor's region, and the pieces' offsets there."""
     described = _tensor_map(call, operand)
     count = len(call.step.values[operand + 1].pieces)
     corner = tuple((call.get(operand + 1, piece=at) + 2**31) % 2**32 - 2**31 for at in range(count))
@@ -211,14 +208,14 @@ def _located(call: UnitCall, operand: int, is_by_rows: bool) -> tuple[TensorMap,
         raise OutOfBounds(f"TMA cannot place a box of {what} {call.ending()}")
     box = _box(described._replace(address=0), corner, corner[1:] if is_by_rows else ())
     tensor, start = call.find(described.address)
-    return described, box, tensor, start + box.offsets[box.is_inside]
+    return described, box, tensor, start + box.offsets
 
 
 def _load(is_by_rows: bool, pairs: bool, call: UnitCall) -> None:
     """Its operands are the goal, the map, the corner, the mbarrier and the mask of blocks."""
     (described, box, tensor, offsets), agent = _located(call, 1, is_by_rows), call.new_agent()
-    data, tags = inside = call.read(tensor, offsets, box.size, agent, Is.ASYNC_PROXY)
-    if len(offsets) < len(box.offsets):
+    data, tags = inside = call.read(tensor, offsets[box.is_inside], box.size, agent, Is.ASYNC_PROXY)
+    if len(data) < len(offsets):
         filling = _NAN if described.fills_with_nan else 0
         data = (
             np.full(len(box.offsets) * box.size // 2 + 1, filling, np.uint16)
@@ -240,7 +237,8 @@ def _load(is_by_rows: bool, pairs: bool, call: UnitCall) -> None:
 def _store(is_by_rows: bool, reduction: str, call: UnitCall) -> None:
     """Its operands are the map, the corner and the source."""
     described, box, tensor, offsets = _located(call, 0, is_by_rows)
-    places = _in_shared(call, described, box, call.shared(call.get(2))[1])[box.is_inside]
+    is_stored = box.is_inside | box.is_stored & (offsets < len(tensor.data))  # past its end, an allocation is padded
+    places, offsets = _in_shared(call, described, box, call.shared(call.get(2))[1])[is_stored], offsets[is_stored]
     payload = _Payload(*call.read(call.storage.shared[call.rank], places, box.size, *_grouped(call, Unit.BULK_READS)))
     if len(offsets):
         _deposit(call, tensor, offsets, payload, reduction, described.type, _grouped(call, Unit.BULK_WRITES))

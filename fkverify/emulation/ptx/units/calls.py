@@ -109,7 +109,7 @@ class UnitCall:
                 return masks
         return {tuple(map(self.get, operands)): self.mask}
 
-    def _places(self, operand: int) -> Array:
+    def places(self, operand: int) -> Array:
         if (known := self.step.kept) is None:
             known = self.step.kept = {}
         if operand not in known:
@@ -122,12 +122,12 @@ class UnitCall:
 
     def words(self, operand: int) -> tuple[Array, Array | None]:
         """An operand's bytes and their tags, by warp, word, lane and byte. Of a whole group, if the step is one's."""
-        places, warps, tags = self._places(operand), self._warps(), self.storage.tags
+        places, warps, tags = self.places(operand), self._warps(), self.storage.tags
         data = self.storage.registers[warps].take(places, 1)[..., None].view(np.uint8)
         return data, tags if tags is None else tags[warps].take(places, 1).swapaxes(-1, -2)
 
     def set_words(self, operand: int, data: Array, tags: Array | None) -> None:
-        places, warps = self._places(operand), self._warps()
+        places, warps = self.places(operand), self._warps()
         self.storage.registers[warps, places] = np.ascontiguousarray(data).view(np.uint32)[..., 0]
         if self.storage.tags is not None:
             self.storage.tags[warps, places] = 0 if tags is None else tags.swapaxes(-1, -2)
@@ -135,7 +135,12 @@ class UnitCall:
     def own(self, operand: int, group: int) -> None:
         """Nothing may read its registers until the warps have waited for that group."""
         assert self.storage.owners is not None
-        self.storage.owners[self._warps(), self._places(operand)] = group, self.pc
+        self.storage.owners[self._warps(), self.places(operand)] = group, self.pc
+
+    def files(self) -> tuple[Array, Array | None]:
+        """The registers and the tags of its warp or its group, flat."""
+        warps, tags = self._warps(), self.storage.tags
+        return self.storage.registers[warps].reshape(-1), tags if tags is None else tags[warps].reshape(-1)
 
     def group(self) -> list[Warp]:
         return self.storage.warps[self._warps()]
@@ -220,7 +225,7 @@ class UnitCall:
         access, region = m.access, ctypes.addressof(memory.record)
         access.agent, access.warp, access.pc, access.flags = agent, warp.number, self.pc, flags
         access.time, access.epoch, m.known, m.viewer = m.nodes.count, epoch, warp.known, UNITS * warp.number
-        space.regions[:count], space.offsets[:count], own, m.warp = region, offsets, m.warp, ctypes.addressof(warp)
+        m.region, space.offsets[:count], own, m.warp = region, offsets, m.warp, ctypes.addressof(warp)
         while count and (event := self.run.request(Request.CHECK, count, size)):
             events.handle(self.run, event)
         m.warp = own

@@ -77,13 +77,11 @@ class _Mbarriers(dict[tuple[int, int], Mbarrier]):
 def at(call: UnitCall, rank: int, offset: int) -> Mbarrier:
     if (barrier := call.state(_Mbarriers).get((rank, offset))) is None:
         place = call.storage.shared[rank].describe(offset)
-        raise Race(f"race on {place}: it is used as an mbarrier before any `mbarrier.init` of it {call.ending()}")
+        raise Race(f"at {place}: it is used as an mbarrier before any `mbarrier.init` of it {call.ending()}")
     if call.warp.number not in barrier.seen:
         if call.machine.is_checked and not call.follows(*barrier.made):
             place = call.storage.shared[rank].describe(offset)
-            raise Race(
-                f"race on {place}: nothing orders the `init` at {barrier.made_at} before this use {call.ending()}"
-            )
+            raise Race(f"at {place}: nothing orders the `init` at {barrier.made_at} before this use {call.ending()}")
         barrier.seen[call.warp.number] = 0
     return barrier
 

@@ -27,7 +27,7 @@ _KINDS = ("kind::f8f6f4", "kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4")
 
 def _operand(call: UnitCall, number: int, kind: str, is_padded: bool, which: str, rows: int, columns: int) -> Elements:
     """With `is_padded`, an element of 4 or 6 bits has a byte, and one of 4 lies in its bits 2 to 5."""
-    matrix = products.gathered(call.elements(number, "b8" if is_padded else kind), which, rows, columns)
+    matrix = products.gathered(call, number, which, "b8" if is_padded else kind, rows, columns)
     return matrix._replace(type=kind, data=matrix.data >> 2 & 0xF if is_padded and kind == "e2m1" else matrix.data)
 
 
@@ -53,7 +53,7 @@ def _multiply(
         d = products.multiply_scaled(call, a, b, c, _scales(call, kinds[4], scale_count), is_fp4=not is_padded)
     else:
         d = products.multiply(call, a, b, c, kinds[0], saturates)
-    call.set_elements(0, products.scattered(d, m))
+    products.scatter(call, 0, d, m)
 
 
 @cache
@@ -64,7 +64,7 @@ def _values_and_binades(kind: str) -> Array:
 @cache
 def _plan(depth: int, a_kind: str, b_kind: str, arch: str) -> tuple[MatrixPlan, list[Array]]:
     """With the arrays that it points to."""
-    core, bits = architectures.load(arch).hardware.tensor_core, bits_of(a_kind)  # type: ignore[union-attr]
+    core, bits = architectures.load(arch).hardware.tensor_core, bits_of(a_kind)
 
     def places(which: str, kind: str, rows: int, columns: int, first_word: int) -> Array:
         lane, element = np.divmod(products.order_of(which, kind, rows, columns)[1], rows * columns // LANES)

@@ -56,26 +56,44 @@ def order_of(which: str, kind: str, rows: int, columns: int) -> tuple[Array, Arr
     return places, np.argsort(places)
 
 
-def gathered(fragments: Elements, which: str, rows: int, columns: int) -> Elements:
-    """The matrix of which each warp holds `rows` rows."""
-    _, elements = order_of(which, fragments.type, rows, columns)
+def _in_registers(call: UnitCall, operand: int, which: str, kind: str, rows: int, columns: int) -> tuple[Array, Array]:
+    """Where a matrix's elements lie in its warps' registers, in pieces of a word at most; and where their tags do."""
+    known = call.step.kept = call.step.kept or {}
+    if (operand, which) not in known:
+        size, (_, elements) = bits_of(kind) // 8, order_of(which, kind, rows, columns)
+        lane, element = np.divmod(elements[:, None], rows * columns // LANES)
+        word, byte = np.divmod(element * size + np.arange(size), 4)
+        warps = np.arange(len(call.group()))[:, None, None] * call.run.program.words
+        word = call.places(operand)[word] + warps
+        pieces = (4 * (LANES * word + lane) + byte)[..., :: min(size, 4)] // min(size, 4)
+        known[operand, which] = [
+            x.reshape(-1, columns, x.shape[-1]) for x in (pieces, LANES * (4 * word + byte) + lane)
+        ]
+    return known[operand, which]  # type: ignore[no-any-return]
 
-    def gather(x: Array) -> Array:
-        items = np.ascontiguousarray(x).reshape(len(x), -1).view(f"V{x.shape[-1] * x.itemsize}")
-        return items.take(elements, 1).view(x.dtype).reshape(-1, columns, x.shape[-1])
 
-    return fragments.changed(gather)
+def gathered(call: UnitCall, operand: int, which: str, kind: str, rows: int, columns: int) -> Elements:
+    """The matrix "a", "b" or "c", of which each warp holds `rows` rows."""
+    if (each := 8 // bits_of(kind)) > 1:  # neighbours along the sum share a byte
+        turned = (lambda x: x.swapaxes(0, 1)) if which == "b" else np.asarray
+        shape = (rows // each, columns) if which == "b" else (rows, columns // each)
+        _, data, tags = gathered(call, operand, which, "b8", *shape).changed(lambda x: turned(x)[..., 0])
+        return Elements.from_bytes(kind, data, tags).changed(turned)
+    (places, of_tags), (registers, tags) = _in_registers(call, operand, which, kind, rows, columns), call.files()
+    data = registers.view(f"u{min(4, bits_of(kind) // 8)}").take(places).view(np.uint8)
+    return Elements(kind, data, tags if tags is None else tags.take(of_tags))
 
 
-def scattered(matrix: Elements, rows: int) -> Elements:
-    """An accumulator's fragments."""
-    places, _ = order_of("c", matrix.type, rows, matrix.data.shape[1])
-
-    def scatter(x: Array) -> Array:
-        items = np.ascontiguousarray(x).reshape(len(x) // rows, -1).view(f"V{x.shape[-1] * x.itemsize}")
-        return items.take(places, 1).view(x.dtype).reshape(len(items), LANES, -1, x.shape[-1])
-
-    return matrix.changed(scatter)
+def scatter(call: UnitCall, operand: int, matrix: Elements, rows: int) -> None:
+    """An accumulator, to its registers."""
+    piece = f"u{min(4, matrix.data.shape[-1])}"
+    (places, of_tags), (registers, tags) = (
+        _in_registers(call, operand, "c", matrix.type, rows, matrix.data.shape[1]),
+        call.files(),
+    )
+    registers.view(piece)[places] = matrix.data.view(piece)
+    if tags is not None:
+        tags[of_tags] = 0 if matrix.tags is None else matrix.tags
 
 
 def zeros(kind: str, rows: int, columns: int) -> Elements:

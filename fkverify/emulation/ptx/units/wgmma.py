@@ -78,13 +78,13 @@ class _WarpGroupProduct:
                 a_kind, *call.peek(shared, of_a.ravel(), CHUNK, a_taints), _ROWS, self.is_transposed[0]
             )
         else:
-            a = products.gathered(call.elements(1, a_kind), "a", _OF_A_WARP, 8 * _ROW_BYTES // bits_of(a_kind))
+            a = products.gathered(call, 1, "a", a_kind, _OF_A_WARP, 8 * _ROW_BYTES // bits_of(a_kind))
         if bool(call.get(3)) != call.step.values[3].is_negated:
-            c = products.gathered(call.elements(0, result), "c", _OF_A_WARP, self.columns)
+            c = products.gathered(call, 0, "c", result, _OF_A_WARP, self.columns)
         else:
             c = products.zeros(result, _ROWS, self.columns)
         a, b = products.negated(a) if self.is_negated else a, b.changed(lambda x: x.swapaxes(0, 1))
-        call.set_elements(0, products.scattered(products.multiply(call, a, b, c, result, self.saturates), _OF_A_WARP))
+        products.scatter(call, 0, products.multiply(call, a, b, c, result, self.saturates), _OF_A_WARP)
         call.own(0, len(_agent_and_ends(call)[1]) + 1)
 
 
