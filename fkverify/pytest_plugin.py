@@ -38,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _claim_run_file(config: pytest.Config, options: Namespace) -> None:
-    """From here on, whatever ends the process, the file is not an earlier run's."""
+    """Claims the run file. From here on, whatever ends the process, the file is not an earlier run's."""
     if not options.fk_json or options.collectonly or options.help or options.version or _RUN_FILE in config.stash:
         return
     from fkverify.running.storing.run_file import RunFile
@@ -52,7 +52,7 @@ def _claim_run_file(config: pytest.Config, options: Namespace) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """This is before an unknown option or a broken conftest.py ends the run."""
+    """Claims the run file before an unknown option or a broken conftest.py ends the run."""
     if "PYTEST_XDIST_WORKER" not in os.environ:
         _claim_run_file(early_config, early_config.known_args_namespace)
 

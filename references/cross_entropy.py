@@ -105,7 +105,7 @@ class _Rows:
         self.stored_sum_overflows = (1 + self.rest > self.arithmetic.ceiling) & self.arithmetic.stores_steps
 
     def _z_error(self) -> Tensor:
-        """Of z = softcap * tanh(x / softcap). The tanh magnifies no relative error of its argument."""
+        """The error of z = softcap * tanh(x / softcap). The tanh magnifies no relative error of its argument."""
         softcap, arithmetic = self.options.softcap, self.arithmetic
         if softcap is None:
             return torch.zeros_like(self.top)
@@ -116,7 +116,7 @@ class _Rows:
         return relative * self.z.abs() + absolute_of_tanh * softcap
 
     def _term_error(self) -> Tensor:
-        """Of exp(z - top)."""
+        """The error of exp(z - top)."""
         if not self.arithmetic.plain:
             return torch.zeros_like(self.top)
         # An online softmax exponentiates twice: once for the term, once to move the maximum. The argument has one
@@ -124,7 +124,7 @@ class _Rows:
         return 2 * EXP + (1 + EXP_ARGUMENT) * self.below_top.clamp_max(FAR_EXPONENT)
 
     def _log_sum_error(self) -> Tensor:
-        """Of log1p(rest). It is also the relative error of the softmax's denominator."""
+        """The error of log1p(rest). It is also the relative error of the softmax's denominator."""
         arithmetic = self.arithmetic
         if not arithmetic.plain:
             return torch.zeros_like(self.top)
@@ -137,7 +137,7 @@ class _Rows:
         return error
 
     def _smoothing_error(self) -> float:
-        """Of the sums over all classes that label smoothing takes."""
+        """The error of the sums over all classes that label smoothing takes."""
         if self.arithmetic.plain:
             return self.arithmetic.summation(self.classes) + self._stored_smoothing()
         # An allowance, not a count: 8 for a tree within a tile, and a rounding for each tile of 4096 classes.
@@ -230,7 +230,7 @@ class _Rows:
     def _plain_gradient_scale(
         self, error: Tensor, upstream: Tensor, upstream_error: float, *, pull: Tensor, size: Tensor
     ) -> Tensor:
-        """For p - onehot, which keeps an error the size of p at the target."""
+        """The gradient's scale for p - onehot, which keeps an error the size of p at the target."""
         arithmetic, smoothed = self.arithmetic, self.options.smoothing > 0
         # The division by the sum; then pull + push, its product with p, and the two subtractions of d_z.
         roundings = DIVISION + 4
@@ -254,7 +254,10 @@ class _Rows:
     def _compensated_gradient_scale(
         self, error: Tensor, upstream_error: float, *, pull: Tensor, push_size: Tensor, size: Tensor
     ) -> Tensor:
-        """For -pull * miss at the target. Without smoothing or a z-loss there is one term, so nothing cancels."""
+        """The gradient's scale for -pull * miss at the target.
+
+        Without smoothing or a z-loss there is one term, so nothing cancels.
+        """
         of_term = _COMPENSATED_TERM * bool(self.options.smoothing or self.options.lse_square_scale)
         error_at_target = error.expand_as(self.p).gather(1, self.target)
         at_target = self.p.gather(1, self.target) * push_size * (of_term + error_at_target)
@@ -263,7 +266,7 @@ class _Rows:
         return (self.p * ((of_term + error) * size)).scatter_(1, self.target, at_target)
 
     def _through_softcap(self, d_z: Tensor, scale: Tensor, softcap: float) -> tuple[Tensor, Tensor]:
-        """From the gradient of z and its scale to those of x."""
+        """The gradient of x and its scale, from those of z."""
         arithmetic = self.arithmetic
         y = (self.x / softcap).abs().clamp_max(SAFE_EXPONENT / 2)  # the slope is about exp(-2 * y)
         slope = torch.cosh(y) ** -2

@@ -48,7 +48,7 @@ def _rounding(d_logits: Tensor, shares: Tensor, largest: Tensor, dtype: torch.dt
 
 
 def _sizes(logits: Tensor, target: Tensor, d_loss: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Of each entry's share of the smoothing, and a bound on each row's entries."""
+    """The size of each entry's share of the smoothing, and a bound on each row's entries."""
     (rows, classes), counted = logits.shape, target != options["ignore_index"]
     weights = logits.new_ones(classes) if options["weight"] is None else options["weight"].double().abs()
     upstream = z_upstream = d_loss.double().abs().expand(rows) * counted

@@ -78,7 +78,7 @@ class Projections:
 
 
 def stored(exact: Exact, dtype: torch.dtype) -> Exact:
-    """With the error of rounding it to `dtype`."""
+    """A result with the error of rounding it to `dtype`."""
     sizes, limits = exact.value.abs(), torch.finfo(dtype)
     scale = exact.scale + limits.eps / 2 / U * sizes.clamp_min(limits.tiny)
     return exact._replace(scale=scale.masked_fill_(sizes + U * scale > limits.max, math.inf))

@@ -107,7 +107,10 @@ class _Expert:
         return transposed(product)
 
     def d_top_k_weights(self) -> Exact:
-        """It is the activation times d_activation, and also the expert's output times d_out. Either sum is allowed."""
+        """The routing weights' gradient.
+
+        It is the activation times d_activation, and also the expert's output times d_out. Either sum is allowed.
+        """
         activation, activation_scale, *_ = forward.stored(self.activations, self.x.dtype)
         d_activation, d_activation_scale, *_ = self.d_activations
         arithmetic, outputs = self.arithmetic, activation @ self.down_proj.double().T
@@ -127,7 +130,7 @@ def _zeros(like: Tensor) -> Exact:
 
 
 class _Sum(NamedTuple):
-    """Of each token's experts."""
+    """The running sum of each token's experts."""
 
     total: Exact
     size: Tensor
@@ -177,7 +180,7 @@ def moe(
 
 
 def _derivatives(loss: Callable[[], mpmath.mpf], values: list[Any]) -> Iterator[mpmath.mpf]:
-    """By each number of the nested lists `values`, which `loss` reads."""
+    """The derivatives by each number of the nested lists `values`, which `loss` reads."""
     for index, value in enumerate(values):
         if isinstance(value, list):
             yield from _derivatives(loss, value)
@@ -195,7 +198,7 @@ def _derivatives(loss: Callable[[], mpmath.mpf], values: list[Any]) -> Iterator[
 def differentiated(
     out: Callable[..., list[mpmath.mpf]], d_out: Matrix, **inputs: list[Any]
 ) -> dict[str, list[mpmath.mpf]]:
-    """Flat, and from the definition alone: mpmath differentiates the forward pass numerically."""
+    """The gradients as flat lists, from the definition alone: mpmath differentiates the forward pass numerically."""
     own = {name: torch.tensor(values, dtype=torch.float64).tolist() for name, values in inputs.items()}  # unshared
     upstream = [value for row in d_out for value in row]
     with mpmath.workprec(forward.TWIN_BITS):

@@ -42,7 +42,10 @@ class Sums(NamedTuple):
         return torch.minimum(self.size, SPREAD * self.norm)
 
     def scale(self, arithmetic: Arithmetic, tensor_core: bool = False) -> Tensor:
-        """With `tensor_core`, the sum may stay in its truncating accumulator from start to end."""
+        """The scale of each sum.
+
+        With `tensor_core`, the sum may stay in its truncating accumulator from start to end.
+        """
         scale = math.sqrt(self.depth) * (self.norm + self.drift) + arithmetic.floor * self.depth
         if arithmetic.step:  # a CPU's 16-bit products take a subnormal factor for 0
             scale += arithmetic.floor * self.factors
@@ -65,7 +68,7 @@ def row_chunks(rows: int, *widths: int, device: torch.device) -> list[tuple[slic
 
 
 def sums(a: Tensor, b: Tensor) -> Sums:
-    """Of `a @ b.T`. `b` is widened a few rows at a time."""
+    """The sums of `a @ b.T`. `b` is widened a few rows at a time."""
     a, depth = a.double(), a.shape[1]
     sizes, squares, parts = a.abs(), a.square(), []
     blocks = max(1, min(_BLOCKS, depth))  # any more would be empty
@@ -83,7 +86,7 @@ def sums(a: Tensor, b: Tensor) -> Sums:
 
 
 def row_sums(a: Tensor, b: Tensor) -> Sums:
-    """Of each row of `a` times the same row of `b`."""
+    """The sums of each row of `a` times the same row of `b`."""
     a, b = a.double(), b.double()
     terms = a * b
     block_sums = torch.stack([block.sum(1) for block in terms.tensor_split(_BLOCKS, 1)])

@@ -105,7 +105,7 @@ def evaluate(
 def twin(
     input: Matrix, weight: list[float], eps: float, residual: Matrix, d_out: Matrix, d_total: Matrix
 ) -> dict[str, Any]:
-    """With a residual. From the definition alone: mpmath differentiates it numerically."""
+    """The definition in mpmath, with a residual. mpmath differentiates it numerically."""
 
     def results(input: Any, weight: Any, residual: Any) -> list[mpmath.mpf]:
         total = [[mpmath.fadd(*pair) for pair in zip(*rows, strict=True)] for rows in zip(input, residual, strict=True)]

@@ -47,7 +47,7 @@ def evaluate(
 
 
 def twin(q: Matrix, cos: Matrix, sin: Matrix, d_out: Matrix) -> dict[str, list[mpmath.mpf]]:
-    """For one head, as [tokens, size]. mpmath differentiates it numerically."""
+    """The definition in mpmath, for one head, as [tokens, size]. mpmath differentiates it numerically."""
 
     def out(q: Any) -> list[mpmath.mpf]:
         half = len(q[0]) // 2

@@ -135,7 +135,7 @@ class _ExpertScores:
         arithmetic, top_k = self.arithmetic, indices.shape[1]
 
         def at_experts(values: Tensor) -> Tensor:
-            """From a column for each choice to one for each expert."""
+            """Spreads values from a column for each choice to one for each expert."""
             return torch.zeros_like(self.x).scatter_(1, indices, values)
 
         def after_steps(relative_error: Tensor) -> Tensor:

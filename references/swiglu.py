@@ -53,7 +53,10 @@ class _Silu:
         )
 
     def _exact(self, value: Tensor, scale: Tensor, *factors: Tensor) -> Exact:
-        """With an infinite input, limits and IEEE arithmetic disagree (torch's silu(-inf) is NaN): either will do."""
+        """A result with its scale.
+
+        With an infinite input, limits and IEEE arithmetic disagree (torch's silu(-inf) is NaN): either will do.
+        """
         waived = self.x.abs() > (self.arithmetic.ceiling if self.arithmetic.plain else _ANY_FINITE)
         for factor in factors:
             waived = waived | factor.isinf()

@@ -63,7 +63,7 @@ def is_another_call(finding: Finding) -> bool:
 
 
 def notes(findings: Sequence[Finding], contract: Contract, example_was_right: bool) -> list[str]:
-    """For findings that have one cause, the first of which is told."""
+    """The advice for findings that have one cause, the first of which is told."""
     settled, is_settled = contract, True
     # An alias goes with the overwritten input, and a tensor that is kept has its sizes too.
     keeps_integers = any(need.endswith(integers.REGIMES) for need in findings[0].needs)

@@ -91,7 +91,7 @@ def case_of(space: Space) -> Case | None:
 
 
 def _parts(rows: int) -> Iterator[slice]:
-    """They cover all rows, and none is the whole."""
+    """Slices of a batch that cover all of its rows, none of them the whole."""
     start = 0
     for size in itertools.cycle([size for size in _PARTS if size < rows]):
         if start >= rows:
@@ -103,7 +103,10 @@ def _parts(rows: int) -> Iterator[slice]:
 def problems(
     case: Case, values: dict[str, Tensor], whole: Execution, run: Callable[[Case, dict[str, Tensor]], Execution]
 ) -> list[Problem]:
-    """`whole` is the case's own run. A batch that the target declines is passed over."""
+    """Runs the batch in parts, and finds rows whose bits differ.
+
+    `whole` is the case's own run. A batch that the target declines is passed over.
+    """
     assert case.batched is not None
     rows = _rows(case)
     outputs = {name: one for name, one in whole.results.items() if isinstance(one, Tensor) and one.shape[:1] == (rows,)}

@@ -42,7 +42,10 @@ def _layouts(space: Space) -> Iterator[AxisValues]:
 
 
 def _in_place_of(space: Space, declined: Choice) -> list[AxisValues]:
-    """Each of its changes by itself. A size that is declined even so is doubled, which keeps any multiple."""
+    """The settings to try for a declined case: each of its changes by itself.
+
+    A size that is declined even so is doubled, which keeps any multiple.
+    """
     changes = [{name: value} for name, value in declined.items() if space.axes[name].kind in ("shape", "layout")]
     if len(declined) > 1:  # it may only insist that all tensors have one layout
         alike = [dict.fromkeys(declined, layout) for layout in _LAYOUTS if layout in declined.values()]

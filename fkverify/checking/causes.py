@@ -27,7 +27,10 @@ def _is_beyond(finding: Finding) -> bool:
 
 
 def _rank(finding: Finding) -> tuple[int, ...]:
-    """Of a wrong NaN and a wrong formula, the one on more ordinary values leads. On the same, the NaN says more."""
+    """The key that sorts findings, the worst first.
+
+    Of a wrong NaN and a wrong formula, the one on more ordinary values leads. On the same, the NaN says more.
+    """
     kind = "logic" if finding.kind == "nonfinite" else finding.kind
     return (
         _ORDER.index(kind) if kind in _ORDER else len(_ORDER),

@@ -114,7 +114,9 @@ class Checker:
         search.conclude()
 
     def had_logic_test_in_fp32(self) -> bool:
-        """For a 16-bit comparison whose roundings cannot be followed: with fewer of them, a mistake stands out.
+        """Tries the logic test of a 16-bit comparison in fp32, where fewer roundings hide a mistake.
+
+        Says whether it ran.
 
         A kernel that is not written for fp32 may give anything there, so only a small mistake counts.
         """

@@ -32,7 +32,7 @@ class Glance:
         self._examples: dict[tuple[str, int], dict[str, Tensor]] = {}
 
     def applies(self, case: Case) -> bool:
-        """To the cases that add no rows."""
+        """Whether a case may be passed after one run, as those that add no rows may."""
         is_unpromised_layout = not case.plain and self._contract.strided is None
         return not case.batched and (bool(case.beyond) or not case.is_one_call or is_unpromised_layout)
 

@@ -25,7 +25,7 @@ Prepared = tuple[dict[str, Tensor], Callable[[], Any]]  # a call's tensors by na
 
 @dataclass(frozen=True)
 class Growable:
-    """Its sizes by name, and a way to prepare the call at others."""
+    """A call that can grow: its sizes by name, and a way to prepare it at others."""
 
     usual: Sizes
     allowed: Sizes  # the largest of each that the user has listed, if any

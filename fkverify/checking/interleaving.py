@@ -76,7 +76,7 @@ class SeveralCalls:
         return [] if outcome.fatal else [finding(self._judge, case, problem, needs, outcome) for problem in new]
 
     def _interleaved(self) -> list[Finding]:
-        """Those of the first pair that fails."""
+        """The findings of the first pair of interleaved calls that fails."""
         space = self._space
         for pair in _pairs(space, self._substitutes):
             case = replace(space.case(pair[0]), between=space.case(pair[1]))
@@ -85,7 +85,10 @@ class SeveralCalls:
         return []
 
     def _after_an_update(self, usual: Choice) -> list[Finding]:
-        """All tensors change at once, and one by one only if that goes wrong."""
+        """The findings of a call made after its inputs changed in place.
+
+        All tensors change at once, and one by one only if that goes wrong.
+        """
         space, others = self._space, self._space.op.cases.other_values
         case, alone = replace(space.case(usual), sample=False), [self._trials.of_choice(space, usual)]
 

@@ -123,7 +123,10 @@ class Judge:
         return outcome
 
     def _configured(self, case: Case) -> contextlib.AbstractContextManager[dict[str, str]]:
-        """On a GPU, an autotuner chooses for itself unless the case says otherwise."""
+        """A block in which the case's autotune configuration runs.
+
+        On a GPU, an autotuner chooses for itself unless the case says otherwise.
+        """
         if case.configuration is None and not self.device.emulated:
             return contextlib.nullcontext({})
         return autotuning.choosing(case.configuration or 0)
@@ -133,7 +136,7 @@ class Judge:
         return values | {name: values[name].expand(recipe.shape) for name, recipe in case.tensors.items()}
 
     def _run_with_worst_scheduling(self, case: Case, values: dict[str, Tensor], poison: int) -> Execution:
-        """With the case's other calls, if it has any."""
+        """Runs the case, and its other calls if it has any, in the order that is likeliest to show a fault."""
         other = case.between or case.before
         with _with_worst_scheduling(case):
             with_values = (other, self._on_device(other)) if other else None

@@ -217,7 +217,7 @@ def _less_its_constants(got: Tensor, exact: Exact, nudged: list[Tensor]) -> Tens
 
 
 class _LogicTest:
-    """Of one case."""
+    """The logic test of one case."""
 
     def __init__(self, accuracy: Accuracy, run: Runner, approximates: float, known: list[Problem]) -> None:
         self._accuracy, self._run, self._approximates, self._known = accuracy, run, approximates, known
@@ -226,7 +226,7 @@ class _LogicTest:
 
     @torch.no_grad()
     def disagreements(self, results: dict[str, Tensor]) -> list[Problem]:
-        """With the reference, by more than fp32 steps would make."""
+        """The results that differ from the reference by more than fp32 steps would make them."""
         if self._accuracy.op.meaning.plain:
             self._exacts = self._accuracy.measuring.of_constants(results, self._limit, self._approximates)
         else:
@@ -241,7 +241,7 @@ class _LogicTest:
         return [results for nudge in range(count) if (results := self._run(Variation(nudge=nudge)).results)]
 
     def unexplained(self, problems: list[Problem], unrounded: Unrounded) -> list[Problem]:
-        """Those that come neither of the kernel's constants, nor of a rounding by bits that is the function itself."""
+        """The problems that neither the kernel's constants explain, nor a rounding by bits that is the function's own."""
         nudged = self._nudged(_NUDGES if problems else 0)
 
         def is_unexplained(name: str) -> bool:

@@ -18,7 +18,7 @@ from fkverify.running import devices
 
 
 def of(judge: Judge, case: Case, output: str) -> list[Line]:
-    """For a case whose `output` fails the logic test. On a host with a GPU too, this is emulated."""
+    """The lines at fault in a case whose `output` fails the logic test. On a host with a GPU too, this is emulated."""
     device = judge.device if judge.device.emulated else devices.load("cpu")
     with contextlib.nullcontext() if judge.device.emulated else device.active():
         call = cases.call_of(judge.op, judge.target, case, device)

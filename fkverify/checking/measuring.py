@@ -230,7 +230,7 @@ class Measuring:
         return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS, fewest)
 
     def of_constants(self, unrounded: Mapping[str, Tensor], limit: Limit, approximates: float) -> dict[str, Exact]:
-        """For results with their roundings off: what fp32 steps would lose bounds what fp32 constants do."""
+        """The limits on results with their roundings off. What fp32 steps would lose bounds what fp32 constants do."""
 
         def draw(number: int) -> dict[str, Tensor]:
             return self._run(Shaken(self._device, self._dtype, torch.float32, number, as_hardware=False))

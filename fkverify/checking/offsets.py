@@ -82,7 +82,7 @@ class _Growth:
         return usual, leading
 
     def _doublings(self, twice: VastCall, elements: int) -> int:
-        """After which the first tensor has so many elements, going by what one doubling did."""
+        """How many doublings give the first tensor so many elements, going by what one doubling did."""
         before = self.at_usual.elements
         rates = {key: count / before[key] for key, count in twice.elements.items() if count > before.get(key, 0) > 0}
         return max(
@@ -109,7 +109,10 @@ class _Growth:
         return attempt
 
     def at_the_largest_allowed(self) -> _Attempt:
-        """All of the user's `sizes` at their largest. If the target declines that, all but one."""
+        """Calls the target with all of the user's `sizes` at their largest.
+
+        If the target declines that, all but one.
+        """
         corners = [self.allowed, *({**self.allowed, name: self.usual[name]} for name in self.allowed)]
         for sizes in corners if len(self.allowed) > 1 else corners[:1]:
             attempt = _Attempt(sizes, self.call(sizes))

@@ -74,7 +74,10 @@ class Plan:
         )
 
     def part(self, dtype: str, taken: list[str], configurations: int = 1) -> Part:
-        """`taken` are the dtypes that will run, among which `quick` shares out its cases."""
+        """This shard's cases in one dtype.
+
+        `taken` are the dtypes that will run, among which `quick` shares out its cases.
+        """
         space, mine = self.space(dtype), slice(self.shard, None, self.shards)
         if self.captured:
             return Part(space, captured=[case for case in self.captured if case.dtype == dtype][mine])

@@ -53,7 +53,7 @@ class Search:
         self.run.add_gap(Gap(judge.op.name, judge.target.name, what, reason, **where, blocking=blocking))
 
     def _takes_some_case(self) -> bool:
-        """In any dtype. A target that takes none is broken, whatever it raises."""
+        """Whether the target takes some case in any dtype. A target that takes none is broken, whatever it raises."""
         spaces = (replace(self.space, dtype=dtype) for dtype in self.space.op.meaning.dtypes)
         for space in sorted(spaces, key=lambda space: space.dtype != self.space.dtype):
             usual = Substitutes(space, self._trials).usual

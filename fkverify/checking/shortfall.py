@@ -22,7 +22,7 @@ def _largest(cases: list[Case]) -> int:
 
 
 def _values_of(size: str, cases: list[Case]) -> set[int]:
-    """Only a comparison's cases store their sizes by name. For others it is 0."""
+    """The values that a size has in these cases. Only a comparison stores its sizes by name, so for others it is 0."""
     return {case.options.get(size, 0) for case in cases} or {0}
 
 

@@ -61,7 +61,7 @@ class Substitutes:
         return {name: axis for name, axis in self._space.axes.items() if axis.kind == kind}
 
     def _candidates(self) -> Iterator[AxisValues]:
-        """For the usual case: one other size, or all sizes in whole tiles, or one other option."""
+        """What may stand in for the usual case: one other size, all sizes in whole tiles, or one other option."""
         yield {}
         if self._may_be_a_self_test(self._space.usual()):
             return

@@ -66,7 +66,10 @@ def _points_alike(first: Tensor, second: Tensor) -> bool:
 
 
 def common_errors(first: Errors, of_copy: Callable[[int], Errors]) -> dict[str, Common]:
-    """For the results that have one. `of_copy` runs a copy by its number, and noise seldom needs more than one."""
+    """The error that the copies of a case share, for each result that has one.
+
+    `of_copy` runs a copy by its number, and noise seldom needs more than one.
+    """
     errors = {name: [error] for name, error in first.items()}
     for copy in range(_COPIES):
         latest = of_copy(copy) if errors else {}

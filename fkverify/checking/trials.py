@@ -75,7 +75,7 @@ class Trials:
         ]
 
     def of_case(self, case: Case) -> Outcome:
-        """Its outcome. A death is reported here and not shrunk, once for each way of dying."""
+        """A case's outcome. A death is reported here and not shrunk, once for each way of dying."""
         digest = case.digest()
         if digest not in self._outcomes:
             outcome = self._outcomes[digest] = self._judge(case).plain()
@@ -94,7 +94,7 @@ class Trials:
             raise CannotGoOn(f"the target has died or hung {_MOST_DEATHS} times")
 
     def of_choice(self, space: Space, choice: Choice) -> Outcome | None:
-        """Its outcome. None if it is not run, for being like one that was fatal."""
+        """A choice's outcome. None if it is not run, for being like one that was fatal."""
         case = space.case(choice)
         if case.digest() in self._outcomes:
             return self._outcomes[case.digest()]

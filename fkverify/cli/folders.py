@@ -24,7 +24,7 @@ _LONGEST_REMARK = 110
 
 
 def _keys(path: Path) -> dict[str, Any]:
-    """Of a JSON file. One that cannot be read has none."""
+    """The top-level keys of a JSON file, with their values. One that cannot be read has none."""
     try:
         data = disk.read_json(path)
     except CannotVerify:

@@ -113,7 +113,7 @@ class Meaning:
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
-        """Of the options and the optional tensors."""
+        """The defaults of the options and the optional tensors."""
         return {argument.name: argument.default for argument in self.arguments if argument.by_keyword}
 
     @cached_property
@@ -129,12 +129,12 @@ class Meaning:
         return tuple(argument.name for argument in self.arguments if argument.role is role)
 
     def name_of_gradient(self, tensor: str) -> str:
-        """In rows and findings. Of an output, it is the upstream gradient."""
+        """The name of a tensor's gradient in rows and findings. Of an output, it is the upstream gradient."""
         return free_name(f"d_{tensor}", [*(argument.name for argument in self.arguments), *self.output_names])
 
     @cached_property
     def gradients(self) -> Mapping[str, Result]:
-        """By argument."""
+        """The gradients as results, by argument."""
         names = (argument.name for argument in self.arguments if argument.differentiable)
         return {name: Result(self.name_of_gradient(name), Role.GRADIENT, of=name) for name in names}
 

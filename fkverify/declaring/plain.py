@@ -60,5 +60,5 @@ def in_float64(
 
 
 def as_written(meaning: Meaning, plain: Plain, call: Call, wanted: Collection[str] | None = None) -> dict[str, Tensor]:
-    """In the inputs' own dtypes."""
+    """The reference's results in the inputs' own dtypes."""
     return results_of(meaning, plain, call, lambda tensor: tensor.detach().clone(), torch.enable_grad(), wanted)

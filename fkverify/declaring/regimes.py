@@ -45,7 +45,7 @@ def as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def with_zero_rows(rng: np.random.RandomState, values: Array) -> Array:
-    """As padding gives: the first row and a quarter of the others, and the first 128 elements of the last."""
+    """Zeroes what padding would: the first row, a quarter of the others, and the first 128 elements of the last."""
     rows = np.array(values).reshape(-1, values.shape[-1]) if values.ndim and values.size else np.zeros((0, 0))
     if len(rows) > 1:
         rows[(rng.uniform(size=len(rows)) < 0.25) & (np.arange(len(rows)) < len(rows) - 1)] = rows[0] = 0
@@ -166,7 +166,7 @@ def at_size(name: str, size: float) -> str:
 
 
 def milder_forms(names: Sequence[str]) -> dict[str, list[str]]:
-    """For `Axis.milder`."""
+    """The milder forms of each regime, for `Axis.milder`."""
     milder = {name: REGIMES[name].milder for name in names if name in REGIMES}
     return {name: [at_size(name, size) for size in sizes] for name, sizes in milder.items() if sizes}
 

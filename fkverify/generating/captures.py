@@ -71,7 +71,7 @@ class _Capture:
     target_options: tuple[str, ...]  # those that the target's signature names
 
     def entries_by_call(self) -> dict[str, dict[str, str]]:
-        """For each call, the entry that holds each argument. An entry with no call in its name serves them all."""
+        """The entry that holds each argument, for each call. An entry with no call in its name serves them all."""
         arguments = [*self.op.meaning.positional, *self.op.meaning.defaults]
         for key in self.stored:
             if (name := key.rpartition(".")[2]) not in arguments:
@@ -110,7 +110,7 @@ class _Capture:
         return _CapturedCall(keys, options)
 
     def own_dtype(self, call: _CapturedCall) -> str:
-        """That of its first float tensor."""
+        """The dtype of a call's first float tensor."""
         tensors = (self.stored[key] for key in call.keys.values())
         dtype = next((dtypes.short_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()), "fp32")
         if dtype not in (supported := self.op.meaning.dtypes):

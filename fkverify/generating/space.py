@@ -66,7 +66,10 @@ class Space:
 
     @cached_property
     def _wanted_gradients(self) -> dict[str, list[str]]:
-        """By the values of their axis. A user's op also gets each input frozen by itself."""
+        """The sets of gradients to ask for, by the values of their axis.
+
+        A user's op also gets each input frozen by itself.
+        """
         names = list(self.op.meaning.gradients)
         alone = {name: [name] for name in names if len(names) > 1}
         frozen = names if len(names) > 2 and self.op.meaning.plain else ()
@@ -104,7 +107,7 @@ class Space:
 
     @cached_property
     def _added_axes(self) -> dict[str, Axis]:
-        """Those that the verifier adds to the op's own."""
+        """The axes that the verifier adds to the op's own."""
         return {name: axis for name, axis in self.axes.items() if name not in self.op.cases.axes}
 
     def case(self, choice: Choice) -> Case:
@@ -182,7 +185,10 @@ class Space:
             raise stopped[0]
 
     def option_combinations(self) -> list[AxisValues]:
-        """Each option off and on. An option that is a list of names, such as a reduction, takes each of them."""
+        """The combinations of the options, each off and on.
+
+        An option that is a list of names, such as a reduction, takes each of them.
+        """
         axes = {name: axis.values for name, axis in self.axes.items() if axis.kind == "option"}
         levels = [values if all(isinstance(value, str) for value in values) else values[:2] for values in axes.values()]
         return list(_product(dict(zip(axes, levels, strict=True))))
@@ -222,7 +228,10 @@ class Space:
         return [{layout_axis(name): FAR} for name in fitting]
 
     def _of_added_axes(self) -> Iterator[AxisValues]:
-        """Each of their values by itself. `quick` takes one upstream regime, no gradient, and each input frozen."""
+        """The settings with each value of an added axis by itself.
+
+        `quick` takes one upstream regime, no gradient, and each input frozen.
+        """
         for name, axis in self._added_axes.items():
             others = axis.values[1:]
             if axis.kind == "values" and self.profile.abridged:
@@ -260,7 +269,10 @@ class Space:
         }
 
     def _drawn(self) -> list[Choice]:
-        """If there are enough, all combinations of options are among them. The first is Hypothesis's simplest."""
+        """The choices that Hypothesis draws.
+
+        If there are enough, all combinations of options are among them. The first is Hypothesis's simplest.
+        """
         drawn: list[Choice] = []
         self.explore(self.profile.drawn, drawn.append)
         combinations = self.option_combinations()

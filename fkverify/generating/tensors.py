@@ -15,7 +15,7 @@ from fkverify.records.dtypes import torch_dtype
 
 
 def _rounded(values: Any, recipe: Recipe) -> Tensor:
-    """With the repeats that a stride of 0 implies."""
+    """The values in the recipe's dtype, with the repeats that a stride of 0 implies."""
     dtype = torch_dtype(recipe.dtype)
     tensor = values if isinstance(values, Tensor) else regimes.as_tensor(values, dtype)
     first = tuple(slice(None) if stride else slice(1) for stride in recipe.strides)

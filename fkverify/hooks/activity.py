@@ -44,7 +44,7 @@ _observers: list[Activity] = []
 
 
 def report(activity: Activity) -> None:
-    """To every enclosing `observed` block."""
+    """Reports to every enclosing `observed` block."""
     for observer in _observers:
         observer.add(activity)
 
@@ -100,7 +100,7 @@ def is_compiled(value: object) -> bool:
 
 
 def recompiling_freely() -> contextlib.AbstractContextManager[Any]:
-    """Past its limit of recompilations Dynamo runs a function eagerly, and the wrong code would be checked."""
+    """Lifts Dynamo's limit of recompilations, past which it runs a function eagerly and the wrong code is checked."""
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     return sys.modules["torch._dynamo"].config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT)

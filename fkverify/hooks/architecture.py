@@ -134,7 +134,7 @@ def where_missing(architecture: Architecture, target_packages: tuple[str, ...] =
 
 
 def _unimport(new_modules: set[str], askers: set[str]) -> None:
-    """Of the new modules, forgets those that asked while being imported, and the rest of their packages.
+    """Forgets the new modules that asked for the GPU while being imported, and the rest of their packages.
 
     A package with native code stays: loading that twice can abort the process.
     """

@@ -105,7 +105,7 @@ def _is_first_call(tuner: Any, kwargs: dict[str, Any], choice: _Choosing) -> boo
 
 
 def _try_out(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """As Triton does to time a configuration: on the caller's own tensors, which only the tuner's hooks put back."""
+    """Makes a trial launch as Triton does: on the caller's own tensors, which only the tuner's hooks put back."""
     arguments = {**tuner.nargs, **kwargs, **config.all_kwargs()}
     tuner.pre_hook(arguments)
     try:
@@ -171,7 +171,7 @@ def run_chosen(tuner: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def run_every(tuner: Any, *args: Any, **kwargs: Any) -> None:
-    """For launches that are only looked at."""
+    """Launches every configuration, for launches that are only looked at."""
     for config in _candidates(tuner, args, kwargs):
         _launch(tuner, config, args, kwargs)
     tuner.nargs = None
@@ -199,7 +199,7 @@ def with_subclasses(is_left_alone: Callable[..., bool]) -> contextlib.AbstractCo
 def choosing(
     number: int, resets: bool = False, survey: Callable[[Tuning], None] | None = None
 ) -> Iterator[dict[str, str]]:
-    """Each autotuned kernel runs configuration `number`, modulo the count that its pruning leaves, on any device.
+    """Has each autotuned kernel run configuration `number`, modulo the count that its pruning leaves, on any device.
 
     Yields what ran last, by kernel, even if it raised. With `resets`, a kernel's first launch for each key follows a
     trial, as in a real process; that makes a result depend on earlier calls, so a case does without.

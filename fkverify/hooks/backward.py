@@ -29,6 +29,6 @@ def _call(node: Any) -> None:
 
 
 def written_by_hand(outputs: Iterable[Tensor]) -> list[Callable[[], None]]:
-    """For each such function behind the outputs, in Python or C++: a call of it on gradients of the right shapes."""
+    """A call of each hand-written backward pass behind the outputs, on gradients of the right shapes."""
     nodes = nodes_behind(outputs)
     return [partial(_call, node) for node in nodes if isinstance(node, BackwardCFunction) or "CppNode" in node.name()]

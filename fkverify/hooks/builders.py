@@ -70,7 +70,10 @@ class _RecipeFinder:
 
 @contextlib.contextmanager
 def preferring_recipes() -> Iterator[None]:
-    """Otherwise a recipe is imported only where there is no real build."""
+    """Within this block an extension is imported from its recipe.
+
+    Otherwise a recipe is imported only where there is no real build.
+    """
     sys.meta_path.insert(0, finder := _RecipeFinder())
     try:
         yield

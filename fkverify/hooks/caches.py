@@ -17,7 +17,7 @@ NOT_TARGETS = {"torch", "triton", "fkverify", "sympy", "numpy", "hypothesis", "_
 
 
 def _caches() -> Iterator[Any]:
-    """Slow: nothing lists them but the garbage collector."""
+    """The targets' `lru_cache`s. It is slow, since only the garbage collector knows them."""
     for each in gc.get_objects():
         is_cache = type(each) is functools._lru_cache_wrapper
         if is_cache and str(getattr(each, "__module__", "")).partition(".")[0] not in NOT_TARGETS:

@@ -79,7 +79,7 @@ def _compiling(builds: CuteBuilds, real: Any, compiler: Any, module: Any, pipeli
 
 
 def _parameter_names(code: bytes) -> list[str]:
-    """Of an exported function, which holds its signature for its error messages."""
+    """The parameters' names of an exported function, which holds its signature for its error messages."""
     found = re.search(rb"when calling: `(?!module_init)\w+\((.*?)\)`", code)
     signature, shorter = "", found[1].decode() if found else ""
     while shorter != signature:

@@ -29,7 +29,7 @@ class CuteEmulation(Protocol):
         """Calls a build for that target. `names` are its parameters'."""
 
     def refuse(self) -> Any:
-        """For a function that has no such build, and cannot be given one."""
+        """Raises, for a function that has no such build, and cannot be given one."""
 
 
 @dataclass

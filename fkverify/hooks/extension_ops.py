@@ -32,7 +32,7 @@ def registered_by(load: Callable[[], Any]) -> tuple[Any, set[str]]:
 
 
 def cuda_kernel(op: str) -> Callable[..., Any]:
-    """It stays the same if another is registered over it."""
+    """An op's present kernel for CUDA, which stays the same if another is registered over it."""
     return functools.partial(torch.library.get_kernel(op, "CUDA").call_boxed, _CUDA)
 
 
@@ -43,7 +43,7 @@ def parameter_names(op: str) -> list[str]:
 
 @contextlib.contextmanager
 def served_on_the_cpu(op: str, serve: Callable[..., Any]) -> Iterator[None]:
-    """It takes the place of a kernel for the CPU, if the op has one."""
+    """Registers `serve` for an op. It takes the place of a kernel for the CPU, if the op has one."""
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op)
     keys = [key for key in ("CPU", _COMPOSITE) if has(key) and not has("CUDA")] or ["CPU"]
 

@@ -32,7 +32,7 @@ def unwatched() -> contextlib.AbstractContextManager[Any]:
 
 
 def name_of(op: Any) -> str:
-    """Such as "add_", whatever the overload."""
+    """An op's name, such as "add_", whatever the overload."""
     return str(op._schema.name).partition("::")[2]
 
 
@@ -64,13 +64,13 @@ def running_node() -> tuple[str, int] | None:
 
 
 def last_node() -> int:
-    """Autograd numbers an op's node just before the op runs."""
+    """The number of the last node. Autograd numbers an op's node just before the op runs."""
     return int(torch.autograd._get_sequence_nr()) - 1
 
 
 @functools.cache
 def _is_composite(op: Any) -> bool:
-    """Autograd takes these apart, so they arrive whole only where it is off."""
+    """Whether an op is made of others. Autograd takes these apart, so they arrive whole only where it is off."""
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return bool(torch._C._dispatch_has_kernel(op.name()) and has("CompositeImplicitAutograd") and not has("CPU"))
 

@@ -48,7 +48,7 @@ class Generated:
         return self.tuner.heuristic_type.name == "USER_AUTOTUNE"
 
     def specialise(self, target: GPUTarget, chosen: Any = None) -> Specialised:
-        """With the types that Inductor declares, and by default its first configuration."""
+        """The kernel with the types that Inductor declares, and by default its first configuration."""
         kernel, meta, chosen = self.tuner.fn, self.tuner.triton_meta, chosen or self.tuner.configs[0]
         values = {**meta["constants"], **chosen.kwargs}
         signature = {name: "constexpr" if name in values else meta["signature"][name] for name in kernel.arg_names}
@@ -92,12 +92,15 @@ def vary_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def prepare() -> None:
-    """Dynamo learns torch's functions by their identity, once. That must happen before any of them is patched."""
+    """Has Dynamo learn torch's functions. It does so once, by their identity, so none may be patched yet."""
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
 
 
 def _fake_attribute(name: str) -> Any:
-    """Dynamo reads attributes from its own tensors. It can fake only those that never reach the graph."""
+    """Fakes a tensor's attribute for Dynamo.
+
+    Dynamo reads attributes from its own tensors. It can fake only those that never reach the graph.
+    """
     real = getattr(TensorVariable, f"method_attr_{name}", lambda tensor, tracer: None)
 
     def read(tensor: Any, tracer: Any) -> Any:
@@ -135,7 +138,10 @@ def _triton_for_cpu_tensors(gpu: architecture.Architecture) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _taking_kernels(take: Callable[[Any], Any]) -> Iterator[None]:
-    """`take` gets each kernel's tuner, and returns what the wrapper will run. Inductor's caches keep none of it."""
+    """Intercepts the kernels that Inductor generates.
+
+    `take` gets each kernel's tuner, and returns what the wrapper will run. Inductor's caches keep none of it.
+    """
 
     def load(compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
         return take(getattr(PyCodeCache.load(source), name))
@@ -184,7 +190,7 @@ def _quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collecting(on_gpu: bool) -> Iterator[list[Generated]]:
-    """None of the kernels runs, now or later."""
+    """Collects the kernels that Inductor generates. None of the kernels runs, now or later."""
     found: list[Generated] = []
 
     def collect(tuner: Any) -> Any:

@@ -124,7 +124,7 @@ class Specialised:
     hints: dict[tuple[int, ...], Any]
 
     def variant(self) -> tuple[str, ...]:
-        """Its types and constants."""
+        """The kernel's types and constants."""
         constants = [getattr(value, "cache_key", None) or repr(value) for value in self.constants.values()]
         return (repr(self.signature), *constants)
 
@@ -171,7 +171,7 @@ class Specialised:
         return [each for name, kind in self.signature.items() for each in flatten(name, kind, self.arguments.get(name))]
 
     def retyped(self, types: dict[str, str]) -> Specialised:
-        """With other types for the arguments that `runtime_arguments` names so."""
+        """The kernel with other types for the arguments that `runtime_arguments` names so."""
 
         def retype(name: str, kind: Any) -> Any:
             if not isinstance(kind, tuple):
@@ -182,7 +182,7 @@ class Specialised:
         return replace(self, signature={name: retype(name, kind) for name, kind in self.signature.items()})
 
     def compile(self, as_launched: bool = False) -> Any:
-        """With `as_launched`, the result is cached where Triton's own launch will look for it."""
+        """Compiles the kernel. With `as_launched`, the result is cached where Triton's own launch will look for it."""
         source = (ASTSource if as_launched else Source)(self.kernel, self.signature, self.constants, self.hints)
         return triton.compile(source, target=self.target, options=self.options.__dict__)
 
@@ -257,7 +257,7 @@ class _AbsentGpu:
 
 
 def _load_without_a_gpu(compiled: Any, real: Callable[[Any], None] = CompiledKernel._init_handles) -> None:
-    """For what `triton.compile` gave a library."""
+    """Loads a kernel that `triton.compile` gave a library, so that it launches in emulation."""
     if compiled.module is not None or not isinstance(triton.runtime.driver.active, _AbsentGpu):
         return real(compiled)
     source, target = compiled.src, compiled.metadata.target

@@ -93,7 +93,7 @@ class Decisions(NamedTuple):
 
 
 def _marked(ttir: str, ending: re.Pattern[str], name: str) -> str:
-    """Each operation that ends so gets a location, which outlives the compiler's passes."""
+    """The IR with a location on each operation that ends so, since a location outlives the compiler's passes."""
     places = itertools.count()
     return ending.sub(lambda end: f'{end[1]} loc("{name}":{next(places)}:0)', ttir)
 
@@ -106,7 +106,7 @@ def _by_place(ttgir: str, name: str, pattern: str) -> dict[int, list[str]]:
 
 
 def decisions(kernel: Specialised, ttir: str, aligned: tuple[int, ...]) -> Decisions:
-    """For the operations that the compiler keeps."""
+    """The compiler's decisions for the operations that it keeps."""
     multiples = iter(aligned)
 
     def hinted(argument: re.Match[str]) -> str:

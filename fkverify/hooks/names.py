@@ -17,7 +17,11 @@ def _names(code: CodeType) -> set[str]:
 
 
 def used_by(function: FunctionType, looks_into: Callable[[dict[str, Any]], bool]) -> Iterator[Any]:
-    """Its globals, free variables and defaults, and the attributes it names of the modules that `looks_into` takes."""
+    """What a function uses.
+
+    That is its globals, free variables and defaults, and the attributes that it names of the modules that `looks_into`
+    takes.
+    """
     names, modules = sorted(_names(function.__code__)), set()
     values = [*map(function.__globals__.get, names), *(function.__defaults__ or ())]
     for cell in function.__closure__ or ():
@@ -36,7 +40,7 @@ def function_of_custom_op(op: Any) -> Any:
 
 
 def native_kernel(value: Any) -> str | None:
-    """Its name, if it is a function in CuTe DSL, compiled or not, or one of a CUDA extension."""
+    """A value's name, if it is a function in CuTe DSL, compiled or not, or one of a CUDA extension."""
     if isinstance(value, FunctionType):
         marks = {*vars(value), *getattr(getattr(value, "__wrapped__", None), "__dict__", ())}
         return value.__name__ if marks & {"_dsl_cls", "_dsl_object", "fkverify_is_native"} else None

@@ -40,7 +40,7 @@ def holder_of(value: Any) -> Any:
 
 
 def as_tensor(value: Any) -> Any:
-    """For a pointer object, a tensor that starts at its address: its holder, or the rest of that one's storage."""
+    """A pointer object as a tensor that starts at its address: its holder, or the rest of that one's storage."""
     if not _is_a_pointer_object(value) or not isinstance(holder := holder_of(value), Tensor):
         return value
     if value.data_ptr() == holder.data_ptr():
@@ -54,7 +54,7 @@ def as_tensor(value: Any) -> Any:
 
 
 def tensors_among(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-    """By name. A tuple's items are named `name[0]` and so on."""
+    """The tensors among a launch's arguments, by name. A tuple's items are named `name[0]` and so on."""
     found: dict[str, Tensor] = {}
     for name, value in arguments.items():
         if isinstance(value, tuple | list):

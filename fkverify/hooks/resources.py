@@ -23,7 +23,7 @@ _DESCRIPTOR_BYTES = 128  # of a CUtensorMap, which is also its alignment
 
 
 class TooLarge(OutOfResources, LaunchRefused):  # type: ignore[misc]
-    """As Triton's own error, which autotuners and wrappers catch."""
+    """A kernel that does not fit. It is also Triton's own error, which autotuners and wrappers catch."""
 
 
 class Needs(NamedTuple):
@@ -57,7 +57,7 @@ def _allocate(kernel: Specialised) -> Needs:
 
 
 def needs(kernel: Specialised) -> Needs:
-    """Kept in Triton's own cache."""
+    """The resources that a kernel needs, which are kept in Triton's own cache."""
     identity = repr((triton.__version__, kernel.target, kernel.key(), kernel.hints))
     cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
     if stored := cache.get_file("needs.json"):
@@ -68,7 +68,7 @@ def needs(kernel: Specialised) -> Needs:
 
 
 def aligned(kernel: Specialised) -> Specialised:
-    """As if every pointer and integer were a multiple of 16."""
+    """The kernel as if every pointer and integer were a multiple of 16."""
     hint = backend_of(kernel.target).parse_attr("D")
     return replace(kernel, hints={path: hint for path in kernel.hints if path not in kernel.constants})
 

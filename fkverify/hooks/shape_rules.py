@@ -21,6 +21,6 @@ def load() -> list[FunctionType]:
 
 
 def do_without_dynamo() -> None:
-    """For a fork, since it lasts. Importing Dynamo takes a second."""
+    """Spares torch's shape rules the import of Dynamo, which takes a second. It lasts, so it is for a fork."""
     for function in load():
         vars(function).setdefault("__dynamo_disable", function)

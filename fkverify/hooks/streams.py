@@ -136,7 +136,7 @@ def _notes(order: _Order, cuda: Any) -> list[tuple[Any, str, Callable[..., None]
 
 @contextlib.contextmanager
 def watched() -> Iterator[Streams]:
-    """At its end the caller's stream is the current one again."""
+    """Watches the streams that a target uses. At its end the caller's stream is the current one again."""
     cuda: Any = torch.cuda if torch.cuda.is_initialized() and not placement.is_faking() else stand_ins
     streams, order, callers = Streams(), _Order(cuda), cuda.current_stream()
     with contextlib.ExitStack() as stack:

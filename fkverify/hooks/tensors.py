@@ -83,7 +83,7 @@ def storage_bytes(tensor: torch.Tensor) -> memoryview:
 
 @contextlib.contextmanager
 def put_back(changed: Iterable[torch.Tensor]) -> Iterator[None]:
-    """At the block's end these tensors' storages hold what they did at its start. Autograd is not told."""
+    """Puts these tensors' storages back at the block's end. Autograd is not told."""
     saved = [(tensor, bytes(storage_bytes(tensor))) for tensor in changed]
     try:
         yield
@@ -117,7 +117,7 @@ _PROGRAMS_PATCHES = {name: _faking(name, answer, True) for name, answer in (ANSW
 
 
 def in_their_places() -> contextlib.AbstractContextManager[Any]:
-    """For a whole program, all of whose calls of torch are translated: its device is a true `torch.device`."""
+    """Has tensors give their true `torch.device`, for a whole program, all of whose calls of torch are translated."""
     return mock.patch.multiple(torch.Tensor, **_PROGRAMS_PATCHES)  # type: ignore[call-overload]
 
 

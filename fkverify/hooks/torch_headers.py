@@ -92,7 +92,7 @@ def _included(names: Iterable[str]) -> str:
 
 
 def _without_includes(path: Path) -> str:
-    """Those of single ops stay."""
+    """A header's text without its includes, but for those of single ops."""
     return _INCLUDE_LINE.sub(lambda line: line[0] if line[1].startswith("ATen/ops/") else "", path.read_text())
 
 

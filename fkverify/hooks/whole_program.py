@@ -68,7 +68,10 @@ def _programs_call() -> tuple[list[FrameType], str]:
 
 @contextlib.contextmanager
 def noting_what_needs_a_gpu(note: Callable[[Exception], None]) -> Iterator[None]:
-    """Such a call raises `EmulationUnsupported` with the program's line, and is noted even if that is caught."""
+    """Refuses the calls that need a real GPU.
+
+    Such a call raises `EmulationUnsupported` with the program's line, and is noted even if that is caught.
+    """
 
     def refuse(what: str) -> None:
         note(error := EmulationUnsupported(f"emulation lacks {what} ({_programs_call()[1]})"))

@@ -131,12 +131,12 @@ class Tally:
 
     @cached_property
     def sample_limits(self) -> SampleLimits | None:
-        """Once all chunks are in."""
+        """The limits on RMS error and bias, once all chunks are in."""
         enough = self._row.sampled >= samples.SMALLEST_SAMPLE
         return SampleLimits(self._kept_tolerance, self._row.budget) if enough else None
 
     def row(self) -> Row:
-        """Once all chunks are in."""
+        """The output's row, once all chunks are in."""
         return self._finished_row
 
     @cached_property

@@ -19,7 +19,7 @@ _NAMESPACE = "fkverify"
 
 
 def load(op: str | Op) -> Op:
-    """By name, or from `path/file.py:NAME` or `package.module:NAME`."""
+    """Finds an op by name, or from `path/file.py:NAME` or `package.module:NAME`."""
     from fkverify.declaring.op import Op
 
     if isinstance(op, str) and ":" not in op:
@@ -33,7 +33,7 @@ def load(op: str | Op) -> Op:
 
 
 def is_ours(custom_op: str) -> bool:
-    """Of a custom op of torch's, named as in "namespace.name.overload"."""
+    """Whether a custom op of torch's, named as in "namespace.name.overload", is one of ours."""
     return custom_op.partition(".")[0] == _NAMESPACE
 
 

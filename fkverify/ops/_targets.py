@@ -32,7 +32,7 @@ AXES = {
 
 
 def draft(choice: Choice, dtype: str, others: dict[str, Recipe], rows: int) -> Draft:
-    """`others` are the tensors that make the logits."""
+    """The draft of a loss's case. `others` are the tensors that make the logits."""
     ignore_index, ignored = choice["ignore_index"]
     regime = choice["targets"] + (f", {ignored} ignored" if ignored else "")
     tensors = others | {"target": Recipe.of([rows], "int64", regime)}

@@ -138,7 +138,7 @@ DEFAULT = "sm_90"  # where there is no GPU and none is named
 
 
 def load(name: str) -> Architecture:
-    """Also as compilers and people spell it: "sm_90a", "sm90", "SM_90", "H100"."""
+    """An architecture by its name, also as compilers and people spell it: "sm_90a", "sm90", "SM_90", "H100"."""
     by_product = {architecture.gpu.split()[-1].lower(): architecture for architecture in ARCHITECTURES.values()}
     if name.strip().lower() in by_product:
         return by_product[name.strip().lower()]

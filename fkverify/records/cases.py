@@ -141,7 +141,7 @@ class Case:
 
     @property
     def elements(self) -> int:
-        """Of its largest tensor."""
+        """The size of its largest tensor."""
         return max(math.prod(recipe.filled_shape) for recipe in self.tensors.values())
 
     @property
@@ -155,7 +155,7 @@ class Case:
         return not (self.between or self.before or self.backward_twice or self.batched)
 
     def option(self, name: str, candidates: Iterable[Any]) -> Any:
-        """Its value. One that is stored by name is found again among the op's `candidates`."""
+        """An option's value. One that is stored by name is found again among the op's `candidates`."""
         stored = self.options[name]
         if not _is_named(stored):
             return stored
@@ -176,7 +176,7 @@ class Case:
 
     @cached_property
     def _digest(self) -> int:
-        """Kept, since a check asks a dozen times for each case."""
+        """The case's digest, which is kept since a check asks for it a dozen times."""
         fields = codec.encode(self)
         counted = {name: value for name, value in fields.items() if name in _ALWAYS_DIGESTED or value is not None}
         return int(hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:12], 16)

@@ -33,7 +33,7 @@ class Project:
 
 
 def _table(value: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
-    """With its keys in lower case, since people type them."""
+    """A TOML table with its keys in lower case, since people type them."""
     table: dict[str, Any] = {}
     for key, item in codec.decode(dict[str, Any], value, where).items():
         if key.lower() not in keys:
@@ -72,12 +72,12 @@ def _pair(kernel: str, value: Any, base: Contract, folder: Path, where: str) -> 
 
 
 def _under(table: Any, name: str) -> Any:
-    """Empty if there is no such key, in any letter case."""
+    """The value of a key in any letter case, or an empty table."""
     return next((value for key, value in table.items() if key.lower() == name), {}) if isinstance(table, dict) else {}
 
 
 def load(folder: Path | None = None) -> Project:
-    """From the nearest pyproject.toml, in the working directory or above it."""
+    """The project's settings, from the nearest pyproject.toml, in the working directory or above it."""
     start = folder or Path.cwd()
     file = next((each / _FILE for each in (start, *start.parents) if (each / _FILE).is_file()), None)
     if file is None:

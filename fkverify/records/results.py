@@ -153,7 +153,7 @@ class Row:
         return 1 - self.checked / self.elements if self.elements else 0.0
 
     def why_it_proves_little(self) -> str | None:
-        """With what to change."""
+        """Why a pass of this row proves little, with what to change. None if it proves enough."""
         sharper = "try fewer or milder `values` and smaller `sizes`, or a tighter budget"
         if self.waived_share > MOST_WAIVED:
             return (
@@ -218,7 +218,7 @@ class Finding:
         self.id = _short_hash(self.kind, self.op, self.target, self.output, self.dtype, self.device, detail)
 
     def row_keys(self) -> list[tuple[str, ...]]:
-        """Of the rows that it speaks for."""
+        """The keys of the rows that it speaks for."""
         places = [self.output, *self.also], [self.dtype, *self.also_in], [self.device, *self.also_on]
         return list(itertools.product([self.op], [self.target], *places))
 
@@ -376,7 +376,7 @@ class Results:
         return self.exit_code == 0
 
     def cases_by_device(self, only: str | None = None) -> dict[tuple[str, str, str], dict[int, Case]]:
-        """Those of the findings, or else each row's worst: by op, target and device, and then by digest."""
+        """The cases of the findings, or else each row's worst: by op, target and device, and then by digest."""
         failed: list[tuple[Finding | Row, Case]] = [(found, found.case) for found in self.findings if found.case]
         worst: list[tuple[Finding | Row, Case]] = [
             (row, row.worst.case) for row in self.rows if row.worst and row.worst.case

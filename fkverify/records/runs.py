@@ -36,7 +36,7 @@ class Run(Results):
             return object.__getattribute__(self, name)
 
     def __bool__(self) -> bool:
-        """So that `assert fkverify.check(...)` means what it says."""
+        """Whether it is verified, so that `assert fkverify.check(...)` means what it says."""
         return self.ok
 
     def __str__(self) -> str:

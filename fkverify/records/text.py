@@ -49,12 +49,12 @@ def ulps(value: float) -> str:
 
 
 def beside_pytorch(row: Row) -> tuple[str, str]:
-    """Its relative RMS error on ordinary values, and that as a multiple of the yardstick's."""
+    """A row's relative RMS error on ordinary values, and that as a multiple of the yardstick's."""
     return (f"{row.relative.error:.1e}", times(row.relative.times)) if row.relative else ("-", "-")
 
 
 def share(part: float) -> str:
-    """Never "0%" for a little."""
+    """A share as a percentage, which is never "0%" for a little."""
     return "0%" if not part else "<0.1%" if part < 0.001 else f"{part:.1%}" if part < 0.1 else f"{part:.0%}"
 
 

@@ -126,5 +126,5 @@ def guarded_allocations(device: torch.device | None, poison: int) -> Iterator[li
 
 
 def zeroed_allocations() -> contextlib.AbstractContextManager[list[Arena]]:
-    """For calls whose kernels do not run: an index that was never written is then still in range."""
+    """Zeroes new tensors, for calls whose kernels do not run. An index that was never written is then in range."""
     return guarded_allocations(None, 0)

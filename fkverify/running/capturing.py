@@ -34,7 +34,7 @@ class Recorder:
         self._shared = {name: value for name, value in given.items() if isinstance(value, Tensor)}  # by all calls
 
     def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
-        """With each option as a value that the file can hold."""
+        """A call's arguments, with each option as a value that the file can hold."""
         checked = dict(given)
         for name, value in given.items():
             if name not in self._argument_names:

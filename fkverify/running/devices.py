@@ -32,7 +32,10 @@ class Device:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """With one CPU thread: cases are small, and beside other workers torch's threads mostly wait for each other."""
+        """Makes this the current device, or starts its emulation.
+
+        With one CPU thread: cases are small, and beside other workers torch's threads mostly wait for each other.
+        """
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
@@ -48,7 +51,10 @@ class Device:
             torch.cuda.synchronize(self.torch)
 
     def lost(self) -> bool:
-        """After an illegal access or a failed assertion, every later CUDA call in the process fails."""
+        """Whether the GPU is lost.
+
+        After an illegal access or a failed assertion, every later CUDA call in the process fails.
+        """
         try:
             self.synchronize()
         except RuntimeError:

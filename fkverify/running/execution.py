@@ -54,7 +54,7 @@ class _Inputs:
         return self.arenas[name].tensor.detach()
 
     def overwrite(self, name: str, tensor: Tensor, values: Tensor) -> None:
-        """As an optimizer's step does, so that autograd's count of its versions goes up."""
+        """Writes an input as an optimizer's step does, so that autograd's count of its versions goes up."""
         self.arenas[name].write(values)
         torch.autograd.graph.increment_version(tensor)
 
@@ -73,7 +73,7 @@ def _snapshot(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def shared_memory(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, str]:
-    """For each output that shares its memory, the first input or earlier output with which it does."""
+    """The first input or earlier output whose memory each output shares, if it shares any."""
     places, shared = dict[str, tuple[Any, int]](), {}
     for name, tensor in {**inputs, **outputs}.items():
         if isinstance(tensor, Tensor) and tensor.numel() and tensor.layout == torch.strided:
@@ -130,7 +130,7 @@ class _TargetCall:
         self.aliases = shared_memory(self._tensors, self.outputs)
 
     def changed_outputs(self, snapshot: dict[str, Any]) -> list[str]:
-        """Those that are no longer as in the snapshot. One that is an input's memory is told as that input."""
+        """The outputs that are no longer as in the snapshot. One that is an input's memory is told as that input."""
         tensors = {name: one for name, one in self.outputs.items() if isinstance(one, Tensor) and one.requires_grad}
         return [
             name

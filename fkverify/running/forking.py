@@ -32,7 +32,10 @@ def _resident_bytes(process: int) -> int:
 
 
 def _serve(function: Callable[[], object], pipe: Connection) -> NoReturn:
-    """It prints nothing, and leaves without the parent's cleaning up."""
+    """Sends the function's result, and ends the fork.
+
+    It prints nothing, and leaves without the parent's cleaning up.
+    """
     try:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

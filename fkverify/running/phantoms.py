@@ -39,7 +39,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 def _zeros_like(meta: Tensor) -> Tensor:
-    """On the CPU, with the same strides."""
+    """Zeros like a meta tensor: on the CPU, with the same strides."""
     size = meta.untyped_storage().nbytes()
     if size > _MOST_BYTES:
         raise Halted(f"it makes a tensor of shape {list(meta.shape)}, which no GPU holds")

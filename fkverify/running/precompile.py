@@ -27,7 +27,7 @@ _PATIENCE = 30  # seconds; a fork can inherit a lock that another thread held
 
 
 def processes() -> int:
-    """xdist fills the cores by itself, and a daemon may have no children."""
+    """How many processes may compile. xdist fills the cores by itself, and a daemon may have no children."""
     alone = "PYTEST_XDIST_WORKER" in os.environ or multiprocessing.current_process().daemon
     return 1 if alone else min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
 
@@ -53,7 +53,10 @@ def _help(kernels: Sequence[Specialised]) -> None:
 
 
 def fill_cache(kernels: Sequence[Specialised], count: int) -> None:
-    """In forks: much of a compilation holds the GIL, and a fresh process would spend its time importing torch."""
+    """Compiles the kernels in forks.
+
+    Much of a compilation holds the GIL, and a fresh process would spend its time importing torch.
+    """
     fork, count = multiprocessing.get_context("fork").Process, min(count, len(kernels))
     helpers = [fork(target=_help, args=(kernels[at::count],), daemon=True) for at in range(1, count)]
     try:

@@ -58,7 +58,7 @@ def is_compiled(function: Any) -> bool:
 
 
 def why_unseen(function: Any) -> str | None:
-    """For a target that launched no kernel. None if its code names none."""
+    """The likely reason why a target launched no kernel, or None if its code names none."""
     if names := named_kernels(function):
         return (
             f"its code names the kernel {names[0]}, and never launched it; "

@@ -99,7 +99,7 @@ def reason(error: BaseException) -> str:
 
 
 def is_about_the_device(error: BaseException) -> bool:
-    """Such as `assert x.is_cuda`, or a call into `torch.cuda`, under emulation."""
+    """Whether an error is about the device, as that of `assert x.is_cuda` is under emulation."""
     return not isinstance(error, _KERNEL_FAULTS) and bool(_NO_GPU.search(f"{error} {_last_line(error)}"))
 
 

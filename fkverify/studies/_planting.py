@@ -65,7 +65,7 @@ def _mistakes(node: ast.AST) -> Iterator[tuple[str, ast.expr, str]]:
 
 
 def _mutants(function: Any, ran: set[tuple[str, int]]) -> list[tuple[str, str, str]]:
-    """Each with its kind, a description and the new source. Only lines that ran are changed."""
+    """A function's mutants, each with its kind, a description and the new source. Only lines that ran are changed."""
     written, first = inspect.getsourcelines(function.fn)
     first += next(at for at, line in enumerate(written) if line.lstrip().startswith("def ")) - 1
     lines, mutants = function.src.encode().splitlines(keepends=True), []

@@ -38,7 +38,10 @@ def trial(entry: OutsideKernel, folder: Path, planted: Planted | None = None) ->
 
 
 def _is_right(entry: OutsideKernel, found: Verdicts) -> bool:
-    """It must fail for its fault or its limit, and under the limit's contract only for its fault."""
+    """Whether the verdict is right.
+
+    It must fail for its fault or its limit, and under the limit's contract only for its fault.
+    """
     is_settled = found.settled is None or found.settled.exit_code == bool(entry.fault)
     return found.verdict.exit_code == bool(entry.fault or entry.limit) and is_settled
 

@@ -24,7 +24,7 @@ def _largest_and_rms_ulps(got: Tensor, pieces: list[Piece]) -> list[str]:
 
 
 def study(show: Show) -> bool:
-    """It holds if `exp2` gives the very bits of `tl.exp`."""
+    """Runs the study. It holds if `exp2` gives the very bits of `tl.exp`."""
     where = devices.load()
     torch.manual_seed(0)
     rows = _ROWS_ON_A_GPU if where.torch.type == "cuda" else _ROWS_EMULATED

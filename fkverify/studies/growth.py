@@ -56,7 +56,7 @@ def cost(work: Work) -> tuple[float, float]:
 
 
 def _case(name: str, axis: str, size: int, folder: Path, *, measure_only: bool = False) -> Work:
-    """With `measure_only`, the work is the comparison with the reference, and no kernel runs."""
+    """The work of one case. With `measure_only`, the work is the comparison with the reference, and no kernel runs."""
     op = ops.load(name)
     judge = Judge(op, targets.load(op, None), budgets.load("ours"), devices.load("cpu"))
     space = Space(op, judge.target.options, "bf16", profiles.load("ci"), seed=0)

@@ -59,7 +59,7 @@ def _of_theirs(entry: OutsideKernel, folder: Path) -> Count:
 
 
 def study(subject: str | None, show: Show) -> bool:
-    """With no folder, our kernels."""
+    """Runs the study. With no folder, it is of our kernels."""
     jobs: dict[str, Callable[[], Count]] = {op: partial(_of_ours, op) for op in ops.NAMES}
     faulty: list[str] = []
     if subject is not None:

@@ -26,7 +26,7 @@ _LEAST_GAIN_OVER_TF32 = 70  # what the study claims for two terms
 
 
 def _rounded_to_tf32(weight: Tensor) -> Tensor:
-    """To nearest, as cuBLAS does. A tensor core that is given fp32 truncates."""
+    """Rounds to nearest, as cuBLAS does. A tensor core that is given fp32 truncates."""
     unit = 1 << _TF32_DROPPED_BITS
     return ((weight.view(torch.int32) + unit // 2) & -unit).view(torch.float32)
 

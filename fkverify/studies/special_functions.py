@@ -28,7 +28,10 @@ def _apply(xs: tl.tensor, PTX: tl.constexpr, BLOCK: tl.constexpr) -> None:
 
 
 def differing(name: str, start: int) -> int:
-    """On how many of a chunk's inputs the two differ. `start` is in signed bits. Any NaN stands for any other."""
+    """The number of a chunk's inputs on which the two differ.
+
+    `start` is in signed bits. Any NaN stands for any other.
+    """
     emulated = torch.empty(_CHUNK, pin_memory=True)
     offsets, results = np.arange(_PIECE, dtype=np.int32), emulated.numpy()
     for at in range(0, _CHUNK, _PIECE):

@@ -26,7 +26,7 @@ _SEEDS, _DEVIATIONS = 12, 4  # a bias cannot be held below what chance gives its
 
 @cache
 def _samples(op_name: str, target_name: str, dtype: str) -> list[list[Row]]:
-    """For each sample case and output, its rows over several seeds, on this machine."""
+    """The rows of each sample case and output over several seeds, on this machine."""
     op, where, found = ops.load(op_name), devices.load(), defaultdict(list)
     with where.active():
         judge = Judge(op, targets.load(op, target_name), budgets.load("ours"), where)
@@ -51,7 +51,7 @@ def _worst_bias(row: Row) -> float:
 
 
 def _ratios(limit: budgets.Limit, rows: list[Row]) -> list[float | None]:
-    """For each element, for RMS error and for bias."""
+    """Each limit over the worst error: for each element, for RMS error and for bias."""
     rms = max((row.rms for row in rows if row.rms), default=0)
     bias = max((_worst_bias(row) for row in rows if row.rms), default=0)
     pairs = (1.0, max(row.budget_used for row in rows)), (limit.rms, rms), (limit.bias, bias)

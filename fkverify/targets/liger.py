@@ -47,7 +47,7 @@ cross_entropy = _adapt(LigerCrossEntropyFunction, "weight")
 
 
 def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
-    """As its MLP does it."""
+    """The projections and SwiGLU, as its MLP does it."""
     return swiglu(F.linear(x, w_gate), F.linear(x, w_up))
 
 

@@ -53,13 +53,13 @@ def linear_cross_entropy(
     softcap: float | None = None,
     lse_square_scale: float = 0.0,
 ) -> Tensor:
-    """As transformers does it: the logits are stored, and then widened."""
+    """The last layer and the loss, as transformers does it: the logits are stored, and then widened."""
     logits, weight = F.linear(input, linear_weight, linear_bias).float(), None if weight is None else weight.float()
     return cross_entropy(logits, target, weight, ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
 
 
 def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    """As transformers does it, but that the result has the input's dtype."""
+    """RMSNorm as transformers does it, but that the result has the input's dtype."""
     wide = input.float()
     return (weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(input.dtype)).to(input.dtype)
 
@@ -78,14 +78,14 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
 
 def router_logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    """In TF32 if torch's global flag says so."""
+    """The logits, in TF32 if torch's global flag says so."""
     return F.linear(hidden.float(), weight)
 
 
 def route(
     logits: Tensor, top_k: int, scoring: str = "softmax", renormalize: bool = True, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """With a stable sort, as `torch.topk` breaks ties in no fixed way."""
+    """The top k with a stable sort, as `torch.topk` breaks ties in no fixed way."""
     scores = logits.float().softmax(-1) if scoring == "softmax" else logits.float().sigmoid()
     indices = (scores if bias is None else scores + bias).argsort(dim=-1, descending=True, stable=True)[..., :top_k]
     weights = scores.gather(-1, indices)
@@ -112,7 +112,7 @@ def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor,
 def moe_grouped(
     x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """With `torch._grouped_mm`, and no wait for the GPU."""
+    """An MoE with `torch._grouped_mm`, and no wait for the GPU."""
     experts, order = top_k_index.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(down_proj), device=x.device), right=True, out_int32=True)
     gate, up = unlisted.grouped_mm(x[order // top_k_index.shape[1]], gate_up_proj.mT, ends).chunk(2, -1)
@@ -122,7 +122,10 @@ def moe_grouped(
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Past its limit of recompilations Dynamo runs a function eagerly, and we would be checking the wrong code."""
+    """The function under `torch.compile`, with no limit of recompilations.
+
+    Past its limit of recompilations Dynamo runs a function eagerly, and we would be checking the wrong code.
+    """
     optimised = torch.compile(function, fullgraph=True, dynamic=True)
 
     @functools.wraps(function)

@@ -41,7 +41,10 @@ class InductorView:
     def kernels(
         self, function: Callable[..., Any], invocations: list[Invocation], eager: EagerTrace
     ) -> list[Generated] | None:
-        """Its kernels, or None if nothing compiles. Only the first path gets every mode: each takes seconds."""
+        """The kernels that `torch.compile` generates, or None if nothing compiles.
+
+        Only the first path gets every mode: each takes seconds.
+        """
         for path in self._paths:
             if path.serves(eager):
                 return path.generated

@@ -31,7 +31,10 @@ def _named_arguments(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _copied(value: Any, storages: dict[torch.UntypedStorage, torch.UntypedStorage]) -> Any:
-    """With copies of its tensors, on the CPU and with the same strides. Tensors that share memory still do."""
+    """The value with copies of its tensors, on the CPU and with the same strides.
+
+    Tensors that share memory still do.
+    """
     if isinstance(value, Tensor):
         storage = value.untyped_storage()
         if storage not in storages:

@@ -98,7 +98,7 @@ class _Surveyed(RoundingsOff):
         return super().settle(call, args, exact, returned)
 
     def knobs(self) -> Iterator[_Knob]:
-        """Each constant wherever it is used, then at each of its uses, and then each line."""
+        """What to change, in order: each constant wherever it is used, then at each of its uses, and then each line."""
         usable = {value: tuple(sites) for value, sites in self.uses.items() if value and math.isfinite(value)}
         yield from (_Knob(sites, value) for value, sites in usable.items())
         yield from (_Knob((site,), value) for value, sites in usable.items() if len(sites) > 1 for site in sites)

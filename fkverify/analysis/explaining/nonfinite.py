@@ -18,7 +18,7 @@ OVERFLOW, INVALID, PASSED_ON = "overflow", "invalid operation", "not finite on e
 
 
 def _worst_operands(step: TapeStep, number: int) -> Iterator[NumberedFloat]:
-    """Of each operand, among the elements that this one was made from: a NaN, or else the largest."""
+    """Each operand's worst element among those that this one was made from: a NaN, or else the largest."""
     index = tuple(map(int, np.unravel_index(number - step.start, step.result.shape)))
     for at, operand in enumerate(step.operands):
         values, numbers = (step.taken_for(index, at, x) for x in (operand.values, operand.numbers()))

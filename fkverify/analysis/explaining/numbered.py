@@ -47,5 +47,5 @@ def is_computed(floats: Array) -> Array:
 
 
 def element(floats: Array, at: int) -> NumberedFloat:
-    """By its flat index."""
+    """The float at a flat index, with its number."""
     return NumberedFloat(float(floats.flat[at].real), int(floats.flat[at].imag))

@@ -81,15 +81,15 @@ class TapeStep:
         return [x.astype(np.float64) if x.dtype.kind == "f" else x for x, _ in self.operands]
 
     def pull(self, weights: Array) -> Iterator[tuple[int, Array]]:
-        """From how an output moves with each element of the result, how it does with each traced operand's."""
+        """Carries an output's derivative from this step's result back to each of its traced operands."""
         raise NotImplementedError
 
     def term(self) -> Array | None:
-        """If it is a sum, one of its terms."""
+        """One of the step's terms, if it is a sum."""
         return None
 
     def taken_for(self, index: tuple[int, ...], at: int, x: Array) -> Array:
-        """Of `x`, which has the shape of an operand, the elements that go into one element of the result."""
+        """The elements of `x`, which has the shape of an operand, that go into one element of the result."""
         return np.broadcast_to(x, self.result.shape)[index].reshape(1)
 
 
@@ -178,7 +178,10 @@ class TorchOp(TapeStep):
             return _summed_to(finite(weights * _by_difference(self._evaluate, self.wide_operands(), at)), shape)
 
     def pull(self, weights: Array) -> Iterator[tuple[int, Array]]:
-        """As for any step. If it raises, it has first given all that it can."""
+        """Carries an output's derivative back to each traced operand.
+
+        If it raises, it has first given all that it can.
+        """
         takes_only_a_shape, failure = self.call.name.endswith("_like") or self.call.name.startswith("new_"), None
         for at in () if takes_only_a_shape else self.traced():
             try:

@@ -105,7 +105,10 @@ def _rounding_its_argument(name: str, reference: str, roundings: float, flushes:
 
 
 def _lg2_allowed(x: Tensor, size: Tensor, ulp: Tensor) -> Tensor:
-    """Near 1, where the logarithm is near 0, the bound is on the absolute error."""
+    """The error that `lg2.approx` may have.
+
+    Near 1, where the logarithm is near 0, the bound is on the absolute error.
+    """
     return (2.5 * ulp).clamp_min(2.0**-22)
 
 

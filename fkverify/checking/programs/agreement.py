@@ -28,7 +28,9 @@ def _rms(values: Tensor) -> float:
 
 
 class Distance:
-    """Of `got` from `expected`, both in float64. A wrong NaN is left to the test's own comparison.
+    """The distance of `got` from `expected`, both in float64.
+
+    A wrong NaN is left to the test's own comparison.
 
     Each of `shifts` is how `got - expected` changed in a run with fp32 steps and nudged constants. Without them the
     limit is that of a well-conditioned formula. `noise` is an absolute error that any element may have, and `allowed`
@@ -64,7 +66,7 @@ class Distance:
 
     @property
     def limit(self) -> float:
-        """On `relative`."""
+        """The limit on `relative`."""
         return self._relative(self._rms_limit)
 
     @property

@@ -117,7 +117,10 @@ class Survey:
                 self._done(tuning.kernel, result)
 
     def _launch(self, tuning: Tuning, configuration: str) -> _Written | None:
-        """None if it has a fault, which is logged as it is raised, or if its values cannot be compared."""
+        """What one configuration writes.
+
+        None if it has a fault, which is logged, or if its values cannot be compared.
+        """
         code: list[str] = []
 
         def values() -> dict[str, Tensor]:

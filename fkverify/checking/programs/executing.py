@@ -54,7 +54,7 @@ def _exiting_by_exception() -> contextlib.AbstractContextManager[object]:
 
 
 def _print_traceback(error: BaseException) -> None:
-    """From the program's first frame on."""
+    """Prints the traceback from the program's first frame on."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         trace = trace.tb_next
@@ -84,7 +84,7 @@ def _execute(program: str, is_module: bool, report: ProgramReport) -> None:
 def run(
     program: str, arguments: Sequence[str] = (), *, is_module: bool = False, settings: RunSettings | None = None
 ) -> ProgramReport:
-    """As `python PROGRAM` or `python -m PROGRAM` would, in this process."""
+    """Runs a program in this process, as `python PROGRAM` or `python -m PROGRAM` would."""
     settings = settings or RunSettings()
     report = ProgramReport(settings.arch, settings.may_read_unwritten)
     with _as_python_would(program, arguments, is_module), _exiting_by_exception(), all_watched(settings) as log:
@@ -95,7 +95,7 @@ def run(
 
 
 def _examine_as_one_test(program: str, is_module: bool, report: ProgramReport) -> None:
-    """Only its ordinary run is heard, and gives the report its ending."""
+    """Examines a program that is not pytest. Only its ordinary run is heard, and gives the report its ending."""
     endings: list[ProgramReport] = []
 
     def run_once() -> str:
@@ -122,7 +122,10 @@ def run_library(
     settings: RunSettings,
     listen: Callable[[object], None] = lambda event: None,
 ) -> LibraryVerdicts:
-    """Like `run`, and examines each of pytest's tests, or any other program as one test. `listen` gets each event."""
+    """Runs a program, and examines each of pytest's tests, or any other program as one test.
+
+    `listen` gets each event.
+    """
     verdicts, is_pytest = LibraryVerdicts(settings), is_module and program == "pytest"
     if settings.seconds is not None and not is_pytest:
         raise CannotVerify("--time chooses among pytest's tests, so the program must be `-m pytest`")

@@ -16,7 +16,7 @@ class KernelId(NamedTuple):
 
 
 class FaultKind(Enum):
-    """Each with its name in the closing list, and the kind of its finding in a run file."""
+    """The kinds of fault, each with its name in the closing list and the kind of its finding in a run file."""
 
     STRAY = "stray access", "out-of-bounds"
     UNINITIALISED = "uninitialised read", "unwritten"

@@ -56,7 +56,7 @@ class ProcessWatcher:
         self._survey = configurations.Survey(self._trying, self._surveyed)
 
     def muted(self) -> contextlib.AbstractContextManager[object]:
-        """For work that is the verifier's own: nothing is logged, and no other configuration is tried."""
+        """A block for the verifier's own work: nothing is logged, and no other configuration is tried."""
         return mock.patch.object(self, "_is_muted", True)
 
     def _note(self, kind: FaultKind, message: str, kernel: KernelId | None) -> None:

@@ -53,7 +53,7 @@ def take_known(run: Run, known: Sequence[Known]) -> list[Run]:
 
 
 def about_unexamined(made: Sequence[Run]) -> str:
-    """Empty if there is nothing to complain of."""
+    """The complaint about failing runs that nothing looked at, which is empty if there are none."""
     failing = [run for run in made if not runs.was_examined(run) and not run.ok]
     lines = [line for run in failing for line in (text.verdict(run), *text.findings(run.findings))]
     return "\n\n".join(["a run did not pass, and nothing looked at it: call its assert_ok()", *lines]) if lines else ""
@@ -108,7 +108,7 @@ def of_session(received: dict[str, list[str]], unreported: list[Run], stopped: b
 
 
 def unused_limits(run: Run, folder: Path) -> Iterator[str]:
-    """No error, since another run may share the file. Only here, with all tests done, can it be known."""
+    """A line for each limit that selected nothing. That is no error, since another run may share the file."""
     keys: dict[str, list[dict[str, str]]] = defaultdict(list)  # by budget: what its selectors could have selected
     for name, op, target in {(check.budget, check.op, check.target) for check in run.checks}:
         keys[name] += [

@@ -33,7 +33,7 @@ class SessionRecorder:
         return results.of_session(self.received, unreported, stopped)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        """Under xdist, the other files' tests go on."""
+        """Notes a file that could not be collected. Under xdist, the other files' tests go on."""
         if report.failed:
             self.uncollected.append(report)
 

@@ -39,7 +39,9 @@ def _gpus() -> list[str]:
 
 
 def _join_json_option(config: pytest.Config) -> None:
-    """pytest looks for its settings beside any argument that is an existing path, before it knows our options.
+    """Joins `--fk-json` to its value.
+
+    pytest looks for its settings beside any argument that is an existing path, before it knows our options.
 
     The run file exists by the time the workers start, so they are given `--fk-json=FILE` in one word.
     """
@@ -61,8 +63,11 @@ def _gpu_is_lost() -> bool:
 
 
 def _welcome_replacements(scheduler: Any) -> None:
-    """xdist 3.8 may give work to a new worker that has not collected its tests, which is an internal error. Or it gives
-    it a single test, which the worker does not start before it knows the next."""
+    """Mends xdist's scheduler for a worker that replaces a lost one.
+
+    xdist 3.8 may give work to a new worker that has not collected its tests, which is an internal error. Or it gives it
+    a single test, which the worker does not start before it knows the next.
+    """
     give_work = scheduler._reschedule
 
     def give_enough_work(node: Any) -> None:
@@ -131,7 +136,10 @@ class Workers:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, Any]:
-        """After an illegal access every later test of this process would fail too, so the worker leaves."""
+        """Runs a test, and ends the worker if its GPU is lost.
+
+        After an illegal access every later test of this process would fail too, so the worker leaves.
+        """
         result = yield
         if self.worker and (folder := self._folder(item)):
             if nextitem is not None and _gpu_is_lost():

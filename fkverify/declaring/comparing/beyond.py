@@ -78,7 +78,7 @@ class Beyond:
         return Cost(elements, _STEP_COST * elements, steps).at_least(self._inputs.run({}).cost, 1)
 
     def _at_once(self, sizes: dict[str, int], limit: Cost) -> AxisValues:
-        """As many of the sizes as the reference takes together."""
+        """The settings with as many of the sizes as the reference takes together."""
         sizes = {name: size for name, size in sizes.items() if size != self._inputs.shapes[name]}
         if self._inputs.accepts(sizes, limit):
             return sizes
@@ -88,7 +88,10 @@ class Beyond:
         return taken
 
     def _long(self, name: str, smallest: AxisValues, profile: Profile) -> Iterator[AxisValues]:
-        """With the other sizes as small as they go. The last is the longest that can be afforded."""
+        """The settings in which one size is long, and the others as small as they go.
+
+        The last is the longest that can be afforded.
+        """
         size, step = self._inputs.shapes[name], integers.alignment(self._inputs.shapes[name])
         for length in _LONG[:3] if profile.abridged else _LONG:
             limit = self._limit(profile, _LOGIC_ELEMENTS if length < _LONG[-1] else profile.elements * 4)
@@ -120,7 +123,7 @@ class Beyond:
                 yield from (self._at_once(sizes, limit) for sizes in alone)
 
     def _both_signs(self) -> AxisValues:
-        """Empty if the example's own cases have such values."""
+        """The settings that give every tensor both signs, or none if the example's own cases have such values."""
         filling = self._filling
 
         def is_new(name: str, domain: Domain) -> bool:
@@ -209,7 +212,7 @@ class Beyond:
         return left_out
 
     def listing(self, profile: Profile, costly: Listing) -> Listing:
-        """`costly` has the user's own sizes that the profile left out."""
+        """The cases beyond the example. `costly` has the user's own sizes that the profile left out."""
         found = [*(self._of_sizes(profile) if self._inputs.shapes else ()), *self._of_structures()]
         if not self._contract.like_example:
             found += [self._both_signs(), *self._wide(profile), self._far_scores()]

@@ -107,7 +107,7 @@ class Calls:
         return dict(zip(names, returned.values(), strict=False))
 
     def _writable(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """With copies of the leaves that are written to, which autograd would not allow."""
+        """The arguments, with copies of the leaves that are written to, which autograd would not allow."""
         return {**arguments, **{name: arguments[name].clone() for name in self.written if name in self.requires_grad}}
 
     def _in_order(self, leaves: list[Any], arguments: Mapping[str, Any]) -> list[Tensor]:

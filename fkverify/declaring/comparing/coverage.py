@@ -67,7 +67,10 @@ class Coverage:
         return {name: self._up_to_the_limit(name, {}) for name in self._sizes}
 
     def _of_sizes(self) -> Iterator[AxisValues]:
-        """Each is also as long as it can be with the others at their least, so that a narrow accumulator shows."""
+        """The settings that vary each size.
+
+        Each is also made as long as it can be, so that a narrow accumulator shows.
+        """
         least = self._least
         for name, sizes in self._affordable.items():
             of_whole_tiles = [size for size in sizes if size.bit_count() == 1][-1:]
@@ -79,7 +82,7 @@ class Coverage:
             yield longest
 
     def _drawn(self) -> Iterator[Choice]:
-        """All sizes at once, in other examples."""
+        """Random choices that vary all sizes at once, in other examples."""
         rng, count = random.Random(self._seed), _DRAWN_WHEN_ABRIDGED if self._profile.abridged else _DRAWN
         for number in range(1, 1 + count) if self._sizes else ():
             settings = {name: rng.choice(sizes) for name, sizes in self._affordable.items()}

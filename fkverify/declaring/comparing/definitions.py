@@ -62,7 +62,7 @@ class _BenchmarkDefinition:
         return sizes
 
     def shapes(self, free: Sizes) -> dict[str, list[int]]:
-        """Of the inputs and outputs that are tensors."""
+        """The shapes of the inputs and outputs that are tensors."""
         sizes = self.all_sizes(free)
         tensors = {name: spec for name, spec in (self.inputs | self.outputs).items() if spec["shape"] is not None}
         return {name: [int(sizes.get(axis, axis)) for axis in spec["shape"]] for name, spec in tensors.items()}

@@ -29,7 +29,7 @@ def _norm(x: Tensor, eps: float) -> str | None:
 
 
 def _axes_of_a_pattern(x: Tensor) -> Iterator[tuple[int, ...]]:
-    """For each pattern, the axes along which it would not survive being cut or repeated.
+    """The axes along which each of a tensor's patterns would not survive being cut or repeated.
 
     The patterns are halves or pairs that repeat, as in a table of angles; symmetry; copies; and running sums.
     """

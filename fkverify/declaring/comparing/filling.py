@@ -27,7 +27,10 @@ _EXPLODES = 1e3
 
 
 def _within_range(drawn: Tensor, example: Tensor) -> Tensor:
-    """Clamped to the example's finite values. One that is constant, as a new module's weight is, shows no range."""
+    """Drawn values, clamped to the example's finite values.
+
+    One that is constant, as a new module's weight is, shows no range.
+    """
     finite = example.double()[example.double().isfinite()]
     if not len(finite) or finite.min() == finite.max():
         return drawn
@@ -43,7 +46,10 @@ def _largest(results: list[Tensor]) -> float:
 
 
 class Filling:
-    """`domains` are those that the example shows, and `wider` those that the reference allows."""
+    """Makes the values of a comparison's tensors.
+
+    `domains` are those that the example shows, and `wider` those that the reference allows.
+    """
 
     def __init__(self, calls: Calls, survey: ReferenceSurvey, contract: Contract, shows_domain: bool) -> None:
         self._calls, self._survey, self._contract = calls, survey, contract
@@ -62,7 +68,7 @@ class Filling:
         return replace(domain, sign=0, within_one=False) if domain and not self._shows_domain else domain
 
     def _unshown(self, name: str, tensor: Tensor) -> Domain | None:
-        """For a float tensor that stays as it is within the example.
+        """The domain to try beyond the example, for a float tensor that stays as it is within it.
 
         A buffer and whole numbers are data like any other. A pattern is structure, unless nothing else can vary.
         """
@@ -83,7 +89,7 @@ class Filling:
         return _largest(self._calls.in_float64({}))
 
     def _widened(self, name: str, domain: Domain) -> Domain:
-        """Without the sign and the range, as far as the reference stays finite and does not explode."""
+        """A domain without the sign and the range, as far as the reference stays finite and does not explode."""
         example = self._calls.tensors[name]
         is_log_of_a_decay = domain.sign < 0 and self._survey.usage.of[name].is_exponent
         if domain.norm or not (domain.sign or domain.within_one) or self._usual_size == math.inf:

@@ -51,7 +51,10 @@ _SCRATCH = 8  # a function that makes inputs may make tensors this many times as
 
 
 class ExampleInputs:
-    """Its axes are the user's `sizes`, or else those of the plain example; and the example's scalars."""
+    """The inputs of a comparison at any settings.
+
+    Its axes are the user's `sizes`, or else those of the plain example; and the example's scalars.
+    """
 
     def __init__(self, examples: Examples, calls: Calls, survey: ReferenceSurvey, resizes: bool) -> None:
         self._examples, self._calls, self._survey = examples, calls, survey
@@ -93,7 +96,10 @@ class ExampleInputs:
         return tensors | self._calls.modules.tensors
 
     def run(self, settings: AxisValues, limit: Cost = _NO_LIMIT) -> ReferenceRun:
-        """It raises `TooCostly` past the limit, and `Rejected` if the reference does not take the settings."""
+        """Runs the reference at these settings.
+
+        It raises `TooCostly` past the limit, and `Rejected` if the reference does not take the settings.
+        """
         options = self.options(settings)
         if (key := repr(options)) not in self._runs:
             with CostLimit(_SCRATCH * limit.inputs):

@@ -259,7 +259,10 @@ def _of_integers(example: Tensor, use: TensorUse, usage: Usage, sizes: set[int])
 
 
 def structures(tensors: Mapping[str, Tensor], usage: Usage, has_hints: bool) -> dict[str, Structure]:
-    """For each tensor of integers or of two values. `has_hints` says that the reference ignores an integer scalar."""
+    """What each tensor of integers or of two values is: indices, lengths, a mask or data.
+
+    `has_hints` says that the reference ignores an integer scalar.
+    """
     found: dict[str, Structure] = {}
     sizes = {size for tensor in tensors.values() for size in tensor.shape}
     for name, tensor in tensors.items():

@@ -108,7 +108,7 @@ def _with_whole_groups(problem: _ProblemFile, sizes: Sizes) -> Sizes:
 
 
 def _chosen_sizes(problem: _ProblemFile, is_plain: bool) -> dict[int, Sizes]:
-    """By their numbers: sizes that fit, and then a few in which one keeps its own value."""
+    """The sizes to run, by their numbers: some that fit, and then a few in which one keeps its own value."""
     own = problem.sizes
     fitter = Fitter(problem.excess, own, _LEAST_SIZE)
     if is_plain:

@@ -132,7 +132,10 @@ class Modules:
         )
 
     def _only_in_the_reference(self, ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> list[str]:
-        """Its parameters. The kernel is taken to hold them in another form, such as fused, if it has as much left."""
+        """The reference's parameters that the kernel lacks.
+
+        The kernel is taken to hold them in another form, such as fused, if it has as much left.
+        """
         unpaired = (name for name in theirs if name not in self._pairs.values())
         lacking = [name for name in unpaired if isinstance(theirs[name], torch.nn.Parameter)]
         spare = [tensor for name, tensor in ours.items() if name not in self._pairs]

@@ -29,7 +29,7 @@ def axes_of(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:
-    """Cut or repeated along each axis, with its axes in the same order in memory."""
+    """A tensor cut or repeated along each axis, with its axes in the same order in memory."""
     order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
     is_contiguous, dtype = tensor.is_contiguous(), tensor.dtype
     if tensor.element_size() == 1:  # torch has few ops for fp8
@@ -91,7 +91,7 @@ class Resizing:
             return resized | {name: one.resized(resized[name], sizes) for name, one in self._structures.items()}
 
     def scalars(self, sizes: Sizes) -> dict[str, Any]:
-        """Those that change with these sizes."""
+        """The integer arguments that change with these sizes."""
         resized = {name: [sizes.get(size, size) for size in shape] for name, shape in self._following.items()}
         return {name: math.prod(shape) for name, shape in resized.items() if shape != list(self._following[name])}
 

@@ -46,7 +46,7 @@ def _make_importable(folder: Path) -> None:
 
 
 def _cutlass_headers() -> list[str]:
-    """Those of `CUTLASS_DIR`, which is SOL-ExecBench's own setting, or else of the package nvidia-cutlass."""
+    """CUTLASS's include folders: those of `CUTLASS_DIR`, which SOL-ExecBench reads, or else of nvidia-cutlass."""
     package = importlib.util.find_spec("cutlass_library")
     installed = Path(package.origin).with_name("source") if package and package.origin else Path("/usr/local/cutlass")
     home = Path(os.environ.get("CUTLASS_DIR") or installed)

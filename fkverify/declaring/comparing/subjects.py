@@ -28,7 +28,10 @@ _MOST_SAVED = 4 << 20  # bytes of an example that a run file holds
 
 
 def _saved(arguments: Arguments) -> str:
-    """Empty if they are too large, or hold more than tensors and plain data."""
+    """An example as text for a run file.
+
+    It is empty if that is too large, or holds more than tensors and plain data.
+    """
     with contextlib.suppress(pickle.PickleError, AttributeError, TypeError, CannotVerify):
         torch.save(arguments, buffer := io.BytesIO())
         if buffer.tell() <= _MOST_SAVED:
@@ -63,7 +66,7 @@ def _as_arguments(given: Any, kwargs: Mapping[str, Any], functions: list[Functio
 
 
 def _function(given: Any, role: str, caller: str) -> tuple[Function, str, str]:
-    """With its name and its source."""
+    """The function that was given or named, with its name and its source."""
     is_named = isinstance(given, str | os.PathLike)
     function = sources.load(os.fspath(given)) if is_named else given
     if hasattr(function, "arg_names") and hasattr(function, "warmup"):
@@ -139,7 +142,7 @@ def _require_sizes_fit(function: Function, chosen: Mapping[str, Any]) -> None:
 
 
 def of_check(check: Check, target: Any = None) -> Subject:
-    """This imports the code that the run names."""
+    """The subject of a stored comparison. This imports the code that the run names."""
     stored = check.comparison
     assert stored is not None
     if not (kernel := target or check.target_source):

@@ -27,7 +27,7 @@ class ReferenceSurvey:
 
     @cached_property
     def structures(self) -> dict[str, Structure]:
-        """Of the tensors that are integers or masks. A module's own stay as they are."""
+        """The structures of the tensors that are integers or masks. A module's own stay as they are."""
         has_integers = any(not tensor.is_floating_point() for tensor in self._example.tensors.values())
         has_hints = has_integers and any(map(self.scalars.is_a_hint, list(self._example.scalars)[:MOST_SCALARS]))
         tensors = {name: one for name, one in self._example.tensors.items() if name not in self._example.as_bytes}

@@ -92,7 +92,7 @@ class Chooser:
         self._fitter = Fitter(self._excess_if_valid, multiples, least=1)
 
     def _excess(self, sizes: Sizes) -> float:
-        """Of the tensors that shrinking can make smaller."""
+        """How many times too large the largest tensor is, of those that shrinking can make smaller."""
         shapes = [shape for name, shape in self._shapes(sizes).items() if shape != self._least[name]]
         return max(map(math.prod, shapes), default=0) / fitting.MOST_ELEMENTS
 

@@ -125,7 +125,10 @@ class Definition:
         return self.call(zeros, self.chosen_options(settings))
 
     def forms(self, settings: AxisValues, dtype: str = "fp32", most: int = _EXAMPLE_ELEMENTS) -> list[Form]:
-        """Of the results. No dtype is tried that was not asked for: a mask of -1e30 is an error in fp16."""
+        """The shapes and dtypes of the results.
+
+        No dtype is tried that was not asked for: a mask of -1e30 is an error in fp16.
+        """
         shapes = [recipe.shape for recipe in self.recipes(settings, dtype, most).values()]
         key = repr((shapes, dtype, self.chosen_options(settings)))
         if key not in self._forms:

@@ -47,12 +47,12 @@ class LongCases:
         return {name: size(axis) for name, axis in self._sizes.items()}
 
     def _affordable(self, settings: AxisValues, elements: int) -> AxisValues | None:
-        """With the other sizes narrow, or else as small as they go."""
+        """The settings with the other sizes narrow, or else as small as they go. None if neither is affordable."""
         choices = ({**self._narrow(smallest), **settings} for smallest in (False, True))
         return next((choice for choice in choices if self._fits(choice, elements)), None)
 
     def _longest(self, name: str, sizes: Sequence[int]) -> AxisValues:
-        """Empty if not even the first is affordable."""
+        """The settings with the longest size that is affordable, or none if not even the first is."""
         longest: AxisValues = {}
         for size in sizes:
             if (settings := self._affordable({name: size}, _MOST_ELEMENTS_FOR_ROWS)) is None:
@@ -61,7 +61,7 @@ class LongCases:
         return longest
 
     def many_rows(self) -> Iterator[AxisValues]:
-        """For each size that is free: thousands of rows, or a row as long as a vocabulary."""
+        """A long case for each size that is free: thousands of rows, or a row as long as a vocabulary."""
         for name, axis in self._sizes.items():
             if not axis.any_size:
                 continue

@@ -78,7 +78,7 @@ class Memory:
         return (len(self._arguments) << _RANGE_BITS) + int(tensor.storage_offset()) * tensor.element_size()
 
     def resolved(self, addresses: Array) -> Array:
-        """With each real address of a living tensor replaced by a made-up one, as if that were an argument."""
+        """The addresses, with each real one of a living tensor replaced by a made-up one, as an argument's is."""
         is_real = (addresses > 0) & (addresses < _HALF_A_RANGE)
         if not is_real.any():
             return addresses
@@ -138,11 +138,11 @@ class Memory:
         return [_Access(slice(None), elements, indices)]
 
     def largest_storage(self) -> int:
-        """In bytes."""
+        """The size of the largest argument's storage, in bytes."""
         return max((argument.bytes.size for argument in self._arguments), default=0)
 
     def start_recording(self) -> None:
-        """From now on each storage is copied before its first store."""
+        """Has each storage copied before its first store from now on."""
         self._recorded = {}
 
     def recorded_changes(self) -> dict[int, bytes]:

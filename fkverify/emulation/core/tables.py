@@ -20,11 +20,11 @@ def storage_range(tensor: torch.Tensor) -> range:
 
 
 def look_for_tensors() -> None:
-    """Slow: nothing lists the living tensors but the garbage collector."""
+    """Lists the living tensors. It is slow, since only the garbage collector knows them."""
     _known[:] = [weakref.ref(item) for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
 
 
 def holder_of(address: int) -> torch.Tensor | None:
-    """Among those found at the last look."""
+    """The tensor that holds an address, among those found at the last look."""
     living = (tensor for reference in _known if (tensor := reference()) is not None)
     return next((tensor for tensor in living if address in storage_range(tensor)), None)

@@ -36,7 +36,7 @@ _TRITON_HOME = str(Path(triton.__file__).parent)
 
 
 def users_line(frames: Sequence[tuple[str, int]]) -> str:
-    """Of a call chain, innermost first, the first line that is not in Triton's own library."""
+    """The first line of a call chain, from the innermost on, that is not in Triton's own library."""
     own = [frame for frame in frames if not frame[0].startswith(_TRITON_HOME)] or frames
     return f"{short_path(own[0][0])}:{own[0][1]}" if own else "an unknown line"
 

@@ -50,7 +50,7 @@ def first_wide_data(module: Module) -> Frames | None:
 
 
 def widening_sites(module: Module, names: list[str]) -> dict[str, Frames]:
-    """For each fp64 scalar parameter that widens data, the first place where it does. `names` are theirs, in order."""
+    """The first place where each fp64 scalar parameter widens data. `names` are theirs, in order."""
     body = module.functions[module.kernel]
     wide = [
         value

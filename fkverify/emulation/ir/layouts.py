@@ -17,7 +17,7 @@ class Owners(NamedTuple):
 
 
 def _fields(text: str) -> dict[str, Any]:
-    """Those that are numbers or lists of them."""
+    """A layout's fields that are numbers or lists of them."""
     return {name: ast.literal_eval(value) for name, value in re.findall(r"(\w+) = (\d+|\[[\d\[\], ]*\])", text)}
 
 
@@ -26,7 +26,10 @@ def _bits(letter: str, count: int) -> str:
 
 
 def _letters(kind: str, text: str, axis: int) -> str | None:
-    """For each bit of the index, from the lowest: r, l or w. Any further bits are the registers'."""
+    """Who owns each bit of the index, from the lowest: r(egister), l(ane) or w(arp).
+
+    Any further bits are the registers'.
+    """
     fields = _fields(text)
     if kind not in ("blocked", "nvidia_mma", "amd_mfma"):
         return None
@@ -52,7 +55,10 @@ def _kind_and_text(encoding: str, ttgir: str) -> tuple[str, str]:
 
 
 def owners(encoding: str, axis: int, length: int, ttgir: str) -> Owners | None:
-    """`encoding` is a tensor type's, and may be an alias that `ttgir` defines. None if it is of an unknown kind."""
+    """A layout's owners along one axis.
+
+    `encoding` is a tensor type's, and may be an alias that `ttgir` defines. None if it is of an unknown kind.
+    """
     kind, text = _kind_and_text(encoding, ttgir)
     if kind == "slice":
         removed = _fields(text.partition(",")[0])["dim"]
@@ -69,7 +75,10 @@ def owners(encoding: str, axis: int, length: int, ttgir: str) -> Owners | None:
 
 
 def owners_when_flat(encoding: str, shape: tuple[int, ...], ttgir: str) -> Owners | None:
-    """Of a tensor that is flattened with every element left in its register. None unless its layout is blocked."""
+    """The owners of a tensor that is flattened with every element left in its register.
+
+    None unless its layout is blocked.
+    """
     kind, text = _kind_and_text(encoding, ttgir)
     if kind != "blocked":
         return None

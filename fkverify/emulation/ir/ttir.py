@@ -117,7 +117,10 @@ class Module:
         return list(self._lines(operation.location))
 
     def _lines(self, location: str) -> Iterator[tuple[str, int]]:
-        """Of operations that the compiler has folded into one, the first stands for all."""
+        """The source lines of a location.
+
+        Of operations that the compiler has folded into one, the first stands for all.
+        """
         location = re.sub(r"fused\[(#loc\d*)(, #loc\d*)*\]", r"\1", location)
         for quoted, line, alias in re.findall(r'("[^"]*")(?::(\d+):\d+)?|(#loc\d*)', location):
             if alias:
@@ -148,12 +151,12 @@ def _unquoted(string: str) -> str:
 
 
 def _without_strings(text: str) -> str:
-    """Of the same length, so that a place in it is the same place in `text`."""
+    """The text with its strings blanked, so that a place in it is the same place in `text`."""
     return _STRING.sub(lambda string: '"' + " " * (len(string[0]) - 2) + '"', text)
 
 
 def _without_names(text: str) -> str:
-    """Only the IR's own words are left, each in its place."""
+    """The text with only the IR's own words left, each in its place."""
     return re.sub(r"(?<=[%@])[\w.$#-]+", lambda name: "?" * len(name[0]), _without_strings(text))
 
 
@@ -166,7 +169,7 @@ def _attributes(text: str) -> dict[str, str]:
 
 
 def _hints(text: str) -> dict[str, tuple[int, ...]]:
-    """Such as "divisibility", from `tl.multiple_of`. One number stands for all the axes."""
+    """An operation's hints, such as "divisibility", from `tl.multiple_of`. One number stands for all the axes."""
     hints = {}
     for name, listed, axes in _HINT.findall(text):
         numbers = tuple(map(int, listed.split(",")))

@@ -47,7 +47,10 @@ def in_native_call(arguments: Mapping[str, Any]) -> Iterator[None]:
 
 
 def follow_backward_passes_of(library: Path) -> None:
-    """Autograd calls a backward pass in C++ by itself, past any Python function of the extension's."""
+    """Notes a library that has a backward pass in C++.
+
+    Autograd calls a backward pass in C++ by itself, past any Python function of the extension's.
+    """
     if extension_ops.has_a_backward_pass(library):
         _with_backward_passes.append(library)
 

@@ -67,7 +67,7 @@ def provides(names: str, takes: str = "", gives: str = "", **flags: bool) -> Cal
 
 
 def plain_name(symbol: str) -> str:
-    """Without the marks of a version, of a default stream for each thread, and of CuTe DSL's wrappers."""
+    """A symbol without the marks of a version, of a default stream for each thread, and of CuTe DSL's wrappers."""
     return re.sub(r"^_(?=cu)|(_v\d)?(_pt[ds][sz])?$", "", symbol)
 
 
@@ -287,7 +287,7 @@ def _load_ptx(image: int) -> int:
 
 @provides("__cudaRegisterFatBinary", "q", returns_itself=True)
 def _load_fat_binary(wrapper: int) -> int:
-    """It was built with one uncompressed PTX module, and nothing else."""
+    """Loads the PTX of a fat binary. It was built with one uncompressed PTX module, and nothing else."""
     _, _, address = _read(wrapper, "iiq")
     _, _, header_size, size = _read(address, "IHHq")
     image = ctypes.string_at(address + header_size, size)
@@ -332,7 +332,7 @@ def _set_attribute(handle: int, attribute: int, value: int) -> None:
 
 
 def _kernel_attributes(handle: int) -> list[int]:
-    """In the order of `CUfunction_attribute`."""
+    """A kernel's attributes, in the order of `CUfunction_attribute`."""
     kernel, about = modules.kernel(handle), calls.gpu().properties()
     version, by_default = 10 * about.major + about.minor, about.shared_memory_per_block - kernel.static_shared
     most_dynamic = kernel.attributes.get(modules.MOST_DYNAMIC_SHARED, by_default)

@@ -54,7 +54,7 @@ def _standing_in(module: ModuleType, name: str) -> Callable[..., tuple[Any, ...]
 
 @contextlib.contextmanager
 def served(module: ModuleType) -> Iterator[None]:
-    """`module` is `cuda.bindings.driver` or `cuda.bindings.runtime`."""
+    """Leads a module's functions to the stand-in. `module` is `cuda.bindings.driver` or `cuda.bindings.runtime`."""
     if module not in _stand_ins:
         functions = (name for name, value in vars(module).items() if callable(value) and not isinstance(value, type))
         names = [name for name in functions if re.match(r"cu(da)?[A-Z]", name) and not _LEFT_REAL.search(name)]

@@ -103,7 +103,7 @@ class _Compilation:
         compilers.run([*self._compiler, *first_flags, *self._flags, *output], self._recipe.name, self._folder)
 
     def _compile_quickly(self, made: Path) -> None:
-        """With the parts of torch that the source names, and with all of it if that fails."""
+        """Compiles with the parts of torch that the source names, and with all of it if that fails."""
         if self._recipe.uses_torch:
             folders = [self._folder / each for each in flags.include_folders(self._unit.flags)]
             code = _own_code(self.source, [each for each in folders if each not in torch_headers.FOLDERS])

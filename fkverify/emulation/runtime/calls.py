@@ -116,5 +116,5 @@ def native(arguments: Mapping[str, Any]) -> Iterator[NativeCall]:
 
 
 def named(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """`names` are those of the first parameters, as far as they are known."""
+    """A call's arguments by name. `names` are those of the first parameters, as far as they are known."""
     return {names[at] if at < len(names) else f"argument {at}": value for at, value in enumerate(args)} | dict(kwargs)

@@ -77,7 +77,7 @@ def making(path: Path) -> Iterator[Path]:
 
 
 def from_c(source: str, path: Path, *flags: str) -> Path:
-    """`path` must be named after all that goes into it."""
+    """Compiles C source, unless the result is there already. `path` must be named after all that goes into it."""
     if not path.exists():
         with making(path) as made:
             made.with_suffix(".c").write_text(source)

@@ -11,7 +11,7 @@ _MOST_RESIDENT_BLOCKS = {"sm_89": 24, "sm_120": 24}  # on a multiprocessor; 32 o
 
 
 def attributes(gpu: Architecture) -> dict[int, tuple[str, int]]:
-    """By `cudaDeviceAttr`, which the driver numbers alike: the field of `cudaDeviceProp` if any, and the value."""
+    """The device's attributes by `cudaDeviceAttr`: the field of `cudaDeviceProp` if any, and the value."""
     about, clocks = gpu.properties(), gpu.triton_properties()
     return {
         1: ("maxThreadsPerBlock", about.max_threads_per_block),
@@ -60,7 +60,10 @@ def attribute(number: int) -> int:
 
 
 def resident_blocks(threads: int, shared: int) -> int:
-    """On one multiprocessor. Registers are left out: their number is the assembler's choice, and not in PTX."""
+    """How many blocks fit on one multiprocessor.
+
+    Registers are left out: their number is the assembler's choice, and not in PTX.
+    """
     gpu = calls.gpu()
     about, warps = gpu.properties(), -(-threads // gpu.warp_size)
     return min(
@@ -90,5 +93,5 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *about, int device) {{
 
 
 def compile_target(gpu: Architecture) -> str:
-    """With the instructions that only this GPU has."""
+    """The architecture to compile for, with the instructions that only this GPU has."""
     return gpu.name + "a" * (gpu.capability >= (9, 0))

@@ -129,7 +129,7 @@ def _as_result(value: Any) -> Any:
 
 
 def allocating(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function in C++, which may ask its caller for tensors and return them."""
+    """Wraps a function in C++, so that it may ask its caller for tensors and return them."""
     from tvm_ffi import libinfo
 
     set_allocator = ctypes.CDLL(libinfo.find_libtvm_ffi()).TVMFFIEnvSetDLPackManagedTensorAllocator

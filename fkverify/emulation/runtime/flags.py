@@ -38,7 +38,7 @@ def _kept(flags: Iterable[str]) -> list[str]:
 
 
 def _named_targets(flags: Iterable[str]) -> list[tuple[int, str]]:
-    """Such as (90, "a")."""
+    """The architectures that the flags name, such as (90, "a")."""
     values = " ".join(value for name, value, _ in _options(flags, _NAMING_A_GPU) if name in _NAMING_A_GPU)
     return sorted({(int(number), kind) for number, kind in re.findall(r"(?:compute|sm)_(\d+)([af]?)", values)})
 

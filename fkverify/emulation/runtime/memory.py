@@ -59,7 +59,7 @@ def release() -> None:
 
 
 def _aligned_bytes(size: int) -> Tensor:
-    """Its storage ends where it does, so that an access past it is seen."""
+    """An aligned tensor of bytes, whose storage ends where it does, so that an access past it is seen."""
     with following.unwatched():
         storage = torch.UntypedStorage(size + ALIGNMENT)
         start = -storage.data_ptr() % ALIGNMENT
@@ -157,7 +157,7 @@ def fill(address: int, byte: int, size: int) -> None:
 
 
 def copy(to: int, source: int, size: int, to_device: bool | None, from_device: bool | None) -> None:
-    """None says that the address itself must tell which side it is on."""
+    """Copies bytes between the host and the device. None says that the address itself must tell which side it is on."""
 
     def holder(address: int, is_device: bool | None) -> Tensor | None:
         if is_device or (is_device is None and holder_of(address)):
@@ -184,7 +184,10 @@ def copy(to: int, source: int, size: int, to_device: bool | None, from_device: b
 
 
 def _copy_on_the_machine(to: int, source: int, size: int, tensors: dict[str, Tensor]) -> None:
-    """Only the machine knows the unrounded values of the floats that a kernel keeps in untyped memory."""
+    """Copies by a launch.
+
+    Only the machine knows the unrounded values of the floats that a kernel keeps in untyped memory.
+    """
     from fkverify.emulation.ptx import execution, launcher
 
     unit = math.gcd(to, source, size, 4)

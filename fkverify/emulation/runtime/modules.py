@@ -49,7 +49,7 @@ class LaunchConfiguration:
 
 
 def demangled(entry: str) -> str:
-    """Without its parameters, template arguments and namespaces."""
+    """A kernel's name without its parameters, template arguments and namespaces."""
     demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     demangle.restype = ctypes.c_char_p
     name = (demangle(entry.encode(), None, None, None) or entry.encode()).decode()
@@ -59,7 +59,7 @@ def demangled(entry: str) -> str:
 
 
 def _python_function_at(file: str, line: int) -> str:
-    """With its class. Empty if the file cannot be read."""
+    """The name of the function at a line, with its class. Empty if the file cannot be read."""
     names, node = [], ast.parse("".join(linecache.getlines(file)))
     for each in ast.walk(node):
         if isinstance(each, ast.ClassDef | ast.FunctionDef):
@@ -112,7 +112,7 @@ class LoadedKernel:
 
     @cached_property
     def name(self) -> str:
-        """As its author wrote it."""
+        """The kernel's name as its author wrote it."""
         if self.entry.startswith("_Z"):
             return demangled(self.entry)
         file, _, line = self._program().source.rpartition(":")
@@ -120,7 +120,10 @@ class LoadedKernel:
         return (is_cute and _python_function_at(file, int(line))) or self.entry
 
     def launch(self, configuration: LaunchConfiguration, arguments: int) -> None:
-        """`arguments` is the address of an array that has the address of each."""
+        """Launches the kernel on the PTX machine.
+
+        `arguments` is the address of an array that has the address of each.
+        """
         from fkverify.emulation.ptx import launcher
 
         sizes = [parameter.size for parameter in self._program().kernel.parameters]

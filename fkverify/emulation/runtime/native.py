@@ -56,7 +56,10 @@ def _run(function: api.ApiFunction, words: Sequence[int]) -> int:
 
 
 def _answer(name: str, words: Sequence[int]) -> int:
-    """After a fault it goes on saying that all is well: host code often ends the process at CUDA's first error."""
+    """Answers one call of CUDA.
+
+    After a fault it goes on saying that all is well: host code often ends the process at CUDA's first error.
+    """
     call, function = calls.current(), api.FUNCTIONS.get(name)
     was_in_cuda, call.is_in_cuda = call.is_in_cuda, True
     try:

@@ -49,7 +49,7 @@ class BuildRecipe:
             raise CannotVerify(f"{path} is damaged: build the extension again with `fkverify run`") from None
 
     def parameter_names(self, function: str) -> list[str]:
-        """Of a function that the library exports, as far as a plain reading of its sources tells."""
+        """An exported function's parameters, as far as a plain reading of the library's sources tells."""
         text = "\n".join(Path(self.folder, unit.source).read_text(errors="replace") for unit in self.units)
         exported = re.search(rf'(?:def\("{function}"|EXPORT_TYPED_FUNC\({function}),\s*&?([\w:]+)\s*[,)]', text)
         own_name = exported[1].rpartition(":")[2] if exported else function

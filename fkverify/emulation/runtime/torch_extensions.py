@@ -31,7 +31,7 @@ _usual_folders: set[str] = set()
 def _recipe(
     name: str, sources: Sequence[str], common: list[str], host: list[str], cuda: list[str], link: list[str]
 ) -> BuildRecipe:
-    """With the flags that torch adds to the program's own."""
+    """An extension's recipe, with the flags that torch adds to the program's own."""
     from torch.utils import cpp_extension
 
     common = [f"-DTORCH_EXTENSION_NAME={name.rpartition('.')[2]}", "-DTORCH_API_INCLUDE_EXTENSION_H", *common]
@@ -139,7 +139,7 @@ def jit_compile(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _recipe_of(extension: Any) -> BuildRecipe:
-    """Of a `setuptools.Extension`."""
+    """The recipe of a `setuptools.Extension`."""
     extra = extension.extra_compile_args
     host, cuda = (extra.get("cxx", []), extra.get("nvcc", [])) if isinstance(extra, dict) else (extra, extra)
     common = [f"-I{folder}" for folder in extension.include_dirs] + [f"-U{name}" for name in extension.undef_macros]

@@ -17,7 +17,7 @@ Combine = Callable[[Values, Values], Values]
 
 
 def default_layout(length: int) -> Layout:
-    """For operations whose order does not matter. Halving from the top is the quickest."""
+    """A layout for operations whose order does not matter. Halving from the top is the quickest."""
     return Layout(registers=(), lanes=tuple(range(length.bit_length() - 1)), warps=(), folds_in_turn=False)
 
 
@@ -28,7 +28,7 @@ def _halves(values: Values, bit: int) -> tuple[Values, Values]:
 
 
 def _by_register(values: Values, registers: tuple[int, ...]) -> Values:
-    """With a new first axis that counts a thread's registers."""
+    """The values, with a new first axis that counts a thread's registers."""
     programs, length, rest = values[0].shape
     bits = length.bit_length() - 1
     axes = [bits - bit for bit in reversed(registers)]  # of an array that has one for each bit, the top one first
@@ -72,7 +72,9 @@ def _carry(values: Values, into: tuple[slice | int, ...], earlier: Values, combi
 
 
 def scan(values: Values, layout: Layout, combine: Combine) -> Values:
-    """Each thread scans its run of neighbours. A warp scans the runs' totals, reaching twice as far in each round.
+    """A scan in a GPU's order.
+
+    Each thread scans its run of neighbours. A warp scans the runs' totals, reaching twice as far in each round.
 
     The warps' totals are then added up in turn, and each element takes in all that came before its run.
     """

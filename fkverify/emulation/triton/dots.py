@@ -37,7 +37,7 @@ def _in_stretches(product: Function, length: int, a: Array, b: Array, accumulato
 
 
 def _as_fed(a: Array, b: Array, element_bytes: int, run: int) -> tuple[Array, Array]:
-    """With the terms of the sum in the order in which NVIDIA's instruction for one warp gets them.
+    """The operands, with the terms of the sum in the order in which NVIDIA's instruction for one warp gets them.
 
     It takes one register from each of 8 places. If each place holds a `run` of more neighbours than fill a register,
     the first instruction gets every run's first register, and so on.
@@ -127,7 +127,10 @@ def _scaled_exactly(x: Scaled) -> Operand:
 
 
 def dot_scaled(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Function:
-    """Only sm_100 scales in its tensor core. Elsewhere the operands are scaled in 16 bits, for a plain product."""
+    """`tl.dot_scaled`.
+
+    Only sm_100 scales in its tensor core. Elsewhere the operands are scaled in 16 bits, for a plain product.
+    """
     core, formats, result = hardware.tensor_core, {op.attribute("lhs"), op.attribute("rhs")}, op.types[-1]
     has_scales = len(op.operands) == 5
     is_native = core.scales_blocks and _fits_a_warp_group(result, lowering.warps) and result.shape[0] >= _SCALED_ROWS

@@ -73,7 +73,7 @@ def _register_dtypes(kinds: list[Type], pack: int) -> Iterator[np.dtype[np.gener
 
 
 def _registers(x: Array, kind: Type, pack: int) -> Iterator[Array]:
-    """Each thread gets `pack` neighbouring elements."""
+    """A tensor's elements as inline PTX's registers. Each thread gets `pack` neighbouring elements."""
     packs = np.resize(x, x.size + -x.size % pack).view(_register_dtype(kind, pack))
     return iter(np.ascontiguousarray(packs.reshape(-(-x.size // pack), -1).T))
 

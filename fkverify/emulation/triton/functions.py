@@ -49,7 +49,7 @@ _EXACT_IN_FP64: dict[str, Function] = {"__nv_fmod": np.fmod, "__nv_remainder": n
 
 
 def rounded(name: str, *args: Array) -> Array:
-    """To the first argument's dtype. Going through fp64 hides the host's SIMD."""
+    """A mathematical function, rounded to the first argument's dtype. Going through fp64 hides the host's SIMD."""
     return MATHEMATICAL[name](*(arg.astype(np.float64) for arg in args)).astype(args[0].dtype)
 
 
@@ -89,7 +89,7 @@ def _on_amd(op: Operation) -> Function:
 
 
 def build(op: Operation, hardware: HardwareModel, fuses: bool) -> Function:
-    """For one of `OPERATIONS`."""
+    """The function that computes one of `OPERATIONS`."""
     if hardware.is_amd:
         return _on_amd(op)
     if BY_CONSTANT in op.attributes and op.types[-1].element == "f32":

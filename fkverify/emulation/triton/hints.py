@@ -36,7 +36,7 @@ def _follows_its_neighbour(x: Array, axis: int, step: int) -> Array:
 
 
 def _starts_of_runs(x: Array, step: int, multiples: tuple[int, ...]) -> tuple[Array, int]:
-    """For each element, the first of its run of consecutive values. With it, what that is promised a multiple of."""
+    """The first element of each one's run of consecutive values, and what that is promised to be a multiple of."""
     follows = {axis: _follows_its_neighbour(x, axis, step) for axis in range(1, x.ndim)}
     axis = max(follows, key=lambda axis: int(follows[axis].sum()), default=0)
     if not axis or not follows[axis].any():

@@ -59,11 +59,11 @@ def _require_aligned(name: str, descriptor: Any) -> None:
 
 
 class OnTheHost(LaunchRefused, ValueError):
-    """Triton raises a ValueError."""
+    """A launch that Triton's host code refuses, with a ValueError."""
 
 
 class LaunchLimits:
-    """For one kernel with its constants, on one GPU."""
+    """The limits on launches for one kernel with its constants, on one GPU."""
 
     def __init__(self, kernel: Specialised, module: Module, gpu: Architecture) -> None:
         self._gpu = gpu
@@ -74,7 +74,7 @@ class LaunchLimits:
         )
 
     def require(self, kernel: Specialised, programs: int) -> None:
-        """`kernel` has the arguments of one launch."""
+        """Raises if a GPU would refuse the launch. `kernel` has the arguments of one launch."""
         if (threads := kernel.options.num_warps * self._gpu.warp_size) > _MOST_THREADS:
             raise resources.TooLarge(threads, _MOST_THREADS, "threads")
         if self._may_not_fit and (excess := next(_excesses(resources.needs(kernel), self._gpu), None)):

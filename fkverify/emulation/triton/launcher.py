@@ -56,7 +56,7 @@ def _grid(launch: Launch, kernel: Specialised, hardware: HardwareModel) -> tuple
 
 
 def _new_machine(text: str, hardware: HardwareModel, fuses: bool, is_wide: bool) -> Machine:
-    """`fuses` is whether the compiler may contract a product and a sum."""
+    """The machine for a kernel's IR. `fuses` is whether the compiler may contract a product and a sum."""
     if is_wide:
         return WideMachine(passes.parse(text, contract=fuses), hardware)
     return Machine(passes.parse(text, contract=fuses, hardware=hardware), hardware)
@@ -111,7 +111,7 @@ def _execute(
 def _search_for_wraps(
     kernel: Specialised, grid: tuple[int, int, int], hardware: HardwareModel, order: np.random.Generator
 ) -> None:
-    """With neither layouts nor limits, for which a vast block would take the compiler minutes."""
+    """Runs a vast launch for its wraps. It takes neither layouts nor limits, which would cost the compiler minutes."""
     machine = wrap_machine.of(kernel.ttir(), hardware)
 
     def execute(observe: Callable[[Memory], None], is_trial: bool) -> None:

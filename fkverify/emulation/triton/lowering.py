@@ -64,7 +64,7 @@ def _shape_and_encoding(compiled_type: str) -> tuple[tuple[int, ...], str]:
 
 
 def _layout(op: Operation, kernel: Specialised, place: int, decisions: lowering.Decisions) -> Layout | None:
-    """None if the compiler has dropped or reshaped the operation."""
+    """The layout of a reduction or scan, or None if the compiler has dropped or reshaped it."""
     axis, (shape, encoding) = int(op.attribute("axis")), _shape_and_encoding(decisions.operands.get(place, ""))
     if shape != op.types[0].shape:
         return None
@@ -82,7 +82,10 @@ def _layout(op: Operation, kernel: Specialised, place: int, decisions: lowering.
 
 
 class Lowerings:
-    """Of one kernel with its constants. Its layouts depend on how a launch's arguments are aligned."""
+    """The compiler's decisions for one kernel with its constants.
+
+    Its layouts depend on how a launch's arguments are aligned.
+    """
 
     def __init__(self, ttir: str, module: Module) -> None:
         self._ttir = ttir

@@ -358,7 +358,10 @@ class Machine:
         self._memory.store(str(op.types[0].pointee), *args)
 
     def _poll(self, op: Operation, frame: Frame, args: Values) -> Array:
-        """With a timeout, time runs out once every other program has had its turn."""
+        """Waits until memory holds the expected values.
+
+        With a timeout, time runs out once every other program has had its turn.
+        """
         pointers, expected, *timeout = args
         while not (is_there := self._load(op, frame, [pointers]) == expected).all():
             if not self._wait(op, for_ever=not timeout):

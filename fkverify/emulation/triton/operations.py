@@ -45,7 +45,7 @@ def axis_of(op: Operation) -> int:
 
 
 def _uniform_shape(kind: Type) -> tuple[int, ...]:
-    """Of a value that is the same for every program and element."""
+    """The shape of a value that is the same for every program and element."""
     return (1,) * (len(kind.shape) + 1)
 
 
@@ -146,7 +146,10 @@ def _select(condition: Array, a: Array, b: Array) -> Array:
 
 
 def _to_integer(op: Operation, hardware: HardwareModel) -> Function:
-    """No instruction saturates to fewer than 16 bits, or on AMD 32. A narrower result is cut from that, and wraps."""
+    """A conversion from floats to integers.
+
+    No instruction saturates to fewer than 16 bits, or on AMD 32. A narrower result is cut from that, and wraps.
+    """
     result = op.types[-1].element
     size = max(stored(result).itemsize, 4 if hardware.is_amd else 2)
     converted = np.dtype(f"{'i' if op.name == 'arith.fptosi' else 'u'}{size}")
@@ -156,7 +159,10 @@ def _to_integer(op: Operation, hardware: HardwareModel) -> Function:
 
 
 def _clamp(op: Operation, hardware: HardwareModel) -> Function:
-    """From sm_90 on, a symmetric one is one instruction on the size. It keeps the sign, and a GPU's NaN is positive."""
+    """`tl.clamp`.
+
+    From sm_90 on, a symmetric one is one instruction on the size. It keeps the sign, and a GPU's NaN is positive.
+    """
     keeps_nan, has_symmetric = op.attribute("propagateNan") == "all", hardware.name.startswith(("sm_9", "sm_1"))
 
     def clamp(x: Array, low: Array, high: Array) -> Array:
@@ -168,7 +174,10 @@ def _clamp(op: Operation, hardware: HardwareModel) -> Function:
 
 
 def _converted(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Function:
-    """To or from fp8, or toward zero. Where that is not one instruction, Triton has routines of its own."""
+    """A conversion to or from fp8, or toward zero.
+
+    Where that is not one instruction, Triton has routines of its own.
+    """
     result, mode = op.types[-1].element, "rz" if op.attribute("rounding", "rtne") == "rtz" else "rn"
     is_routine = (
         mode == "rz" or (op.types[0].element, result) == ("f8E5M2", "bf16") or not hardware.tensor_core.fp8_formats

@@ -55,7 +55,7 @@ PREDICATES: dict[str, Function] = {
 
 
 def symbol_of(op: Operation) -> str:
-    """Of a libdevice function, without its vendor's marks."""
+    """The name of a libdevice function, without its vendor's marks."""
     symbol = re.sub(r"^__(nv|ocml|triton_hip)_", "", op.attribute("symbol", ""))
     return re.sub(r"_f(16|32|64)$", "", symbol)
 
@@ -84,7 +84,7 @@ def _ptx_literal(text: str) -> Array | None:
 
 
 def _ptx(op: Operation) -> Formula | None:
-    """Of straight-line arithmetic on single floats, with one result."""
+    """The formula of inline PTX that is straight-line arithmetic on single floats, with one result."""
     are_floats = all(kind.element.startswith(("f", "bf")) for kind in op.types)
     if op.attribute("packed_element") != "1" or len(op.results) != 1 or not are_floats:
         return None
@@ -114,7 +114,7 @@ def _ptx(op: Operation) -> Formula | None:
 
 
 def _formula_of(op: Operation) -> Formula | None:
-    """None if it computes nothing, or nothing that is known here."""
+    """An operation's formula, or None if it computes nothing that is known here."""
     match op.name:
         case "tt.extern_elementwise":
             return _libdevice(symbol_of(op))

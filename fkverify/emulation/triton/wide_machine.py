@@ -50,7 +50,7 @@ def _is_wide(x: Array) -> bool:
 
 
 def _rounded_operands(op: Operation, args: Values) -> Values:
-    """In the dtypes in which the usual machine holds them."""
+    """The operands, in the dtypes in which the usual machine holds them."""
     dtypes = [np.float64 if kind.element == "f64" else np.float32 for kind in op.operand_types()]
     return [
         x.real.astype(dtype, order="C", copy=False) if _is_wide(x) else x for x, dtype in zip(args, dtypes, strict=True)

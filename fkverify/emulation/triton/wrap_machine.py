@@ -119,7 +119,7 @@ class WrapMachine(Machine):
                 self._causes.pop(name, None)
 
     def _pass_on(self, sources: list[str], names: list[str]) -> None:
-        """Into a loop's next iteration."""
+        """Carries the causes of wraps into a loop's next iteration."""
         for name, cause in zip(names, [self._causes.get(source) for source in sources], strict=True):
             self._blame([name], cause)
 
@@ -182,7 +182,10 @@ class WrapMachine(Machine):
             history.append(args)
 
     def _iterations_left(self, loop: Operation, frame: Frame, history: list[Values]) -> int:
-        """Of a `while` loop, but for the last ones. It is found by bisection, and is 0 if no end is."""
+        """How many iterations of a `while` loop can be skipped, which is all but the last ones.
+
+        It is found by bisection, and is 0 if no end is.
+        """
 
         def has_ended(iterations: int) -> bool:
             carried = _extrapolated(history, iterations)

@@ -64,7 +64,7 @@ class RoundingsOff(WideMode):
         self._has_read_computed_bits = False
 
     def value(self, tensor: Tensor) -> Tensor:
-        """Its values in float64."""
+        """A tensor's unrounded values, in float64."""
         with following.unwatched():
             if float_format(tensor.dtype) is None:
                 return tensor.detach().double()

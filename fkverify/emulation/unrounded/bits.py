@@ -20,7 +20,7 @@ def has_at_most(x: Array, bits: int) -> Array:
 
 
 def _sizes(before: Array, after: Array) -> tuple[Array, Array]:
-    """As fp32 holds them, in the lanes where that is an ordinary number or 0."""
+    """The magnitudes before and after, as fp32 holds them, in the lanes where that is an ordinary number or 0."""
     with np.errstate(over="ignore"):
         before = np.abs(before.astype(np.float32)).astype(np.float64).ravel()
     is_ordinary = np.isfinite(before) & ((before == 0) | (before > _SMALLEST))

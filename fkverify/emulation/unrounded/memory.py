@@ -21,7 +21,7 @@ class _MappedStorage(NamedTuple):
 
 
 def _active(pointers: Array, mask: Array | None, *others: Array) -> list[Array]:
-    """Flat, without the lanes that are masked off."""
+    """Pointers and their values, flat, without the lanes that are masked off."""
     if mask is None or mask.all():
         return [x.ravel() for x in np.broadcast_arrays(pointers, *others)]
     mask, *whole = np.broadcast_arrays(mask, pointers, *others)
@@ -64,7 +64,7 @@ class ShadowedMemory(Memory):
                 self._shadows.note_write(mapped.storage, None)
 
     def _follow_into_floats(self, width: int, pointers: Array, mask: Array | None) -> None:
-        """After a store of integers, which in a tensor of floats of the same width are the bits of those."""
+        """Updates the floats' shadows after a store of integers, which are the bits of floats of the same width."""
         (addresses,) = _active(pointers, mask)
         for (start, storage), lanes in self._by_storage(addresses):
             for format in self._shadows.formats_of(storage):

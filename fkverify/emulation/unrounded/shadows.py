@@ -20,7 +20,7 @@ Index = Array | slice
 
 @cache
 def float_format(dtype: torch.dtype) -> Format | None:
-    """None for integers, and for floats that are packed into bytes."""
+    """A dtype's format, or None for integers and for floats that are packed into bytes."""
     format = FORMATS.get(short_name(dtype))
     return format if format and format.is_float else None
 
@@ -77,7 +77,7 @@ class Shadow:
             self._values[at] = self._widened(bits) if values is None else values
 
     def write_integers(self, at: Array) -> None:
-        """After a kernel has stored integers of the same width in the storage."""
+        """Updates the shadow after a kernel has stored integers of the same width in the storage."""
         self.write(at, self._take_for_floats(self._widened(self.bits[at]), self.format, None))
 
     def differs(self) -> bool:
@@ -101,7 +101,7 @@ class Shadows:
         self._by_storage: weakref.WeakKeyDictionary[Any, dict[str, Shadow]] = weakref.WeakKeyDictionary()
 
     def of(self, storage: torch.UntypedStorage, format: Format) -> Shadow:
-        """Its shadow. A storage that is seen for the first time is taken to be exact."""
+        """A storage's shadow. A storage that is seen for the first time is taken to be exact."""
         shadows = self._by_storage.setdefault(storage, {})
         shadow = shadows.get(format.name)
         if shadow is None or shadow.place != (storage.data_ptr(), storage.nbytes()):
@@ -127,7 +127,7 @@ class Shadows:
                 self.lose(f"computed {shadow.format.name} values that are read from memory as integers")
 
     def watch(self, tensor: torch.Tensor) -> None:
-        """From now on, a write that passes the shadow by will show."""
+        """Gives a tensor its shadow now, so that a write that passes the shadow by will show."""
         if format := float_format(tensor.dtype):
             self.of(tensor.untyped_storage(), format)
 

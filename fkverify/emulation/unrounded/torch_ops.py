@@ -51,7 +51,7 @@ class TorchCall:
         return [*written, *(leaf for leaf in leaves if leaf is not None and not any(leaf is w for w in written))]
 
     def detached(self) -> TorchCall:
-        """To be repeated later: without the floats, and with copies of the integers, which may change meanwhile."""
+        """A copy to repeat later: without the floats, and with copies of the integers, which may change meanwhile."""
 
         def keep(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
@@ -61,7 +61,7 @@ class TorchCall:
         return TorchCall(self.op, *following.tree_unflatten([keep(leaf) for leaf in self._leaves], self._structure))
 
     def in_float64(self, floats: Sequence[Tensor], for_autograd: bool = False) -> list[Any]:
-        """Its `results`, with `floats` in place of its own. No argument is changed."""
+        """The call's `results` in float64, with `floats` in place of its own. No argument is changed."""
         given = iter(floats)
 
         def widen(leaf: Any) -> Any:

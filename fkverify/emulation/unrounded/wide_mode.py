@@ -113,7 +113,7 @@ class WideMode(mode.Mode):
         return x
 
     def constant(self, x: Array, format: str, where: Callable[[], str]) -> Array:
-        """As a wide value. `x` was rounded to its format before anything here could see it."""
+        """A constant as a wide value. `x` was rounded to its format before anything here could see it."""
         return self.widen(x)
 
     def _torch_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -173,7 +173,7 @@ class WideMode(mode.Mode):
         return returned
 
     def _note_bits_read(self, call: TorchCall, results: list[Any]) -> None:
-        """To compare bits is harmless: no value comes of it."""
+        """Notes that an op read the bits of floats. To compare bits is harmless: no value comes of it."""
         if any(isinstance(result, Tensor) and result.dtype != torch.bool for result in results):
             for tensor in call.tensors:
                 if not (is_float_tensor(tensor) or call.is_written(tensor)):

@@ -85,7 +85,7 @@ def _set_for_the_cpu(enabled: bool, dtype: torch.dtype) -> None:
 
 
 def _cast(value: Any, device_type: str, dtype: torch.dtype) -> Any:
-    """For `custom_fwd(cast_inputs=...)`."""
+    """Casts a value for `custom_fwd(cast_inputs=...)`."""
     return _CAST(value, "cpu" if device_type == "cuda" else device_type, dtype)
 
 

@@ -13,7 +13,7 @@ from fkverify.hooks.untraced import untraced
 
 
 def is_served(op: Any) -> bool:
-    """Only a kernel in Python can be emulated. One in C++ would take the CPU's memory for a GPU's."""
+    """Whether an op has only a CUDA kernel, in Python. One in C++ would take the CPU's memory for a GPU's."""
     return overrides.is_in_python(op) and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
 
 

@@ -40,7 +40,7 @@ class OpCall:
 
     @property
     def name(self) -> str:
-        """Such as "add_", whatever the overload."""
+        """The op's name, such as "add_", whatever the overload."""
         return str(self.op.overloadpacket.__name__)
 
     @property
@@ -85,7 +85,7 @@ class _AsOnCuda(TorchDispatchMode):
         return True
 
     def call_of(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall | None:
-        """None unless it is a target's op on real tensors."""
+        """An op as a call to act on, or None unless it is a target's op on real tensors."""
         frame: FrameType | None = sys._getframe(1)
         is_direct = True
         while frame and frame is not self._root and not tensors.is_a_targets(frame.f_globals):
@@ -184,13 +184,16 @@ def as_on_cuda() -> contextlib.AbstractContextManager[None]:
 
 
 def paused() -> contextlib.AbstractContextManager[None]:
-    """For a reference that runs inside `as_on_cuda`."""
+    """A block in which ops are left alone, for a reference that runs inside `as_on_cuda`."""
     return _acting(None)
 
 
 @contextlib.contextmanager
 def apart() -> Iterator[None]:
-    """For a check that is made inside `as_on_cuda`, and has targets of its own. The present listeners hear nothing."""
+    """A block for a check that is made inside `as_on_cuda`, and has targets of its own.
+
+    The present listeners hear nothing.
+    """
     listeners, _listeners[:] = _listeners[:], []
     try:
         with paused(), _disable_current_modes():

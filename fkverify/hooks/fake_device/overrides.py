@@ -21,7 +21,7 @@ _functions: dict[str, Callable[..., Any]] = {}  # by registration, of those that
 
 @functools.cache
 def _registration(op: Any, key: str) -> str:
-    """As `torch.library` lists it."""
+    """An override's name, as `torch.library` lists it."""
     return f"{op.name().replace('::', '/')}/{key}"
 
 

@@ -74,7 +74,7 @@ def current() -> Placement:
 
 
 def made(tensor: Tensor, by: str) -> Tensor:
-    """For a tensor that native code has allocated on the GPU."""
+    """Notes a tensor that native code has allocated on the GPU."""
     return _placements[-1].made(tensor, by, Location.GPU) if _placements else tensor
 
 
@@ -233,7 +233,7 @@ class _Generator(metaclass=_StandIn):
 
 
 class _LegacyType(metaclass=_StandIn):
-    """Such as `torch.cuda.FloatTensor`."""
+    """A stand-in for a type such as `torch.cuda.FloatTensor`."""
 
     def __new__(cls, *args: Any) -> Any:
         return _placements[-1].made(cls.on_cpu(*args), cls.__name__, Location.GPU)
@@ -257,7 +257,7 @@ _INIT_DEFAULT_DEVICE = DeviceContext.__init__
 
 
 def _init_default_device(context: Any, device: Any) -> None:
-    """For `torch.set_default_device("cuda")` and `with torch.device("cuda")`."""
+    """Sets the default device, for `torch.set_default_device("cuda")` and `with torch.device("cuda")`."""
     context.means_the_gpu = means_the_gpu(device)
     _INIT_DEFAULT_DEVICE(context, CPU if context.means_the_gpu else device)
 

@@ -59,7 +59,10 @@ def about_the_gpu(gpu: architecture.Architecture) -> dict[str, Any]:
 
 def _actions(generator: generators.Philox) -> dict[str, Callable[..., Any]]:
     def manual_seed(seed: int) -> None:
-        """Outside a target's call, as in a maker of inputs, tensors for "cuda" are drawn by the CPU's generator."""
+        """Seeds both generators.
+
+        Outside a target's call, as in a maker of inputs, tensors for "cuda" are drawn by the CPU's generator.
+        """
         generator.manual_seed(seed)
         torch.default_generator.manual_seed(int(seed))
 
@@ -122,7 +125,7 @@ def _answer_if_a_target_asks(name: str, real: Callable[..., Any], *args: Any, **
 
 @contextlib.contextmanager
 def _also_under_other_names() -> Iterator[None]:
-    """For a library that took torch's own functions by name, before any GPU was faked."""
+    """Also redirects the queries, for a library that took torch's own functions by name, before any GPU was faked."""
     with contextlib.ExitStack() as stack:
         for name in _KEPT_BY_LIBRARIES:
             function = inspect.unwrap(vars(torch.cuda)[name])

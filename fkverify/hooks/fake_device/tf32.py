@@ -15,7 +15,7 @@ _DROPPED_BITS = 13
 
 
 def _rounded(tensor: Tensor) -> Tensor:
-    """To nearest, with ties away from zero, as `cvt.rna.tf32` does."""
+    """Rounds to the nearest TF32, with ties away from zero, as `cvt.rna.tf32` does."""
     bits = (tensor.view(torch.int32) + (1 << _DROPPED_BITS - 1)) & -(1 << _DROPPED_BITS)
     return torch.where(tensor.isnan(), tensor, bits.view(torch.float32))
 

@@ -77,6 +77,6 @@ def with_out_dtype() -> contextlib.AbstractContextManager[None]:
 
 
 def summed_in_fp32() -> contextlib.AbstractContextManager[None]:
-    """For a whole program, whose own tests take these ops for their reference."""
+    """Sums 16-bit ops in fp32, for a whole program whose own tests take them for their reference."""
     products = {overload: _product for op in _PRODUCTS for overload in (op.default, op.out)}
     return serving(products | {op.default: _other_sum for op in _OTHER_SUMS})

@@ -42,7 +42,10 @@ def _out_of_place(op: Any) -> Any:
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
-    """It shares its storage, and so its bounds. But those are laid out for one size of element."""
+    """Runs an op that gives a view.
+
+    It shares its storage, and so its bounds. But those are laid out for one size of element.
+    """
     result = op(*args, **kwargs)
     if isinstance(result, Tensor) and result.element_size() != args[0].element_size():
         return result.clone()
@@ -104,7 +107,7 @@ class Bounds(TorchDispatchMode):
         return not (result.is_floating_point() or name in tables.INTEGER_MOVES or torch.Tag.pointwise in op.tags)
 
     def _bound(self, name: str, op: Any, result: Tensor, args: Any, kwargs: Any) -> Tensor | None:
-        """None if no rule fits the op."""
+        """The bound on an op's result, or None if no rule fits the op."""
         if name in tables.CASTS and is_quantised(result.dtype) and is_float(source := args[tables.CASTS[name]]):
             return self._rules.of_cast(self._store.widened(source), result.dtype)
         if not result.is_floating_point():

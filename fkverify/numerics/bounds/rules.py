@@ -72,13 +72,16 @@ def _on_stand_ins(op: Any, args: Any, kwargs: Any, stand_in: Callable[[Tensor], 
 
 
 class Rules:
-    """Each rule gives a bound as `Store` keeps it: in u, and negative where the step may have overflowed."""
+    """The rules of error propagation, for each kind of op.
+
+    Each rule gives a bound as `Store` keeps it: in u, and negative where the step may have overflowed.
+    """
 
     def __init__(self, arithmetic: Arithmetic, store: Store) -> None:
         self.arithmetic, self.store = arithmetic, store
 
     def of_floats(self, name: str, op: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """Of the op's first result, which is a float. None if there is no rule."""
+        """The bound of the op's first result, which is a float. None if there is no rule."""
 
         def step(*moved: Any) -> Tensor:
             return tree_leaves(op(*moved, **kwargs))[0]
@@ -100,12 +103,12 @@ class Rules:
         return None
 
     def of_cast(self, source: Tensor, dtype: torch.dtype) -> Tensor:
-        """Of a cast to fp8 or to an integer: 0, or a whole step where the value is within its error of a tie."""
+        """The bound of a cast to fp8 or an integer: 0, or a whole step where the value is within its error of a tie."""
         cast = (lambda x: x.to(dtype).double()) if dtype.is_floating_point else torch.trunc
         return self._elementwise("_to_copy", cast, (source,)).abs_()
 
     def of_integers(self, op: Any, result: Tensor, args: Any, kwargs: Any) -> Tensor:
-        """Of clamping, packing or moving integers that a tie may have sent either way."""
+        """The bound of clamping, packing or moving integers that a tie may have sent either way."""
 
         def change(direction: int) -> Tensor:
             def move(tensor: Tensor) -> Tensor:
@@ -192,7 +195,7 @@ class Rules:
         return self._stored(value, inherited + 2 * count.sqrt() * size * (count > 1))
 
     def _reduction(self, name: str, value: Tensor, args: Any, kwargs: Any) -> Tensor:
-        """Of `sum`, `mean` and `cumsum`."""
+        """The bound of `sum`, `mean` and `cumsum`."""
         terms, *dimensions = args
         if name == "cumsum":
             return self._sum(lambda x: torch.cumsum(x, *dimensions, **kwargs), terms, terms.shape[dimensions[0]])
@@ -203,7 +206,7 @@ class Rules:
         return bound
 
     def _sum(self, total: Callable[[Tensor], Tensor], terms: Tensor, count: int) -> Tensor:
-        """As `products` has it, for any order. `total` adds up each set of `count` terms."""
+        """The bound of a sum in any order, as `products` has it. `total` adds up each set of `count` terms."""
         errors, value = self.store.of(terms), total(terms)
         # The terms' errors add as independent ones do, and may also share a relative error. Never past the worst case.
         independent = products.SPREAD * total(errors.square()).sqrt()

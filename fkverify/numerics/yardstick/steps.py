@@ -154,7 +154,7 @@ class Rounded(_Steps):
         return result
 
     def _summed_in_fp32(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Each addition is a step too. On the CPU, where no setting turns it into TF32."""
+        """A sum in which each addition is a step too. It is made on the CPU, where no setting turns it into TF32."""
         on_cpu = _on_floats(Tensor.float, tree_map_only(Tensor, Tensor.cpu, args))
         return tree_map_only(Tensor, self._argument, op(*on_cpu, **kwargs))
 
@@ -199,7 +199,7 @@ class Shaken(_Steps):
 
     @staticmethod
     def _ulp(size: Tensor, dtype: torch.dtype) -> Tensor:
-        """At least what a subnormal loses, or a flush to zero. An exact 0 loses nothing."""
+        """A step's mean ULP, which is at least what a subnormal loses, or a flush to zero. An exact 0 loses nothing."""
         info = torch.finfo(dtype)
         least = max(info.tiny * info.eps, 2 * _FP32.tiny)
         return (size * (_MEAN_ULP * _eps(dtype))).clamp_min_(least).masked_fill_(size == 0, 0.0)
@@ -250,7 +250,10 @@ class Shaken(_Steps):
         return width
 
     def _sum(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-        """Its terms may have been rounded, so a sum that cancels by chance is no more exact than its neighbours."""
+        """A sum with its random error.
+
+        Its terms may have been rounded, so a sum that cancels by chance is no more exact than its neighbours.
+        """
         squares = list(_tensors(op(*_on_floats(Tensor.square, args), **kwargs)))
         is_chain = self._as_hardware and dtype == self._full
         counts = list(_tensors(op(*_on_floats(torch.ones_like, args), **kwargs))) if is_chain else []
@@ -266,7 +269,10 @@ class Shaken(_Steps):
         return result
 
     def _past_ties(self, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> list[Any]:
-        """Before a rounding to integers or to fp8, odd draws move all values up and even draws move them down."""
+        """An op's arguments, moved past any tie.
+
+        Before a rounding to integers or to fp8, odd draws move all values up and even draws move them down.
+        """
         place = tables.CASTS.get(name := name_of(op), 0)
         source, target = args[place], args[0].dtype if name == "copy" else kwargs.get("dtype")
         is_cast = target is not None and target != torch.bool and not target.is_complex and target != torch.float64

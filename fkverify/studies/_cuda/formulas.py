@@ -28,7 +28,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 def gated(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Of a tensor whose last dimension has the gates and then the values."""
+    """A gated activation of a tensor whose last dimension has the gates and then the values."""
     return lambda x: activation(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
 
 

@@ -29,7 +29,7 @@ def _floats(*shapes: tuple[int, ...]) -> Callable[[], tuple[Tensor, ...]]:
 
 
 def _merged(values: Tensor, log2_sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Of partial attentions, which lie along dimension 1."""
+    """The merge of partial attentions, which lie along dimension 1."""
     logs = log2_sums * math.log(2)
     return (values * logs.softmax(1)[..., None]).sum(1).to(values.dtype), logs.logsumexp(1) / math.log(2)
 

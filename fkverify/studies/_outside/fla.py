@@ -14,7 +14,10 @@ _SHAPE = 1, 80, 1, 32  # batch, time, heads and width: past one chunk of 64
 
 
 def _recurrence(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None, beta: Tensor | None = None) -> Tensor:
-    """`gate` is the logarithm of a decay, for each head or each key channel. With `beta` it is the delta rule."""
+    """Linear attention, one token at a time.
+
+    `gate` is the logarithm of a decay, for each head or each key channel. With `beta` it is the delta rule.
+    """
     state, outputs = 0.0 * (k[:, 0, ..., None] * v[:, 0, :, None]).float(), []
     for t in range(q.shape[1]):
         key, value = k[:, t, ..., None].float(), v[:, t, :, None].float()

@@ -40,7 +40,7 @@ def block_quantised(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantised(weight: Tensor, scale: Tensor) -> Tensor:
-    """With a scale for each square block."""
+    """A weight in fp32, with a scale for each square block."""
     return weight.float() * scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
 
 

@@ -72,7 +72,7 @@ class _OnDemand(Loader):
         self._names["__getattr__"] = self._find
 
     def _define(self, name: str, line: float = math.inf) -> None:
-        """As it is at that line, or else as it will be."""
+        """Defines a name as it is at that line, or else as it will be."""
         binding = [statement for statement, bound in self._binds.items() if name in bound]
         for statement in [statement for statement in binding if statement.lineno < line] or binding:
             if statement in self._started:
@@ -106,7 +106,7 @@ class _LibraryFinder(MetaPathFinder):
         self._library, self._planted, self._scratch = library, planted, scratch
 
     def _with_the_bug(self, path: Path, planted: Planted) -> Path:
-        """In a file of its own, since Triton reads a kernel's source."""
+        """A copy of a module with the bug, in a file of its own, since Triton reads a kernel's source."""
         if planted.old not in (source := path.read_text(encoding="utf-8")):
             raise CannotVerify(f"{path} is not the version that the study knows: it lacks {planted.old!r}")
         (copy := self._scratch / path.name).write_text(source.replace(planted.old, planted.new), encoding="utf-8")
@@ -125,7 +125,7 @@ class _LibraryFinder(MetaPathFinder):
 
 
 def load(source: str, folder: Path, planted: Planted | None, scratch: Path) -> Any:
-    """Once in a process: its imports stay changed."""
+    """Imports a kernel. Call it once in a process, since its imports stay changed."""
     module, _, attribute = source.partition(":")
     planted = planted and planted._replace(module=planted.module or module)
     sys.path.append(str(folder))

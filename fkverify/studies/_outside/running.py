@@ -31,7 +31,10 @@ _jobs: Sequence[Callable[[], Any]] = ()  # a fork finds them here, so they need 
 
 
 def chosen(subject: str | None) -> tuple[Path, list[OutsideKernel]]:
-    """`subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names."""
+    """The folder and the kernels to study.
+
+    `subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names.
+    """
     folder, _, words = (subject or "").partition("::")
     if not folder or not (Path(folder) / "tutorials").is_dir():
         raise CannotVerify(f"this study needs the folder that docs/evidence.md describes, not {folder or 'none'}")
@@ -80,7 +83,7 @@ def results_of(function: Callable[..., Any], entry: OutsideKernel, device: torch
 
 
 def passes_allclose(kernel: Callable[..., Any], entry: OutsideKernel) -> bool:
-    """On the example, against the reference as it is written."""
+    """Whether the kernel passes `allclose` on the example, against the reference as it is written."""
     with (where := devices.load()).active(), contextlib.suppress(Exception):
         pairs = zip(
             results_of(kernel, entry, where.torch), results_of(entry.reference, entry, where.torch), strict=True

@@ -13,7 +13,7 @@ _E4M3, _E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 
 def _tile(rows: int, columns: int, offset: int = 0) -> str:
-    """With an odd offset, no load is of a vector."""
+    """Source that loads a tile. With an odd offset, no load is of a vector."""
     return f"""
         rows, columns = tl.arange(0, {rows}), tl.arange(0, {columns})
         at = tl.program_id(0) * {rows * columns} + rows[:, None] * {columns} + columns[None, :]

@@ -92,14 +92,14 @@ class Trial:
         return [_tensor(values) for values in (*inputs, np.zeros(self.results, self.output))]
 
     def run(self, device: str) -> Array:
-        """On "cpu", emulation must be on."""
+        """Runs the trial. On "cpu", emulation must be on."""
         *inputs, out = (tensor.to(device) for tensor in self.arguments())
         self.kernel()[(self.programs,)](*inputs, out, num_warps=self.warps, enable_fp_fusion=self.fuses)
         return out.view(torch.uint8).cpu().numpy().view(self.output)
 
 
 def bits(results: Array) -> Array:
-    """With one NaN for all: emulation does not follow their payloads."""
+    """The results' bits, with one NaN for all: emulation does not follow their payloads."""
     with np.errstate(all="ignore"):
         alike = results if results.dtype.kind in "iu" else np.where(np.isnan(results), np.nan, results.astype(float))
     return alike.view(f"u{alike.itemsize}")

@@ -83,7 +83,10 @@ def time_against_size(results: Sequence[Measurement], path: Path) -> None:
 
 
 def write(results: Sequence[Measurement], folder: Path) -> None:
-    """Against speed, each op and dtype shows its usual size among the workloads that have the most contenders."""
+    """Writes the plots.
+
+    Against speed, each op and dtype shows its usual size among the workloads that have the most contenders.
+    """
     groups: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
     for result in results:
         groups[result.op, result.dtype].append(result)

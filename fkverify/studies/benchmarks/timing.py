@@ -78,7 +78,10 @@ def _as_graph(timed: Timed, calls: int) -> Callable[[], None]:
 
 
 def interleaved(contenders: Sequence[Timed], warm_cache: bool = False) -> list[Timing]:
-    """With `warm_cache`, each sample is the mean of several calls in one CUDA graph. Otherwise L2 is flushed first."""
+    """Times the contenders in turn.
+
+    With `warm_cache`, each sample is the mean of several calls in one CUDA graph. Otherwise L2 is flushed first.
+    """
     # A model hands its whole backward pass to autograd's thread once, so one op's benchmark should not pay for that.
     with torch.autograd.set_multithreading_enabled(False):
         return _interleaved(contenders, warm_cache)

@@ -106,6 +106,6 @@ def scaled(name: str, scale: float) -> str:
 
 
 def freshly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For fixed shapes, which is `torch.compile` at its best."""
+    """The function compiled for fixed shapes, which is `torch.compile` at its best."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)

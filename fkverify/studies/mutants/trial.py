@@ -36,7 +36,7 @@ _TRIED = 40  # variants of a kernel that must compile to the same code
 
 
 def _code(kernel: Specialised) -> str:
-    """Without source locations, and with values named by their order."""
+    """A kernel's IR without source locations, and with values named by their order."""
     text, names = re.sub(r"(?m)^#loc.*\n?| loc\((?:[^()]|\([^()]*\))*\)", "", kernel.ttir()), dict[str, int]()
     return re.sub(r"%[\w.$-]+", lambda found: f"%{names.setdefault(found[0], len(names))}", text)
 
@@ -70,7 +70,7 @@ class _Test:
 
 @dataclass
 class MutantTrials:
-    """Use it while `devices.load("cpu")` is active."""
+    """Runs mutants through the accuracy suite. Use it while `devices.load("cpu")` is active."""
 
     names: tuple[str, ...]
     profile: str = "ci"

@@ -80,7 +80,7 @@ class PlantedTrial:
 
 
 def _results(function: Callable[..., Any], arguments: Sequence[Tensor], sent: torch.dtype | None) -> list[Tensor]:
-    """Each result's error against float64, in an account's order, for the gradient that `explain` sends."""
+    """The results in an account's order, with the gradient that `explain` sends."""
     out = function(*arguments)
     if not (leaves := [x for x in arguments if x.requires_grad]):
         return [out]

@@ -108,7 +108,10 @@ class Noticing:
         return self._is_in_a_helper or file == self._file or _is_of_tests(file)
 
     def _compare(self, real: Callable[..., Any], given: dict[Any, Any], names: list[Any], is_a_helper: bool) -> Any:
-        """`given` has the call's arguments, by position or keyword, and `names` says which two are compared."""
+        """Makes the test's own comparison, and notes its two sides.
+
+        `given` has the call's arguments, by position or keyword, and `names` says which two are compared.
+        """
         within = _NEAR_FOR_A_HELPER if is_a_helper and not _ASSERTING_HELPER.search(real.__name__) else None
 
         def call(changed: dict[Any, Any]) -> Any:
@@ -169,7 +172,7 @@ class Noticing:
             return self._compare(real, given, names, is_a_helper=True)
 
     def by_a_difference(self, call: dispatching.OpCall) -> None:
-        """As in `assert (got - expected).abs().max() < 0.01`."""
+        """Notices a comparison by subtraction, as in `assert (got - expected).abs().max() < 0.01`."""
         if call.name != "sub" or not call.is_direct or call.kwargs or self._is_in_a_helper or self._is_in_torch:
             return
         if (pairs := _pairs(*call.args[:2])) and pairs[0][0].is_floating_point() and self._is_called_by_a_test():

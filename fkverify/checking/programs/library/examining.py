@@ -16,7 +16,7 @@ _SHARE_OF_OVERRIDES = 0.25  # of the time so far, if time is limited: the tests 
 
 
 class Examiner:
-    """It lives as long as its process."""
+    """Does all that is done with each test of one process."""
 
     def __init__(self) -> None:
         self._started, self._seconds_on_overrides = time.monotonic(), 0.0
@@ -33,7 +33,10 @@ class Examiner:
         compared: Sequence[Paired] = (),
         starting: Callable[[], None] = lambda: None,
     ) -> tuple[Ordinary, list[Sharpened]]:
-        """`status_of` tells how the ordinary run ended. `starting` is called before each further piece of work."""
+        """Runs one test, sharpens its comparisons and compares its pairs.
+
+        `status_of` tells how the ordinary run ended. `starting` is called before each further piece of work.
+        """
         watcher = watching.current()
         settings, faults = watcher.settings, watcher.faults
         pairing = Pairing(settings, compared)

@@ -30,7 +30,7 @@ class Died(Exception):
 
 
 def _cpu_seconds(process: int) -> float:
-    """Its own, and that of the children that it has waited for, such as a compiler."""
+    """A process's CPU time, with that of the children that it has waited for, such as a compiler."""
     fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
@@ -44,7 +44,10 @@ def _limit_memory(more_bytes: int) -> None:
 
 
 class Fork:
-    """In the process, `serve(request, send)` is called for each request, and with None before it ends."""
+    """A forked process that serves requests.
+
+    In the process, `serve(request, send)` is called for each request, and with None before it ends.
+    """
 
     def __init__(self, serve: Callable[[Any, Send], None], more_bytes: int) -> None:
         self._serve, self._more_bytes = serve, more_bytes

@@ -35,7 +35,7 @@ _NOT_THE_PROJECTS = {"build", "dist", "node_modules", "site-packages", "third_pa
 
 
 def _definitions(node: ast.AST) -> Iterator[ast.FunctionDef]:
-    """It visits statements alone, which is many times quicker than `ast.walk`."""
+    """The kernels that are defined under a node. It visits statements alone, which is much quicker than `ast.walk`."""
     for statement in (*getattr(node, "body", ()), *getattr(node, "orelse", ())):
         decorators = (getattr(each, "func", each) for each in getattr(statement, "decorator_list", ()))
         if isinstance(statement, ast.FunctionDef) and any(
@@ -47,7 +47,7 @@ def _definitions(node: ast.AST) -> Iterator[ast.FunctionDef]:
 
 
 def _text_of(file: Path) -> str:
-    """Empty if it cannot be read, as a dangling link cannot."""
+    """A file's text, which is empty if it cannot be read, as a dangling link cannot."""
     with contextlib.suppress(OSError):
         return file.read_text(errors="replace")
     return ""
@@ -127,7 +127,7 @@ def _branches_not_taken(node: ast.AST, ran: Collection[int]) -> Iterator[range]:
 
 
 def never_ran(lines: Collection[tuple[str, int]]) -> dict[tuple[str, str], list[range]]:
-    """By file and function: the branches of which no line ran, in functions of which some line did."""
+    """The branches of which no line ran, in functions of which some line did, by file and function."""
     by_file = defaultdict(set)
     for file, line in lines:
         by_file[file].add(line)

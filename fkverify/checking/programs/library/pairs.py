@@ -62,7 +62,7 @@ def _elements(values: Any) -> int:
 
 
 def _copied(values: Any) -> Any:
-    """As they are before the call, which may overwrite them."""
+    """Copies of a call's arguments, made before the call can overwrite them."""
     wants_gradients = torch.is_grad_enabled()
     with following.unwatched():
         return dispatch.tree_map_only(
@@ -120,7 +120,7 @@ def _intercepted(source: str, intercept: redirecting.Interceptor) -> Iterator[No
 
 
 def _of_override(call: dispatching.OpCall, contract: Contract) -> PairedCall | None:
-    """None for an op that is no function of its tensors' values."""
+    """An override's call, paired with aten's op. None if the op is no function of its tensors' values."""
     function, is_random = overrides.function_of(call.op), torch.Tag.nondeterministic_seeded in call.op.tags
     has_floats = any(tensor.is_floating_point() for tensor in call.tensors)
     if not function or is_random or not has_floats or call.written() or call.name.endswith("_like"):

@@ -243,7 +243,7 @@ class LibraryPlugin:
 class _HookSpecifications:
     @pytest.hookspec
     def pytest_fkverify_examined(self, exercise: Exercise, ordinary: Ordinary, verdicts: list[Sharpened]) -> None:
-        """In the fork, when all has been done with a test. A study may run it again."""
+        """Called in the fork, when all has been done with a test. A study may run it again."""
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:

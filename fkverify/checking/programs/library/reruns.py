@@ -44,12 +44,12 @@ class Sides:
     is_with_itself: bool
 
     def ordered(self, sides: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        """From the test's order to this one, or back."""
+        """Two sides in this order if they were in the test's, and the other way round."""
         return (sides[1], sides[0]) if self.is_swapped else sides
 
     @staticmethod
     def of(claim: Claim, tracer: Tracer) -> Sides | None:
-        """None if no kernel is behind it."""
+        """A comparison's two sides, or None if no kernel is behind it."""
         first, second = map(tracer.of, claim.sides)
         left, right = first.kernels, second.kernels
         if not left ^ right:
@@ -74,7 +74,7 @@ class Ordinary:
 
 
 def _seed(exercise: Exercise) -> None:
-    """Each run of a test gets the same inputs, whichever tests came before it."""
+    """Seeds the generators, so that each run of a test gets the same inputs, whichever tests came before it."""
     seed = zlib.crc32(exercise.name.encode())
     random.seed(seed)
     np.random.seed(seed)

@@ -64,7 +64,7 @@ class Forecast:
 
 
 def ranks(forecasts: list[Forecast]) -> dict[str, tuple[bool, int, float]]:
-    """By test: a key to sort by. The functions take turns."""
+    """Each test's key to sort by. The functions take turns."""
     by_function, keys = defaultdict(list), {}
     for forecast in forecasts:
         by_function[function_of(forecast.test)].append(forecast)
@@ -80,7 +80,7 @@ def ranks(forecasts: list[Forecast]) -> dict[str, tuple[bool, int, float]]:
 
 @dataclass
 class _Reached:
-    """By the tests of one function."""
+    """What the tests of one function have reached."""
 
     traits: set[Hashable] = field(default_factory=set)
     features: set[Hashable] = field(default_factory=set)

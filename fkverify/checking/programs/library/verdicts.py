@@ -39,12 +39,12 @@ _LIMIT = Limit(max_ulp=0.51, rms=agreement.RMS_MARGIN, cond=agreement.ELEMENT_MA
 
 
 def shortened(text: str) -> str:
-    """With paths from the working directory, so that a run file does not depend on where the project lies."""
+    """The text with paths from the working directory, so that a run file does not depend on where the project lies."""
     return text.replace(f"{os.getcwd()}{os.sep}", "") if os.getcwd() != os.sep else text
 
 
 def home_of(kernel: KernelId) -> str:
-    """Its file, as the `target` of a run file. Code that is generated into a cache has none that lasts."""
+    """A kernel's file, as the `target` of a run file. Code that is generated into a cache has none that lasts."""
     file = Path(kernel.source.rpartition(":")[0])
     if (package := inventory.package_of(file)) and (
         "site-packages" in file.parts or not file.is_relative_to(Path.cwd())
@@ -134,7 +134,10 @@ class LibraryVerdicts:
             self.error = event
 
     def _disagreements(self) -> Iterator[tuple[Sharpened, list[KernelId]]]:
-        """Each with its suspects, the likeliest last. What only follows from an earlier one in its test is left out."""
+        """The comparisons that disagree, each with its suspects, the likeliest last.
+
+        What only follows from an earlier one in its test is left out.
+        """
         right_in = {(x.test, kernel) for x in self.sharpened if x.result is Sharpness.AGREES for kernel in x.kernels}
         right_somewhere = {kernel for _, kernel in right_in}
         first: dict[str, set[KernelId]] = {}
@@ -224,7 +227,7 @@ class LibraryVerdicts:
             yield self._finding(kind, None, first.message, notes, function)
 
     def _warnings(self) -> Iterator[Finding]:
-        """Of tests that prove less than they seem to. One for each function."""
+        """The warnings of tests that prove less than they seem to. One for each function."""
         seen = set()
         for each in sorted(self.sharpened, key=lambda each: each.test):
             doubts = {
@@ -293,7 +296,7 @@ class LibraryVerdicts:
                 yield Run(not_covered=[self._gap(named.kernel, "", "its pair", why, blocking=True)])
 
     def _measured(self, kernel: KernelVerdict) -> Run:
-        """Its cases are the test functions that it agreed in."""
+        """A verified kernel as a run, whose cases are the test functions that it agreed in."""
         agreeing, settings = kernel.agreeing, self.settings
         cases = len({function_of(each.test) for each in agreeing})
         row = Row(kernel.name, kernel.home, OUTPUT, DTYPE, self.device, _LIMIT, "fp64", cases)
@@ -304,7 +307,7 @@ class LibraryVerdicts:
         return Run(rows=[row], checks=[check])
 
     def run(self, kernels: list[KernelVerdict]) -> Run:
-        """`kernels` is what `kernels()` gave."""
+        """The verdicts as an ordinary run. `kernels` is what `kernels()` gave."""
         own = Run(
             findings=[*self._faults(), *self._logic_findings(), *self._failed_tests()],
             warnings=list(self._warnings()),

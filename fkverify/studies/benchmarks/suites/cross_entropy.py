@@ -20,7 +20,7 @@ _ALL_OPTIONS = {"softcap": 30.0, "lse_square_scale": 1e-4, "label_smoothing": 0.
 
 
 def _in_fp32(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-    """As training code does it."""
+    """The loss of logits that are widened first, as training code does it."""
     return pytorch.cross_entropy(logits.float(), target, **options)
 
 

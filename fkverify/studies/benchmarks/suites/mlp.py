@@ -25,7 +25,7 @@ def _unfused(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
 
 
 def _quack(tensors: dict[str, Tensor], d_out: Tensor) -> Timed:
-    """It takes the gate's rows and the up projection's interleaved, which is not timed."""
+    """quack's MLP. It takes the gate's rows and the up projection's interleaved, which is not timed."""
     from quack.mlp import mlp_func
 
     x, w_gate, w_up, w_down = tensors.values()
@@ -66,6 +66,6 @@ def workload(tokens: int, hidden: int, inner: int) -> Workload:
 
 
 def workloads(sweep: bool) -> Iterator[Workload]:
-    """Those of Qwen3-8B, Qwen3-0.6B, Qwen2.5-7B and Llama-3.2-1B."""
+    """The MLPs of Qwen3-8B, Qwen3-0.6B, Qwen2.5-7B and Llama-3.2-1B."""
     sizes = (8192, 4096, 12288), (8192, 1024, 3072), (4096, 3584, 18944), (16384, 2048, 8192)
     return (workload(*each) for each in sizes)

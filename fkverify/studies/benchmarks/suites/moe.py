@@ -25,7 +25,7 @@ def weights(experts: int, hidden: int, inner: int) -> dict[str, Tensor]:
 
 
 def inputs(tokens: int, top_k: int, experts: dict[str, Tensor], skew: float = 0.0) -> dict[str, Tensor]:
-    """`skew` is the deviation of the experts' mean logits."""
+    """The inputs of an MoE. `skew` is the deviation of the experts' mean logits."""
     count, hidden, _ = experts["down_proj"].shape
     popularity = skew * torch.randn(count, device="cuda")
     scores, index = (torch.randn(tokens, count, device="cuda") + popularity).softmax(-1).topk(top_k)

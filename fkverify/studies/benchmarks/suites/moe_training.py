@@ -24,7 +24,7 @@ _CHECKED_TOKENS = 16
 
 
 def _exact(tensors: dict[str, Tensor], d_out: Tensor) -> Iterator[Piece]:
-    """All results of the first few tokens, and both gradients of the busiest expert."""
+    """The exact results of the first few tokens, and both gradients of the busiest expert."""
     x, gate_up_proj, down_proj, index, routing_weights = tensors.values()
     first = slice(_CHECKED_TOKENS)
     few = x[first], gate_up_proj, down_proj, index[first], routing_weights[first]
