@@ -241,7 +241,7 @@ class _LogicTest:
         return [results for nudge in range(count) if (results := self._run(Variation(nudge=nudge)).results)]
 
     def unexplained(self, problems: list[Problem], unrounded: Unrounded) -> list[Problem]:
-        """The problems that neither the kernel's constants explain, nor a rounding by bits that is the function's own."""
+        """The problems that are due neither to the kernel's constants nor to a rounding by bits that is meant."""
         nudged = self._nudged(_NUDGES if problems else 0)
 
         def is_unexplained(name: str) -> bool:

@@ -26,7 +26,7 @@ _CLOCKS = {"sm_clock_rate": 1_980_000, "mem_clock_rate": 2_619_000, "mem_bus_wid
 HIP_VERSION = "6.4.0"  # a release of ROCm that supports gfx942
 
 
-class Architecture(architectures.Architecture):
+class Architecture(architectures.GpuSpec):
     """An entry of `records.architectures`, as Triton and `torch.cuda` would describe it."""
 
     @property

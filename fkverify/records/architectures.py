@@ -44,7 +44,7 @@ class HardwareModel:
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GpuSpec:
     name: str
     gpu: str  # the product that stands for it, and that the figures below are of
     capability: tuple[int, int]
@@ -118,12 +118,12 @@ CDNA3_MODEL = HardwareModel(
 ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (  # after each capability, its multiprocessors and KiB of shared memory
-        Architecture("sm_80", "NVIDIA A100", (8, 0), 108, 163, AMPERE_MODEL),
-        Architecture("sm_89", "NVIDIA L40S", (8, 9), 142, 99, ADA_MODEL),
-        Architecture("sm_90", "NVIDIA H100", (9, 0), 132, 227, HOPPER_MODEL),
-        Architecture("sm_100", "NVIDIA B200", (10, 0), 148, 227, BLACKWELL_MODEL),
-        Architecture("sm_103", "NVIDIA B300", (10, 3), 148, 227, BLACKWELL_ULTRA_MODEL),
-        Architecture(
+        GpuSpec("sm_80", "NVIDIA A100", (8, 0), 108, 163, AMPERE_MODEL),
+        GpuSpec("sm_89", "NVIDIA L40S", (8, 9), 142, 99, ADA_MODEL),
+        GpuSpec("sm_90", "NVIDIA H100", (9, 0), 132, 227, HOPPER_MODEL),
+        GpuSpec("sm_100", "NVIDIA B200", (10, 0), 148, 227, BLACKWELL_MODEL),
+        GpuSpec("sm_103", "NVIDIA B300", (10, 3), 148, 227, BLACKWELL_ULTRA_MODEL),
+        GpuSpec(
             "sm_120",
             "NVIDIA GeForce RTX 5090",
             (12, 0),
@@ -131,13 +131,13 @@ ARCHITECTURES = {
             shared_kib=99,
             hardware=RTX_BLACKWELL_MODEL,
         ),
-        Architecture("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64, CDNA3_MODEL),
+        GpuSpec("gfx942", "AMD Instinct MI300X", (9, 4), 304, 64, CDNA3_MODEL),
     )
 }
 DEFAULT = "sm_90"  # where there is no GPU and none is named
 
 
-def load(name: str) -> Architecture:
+def load(name: str) -> GpuSpec:
     """An architecture by its name, also as compilers and people spell it: "sm_90a", "sm90", "SM_90", "H100"."""
     by_product = {architecture.gpu.split()[-1].lower(): architecture for architecture in ARCHITECTURES.values()}
     if name.strip().lower() in by_product:

@@ -39,7 +39,7 @@ def move_all(model: nn.Module | None, starts: Collection[Start]) -> None:
 
 @contextlib.contextmanager
 def moved_as_they_are_made(starts: Collection[Start]) -> Iterator[None]:
-    """Moves each parameter off its ones or zeros as soon as a module has it, before `__init__` derives others from it."""
+    """Moves each parameter off its ones or zeros as it is made, before `__init__` derives other tensors from it."""
 
     def on_parameter(module: nn.Module, name: str, parameter: Any) -> None:
         move(parameter, starts)

@@ -29,7 +29,7 @@ from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import EmulationUnsupported, LaunchRefused
 from fkverify.hooks import last_launch
 from fkverify.hooks.following import unwatched
-from fkverify.records.architectures import Architecture, HardwareModel
+from fkverify.records.architectures import GpuSpec, HardwareModel
 
 _MOST_THREADS, _BLOCK_LIMITS = 1024, (1024, 1024, 64)
 _WITHOUT_OPTING_IN = 48 << 10  # bytes of shared memory
@@ -63,7 +63,7 @@ def _shared_bytes(program: Program, dynamic: int) -> int:
     return sum(size for _, _, size in program.layout.shared) + dynamic
 
 
-def _most_resident(program: Program, geometry: LaunchShape, gpu: Architecture) -> int:
+def _most_resident(program: Program, geometry: LaunchShape, gpu: GpuSpec) -> int:
     """In clusters. Registers are left out, so a GPU may hold fewer."""
     threads, blocks = (2048, 32) if gpu.capability[0] < 12 and gpu.capability != (8, 9) else (1536, 24)
     by_shared = ((gpu.shared_kib << 10) + _RESERVED_SHARED) // (
@@ -72,7 +72,7 @@ def _most_resident(program: Program, geometry: LaunchShape, gpu: Architecture) -
     return gpu.multiprocessors * min(blocks, threads // (32 * geometry.warps), by_shared) // math.prod(geometry.cluster)
 
 
-def _refusal(launch: PtxLaunch, program: Program, geometry: LaunchShape, gpu: Architecture) -> str | None:
+def _refusal(launch: PtxLaunch, program: Program, geometry: LaunchShape, gpu: GpuSpec) -> str | None:
     directives, (grid, block, cluster, *_) = program.kernel.directives, geometry
     shared = _shared_bytes(program, launch.dynamic_shared)
     if not all(0 < size <= limit for size, limit in zip(grid, gpu.hardware.grid_limits, strict=True)):
@@ -127,7 +127,7 @@ def _grid_workspace() -> Tensor:
     return torch.zeros(64, dtype=torch.uint8, device="cpu")
 
 
-def _job(launch: PtxLaunch, program: Program, geometry: LaunchShape, gpu: Architecture) -> LaunchJob:
+def _job(launch: PtxLaunch, program: Program, geometry: LaunchShape, gpu: GpuSpec) -> LaunchJob:
     variables = {
         **program.module.variables,
         **({"the grid's barrier": _grid_workspace()} if geometry.workspace else {}),
@@ -159,7 +159,7 @@ def _shuffle(job: LaunchJob, order: np.random.Generator) -> None:
             job.clusters = order.permutation(math.prod(job.geometry.clusters))
 
 
-def prepare(launch: PtxLaunch, gpu: Architecture) -> LaunchJob:
+def prepare(launch: PtxLaunch, gpu: GpuSpec) -> LaunchJob:
     """Raises `LaunchRefused` as a GPU would."""
     if gpu.is_amd:
         raise EmulationUnsupported(f"emulation cannot run PTX for {gpu.name}")
@@ -174,7 +174,7 @@ def prepare(launch: PtxLaunch, gpu: Architecture) -> LaunchJob:
     return _job(launch, program, geometry, gpu)
 
 
-def run(launch: PtxLaunch, gpu: Architecture) -> None:
+def run(launch: PtxLaunch, gpu: GpuSpec) -> None:
     """Runs a launch to its end, for those who watch launches."""
     name = launch.name or launch.entry
     with launches.emulating(name), unwatched():

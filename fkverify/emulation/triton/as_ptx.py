@@ -32,7 +32,7 @@ from fkverify.errors import Deadlock, EmulationUnsupported, KernelFault, LaunchR
 from fkverify.hooks import activity, triton_ptx
 from fkverify.hooks.following import unwatched
 from fkverify.hooks.launches import Specialised
-from fkverify.records.architectures import Architecture
+from fkverify.records.architectures import GpuSpec
 
 _CHECKED_LAUNCHES = 2  # of each variant of a kernel, in one `checking_threads` block
 _CHECKED_VARIANTS = 4  # of each kernel, likewise: each costs a whole compilation
@@ -132,7 +132,7 @@ def _launch(kernel: Specialised, grid: Dim3, tensors: dict[str, Tensor]) -> PtxL
     )
 
 
-def run(kernel: Specialised, grid: Dim3, gpu: Architecture) -> None:
+def run(kernel: Specialised, grid: Dim3, gpu: GpuSpec) -> None:
     if math.prod(grid):
         launcher.run(_launch(kernel, grid, _tensors(kernel)), gpu)
 
@@ -161,7 +161,7 @@ def _authors_barriers(module: Module) -> frozenset[tuple[str, int]]:
     return frozenset(line for op in ordering for line in list(module.source_lines(op))[:1])
 
 
-def _check(launch: PtxLaunch, gpu: Architecture, tensors: dict[str, Tensor]) -> LaunchJob | None:
+def _check(launch: PtxLaunch, gpu: GpuSpec, tensors: dict[str, Tensor]) -> LaunchJob | None:
     """The launch has copies of `tensors`. Any other fault than a race or a deadlock is the tile emulator's to find."""
     with launches.emulating(launch.name), unwatched():
         try:
@@ -186,7 +186,7 @@ def _is_due(kernel: Specialised) -> bool:
     return True
 
 
-def thread_check(kernel: Specialised, grid: Dim3, gpu: Architecture, module: Module) -> Callable[[Memory], None]:
+def thread_check(kernel: Specialised, grid: Dim3, gpu: GpuSpec, module: Module) -> Callable[[Memory], None]:
     """Call it before the launch, and its result with the launch's memory after it."""
     if not (_checking and not gpu.is_amd and math.prod(grid) and _is_due(kernel)):
         return lambda memory: None
