@@ -1,5 +1,7 @@
 """What the accuracy suite runs on."""
 
+from collections.abc import Sequence
+
 import pytest
 
 from fkverify import ops
@@ -18,6 +20,6 @@ KERNELS_BY_DTYPE = [
 
 def require_runnable(op: str, target: str, compile_only: bool = False) -> None:
     """On one of the devices at least. A skip goes into the run file as not covered."""
-    architectures = [None] if compile_only else context.architectures or [devices.load().arch]
+    architectures: Sequence[str | None] = [None] if compile_only else context.architectures or [devices.load().arch]
     if all(reasons := [ops.load(op).why_not_runnable(target, arch) for arch in architectures]):
-        pytest.skip(reasons[0])
+        pytest.skip(str(reasons[0]))

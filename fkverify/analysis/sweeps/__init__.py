@@ -180,7 +180,7 @@ def _sweep_op(
     run: Run, op: Op, kernel: targets.Target, budget: PathLike | None, where: Device, progress: Progress
 ) -> None:
     assert op.meaning.pairwise is not None
-    if unable := op.why_not_runnable(kernel.source, not where.emulated):
+    if unable := op.why_not_runnable(kernel.source, where.arch):
         raise CannotVerify(unable)
     limits = budgets.load(budget or ("ours" if kernel.ours else "strict"))
     limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)

@@ -163,8 +163,8 @@ class Program:
     def lines_run(self, tagging: Untagged) -> set[tuple[str, int]]:
         """The files and lines that have run, in any launch with that meaning of the tags."""
         has_run = np.ctypeslib.as_array(self._records[tagging])["has_run"]
-        if np.count_nonzero(has_run) != self._steps_run:
-            self._steps_run = np.count_nonzero(has_run)
+        if (count := int(np.count_nonzero(has_run))) != self._steps_run:
+            self._steps_run = count
             self._lines_run |= {frame for pc in np.flatnonzero(has_run) for frame in self.steps[pc].written.frames}
         return self._lines_run
 

@@ -188,7 +188,7 @@ def _is_due(kernel: Specialised) -> bool:
 
 def thread_check(kernel: Specialised, grid: Dim3, gpu: GpuSpec, module: Module) -> Callable[[Memory], None]:
     """Call it before the launch, and its result with the launch's memory after it."""
-    if not (_checking and not gpu.is_amd and math.prod(grid) and _is_due(kernel)):
+    if not (_checking and not gpu.is_amd and all(grid) and _is_due(kernel)):
         return lambda memory: None
     tensors, compare = _tensors(kernel), _checking[-1].compare
     copies = _copied(tensors)
