@@ -79,7 +79,7 @@ def test_no_fp64_with_any_options(op, target):
 def test_no_fp64_on_other_gpus(op, target):
     """Our kernels' floats take one path on every architecture, so here all options off and all on are enough.
 
-    Under `quick` the architectures are dealt out among the kernels, as a check's cases are among its dtypes.
+    Under `quick` the architectures are shared out among the kernels, as a check's cases are among its dtypes.
     """
     require_runnable(op, target, compile_only=True)
     others = other_architectures(op, target)

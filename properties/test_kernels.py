@@ -10,7 +10,7 @@ from fkverify.running.storing import context
 pytestmark = pytest.mark.accuracy
 
 SHARDS = 2  # so that no test is long; more would compile the same kernels side by side
-# `quick` deals its cases out among the dtypes, so it takes them all in one check.
+# `quick` shares its cases out among the dtypes, so it takes them all in one check.
 CHECKS = [(*kernel, None) for kernel in KERNELS] if context.profile == "quick" else KERNELS_BY_DTYPE
 
 

@@ -66,30 +66,30 @@ def emulated():
 
 @pytest.fixture
 def judged(device):
-    """Judges one case, which is the op's usual one but for `pins`."""
+    """Judges one case, which is the op's usual one but for `settings`."""
 
-    def judge(op, target, pins=None, dtype="bf16", budget="strict", extent=None, seed=0):
+    def judge(op, target, settings=None, dtype="bf16", budget="strict", extent=None, seed=0):
         op = ops.load(op)
         kernel = targets.load(op, target)
         space = Space(op, kernel.options, dtype, profiles.load("ci"), seed)
-        return Judge(op, kernel, budgets.load(budget), devices.load())(space.case(space.usual(pins, extent)))
+        return Judge(op, kernel, budgets.load(budget), devices.load())(space.case(space.usual(settings, extent)))
 
     return judge
 
 
 @pytest.fixture
 def checked():
-    """A check that is cut down to one of its own cases: the op's usual one, but for `pins`.
+    """A check that is cut down to one of its own cases: the op's usual one, but for `settings`.
 
     Unlike `judged`, it shows that the profile has the case, and gives a run with shrunk findings.
     """
 
-    def check(op, target, pins=None, dtype="bf16", extent=None, profile="quick", **options):
+    def check(op, target, settings=None, dtype="bf16", extent=None, profile="quick", **options):
         declared, where = ops.load(op), devices.load(options.get("device"))
         with where.active():
             named = targets.load(declared, target).options
         space = Space(declared, named, dtype, profiles.load(profile), 0, not where.emulated, running_dtypes=(dtype,))
-        cases, wanted = [space.case(choice) for choice in space.choices()], space.case(space.usual(pins, extent))
+        cases, wanted = [space.case(choice) for choice in space.choices()], space.case(space.usual(settings, extent))
         assert wanted in cases, f"{profile} has no case {wanted.describe()}"
         alone = cases.index(wanted), len(cases)
         run = fkverify.check(op, target, profile=profile, dtypes=dtype, shard=alone, **options)

@@ -47,7 +47,9 @@ _VARIES = "its programs may race, or its autotuner may lack `reset_to_zero` or `
 def _other_call(case: Case) -> tuple[str, str, str] | None:
     if case.between:
         return _BESIDE_ANOTHER
-    return _AFTER_AN_UPDATE if case.before else _BACKWARD_AGAIN if case.backward_twice else None
+    if case.before:
+        return _AFTER_AN_UPDATE
+    return _BACKWARD_AGAIN if case.backward_twice else None
 
 
 @contextlib.contextmanager

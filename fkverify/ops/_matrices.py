@@ -7,7 +7,7 @@ import torch
 
 from fkverify.declaring import regimes
 from fkverify.declaring.regimes import Array
-from fkverify.records.cases import Recipe
+from fkverify.records.cases import Case, Recipe
 
 VALUES = (
     *("normal", "positive", "cancelling", "outliers", "ties", "wide", "large", "tiny"),
@@ -67,3 +67,8 @@ def weights(recipe: Recipe, rng: np.random.RandomState) -> Array:
         case "not finite":
             return regimes.sprinkle(rng, values, [np.nan, np.inf, -np.inf], 0.1 / max(1, shape[-1]))
     return values
+
+
+def fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
+    """The values of a case whose input is `x`, and whose other tensors are weights."""
+    return {name: (inputs if name == "x" else weights)(recipe, rng) for name, recipe in case.tensors.items()}

@@ -51,10 +51,7 @@ OP = Op(
             "values": Axis("values", _matrices.VALUES),
         },
         draft=_draft,
-        fill=lambda case, rng: {
-            name: (_matrices.inputs if name == "x" else _matrices.weights)(recipe, rng)
-            for name, recipe in case.tensors.items()
-        },
+        fill=_matrices.fill,
         crossings=[{"values": ("positive",), "hidden size": (4096,)}, {"tokens": (129,), "hidden size": (31,)}],
         samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
         large=[

@@ -47,10 +47,7 @@ OP = Op(
             "values": Axis("values", _matrices.VALUES),
         },
         draft=_draft,
-        fill=lambda case, rng: {
-            name: (_matrices.inputs if name == "x" else _matrices.weights)(recipe, rng)
-            for name, recipe in case.tensors.items()
-        },
+        fill=_matrices.fill,
         samples=[{"tokens": 128, "hidden size": 128, "intermediate size": 128}],
         large=[
             # More tiles than an emulated GPU has programs, in more than one band.

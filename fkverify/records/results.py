@@ -89,7 +89,9 @@ class Relative:
 
     @property
     def times(self) -> float:
-        return self.error / self.yardstick if self.yardstick else math.inf if self.error else 1.0
+        if self.yardstick:
+            return self.error / self.yardstick
+        return math.inf if self.error else 1.0
 
 
 @dataclass
@@ -368,7 +370,9 @@ class Results:
     @property
     def exit_code(self) -> int:
         """0 if it is verified, 1 if it has a finding, and 2 if it could not verify."""
-        return 1 if self.findings else 2 if self.why_unverified() else 0
+        if self.findings:
+            return 1
+        return 2 if self.why_unverified() else 0
 
     @property
     def ok(self) -> bool:

@@ -31,17 +31,23 @@ def printable(text: str) -> str:
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0f}" if 1e3 <= abs(value) < 1e5 else f"{value:.3g}"
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e5 else f"{value:.3g}"
 
 
 def percent(share: float) -> str:
     if 1 < share < 1.01:  # never "100%" for a failure
         return f"{max(share, 1.001):.1%}"
-    return f"{share:.0%}" if share < 100 else "unbounded" if share == math.inf else f"{share:.2g}x"
+    if share == math.inf:
+        return "unbounded"
+    return f"{share:.0%}" if share < 100 else f"{share:.2g}x"
 
 
 def times(multiple: float) -> str:
-    return f"{multiple:.2g}x" if multiple < 10 else f"{multiple:,.0f}x" if multiple < 1e6 else "over 1,000,000x"
+    if multiple < 10:
+        return f"{multiple:.2g}x"
+    return f"{multiple:,.0f}x" if multiple < 1e6 else "over 1,000,000x"
 
 
 def ulps(value: float) -> str:
@@ -55,7 +61,9 @@ def beside_pytorch(row: Row) -> tuple[str, str]:
 
 def share(part: float) -> str:
     """A share as a percentage, which is never "0%" for a little."""
-    return "0%" if not part else "<0.1%" if part < 0.001 else f"{part:.1%}" if part < 0.1 else f"{part:.0%}"
+    if part < 0.001:
+        return "<0.1%" if part else "0%"
+    return f"{part:.1%}" if part < 0.1 else f"{part:.0%}"
 
 
 def caught(row: Row) -> str:
@@ -119,7 +127,9 @@ def sweeps(swept: Sequence[Swept]) -> str:
 
 
 def before_and_after(before: int | None, after: int | None) -> str:
-    return "-" if before is None else str(before) if after is None else f"{before} -> {after}"
+    if before is None:
+        return "-"
+    return str(before) if after is None else f"{before} -> {after}"
 
 
 def audits(audited: Sequence[Audited]) -> str:

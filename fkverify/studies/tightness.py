@@ -30,9 +30,9 @@ def _samples(op_name: str, target_name: str, dtype: str) -> list[list[Row]]:
     op, where, found = ops.load(op_name), devices.load(), defaultdict(list)
     with where.active():
         judge = Judge(op, targets.load(op, target_name), budgets.load("ours"), where)
-        for seed, (number, pins) in itertools.product(range(_SEEDS), enumerate(op.cases.samples)):
+        for seed, (number, settings) in itertools.product(range(_SEEDS), enumerate(op.cases.samples)):
             space = Space(op, judge.target.options, dtype, profiles.load("ci"), seed)
-            for row in judge(space.case(space.usual(pins, Extent.SAMPLE))).rows:
+            for row in judge(space.case(space.usual(settings, Extent.SAMPLE))).rows:
                 if row.sampled >= SMALLEST_SAMPLE:
                     found[number, row.output].append(row)
     return list(found.values())

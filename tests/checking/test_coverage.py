@@ -41,7 +41,8 @@ def test_a_capped_grid_is_found(judged):
 def test_a_size_that_costs_its_square_is_kept_affordable_and_that_is_said():
     op = Op.from_reference("gram", lambda x: (x @ x.T).sum(-1), ROWS)
     assert (
-        max(pins["rows"] for pins in op.cases.large) == 1031 and max(pins["cols"] for pins in op.cases.large) == 50257
+        max(settings["rows"] for settings in op.cases.large) == 1031
+        and max(settings["cols"] for settings in op.cases.large) == 50257
     )
     assert "sizes past rows = 1031" in {gap.what for gap in fkverify.check(op, "torch", **FIRST_CASE).not_covered}
 

@@ -17,7 +17,7 @@ from fkverify.records.cases import LAYOUTS
 from fkverify.records.runs import merge
 
 FIRST_CASE = (0, 999)  # a shard
-SAMPLE = {"pins": ops.load("swiglu").cases.samples[0], "extent": Extent.SAMPLE}
+SAMPLE = {"settings": ops.load("swiglu").cases.samples[0], "extent": Extent.SAMPLE}
 
 
 def check(target, op="swiglu", dtype="bf16", **options):
@@ -83,16 +83,16 @@ def wavers(gate, up):
         (rounds_twice, {}, "budget", "out"),
         (rounds_twice, SAMPLE, "rms", "out"),
         (truncates, SAMPLE, "bias", "out"),
-        (unstable, {"pins": {"values": "large"}}, "nonfinite", "out"),
-        (lambda gate, up: right(gate, up).nan_to_num(), {"pins": {"values": "not finite"}}, "nonfinite", "out"),
+        (unstable, {"settings": {"values": "large"}}, "nonfinite", "out"),
+        (lambda gate, up: right(gate, up).nan_to_num(), {"settings": {"values": "not finite"}}, "nonfinite", "out"),
         (lambda gate, up: right(gate, up).flatten(), {}, "shape", "out"),
         (lambda gate, up: None, {}, "shape", "out"),
         (lambda gate, up: right(gate, up.detach()), {}, "shape", "d_up"),
         (lambda gate, up: wide(gate, up).float(), {}, "dtype", "out"),
         (overwrites, {}, "input-modified", "gate"),
-        (mirrors_strided_rows, {"pins": {"gate layout": "transposed"}}, "layout", "out"),
+        (mirrors_strided_rows, {"settings": {"gate layout": "transposed"}}, "layout", "out"),
         (wavers, SAMPLE, "nondeterministic", "out"),
-        (crashes_on_wide_rows, {"pins": {"columns": 1025}}, "crash", "out"),
+        (crashes_on_wide_rows, {"settings": {"columns": 1025}}, "crash", "out"),
     ],
 )
 def test_each_fault_is_found(checked, target, case, kind, output):

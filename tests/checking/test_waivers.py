@@ -114,10 +114,10 @@ def test_worth_merges_to_the_sharpest_case():
 
 
 def test_strict_admits_no_nan_from_underflow_and_no_hint_recommends_relaxed_for_one(judged, checked):
-    pins = {"values": "very negative", "scoring": "sigmoid"}
-    assert "nonfinite" in kinds(judged("route", "torch", pins))
-    assert not judged("route", "torch", pins, budget="relaxed").problems
-    found = [each for each in checked("route", "torch", pins).findings if each.kind == "nonfinite"]
+    settings = {"values": "very negative", "scoring": "sigmoid"}
+    assert "nonfinite" in kinds(judged("route", "torch", settings))
+    assert not judged("route", "torch", settings, budget="relaxed").problems
+    found = [each for each in checked("route", "torch", settings).findings if each.kind == "nonfinite"]
     assert found and not any("relaxed" in note for each in found for note in each.notes)
 
 
@@ -125,9 +125,9 @@ def test_an_unstable_reference_excuses_no_nan(judged):
     def naive(x):
         return x.exp() / x.exp().sum(-1, keepdim=True)
 
-    op, pins = Op.from_reference("softmax", naive, ROWS, sizes=SMALL, differentiable=[]), {"values": "large"}
-    assert kinds(judged(op, lambda x: naive(x), pins, "fp32")) == {"nonfinite"}
-    assert not judged(op, lambda x: x.softmax(-1), pins, "fp32").problems
+    op, settings = Op.from_reference("softmax", naive, ROWS, sizes=SMALL, differentiable=[]), {"values": "large"}
+    assert kinds(judged(op, lambda x: naive(x), settings, "fp32")) == {"nonfinite"}
+    assert not judged(op, lambda x: x.softmax(-1), settings, "fp32").problems
     assert {each.kind for each in check(op, lambda x: naive(x), dtypes="fp32").findings} == {"nonfinite"}
 
 
@@ -173,11 +173,11 @@ def test_a_cast_is_the_ops_meaning_and_a_tie_may_go_either_way(judged, name):
     def kernel(cast):
         return lambda x: cast(x.float() * (top / x.float().abs().amax(-1, keepdim=True)))
 
-    op, pins = Op.from_reference("quantise", reference, ROWS, differentiable=[]), {"rows": 257, "cols": 255}
-    honest = judged(op, kernel(cast), pins)
+    op, settings = Op.from_reference("quantise", reference, ROWS, differentiable=[]), {"rows": 257, "cols": 255}
+    honest = judged(op, kernel(cast), settings)
     assert not honest.problems and honest.rows[0].max_ulp >= 1  # some ties did go the other way
     assert honest.rows[0].why_it_proves_little() is None
-    assert kinds(judged(op, kernel(wrong_cast), pins)) & {"budget", "choice"}
+    assert kinds(judged(op, kernel(wrong_cast), settings)) & {"budget", "choice"}
 
 
 def test_an_exact_tie_goes_to_even(judged):

@@ -19,7 +19,7 @@ def found(run):
 
 
 @pytest.mark.parametrize(
-    ("pins", "fault"),
+    ("settings", "fault"),
     [
         ({"logits layout": "transposed"}, ("layout", "d_logits", "logits layout: transposed")),
         ({"values": "masked start", "classes": 32770, "rows": 2}, ("nonfinite", "loss", "values: masked start")),
@@ -27,12 +27,12 @@ def found(run):
         ({}, ("input-modified", "logits")),
     ],
 )
-def test_cross_entropy(checked, pins, fault):
-    assert fault in found(checked("cross_entropy", "liger", pins, "fp32"))
+def test_cross_entropy(checked, settings, fault):
+    assert fault in found(checked("cross_entropy", "liger", settings, "fp32"))
 
 
 @pytest.mark.parametrize(
-    ("pins", "dtype", "fault"),
+    ("settings", "dtype", "fault"),
     [
         ({"up": "is gate"}, "fp32", ("budget", "d_gate", "up: is gate")),
         (
@@ -42,8 +42,8 @@ def test_cross_entropy(checked, pins, fault):
         ),
     ],
 )
-def test_swiglu(checked, pins, dtype, fault):
-    assert fault in found(checked("swiglu", "liger", pins, dtype))
+def test_swiglu(checked, settings, dtype, fault):
+    assert fault in found(checked("swiglu", "liger", settings, dtype))
 
 
 def test_swiglu_on_shapes_that_do_not_match(checked):

@@ -62,8 +62,8 @@ def _cases(op: Op, target: Target, quick: bool) -> Iterator[tuple[Case, tuple[bo
     for space in spaces.values():
         for options in extremes:
             yield large(space, options), _NOT_COMPILED
-    for pins in (*other_sizes, *extremes):
-        yield main.case(main.usual(pins)), _NOT_COMPILED
+    for settings in (*other_sizes, *extremes):
+        yield main.case(main.usual(settings)), _NOT_COMPILED
 
 
 def _invocations(op: Op, target: Target, device: torch.device, quick: bool) -> list[Invocation]:

@@ -55,7 +55,8 @@ def title(op: Op, target: Target, case: Case, device: Device) -> str:
 def _typical_case(op: Op, target: Target, dtype: str | None) -> Case:
     """The first case on which a check measures RMS error."""
     known = op.catalogue.target_dtypes.get(target.source, op.meaning.dtypes)
-    name = dtypes.parse(dtype) if dtype else "bf16" if "bf16" in known else known[0]
+    by_default = "bf16" if "bf16" in known else known[0]
+    name = dtypes.parse(dtype) if dtype else by_default
     if name not in op.meaning.dtypes:
         raise CannotVerify(unknown(f"dtype of {op.name}", name, op.meaning.dtypes))
     space = Space(op, target.options, name, profiles.load("ci"), 0)

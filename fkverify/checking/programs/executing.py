@@ -107,7 +107,9 @@ def _examine_as_one_test(program: str, is_module: bool, report: ProgramReport) -
         return f"the program {endings[-1].failure}" if endings[-1].failure else ""
 
     def status_of() -> RunStatus:
-        return RunStatus.UNUSABLE if report.inconclusive else RunStatus.FAILED if report.failure else RunStatus.PASSED
+        if report.inconclusive:
+            return RunStatus.UNUSABLE
+        return RunStatus.FAILED if report.failure else RunStatus.PASSED
 
     with comparisons.of_torch_noticed():
         pairs.require_importable(watching.current().settings.project)

@@ -102,7 +102,9 @@ class ProgramReport:
             return 1
         if kinds or self.inconclusive:  # the program's own failure may only follow from what is missing
             return 2
-        return 1 if self.failure else 0 if self.kernels or self.built else 2
+        if self.failure:
+            return 1
+        return 0 if self.kernels or self.built else 2
 
     def notes(self) -> Iterator[str]:
         if unwatched := [kernel.name for kernel in self.kernels if kernel.name in self.may_read_unwritten]:

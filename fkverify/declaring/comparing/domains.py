@@ -21,6 +21,13 @@ _NORMS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]]
 }
 
 
+def common_sign(x: Tensor) -> int:
+    """1 if no element is negative, -1 if none is positive, and otherwise 0."""
+    if bool((x >= 0).all()):
+        return 1
+    return -1 if bool((x <= 0).all()) else 0
+
+
 def _norm(x: Tensor, eps: float) -> str | None:
     if not x.dim() or x.shape[-1] < 2:
         return None
@@ -93,7 +100,7 @@ class Domain:
         rms, zeros = float(ordinary.square().mean().sqrt()), float((x == 0).double().mean())
         return Domain(
             size=2.0 ** round(math.log2(rms)) if 0 < rms < math.inf else 1.0,
-            sign=0 if not rms else 1 if bool((ordinary >= 0).all()) else -1 if bool((ordinary <= 0).all()) else 0,
+            sign=common_sign(ordinary) if rms else 0,
             within_one=not is_constant and bool((ordinary.abs() <= 1).all()),
             norm=None if is_constant else _norm(x, torch.finfo(example.dtype).eps),
             keeps_zeros=_MANY_ZEROS < zeros < 1 and example.element_size() > 1,

@@ -81,7 +81,7 @@ class Filling:
         is_symmetric = x.dim() > 1 and x.shape[-1] == x.shape[-2] and torch.equal(x, x.mT)
         is_counting = bool((x.frac() == 0).all()) and not bool((x.frexp().mantissa.abs() == 0.5).all())
         if (is_alone and not is_symmetric) or (is_counting and not domains.has_a_pattern(x)):
-            return Domain(sign=1 if bool((x >= 0).all()) else -1 if bool((x <= 0).all()) else 0)
+            return Domain(sign=domains.common_sign(x))
         return None
 
     @cached_property

@@ -115,6 +115,10 @@ def of(kernel: Any, reference: Any, args: Any, kwargs: Any = None, allowed: Any 
     def make(**named: int) -> Arguments:
         return _as_arguments(args(**named) if callable(args) else args, kwargs, [kernel, reference])
 
+    if inputs_source:  # a replay imports the function, and needs only the keywords
+        saved = _saved(((), dict(kwargs)))
+    else:
+        saved = "" if callable(args) else _saved(make())
     return Subject(
         name=_op_name(target, reference_name),
         kernel=kernel,
@@ -127,7 +131,7 @@ def of(kernel: Any, reference: Any, args: Any, kwargs: Any = None, allowed: Any 
         kernel_source=kernel_source,
         reference_source=reference_source,
         inputs_source=inputs_source,
-        saved=_saved(((), dict(kwargs))) if inputs_source else "" if callable(args) else _saved(make()),
+        saved=saved,
     )
 
 

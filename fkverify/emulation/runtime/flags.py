@@ -45,10 +45,12 @@ def _named_targets(flags: Iterable[str]) -> list[tuple[int, str]]:
 
 def _target_on(gpu: Architecture, named: Sequence[tuple[int, str]]) -> str | None:
     """The newest of those that this GPU can run, which is the one that it would."""
+    if not named:
+        return device.compile_target(gpu).removeprefix("sm_")
     own = 10 * gpu.capability[0] + gpu.capability[1]
     runs = {"": lambda number: True, "f": lambda number: number // 10 == own // 10, "a": lambda number: number == own}
     fitting = [f"{number}{kind}" for number, kind in named if number <= own and runs[kind](number)]
-    return fitting[-1] if fitting else None if named else device.compile_target(gpu).removeprefix("sm_")
+    return fitting[-1] if fitting else None
 
 
 def likely_gpu(flags: Iterable[str]) -> Architecture:

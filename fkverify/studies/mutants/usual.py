@@ -85,8 +85,8 @@ def _problems(name: str) -> list[tuple[Case, dict[str, Tensor], dict[str, Tensor
             **space.option_combinations()[-1],
             **({"reduction": "mean"} if "reduction" in op.meaning.defaults else {}),
         }
-        for pins in ({}, all_on) if all_on else ({},):
-            case = space.case(space.usual({**_SHAPES[name], **pins}, Extent.LARGE))
+        for settings in ({}, all_on) if all_on else ({},):
+            case = space.case(space.usual({**_SHAPES[name], **settings}, Extent.LARGE))
             values, eager = materialise(op, case), _results(op, "torch", case)
             arguments = op.bind(case, values)
             upstream = {key: values[op.meaning.name_of_gradient(key)] for key in case.upstream if op.meaning.gradients}

@@ -57,10 +57,12 @@ class Sides:
         if not (involved := left ^ right or first.kernels):
             return None
         is_swapped = len(right - left) > len(left - right)
-        if claim.is_a_difference and left != right and tracer.was_an_input(claim.sides[not is_swapped]):
+        sides = (second, first) if is_swapped else (first, second)
+        expected = claim.sides[0] if is_swapped else claim.sides[1]
+        if claim.is_a_difference and left != right and tracer.was_an_input(expected):
             return None  # such as an optimiser's step
         kernels = tuple(kernel for kernel in tracer.launched if kernel in involved)
-        return Sides(kernels, (second, first) if is_swapped else (first, second), is_swapped, left == right)
+        return Sides(kernels, sides, is_swapped, left == right)
 
 
 @dataclass
