@@ -10,15 +10,16 @@ from fkverify.records import text
 from fkverify.studies import Show
 from fkverify.studies._cuda import processes
 from fkverify.studies._cuda.entry import CudaKernel
+from fkverify.studies._cuda.trial import LocatedVerdict
 from fkverify.studies._outside.running import Verdict
 
 _RIGHT, _CAUGHT = 0.9, 0.95  # the shares that it claims
 _WORDS = "verified", "failed", "not verified"
 
 
-def _verdict(folder: Path, kernel: CudaKernel, bug: int | None) -> Verdict:
+def _verdict(folder: Path, kernel: CudaKernel, bug: int | None) -> LocatedVerdict:
     result = processes.tried(folder, kernel, bug, "compare")[1]
-    return result if isinstance(result, Verdict) else Verdict(2, result)
+    return result if isinstance(result, LocatedVerdict) else LocatedVerdict(Verdict(2, result))
 
 
 def _as_it_is(kernel: CudaKernel, verdict: Verdict) -> str:
@@ -28,10 +29,10 @@ def _as_it_is(kernel: CudaKernel, verdict: Verdict) -> str:
     return f"{line} (MISSED: {kernel.fault})" if kernel.fault else line
 
 
-def _counts(done: Sequence[tuple[CudaKernel, Verdict, list[Verdict]]]) -> dict[str, int]:
+def _counts(done: Sequence[tuple[CudaKernel, Verdict, list[LocatedVerdict]]]) -> dict[str, int]:
     """A bug is caught by a finding that the kernel does not have as it is."""
     bugs = [(bug, honest, one) for kernel, honest, tried in done for bug, one in zip(kernel.bugs, tried, strict=True)]
-    caught = [bug for bug, honest, one in bugs if one.adds_to(honest)]
+    caught = {bug: one.names_the_line for bug, honest, one in bugs if one.verdict.adds_to(honest)}
     return {
         "kernels": len(done),
         "right": sum(honest.exit_code == bool(kernel.fault) for kernel, honest, _ in done),
@@ -39,6 +40,8 @@ def _counts(done: Sequence[tuple[CudaKernel, Verdict, list[Verdict]]]) -> dict[s
         "caught": len(caught),
         "races": sum(bug.is_a_race for bug, *_ in bugs),
         "races caught": sum(bug.is_a_race for bug in caught),
+        "in pipelines": sum(bool(bug.blames) for bug, *_ in bugs),
+        "with the line": sum(caught.values()),
     }
 
 
@@ -49,11 +52,12 @@ def study(subject: str | None, show: Show) -> bool:
     with processes.pool() as pool:
         verdicts = pool.map(lambda job: _verdict(folder, *job), jobs)
         for kernel in kernels:
-            honest, tried = next(verdicts), [next(verdicts) for _ in kernel.bugs]
+            honest, tried = next(verdicts).verdict, [next(verdicts) for _ in kernel.bugs]
             done.append((kernel, honest, tried))
             show(_as_it_is(kernel, honest))
-            for bug, one in zip(kernel.bugs, tried, strict=True):
-                show(f"    {bug.what}: {'caught' if one.adds_to(honest) else 'MISSED'}  {one.remark}")
+            for bug, (one, names_the_line) in zip(kernel.bugs, tried, strict=True):
+                caught = "caught at ANOTHER LINE" if bug.blames and not names_the_line else "caught"
+                show(f"    {bug.what}: {caught if one.adds_to(honest) else 'MISSED'}  {one.remark}")
 
     libraries = dict.fromkeys(kernel.library for kernel in kernels)
     parts = {name: [one for one in done if one[0].library == name] for name in libraries} | {"all": done}
@@ -61,4 +65,5 @@ def study(subject: str | None, show: Show) -> bool:
     rows = [[name, *map(str, _counts(part).values())] for name, part in parts.items()]
     show("\n" + text.table(("", *total), rows, left=1))
     show(f"\nThe median comparison took {statistics.median(one[1].seconds for one in done):.1f} s of CPU.")
-    return total["right"] >= _RIGHT * total["kernels"] and total["caught"] >= _CAUGHT * total["bugs"]
+    claims = ("right", _RIGHT, "kernels"), ("caught", _CAUGHT, "bugs"), ("with the line", _CAUGHT, "in pipelines")
+    return all(total[part] >= share * total[whole] for part, share, whole in claims)

@@ -21,6 +21,7 @@ class SourceEdit:
     occurrence: int | None = None  # from 0; by default every one
     is_a_race: bool = False
     may_hang: bool = False  # it is then never run on a GPU
+    blames: tuple[str, ...] = ()  # in a pipeline: the finding must name a statement that has one of these in it
 
     def applied(self, source: str) -> str:
         parts = source.split(self.old)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fkverify.studies._cuda import formulas
+from fkverify.studies._cuda import formulas, pipeline_bugs
 from fkverify.studies._cuda.entry import CudaKernel, SourceEdit, without
 from fkverify.studies._cuda.formulas import EPS
 from fkverify.studies._outside.entry import normal, trained
@@ -20,9 +20,6 @@ _kernel = partial(CudaKernel, language="CuTe DSL")
 _FP16, _FP32 = torch.float16, torch.float32
 _EXAMPLES = "cutlass-examples/cute"
 _SGEMM, _AMPERE_GEMM = (f"{_EXAMPLES}/ampere/kernel/dense_gemm/{name}.py" for name in ("sgemm", "tensorop_gemm"))
-_HOPPER_GEMM, _BLACKWELL_GEMM = (
-    f"{_EXAMPLES}/{gpu}/kernel/dense_gemm/dense_gemm.py" for gpu in ("hopper", "blackwell")
-)
 _CTA_NORM = f"{_EXAMPLES}/hopper/kernel/cta_norm/cta_norm.py"
 _LIGER, _LIGER_BACKEND = "liger_kernel.ops.cutedsl.ops", "liger_kernel.ops.backends._cutedsl"
 _BARRIER = "cute.arch.barrier()"
@@ -95,7 +92,8 @@ def _logits(classes: int) -> Callable[[], tuple[Tensor, Tensor]]:
     return lambda: (trained(4, classes), torch.tensor([0, classes - 1, 17, 1000]))
 
 
-def _flash_attention(arch: str, *bugs: SourceEdit) -> CudaKernel:
+def _flash_attention(arch: str) -> CudaKernel:
+    """The example has two blocks of keys, so the order of the atomic sums in q's gradient changes no bit."""
     return _kernel(
         f"FlashAttention-4 {arch}",
         "flash_attn.cute:flash_attn_func",
@@ -103,8 +101,7 @@ def _flash_attention(arch: str, *bugs: SourceEdit) -> CudaKernel:
         lambda: tuple(trained(1, 160, 1, 64) for _ in "qkv"),
         adapt=lambda attend: lambda q, k, v: attend(q, k, v, causal=True)[0],
         arch=arch,
-        is_deterministic=False,
-        bugs=bugs,
+        bugs=pipeline_bugs.IN_ATTENTION[arch],
     )
 
 
@@ -137,14 +134,7 @@ _QUACK = [
         "quack.softmax:softmax",
         formulas.softmax,
         lambda: (normal(2, 32768, dtype=_FP32),),
-        bugs=(
-            without(
-                "no wait for the cluster's sums",
-                "quack/reduce.py",
-                "cute.arch.mbarrier_wait(mbar_ptr, phase=phase if phase is not None else 0)",
-                may_hang=True,
-            ),
-        ),
+        bugs=pipeline_bugs.IN_CLUSTER_SOFTMAX,
     ),
     _kernel(
         "quack cross-entropy",
@@ -177,9 +167,10 @@ _QUACK = [
             f"quack GEMM {arch}",
             "quack.gemm_interface:gemm",
             formulas.linear,
-            _matrices(torch.bfloat16),
+            _matrices(torch.bfloat16, 640),
             adapt=lambda gemm: lambda a, b: gemm(a, b.T, tuned=False),
             arch=arch,
+            bugs=pipeline_bugs.IN_QUACKS_GEMM[arch],
         )
         for arch in ("sm_90", "sm_100")
     ),
@@ -264,36 +255,20 @@ _CUTLASS = [
     ),
     _kernel(
         "CUTLASS Hopper GEMM",
-        f"{_HOPPER_GEMM}:HopperWgmmaGemmKernel",
+        f"{pipeline_bugs.HOPPER_GEMM}:HopperWgmmaGemmKernel",
         formulas.linear,
         _matrices(depth=640),
         adapt=_gemm(lambda kind, cutlass: kind(cutlass.Float32, (128, 128), (1, 1))),
-        bugs=(
-            SourceEdit(
-                "a stage is released while wgmma reads it",
-                _HOPPER_GEMM,
-                "wait_group(k_pipe_mmas)",
-                "wait_group(k_pipe_mmas + 1)",
-                is_a_race=True,
-            ),
-            without("no barrier before the TMA store", _HOPPER_GEMM, "pipeline.sync(barrier_id=1)", 0),
-        ),
+        bugs=pipeline_bugs.IN_HOPPER_GEMM,
     ),
     _kernel(
         "CUTLASS Blackwell GEMM",
-        f"{_BLACKWELL_GEMM}:DenseGemmKernel",
+        f"{pipeline_bugs.BLACKWELL_GEMM}:DenseGemmKernel",
         formulas.linear,
-        _matrices(),
+        _matrices(depth=640),
         adapt=_gemm(lambda kind, cutlass: kind(cutlass.Float32, False, (128, 128), (1, 1), True)),
         arch="sm_100",
-        bugs=(
-            without(
-                "no wait for the accumulator",
-                _BLACKWELL_GEMM,
-                "acc_pipeline.consumer_wait(acc_consumer_state)",
-                may_hang=True,
-            ),
-        ),
+        bugs=pipeline_bugs.IN_BLACKWELL_GEMM,
     ),
     _kernel(
         "CUTLASS layer norm",

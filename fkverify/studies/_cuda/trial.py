@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+import linecache
 import os
+import re
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +27,11 @@ from fkverify.running import devices
 from fkverify.studies._cuda import KERNELS
 from fkverify.studies._cuda.entry import CudaKernel, SourceEdit
 from fkverify.studies._outside import reading, running
+
+
+class LocatedVerdict(NamedTuple):
+    verdict: running.Verdict
+    names_the_line: bool = False  # whether a race or a deadlock names a statement that the planted bug blames
 
 
 def _link_or_copy(source: str, goal: str) -> None:
@@ -64,26 +71,40 @@ def _loaded(kernel: CudaKernel, folder: Path, root: Path) -> Callable[..., Any]:
     return kernel.adapt(functools.reduce(getattr, attribute.split("."), importlib.import_module(module)))
 
 
-def _compared(function: Callable[..., Any], kernel: CudaKernel, has_a_bug: bool) -> running.Verdict:
+def _statements_named(message: str) -> Iterator[str]:
+    """Each runs from its line to where its parentheses close."""
+    for file, line in re.findall(r"(/[^:,()]+\.py):(\d+)", message):
+        statement = ""
+        for text in linecache.getlines(file)[int(line) - 1 :]:
+            if (statement := statement + text).count("(") <= statement.count(")"):
+                break
+        yield statement
+
+
+def _compared(function: Callable[..., Any], kernel: CudaKernel, bug: SourceEdit | None) -> LocatedVerdict:
     """Many of these are compiled anew for each size, so a bug must show at the example's."""
-    start, contract = time.process_time(), Contract(other_sizes=not has_a_bug)
+    start, contract = time.process_time(), Contract(other_sizes=not bug)
     example = running.example_of(kernel)
     run = verify.compare(function, kernel.reference, example, contract=contract, profile="quick", arch=kernel.arch)
     print(run)
     found = [f"{each.kind} in {each.output}, {', '.join(each.needs) or 'the example'}" for each in run.findings]
     remark = "; ".join(found) or run.why_unverified() or ""
-    return running.Verdict(run.exit_code, remark, frozenset(found), time.process_time() - start)
+    verdict = running.Verdict(run.exit_code, remark, frozenset(found), time.process_time() - start)
+    messages = " ".join(each.message for each in run.findings if each.kind in ("race", "deadlock"))
+    blamed = bug.blames if bug else ()
+    return LocatedVerdict(verdict, any(part in named for named in _statements_named(messages) for part in blamed))
 
 
 def main(saved: str, folder: str, name: str, bug: str, task: str) -> None:
     """Saves a verdict for "compare", the example's results for "emulate", and for "gpu" `allclose`'s word with them."""
     kernel = KERNELS[name]
-    root = Path(folder) if bug == "None" else _with_the_bug(Path(folder), kernel.bugs[int(bug)])
+    planted = None if bug == "None" else kernel.bugs[int(bug)]
+    root = _with_the_bug(Path(folder), planted) if planted else Path(folder)
     device = devices.load("cuda") if task == "gpu" else devices.load("cpu", kernel.arch)
     with device.active():
         function = _loaded(kernel, Path(folder), root)
     if task == "compare":
-        torch.save(_compared(function, kernel, has_a_bug=bug != "None"), saved)
+        torch.save(_compared(function, kernel, planted), saved)
         return
     with device.active():
         results = [result.cpu() for result in running.results_of(function, kernel, device.torch)]
