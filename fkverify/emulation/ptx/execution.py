@@ -13,13 +13,16 @@ from fkverify.emulation.ptx.engine.state import Request, Stop
 from fkverify.emulation.ptx.followers import TaintFollower
 from fkverify.emulation.ptx.launch_run import LaunchJob, LaunchRun
 from fkverify.emulation.ptx.units.calls import UnitCall
-from fkverify.errors import KernelFault
+from fkverify.errors import EmulationUnsupported, KernelFault
 
 
 def _to_the_end(run: LaunchRun) -> None:
     request, steps, m = run.request, run.program.steps, run.machine
+    unit_calls = 0
     while (event := request(Request.ADVANCE, 0, 0)) != Stop.FINISHED:
         if event == Stop.UNIT:
+            if (unit_calls := unit_calls + 1) > run.job.most_unit_calls:
+                raise EmulationUnsupported(f"{run.name} was stopped after {run.job.most_unit_calls:,} calls of units")
             step = steps[m.pc]
             step.unit(UnitCall(run, step))  # type: ignore[misc]
         elif event == Stop.CLUSTER_ENDED:

@@ -64,6 +64,15 @@ class Unchecked(Follower):
     is_checked = False
 
 
+class AddressesOnly(Unchecked):
+    """For a run whose results mean nothing. It spares the tensor cores' products of floats."""
+
+    def compute(self, pc: int, formula: str, operands: Sequence[Elements], on_a_gpu: OnAGpu, kind: str) -> Elements:
+        if formula == "dot" and operands[2].type == kind and kind in FLOATS:
+            return operands[2]
+        return super().compute(pc, formula, operands, on_a_gpu, kind)
+
+
 class TaintFollower(Follower):
     tagging = tags.TaintTags()
 

@@ -42,6 +42,7 @@ class LaunchJob:
     clusters: Array | None = None  # those to run, in order; by default all
     is_reversed: bool = False  # whether the warps take their turns from the last
     most_steps: int = field(default_factory=lambda: MOST_STEPS)
+    most_unit_calls: float = math.inf  # of a run: the instructions that Python does
     earlier: LastLaunch = field(default_factory=LastLaunch)  # that may still be running
     written_bytes: Callable[[Tensor], Array | None] | None = None  # see `Memory.written_bytes`
     memories: dict[int, Bytes] = field(default_factory=dict)  # of all its runs, by the address of each one's record

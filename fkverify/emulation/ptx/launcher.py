@@ -18,7 +18,7 @@ from fkverify.emulation.core.ptx_launch import Dim3, PtxLaunch
 from fkverify.emulation.core.wraps import WrapSearch
 from fkverify.emulation.ptx import symbols, wrapping
 from fkverify.emulation.ptx.execution import execute
-from fkverify.emulation.ptx.followers import Follower, Unchecked, UnroundedFollower
+from fkverify.emulation.ptx.followers import AddressesOnly, Follower, UnroundedFollower
 from fkverify.emulation.ptx.launch_run import LaunchJob
 from fkverify.emulation.ptx.program import Lines, Program
 from fkverify.emulation.ptx.regions import Reachable
@@ -118,7 +118,7 @@ def _follower() -> Follower:
         return UnroundedFollower(mode)
     if isinstance(mode, WideMode):
         return TapeFollower(mode)
-    return Unchecked() if isinstance(mode, WrapSearch) else Follower()
+    return AddressesOnly() if isinstance(mode, WrapSearch) else Follower()
 
 
 @cache

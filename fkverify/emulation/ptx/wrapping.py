@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -14,17 +13,22 @@ from fkverify.emulation.ptx.launch_run import LaunchJob
 from fkverify.errors import EmulationUnsupported, KernelFault, OutOfBounds
 
 _MOST_STEPS = 1 << 24  # of a block
+# Of a block: under a second. After one that does not end so soon, as in a persistent GEMM, each gets a quarter as many.
+_MOST_UNIT_CALLS = 1 << 13
 _FAR = 1 << 30  # bytes. A signed offset that wraps is 2**31 elements before its tensor; a missing mask is near it
 
 
 def search(job: LaunchJob, mode: WrapSearch) -> None:
     """The line is that of the access. An unsigned offset wraps to a place inside the tensor, and is not found."""
-    m = workspace.of_this_process().machine
+    m, most = workspace.of_this_process().machine, _MOST_UNIT_CALLS
     for number in mode.sample(job.geometry.clusters):  # type: ignore[arg-type]
-        with contextlib.suppress(KernelFault, EmulationUnsupported):
-            try:
-                execute(replace(job, clusters=np.array([number]), most_steps=_MOST_STEPS))
-            except OutOfBounds:
-                starts = [tensor.record.start for tensor in job.reachable.tensors]
-                if not m.region and not any(-_FAR < m.address - start < _FAR for start in starts):
-                    mode.wraps.append(Wrap(job.name, job.program.steps[m.pc].written.lines(), 0))
+        try:
+            execute(replace(job, clusters=np.array([number]), most_steps=_MOST_STEPS, most_unit_calls=most))
+        except OutOfBounds:
+            starts = [tensor.record.start for tensor in job.reachable.tensors]
+            if not m.region and not any(-_FAR < m.address - start < _FAR for start in starts):
+                mode.wraps.append(Wrap(job.name, job.program.steps[m.pc].written.lines(), 0))
+        except EmulationUnsupported:
+            most //= 4
+        except KernelFault:
+            continue

@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -81,15 +80,20 @@ def _statements_named(message: str) -> Iterator[str]:
         yield statement
 
 
+def _seconds_of_cpu() -> float:
+    """With those of compilers and forks."""
+    return sum(os.times()[:4])
+
+
 def _compared(function: Callable[..., Any], kernel: CudaKernel, bug: SourceEdit | None) -> LocatedVerdict:
     """Many of these are compiled anew for each size, so a bug must show at the example's."""
-    start, contract = time.process_time(), Contract(other_sizes=not bug)
+    start, contract = _seconds_of_cpu(), Contract(other_sizes=not bug)
     example = running.example_of(kernel)
     run = verify.compare(function, kernel.reference, example, contract=contract, profile="quick", arch=kernel.arch)
     print(run)
     found = [f"{each.kind} in {each.output}, {', '.join(each.needs) or 'the example'}" for each in run.findings]
     remark = "; ".join(found) or run.why_unverified() or ""
-    verdict = running.Verdict(run.exit_code, remark, frozenset(found), time.process_time() - start)
+    verdict = running.Verdict(run.exit_code, remark, frozenset(found), _seconds_of_cpu() - start)
     messages = " ".join(each.message for each in run.findings if each.kind in ("race", "deadlock"))
     blamed = bug.blames if bug else ()
     return LocatedVerdict(verdict, any(part in named for named in _statements_named(messages) for part in blamed))

@@ -40,6 +40,14 @@ def test_with_roundings_off_only_a_wrong_formula_is_left(cu, fault, least, most)
     assert distance(norm(cu, norm(cu, X, fault), 0).double(), want) > 1e-3
 
 
+@pytest.mark.parametrize("divisor", [None, 3])
+def test_with_roundings_off_a_maximum_keeps_an_index_in_its_low_bits(cu, divisor):
+    x, top, index = X[0, :32].float(), torch.empty(1), torch.empty(1, dtype=torch.int32)
+    with roundings_off() as off:
+        cu.launch("argmax", 1, 32, x / divisor if divisor else x, top, index)
+    assert index == x.argmax() and distance(off.value(top), x.double().max() / (divisor or 1)) < 1e-12
+
+
 def test_the_lines_that_round_are_named(cu):
     lines = account.of(lambda: lambda: {"out": norm(cu, X, 0)}).lines
     assert {f"threads.cu:{line.line}" for line in lines[:2]} == {cu.line("first rounding"), cu.line("last rounding")}

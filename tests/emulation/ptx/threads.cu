@@ -192,4 +192,10 @@ KERNEL rms(const __nv_bfloat162* x, __nv_bfloat162* out, float eps, int fault) {
   out[blockIdx.x * 32 + threadIdx.x] = __floats2bfloat162_rn(expf(back.y), logf(2 + back.x * back.x));  // last rounding
 }
 
+KERNEL argmax(const float* x, float* top, int* index) {  // the index travels in the low bits
+  float best = __int_as_float(__float_as_int(x[threadIdx.x]) & ~31 | threadIdx.x);
+  for (int width = 16; width; width /= 2) best = fmaxf(best, __shfl_xor_sync(ALL, best, width));
+  *top = __int_as_float(__float_as_int(best) & ~31), *index = __float_as_int(best) & 31;
+}
+
 KERNEL rows(const float* x, float* out, int width) { out[blockIdx.x] = x[(int)blockIdx.x * width + (int)threadIdx.x]; }  // wraps

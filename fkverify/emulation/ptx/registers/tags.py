@@ -29,6 +29,7 @@ _LOW_SEVEN = 0x7F  # of a byte: all but what may be a sign
 # A 16-bit float with no tag is a constant, or was built from bits. With more significant bits than fp8 has, and with
 # a fraction, it was probably rounded where nothing could see it.
 _BITS_OF_FP8 = 4
+_EXTREMES = "fmin", "fmax", "minimum", "maximum"  # these give one of their operands, whole
 
 
 class Datum(NamedTuple):
@@ -203,6 +204,11 @@ def _unless_meant_to_round(semantics: Semantics, operands: list[Datum], result: 
     return result._replace(tags=[where(rounds, 0, tag) for tag in result.tags])
 
 
+def _either(holds: Lanes, first: Datum, second: Datum) -> Datum:
+    tags = [where(holds, *pair) for pair in zip(first.tags, second.tags, strict=True)]
+    return Datum(second.type, where(holds, first.bits, second.bits), tags)
+
+
 @dataclass(frozen=True)
 class UnroundedTags(FloatTags):
     """A result's bits are its unrounded value, rounded. So signs can be read from the bits, and changed there."""
@@ -252,8 +258,12 @@ class UnroundedTags(FloatTags):
     def _compute(self, semantics: Semantics, operands: list[Datum], kinds: list[str]) -> list[Datum]:
         if semantics.exact is None:
             return Untagged.apply(self, semantics, operands, kinds)
-        values = _several(semantics.exact(*map(self._wide, operands)))
+        values = _several(semantics.exact(*(wides := list(map(self._wide, operands)))))
         results = [self._tagged(semantics, kind, value) for kind, value in zip(kinds, values, strict=False)]
+        if semantics.formula in _EXTREMES and results[0].tags:
+            (chosen,) = Untagged.apply(self, semantics, operands, kinds)
+            for operand, wide in zip(operands, wides, strict=True):  # a sort may keep an index in the low bits
+                results[0] = _either((wide == values[0]) & (operand.bits == chosen.bits), operand, results[0])
         return [_unless_meant_to_round(semantics, operands, results[0]), *results[1:]]
 
 
