@@ -95,6 +95,7 @@ class Accuracy:
     values: dict[str, Tensor]
     results: dict[str, Tensor]
     narrow: bool = False  # as in the contract
+    known_wrong: frozenset[str] = frozenset()  # the results that have a finding on the example, and get less work
 
     def call(self, arithmetic: str, names: Collection[str]) -> Call:
         backward = any(name not in self.op.meaning.output_names for name in names)
@@ -103,7 +104,9 @@ class Accuracy:
     @cached_property
     def measuring(self) -> Measuring:
         device = next(iter(self.values.values())).device
-        return Measuring.of(self.op, self.call(MEASURED, self.results), device, self.narrow)
+        measuring = Measuring.of(self.op, self.call(MEASURED, self.results), device, self.narrow)
+        measuring.known_wrong = self.known_wrong
+        return measuring
 
     def _empty_row(self, name: str, got: Tensor) -> Row:
         output_dtype = dtypes.short_name(got.dtype)

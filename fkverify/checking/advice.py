@@ -8,6 +8,7 @@ from typing import Any
 
 from fkverify.checking.problems import SMALL
 from fkverify.declaring.comparing import integers, values
+from fkverify.declaring.comparing.calls import after
 from fkverify.records import cases, contracts
 from fkverify.records.contracts import Contract
 from fkverify.records.results import Finding
@@ -32,8 +33,10 @@ def _of_needs(finding: Finding) -> Iterator[tuple[str, Any]]:
         yield "other_sizes", False
     elif any(name.endswith(" layout") for name, _ in needs):
         yield "strided", False
-    elif scalars := [name for name, _ in needs if name in finding.case.options]:
+    elif scalars := [name for name, _ in needs if name in finding.case.options and ".shape[" not in name]:
         yield "keep", scalars[0]
+    elif zeroed := [name for name in regimes if after(name) in finding.case.upstream and finding.case.beyond]:
+        yield "keep", zeroed[0]
     elif any(regime not in (*values.WITHIN_RANGE, *integers.REGIMES) for regime in regimes.values()):
         yield "like_example", True
     elif kept := [name for name, regime in regimes.items() if regime != values.NORMAL]:

@@ -30,6 +30,14 @@ class Glance:
     def __init__(self, contract: Contract) -> None:
         self._contract = contract
         self._examples: dict[tuple[str, int], dict[str, Tensor]] = {}
+        self._wrong: dict[tuple[str, str], frozenset[str]] = {}  # by device and dtype
+
+    def note_wrong(self, device: str, case: Case, output: str) -> None:
+        """Of an output that is another function on the example itself. Later cases need not prove that again."""
+        self._wrong[device, case.dtype] = self.known_wrong(device, case) | {output}
+
+    def known_wrong(self, device: str, case: Case) -> frozenset[str]:
+        return self._wrong.get((device, case.dtype), frozenset())
 
     def applies(self, case: Case) -> bool:
         """Whether a case may be passed after one run, as those that add no rows may."""

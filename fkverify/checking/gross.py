@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.problems import SECOND_RUN, SMALL, Outcome, Problem
+from fkverify.declaring.comparing.integers import LARGE_INTEGERS
 from fkverify.errors import KernelFault
 from fkverify.records import cases
 from fkverify.records.cases import Case
@@ -29,7 +30,8 @@ def excuse_a_refusal(case: Case, contract: Contract, outcome: Outcome) -> None:
     if not outcome.failure or isinstance(outcome.error, KernelFault):
         return
     is_unasked = (
-        case.beyond in (cases.SIZES, cases.SCALARS)
+        case.is_resized
+        or case.beyond == cases.SCALARS
         or case.backward_twice
         or (not case.plain and contract.strided is None)
     )
@@ -61,6 +63,8 @@ def _counts(problem: Problem, accuracy: Accuracy, outcome: Outcome, unrounded: M
         return accuracy.measuring.is_well_conditioned()
     if problem.kind not in ("logic", *_OF_ROUNDING):
         return True
+    if problem.kind == "choice" and any(one.values == LARGE_INTEGERS for one in accuracy.case.tensors.values()):
+        return True  # the reference keeps them exact, so no rounding is allowed
     if _is_nothing_on_both_sides(accuracy, problem.output, unrounded):
         return False
     if problem.kind == "logic":

@@ -79,9 +79,12 @@ class Judge:
     glance: Glance | None = field(default=None, compare=False)
 
     def _accuracy(self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]) -> Accuracy:
-        return Accuracy(
-            self.op, self.target.name, self.budget, self.device.label, case, values, results, self.contract.narrow
-        )
+        subject = self.op, self.target.name, self.budget, self.device.label
+        return Accuracy(*subject, case, values, results, self.contract.narrow, self.known_wrong(case))
+
+    def known_wrong(self, case: Case) -> frozenset[str]:
+        """The outputs that a comparison has found to be another function on its example."""
+        return self.glance.known_wrong(self.device.label, case) if self.glance else frozenset()
 
     def tally(self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]) -> list[Tally]:
         """Measures results against the reference."""

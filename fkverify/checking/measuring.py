@@ -69,6 +69,7 @@ class Measuring:
         self._dtype = call.arithmetic.storage
         self._steps = _NARROWER.get(self._dtype, self._dtype) if narrow else self._dtype
         self._wide = Wide(device, self._dtype)
+        self.known_wrong = frozenset[str]()  # no further draw would excuse these results
 
     @staticmethod
     def of(op: Op, call: Call, device: torch.device, narrow: bool = False) -> Measuring:
@@ -210,7 +211,8 @@ class Measuring:
                 else:
                     scale = usual(spread, got) / U
                 found[name] = self._exact(name, got, scale)
-                if draws >= fewest_draws and _is_settled(found[name], got, limit, pointless):
+                is_hopeless = name in self.known_wrong and draws in (0, _DRAWS_WHEN_LONG)
+                if is_hopeless or (draws >= fewest_draws and _is_settled(found[name], got, limit, pointless)):
                     del spreads[name]
             if not spreads:
                 break

@@ -50,7 +50,8 @@ class EmptyTensors:
                 self.findings.append(finding(self._judge, case, problem, {EMPTY_NEED: "empty"}, outcome))
 
     def run(self) -> None:
-        if self._space.contract.empty is None and (usual := Substitutes(self._space, self._trials).usual):
+        contract = self._space.contract
+        if contract.empty is None and contract.other_sizes and (usual := Substitutes(self._space, self._trials).usual):
             for settings in self._space.empty():
                 self._try(usual, settings)
 

@@ -151,6 +151,11 @@ class Case:
         return all(recipe.layout in ("contiguous", GIVEN, HUGE) for recipe in recipes)
 
     @property
+    def is_resized(self) -> bool:
+        """Whether it has other sizes than its plain example."""
+        return self.beyond is not None and any(".shape[" in name for name in self.options if self.options[name])
+
+    @property
     def is_one_call(self) -> bool:
         return not (self.between or self.before or self.backward_twice or self.batched)
 

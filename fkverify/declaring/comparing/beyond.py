@@ -171,6 +171,14 @@ class Beyond:
         chosen = next(filter(self._gives_far_scores, candidates), {})
         return {values.axis_of(name): regime for name, regime in chosen.items()}
 
+    def _with_padding(self, far_scores: AxisValues, profile: Profile) -> AxisValues:
+        """The same scores at sizes that leave part of a tile over, since a stand-in often fills that part alone."""
+        free = self._free_sizes() if far_scores else {}
+        whole = {name: size for name, size in free.items() if size % _SMALLEST_TILE == 0}
+        past = {name: _aligned(size, integers.alignment(size)) for name, size in whole.items()}
+        limit = self._limit(profile, _LOGIC_ELEMENTS).at_least(self._inputs.run({}).cost, 2)
+        return {**far_scores, **sizes} if (sizes := self._at_once(past, limit)) else {}
+
     def _of_structures(self) -> Iterator[AxisValues]:
         for name, structure in self._survey.structures.items():
             if name in self._filling.free and name not in self._calls.written:
@@ -193,6 +201,14 @@ class Beyond:
             settings |= {values.axis_of(name): values.BOTH_SIGNS for name in self._filling.wider}
         return settings | {values.axis_of(name): values.NORMAL for name in self._filling.domains}
 
+    def _tied_axes(self) -> str:
+        """Two axes of the first tensor that have one free size, so that a kernel may mistake one for the other."""
+        name, tensor = next(iter(self._calls.tensors.items()))
+        free = set(self._free_sizes().values()) - {1}
+        pairs = itertools.combinations(enumerate(tensor.shape), 2)
+        tied = ((one, other) for (one, size), (other, same) in pairs if size == same and size in free)
+        return " and ".join(f"{name}.shape[{axis}]" for axis in next(tied, ()))
+
     def _left_out(self) -> dict[str, str]:
         left_out, contract = {}, self._contract
         if not contract.other_sizes:
@@ -200,6 +216,8 @@ class Beyond:
         elif fixed := [name for name in self._inputs.shapes if name not in self._free_sizes()]:
             why = "the reference splits, slices or reshapes it, or a parameter, a table or a pattern fixes it"
             left_out[f"other values of {', '.join(fixed)}"] = f"{why}; to try it, give a function and `sizes`"
+        if self._inputs.shapes and (tied := self._tied_axes()):
+            left_out[f"{tied} apart"] = "they are equal in the example, and so stay equal; give one where they differ"
         if contract.like_example:
             left_out["values outside the example's range"] = "the contract says like_example=True"
             return left_out
@@ -215,7 +233,8 @@ class Beyond:
         """The cases beyond the example. `costly` has the user's own sizes that the profile left out."""
         found = [*(self._of_sizes(profile) if self._inputs.shapes else ()), *self._of_structures()]
         if not self._contract.like_example:
-            found += [self._both_signs(), *self._wide(profile), self._far_scores()]
+            found += [self._both_signs(), *self._wide(profile), far_scores := self._far_scores()]
+            found += [self._with_padding(far_scores, profile)]
             found += [] if self._is_benchmark else self._of_scalars(profile)
         distinct = {repr(settings): Choice(settings) for settings in found if settings}
         return Listing([*costly.choices, *distinct.values()], {**costly.left_out, **self._left_out()})

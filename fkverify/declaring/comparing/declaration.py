@@ -79,12 +79,12 @@ class Declaration:
         axes = self.op.cases.axes
         kinds = {axes[name].kind for name in changed}
         regimes = [value for name, value in changed.items() if axes[name].kind == "values"]
+        if any(regime.startswith((values.FAR_ABOVE, values.FAR_BELOW)) for regime in regimes):
+            return cases.SCORES
         if "shape" in kinds:
             return cases.SIZES
         if "scalar" in kinds:
             return cases.SCALARS
-        if any(regime.startswith((values.FAR_ABOVE, values.FAR_BELOW)) for regime in regimes):
-            return cases.SCORES
         return cases.VALUES if any(regime not in values.REGIMES for regime in regimes) else None
 
     def _draft(self, choice: Choice, dtype: str, most: int) -> Draft:
@@ -95,7 +95,7 @@ class Declaration:
             self._how_far_beyond(changed),
         )
         # Another seed must give other values, and a resized example only repeats its own.
-        is_redrawn = beyond == cases.SIZES or (choice.seed and self.subject.is_fixed)
+        is_redrawn = bool(changed.keys() & self.inputs.shapes.keys()) or (choice.seed and self.subject.is_fixed)
 
         def recipe(name: str, tensor: Tensor) -> Recipe:
             regime = choice.get(values.axis_of(name), values.EXAMPLE)
@@ -164,6 +164,8 @@ class Declaration:
         untried = dict(self.subject.untried)
         if modules.unpaired and not (self.subject.keeps_parameters or self.subject.is_inference):
             untried[f"the gradients of {', '.join(modules.unpaired)}"] = "the reference has no such parameters"
+        if modules.unshared and not modules.unpaired:
+            untried[f"other values of the reference's {', '.join(modules.unshared)}"] = "the kernel has no such tensors"
         if modules.frozen and not self.subject.is_inference:
             untried[f"the gradients of {', '.join(modules.frozen)}"] = "the kernel has them frozen"
         coverage = functools.cache(

@@ -63,16 +63,18 @@ class Filling:
 
     def _shown(self, name: str, tensor: Tensor) -> Domain | None:
         if name in self._calls.written and not self._is_buffer(name) and not bool(tensor.double().any()):
-            return None  # a kernel may add to zeros
+            return None  # a kernel may add to zeros, so other values are beyond the example
         domain = Domain.of(tensor)
         return replace(domain, sign=0, within_one=False) if domain and not self._shows_domain else domain
 
     def _unshown(self, name: str, tensor: Tensor) -> Domain | None:
         """The domain to try beyond the example, for a float tensor that stays as it is within it.
 
-        A buffer and whole numbers are data like any other. A pattern is structure, unless nothing else can vary.
+        A buffer, an output that starts as zeros and whole numbers are data like any other. A pattern is structure,
+        unless nothing else can vary.
         """
-        if self._is_buffer(name) and (domain := Domain.of(tensor)):
+        is_zeroed_output = name in self._calls.written and self._shows_domain and not bool(tensor.double().any())
+        if (self._is_buffer(name) or is_zeroed_output) and (domain := Domain.of(tensor)):
             return domain
         use, is_alone = self._survey.usage.of[name], not self.domains and name == next(iter(self._calls.tensors))
         if name in self._calls.written or name in self._survey.structures or use.is_cast_to_integer:

@@ -17,10 +17,14 @@ from fkverify.errors import Rejected
 REPEATS, ENDS, IGNORED = "repeats", "the first and last index", "some ignored"
 OTHER_LENGTHS, EMPTY_SEGMENT = "other lengths", "an empty segment"
 OTHER_MASK, HIGH_ROW, LOW_ROW = "another mask", "a row that is all on", "a row that is all off"
-OTHER_INTEGERS = "other integers"
-REGIMES = (REPEATS, ENDS, IGNORED, OTHER_LENGTHS, EMPTY_SEGMENT, OTHER_MASK, HIGH_ROW, LOW_ROW, OTHER_INTEGERS)
+OTHER_INTEGERS, LARGE_INTEGERS = "other integers", "large integers"
+REGIMES = (
+    *(REPEATS, ENDS, IGNORED, OTHER_LENGTHS, EMPTY_SEGMENT),
+    *(OTHER_MASK, HIGH_ROW, LOW_ROW, OTHER_INTEGERS, LARGE_INTEGERS),
+)
 WITHIN_RANGE = (REPEATS, OTHER_MASK)  # the regimes that `like_example` allows
 _WIDEST_ALIGNMENT = 8
+_LARGE = {torch.int32: 2**26, torch.int64: 2**40}  # past the whole numbers that fp32 holds, and past int32
 _BY_CHANCE = 0.2  # rows of distinct indices that chance gives less often than this are meant to be so
 
 
@@ -192,14 +196,18 @@ class Numbers(Structure):
 
     low: int
     high: int
-    regimes = (OTHER_INTEGERS,)
+    large: int | None = None  # how far they also go, if the reference keeps them exact
+
+    def __post_init__(self) -> None:
+        self.regimes = (OTHER_INTEGERS, LARGE_INTEGERS) if self.large else (OTHER_INTEGERS,)
 
     def fixed_sizes(self, example: Tensor) -> Collection[int]:
         return ()
 
     def candidates(self, regime: str, example: Tensor, rng: Random) -> Iterator[Tensor]:
-        drawn = rng.randint(self.low, self.high + 1, example.numel(), dtype=np.int64)
-        drawn[0], drawn[-1] = self.low, self.high
+        low, high = (-self.large, self.large) if self.large and regime == LARGE_INTEGERS else (self.low, self.high)
+        drawn = rng.randint(low, high + 1, example.numel(), dtype=np.int64)
+        drawn[0], drawn[-1] = low, high
         yield _like(drawn, example)
         yield _like(np.where(drawn == 0, 1, drawn), example)  # it may be a divisor
 
@@ -230,7 +238,8 @@ def _numbers(example: Tensor, use: TensorUse) -> Numbers:
     if limits.bits == 8:
         return Numbers(limits.min, limits.max)
     low = 0 if use.is_cast_to_float and int(example.min()) >= 0 else -reach
-    return Numbers(max(low, limits.min), min(reach, limits.max - 1))
+    is_exact = not (use.is_cast_to_float or use.is_a_count) and use.is_returned
+    return Numbers(max(low, limits.min), min(reach, limits.max - 1), _LARGE.get(example.dtype) if is_exact else None)
 
 
 def _of_integers(example: Tensor, use: TensorUse, usage: Usage, sizes: set[int]) -> Structure:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fkverify.declaring.arguments import Arguments, Example, returned_tensors
+from fkverify.declaring.comparing import returns
 from fkverify.errors import KernelFault
 
 _ALL_ORDERS_UP_TO = 24  # past this many ways to pair tensors of like shapes, two are swapped at a time
@@ -31,11 +32,11 @@ def _state(function: Callable[..., Any]) -> dict[str, Tensor]:
 
 def _call(function: Callable[..., Any], shared: dict[str, Tensor], arguments: Arguments, device: Any) -> Any:
     if not (state := _state(function)):
-        return function(*arguments[0], **arguments[1])
+        return returns.opened(function(*arguments[0], **arguments[1]))
     # Copies, so that no case leaves its running statistics to the next.
     own = {name: tensor.detach().to(device, copy=True) for name, tensor in state.items() if name not in shared}
     assert isinstance(function, torch.nn.Module)
-    return torch.func.functional_call(function, own | shared, *arguments)
+    return returns.opened(torch.func.functional_call(function, own | shared, *arguments))
 
 
 def _is_alike(one: Tensor, other: Tensor) -> bool:
@@ -68,6 +69,28 @@ class _ParameterPairing:
                 module, copied(shared), self._example.call_with(copied(self._example.tensors)), self._device
             )
         return torch.cat([tensor.double().flatten().cpu() for tensor in returned_tensors(returned).values()])
+
+    def unread(self, names: list[str]) -> list[str]:
+        """Those of the reference's tensors that are all 0 or all 1, and change its result but not the kernel's.
+
+        A kernel may reach them through the reference itself, so each is changed in place for a moment.
+        """
+
+        def matters_to(function: Any, tensor: Tensor) -> bool:
+            before, values = self._outputs(function, {}), tensor.detach().clone()
+            try:
+                tensor.detach().add_(0.5)
+                return not torch.equal(self._outputs(function, {}), before)
+            finally:
+                tensor.detach().copy_(values)
+
+        floats = {name: self._theirs[name] for name in names if self._theirs[name].is_floating_point()}
+        as_new = (name for name, tensor in floats.items() if not tensor.any() or bool((tensor == 1).all()))
+        return [
+            name
+            for name in as_new
+            if matters_to(self._reference, floats[name]) and not matters_to(self._kernel, floats[name])
+        ]
 
     def _others(self, pairs: dict[str, str], names: list[str]) -> Iterator[dict[str, str]]:
         """The pairings near this one, or all of them if they are few."""
@@ -130,6 +153,11 @@ class Modules:
         self._lacking = (
             self._only_in_the_reference(ours, theirs) if shares and isinstance(kernel, torch.nn.Module) else []
         )
+        self.unshared = [name for name in theirs if shares and name not in self._pairs.values()]  # of the reference's
+        self._unread: list[str] = []
+        if self.unshared and not self._lacking and len(ours) == len(self._pairs):
+            with contextlib.suppress(Exception):
+                self._unread = _ParameterPairing(kernel, reference, example, device).unread(self.unshared)
 
     def _only_in_the_reference(self, ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> list[str]:
         """The reference's parameters that the kernel lacks.
@@ -140,12 +168,18 @@ class Modules:
         lacking = [name for name in unpaired if isinstance(theirs[name], torch.nn.Parameter)]
         spare = [tensor for name, tensor in ours.items() if name not in self._pairs]
         is_packed = any(not tensor.is_floating_point() and tensor.dim() > 1 for tensor in spare)
-        holds_them = sum(tensor.numel() for tensor in spare) >= sum(theirs[name].numel() for name in lacking)
-        return [] if is_packed or holds_them else lacking
+        needed = sum(theirs[name].numel() for name in lacking)
+        # A larger buffer is a table or a workspace.
+        held = sum(one.numel() for one in spare if isinstance(one, torch.nn.Parameter) or one.numel() <= needed)
+        return [] if is_packed or held >= needed else lacking
 
     def require_the_same_parameters(self, is_trained: bool) -> None:
         if self._lacking:
             raise MissingParameter(f"only the reference has the parameter {', '.join(self._lacking)}")
+        if self._unread:
+            raise MissingParameter(
+                f"it never reads the reference's {', '.join(self._unread)}, which the example leaves all ones or zeros"
+            )
         if self._buffers and is_trained:
             raise MissingParameter(
                 f"it has {', '.join(self._buffers)} as a buffer, which never trains, where the reference has a "

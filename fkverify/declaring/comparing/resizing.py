@@ -18,12 +18,24 @@ Sizes = Mapping[int, int]  # from the example's sizes to others
 _LARGEST_AXIS_NUMBER = 4  # a scalar as small that equals a size is more likely `dim=2`, or a stride
 
 
+def inner_ones(tensors: Mapping[str, Tensor]) -> list[int]:
+    """The axes between the first and the last that may count one head, or one token.
+
+    Every tensor of the highest rank has 1 there, after the same sizes, so none is broadcast to another.
+    """
+    first = next(iter(tensors.values())).shape
+    shapes = [tensor.shape for tensor in tensors.values() if tensor.dim() >= len(first)]
+    is_shared = (all(shape[: axis + 1] == first[: axis + 1] for shape in shapes) for axis in range(len(first)))
+    return [axis for axis, shared in enumerate(is_shared) if shared and first[axis] == 1 and 0 < axis < len(first) - 1]
+
+
 def axes_of(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Each distinct size, named for where it first stands. Only a leading 1 is a size: others are for broadcasting."""
+    """Each distinct size, named for where it first stands. A 1 that may be for broadcasting is no size."""
     named: dict[int, str] = {}
+    ones = [0, *inner_ones(tensors)] if tensors and next(iter(tensors.values())).dim() > 1 else []
     for place, (name, tensor) in enumerate(tensors.items()):
         for axis, size in enumerate(tensor.shape):
-            if size > 1 or (size == 1 and place == axis == 0 and tensor.dim() > 1):
+            if size > 1 or (size == 1 and place == 0 and axis in ones):
                 named.setdefault(size, f"{name}.shape[{axis}]")
     return {name: size for size, name in named.items()}
 
@@ -57,7 +69,8 @@ class Resizing:
         fixed: set[int],
     ) -> None:
         self._tensors, self._structures = tensors, structures
-        self._rank = next(iter(tensors.values())).dim()
+        self._first = next(iter(tensors.values())).shape
+        self.inner_ones = inner_ones(tensors)  # those that grow as a leading 1 does
         self.fixed = set(fixed)
         for name, tensor in tensors.items():
             if name in structures:
@@ -81,7 +94,9 @@ class Resizing:
 
     def _shape(self, tensor: Tensor, sizes: Sizes) -> list[int]:
         def is_free(axis: int) -> bool:
-            return tensor.shape[axis] > 1 or (axis == 0 and tensor.dim() >= max(2, self._rank - 1))
+            if axis in self.inner_ones and tensor.shape[: axis + 1] == self._first[: axis + 1]:
+                return True
+            return tensor.shape[axis] > 1 or (axis == 0 and tensor.dim() >= max(2, len(self._first) - 1))
 
         return [sizes.get(size, size) if is_free(axis) else size for axis, size in enumerate(tensor.shape)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from numbers import Integral, Real
@@ -25,6 +26,20 @@ def _by_key(value: Any) -> dict[Any, Any] | None:
     return value._asdict() if hasattr(value, "_asdict") else None
 
 
+def opened(value: Any) -> Any:
+    """A call's result with each dataclass in it as a dict, so that its tensors are seen."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+            return leaf
+        return {field.name: opened(getattr(leaf, field.name)) for field in dataclasses.fields(leaf)}
+
+    leaves, structure = trees.flattened(value)
+    if not any(dataclasses.is_dataclass(leaf) for _, leaf in leaves):
+        return value
+    return trees.rebuilt([of_leaf(leaf) for _, leaf in leaves], structure)
+
+
 def _described(value: Any) -> str:
     if isinstance(value, Tensor):
         return "a tensor"
@@ -41,6 +56,8 @@ def _matched(expected: Any, got: Any, path: str) -> list[Any]:
     if isinstance(expected, Real) and (isinstance(got, Real) or (isinstance(got, Tensor) and got.numel() == 1)):
         number = got.item() if isinstance(got, Tensor) else got
         return [number if isinstance(expected, Integral) else float(number)]
+    if isinstance(expected, str) and isinstance(got, str) and got != expected:
+        raise WrongForm(f"{path} is {got!r}, and the reference's is {expected!r}")
     if not _holds(expected, Tensor | Real) and not _holds(got, Tensor):
         return []
     keys, got_keys = _by_key(expected), _by_key(got)

@@ -10,6 +10,7 @@ from fkverify.declaring.comparing.examples import Examples
 from fkverify.declaring.comparing.integers import Structure
 from fkverify.declaring.comparing.resizing import Resizing
 from fkverify.declaring.comparing.scalars import MOST_SCALARS, ScalarArguments
+from fkverify.errors import Rejected
 from fkverify.records import contracts
 from fkverify.records.contracts import Contract
 
@@ -43,4 +44,19 @@ class ReferenceSurvey:
             size for tensor in (*parameters, *kept.values()) for size in tensor.shape if size > 1
         }
         fixed = fixed.union(*(self.usage.of[name].bounds | self.usage.of[name].lengths_of for name in kept))
-        return Resizing(tensors, structures, self.scalars, self._example.scalars, fixed)
+        resizing = Resizing(tensors, structures, self.scalars, self._example.scalars, fixed)
+        if resizing.inner_ones and (1 in fixed or kept or not self._grows_with_its_inner_ones(resizing)):
+            resizing.inner_ones = []
+            if next(iter(tensors.values())).shape[0] > 1:
+                resizing.fixed.add(1)
+        return resizing
+
+    def _grows_with_its_inner_ones(self, resizing: Resizing) -> bool:
+        """Whether the reference takes 2 in their place, and its first result grows as its first input does."""
+        try:
+            grown = resizing.tensors({1: 2})
+            before, after = (self._calls.in_float64(tensors)[0].numel() for tensors in ({}, grown))
+        except Rejected:
+            return False
+        name = next(iter(grown))
+        return after * self._example.tensors[name].numel() == before * grown[name].numel()

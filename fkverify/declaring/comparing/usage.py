@@ -73,6 +73,8 @@ class TensorUse:
     is_compared: bool = False  # with itself or another argument
     is_read: bool = False  # into Python
     is_cast_to_float: bool = False
+    is_a_count: bool = False  # it decides the size of a result
+    is_returned: bool = False  # an integer result is computed from it
 
 
 @dataclass
@@ -181,6 +183,8 @@ class _Tracing(Wide):
                 use.is_cast_to_float = True
             for use in self._uses(unchanged) if is_integer else ():
                 use.is_cast_to_integer = True
+        for use in self._uses(by_arithmetic) if name in ("repeat_interleave", "bincount") else ():
+            use.is_a_count = True
         if name == "_local_scalar_dense" and (given[0].unchanged or args[0].dtype != torch.bool):
             self.read(args[0])
 
@@ -269,6 +273,8 @@ class _Tracing(Wide):
     def conclude(self, outputs: list[Tensor]) -> Usage:
         for use in self._uses(frozenset().union(*(self.origins(output).all for output in outputs))):
             use.is_used = True
+        for use in self._uses(frozenset().union(*(self.origins(output).by_arithmetic for output in outputs))):
+            use.is_returned = True
         parts = (size for size, picked in self._picked.items() if len(picked) < max(size, _SHORTEST_LOOP))
         self.usage.fixed_sizes.update(parts)
         return self.usage

@@ -1,5 +1,6 @@
 """Each wrong kernel here is right on its example. Its finding prints a contract, and that contract settles it."""
 
+import copy
 import itertools
 import re
 
@@ -69,6 +70,20 @@ WRONG = {
         lambda: [randn(9, 16) for _ in "qkv"],
         "like_example",
     ),
+    "a finite -inf in padding": (
+        lambda x: F.pad(x, (0, -x.shape[1] % 16), value=-1e9).amax(-1),
+        lambda x: x.amax(-1),
+        lambda: [randn(8, 32)],
+        "like_example",
+    ),
+    "a second head": (lambda x: x[:, :1].expand_as(x) * 2, lambda x: x * 2, lambda: [randn(3, 1, 9)], "other_sizes"),
+    "a sum into zeros": (
+        lambda x, total: total.copy_(x),
+        lambda x, total: total.add_(x),
+        lambda: [randn(8, 20), torch.zeros(8, 20)],
+        "keep",
+    ),
+    "large integers": (lambda n: n.float().long() + 1, lambda n: n + 1, lambda: [torch.randint(99, (50,))], "keep"),
     "a small result": (softplus, F.softplus, lambda: [randn(8, 200)], "approximates"),
     "a number": (lambda x, scale: x + 0, torch.mul, lambda: [randn(8, 20), 1.0], "keep"),
     "an epsilon": (
@@ -119,7 +134,7 @@ WRONG = {
 def test_a_kernel_that_is_right_only_on_its_example(quick, name):
     kernel, reference, make, field = WRONG[name]
     example = make()
-    torch.testing.assert_close(kernel(*example), reference(*example))
+    torch.testing.assert_close(*(function(*copy.deepcopy(example)) for function in (kernel, reference)))
     (found,) = quick(kernel, reference, example).findings
     said = re.fullmatch(r"the example itself was right; if that is meant, say (Contract\(.*\))", found.notes[-1])
     assert said and field in said[1], found

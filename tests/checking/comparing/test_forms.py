@@ -1,6 +1,7 @@
 """The form of a result, a module's parameters, and state that outlives a call."""
 
 import collections
+import dataclasses
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import fkverify
 from fkverify import Contract
 
 Pair = collections.namedtuple("Pair", "out total")
+Saved = dataclasses.make_dataclass("Saved", ["weights"])
 NARROW = Contract(other_sizes=False, strided=False, like_example=True, empty=False)
 
 
@@ -28,6 +30,8 @@ FORMS = {
     "a float": (lambda x: (x * 2, x.mean().item()), lambda x: (x * 2, x.mean().item() * 1.01), "logic"),
     "a count": (lambda x: (x * 2, int((x > 0).sum())), lambda x: (x * 2, x.numel() // 2), "logic"),
     "a missing number": (lambda x: (x * 2, 3), lambda x: x * 2, "shape"),
+    "a word": (lambda x: (x * 2, "rows"), lambda x: (x * 2, "columns"), "shape"),
+    "a dataclass": (lambda x: (x * 2, Saved(x.exp())), lambda x: (x * 2, Saved(x.exp() * 1.01)), "logic"),
     "keys": (lambda x: {"out": x * 2, "lse": x.exp()}, lambda x: {"o": x * 2, "lse": x.exp()}, "shape"),
     "a tuple for a dict": (lambda x: {"out": x * 2, "lse": x.exp()}, lambda x: (x * 2, x.exp()), "shape"),
     "the place of None": (lambda x: (x * 2, None, x.exp()), lambda x: (x * 2, x.exp(), None), "shape"),
@@ -68,6 +72,18 @@ def test_parameters_are_paired_by_what_they_do_and_none_may_be_lacking(kinds):
     assert not kinds(Norm("beta", "gamma"), nn.LayerNorm(10))
     assert kinds(Norm("gamma"), nn.LayerNorm(10)) == ["parameter"]
     assert kinds(Norm("gamma", "beta", buffer="beta"), nn.LayerNorm(10)) == ["parameter"]
+
+
+def test_a_workspace_does_not_stand_for_a_lacking_parameter(kinds):
+    (kernel := Norm("gamma")).register_buffer("workspace", torch.zeros(64))
+    assert kinds(kernel, nn.LayerNorm(10)) == ["parameter"]
+
+
+def test_a_function_must_read_the_weights_of_a_new_module(kinds):
+    norm = nn.LayerNorm(10)
+    assert not kinds(lambda x: F.layer_norm(x, [10], norm.weight, norm.bias), norm)
+    assert kinds(lambda x: F.layer_norm(x, [10], norm.weight), norm) == ["parameter"]
+    assert bool((norm.weight == 1).all()) and not norm.bias.any()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
