@@ -27,7 +27,8 @@ _OPTIONS: griffe2md.ConfigDict = {
     # The methods that the verifier itself calls, and torch's.
     "filters": ["!^_", "!^(bind|plain|source|cases_by_device|cases_to_replay|add_row|add_gap|forward)$"],
 }
-_TYPE_OF_A_PARAMETER = re.compile(r" \(<code>.*?</code>\)")  # it links to headings that this page lacks
+_TYPE_OF_A_PARAMETER = re.compile(r" \(<code>.*?</code>\)")
+_LINK_TO_A_PATH = re.compile(r"\[([^\]\[]+)\]\(#[\w.]+\)")  # this page has no such headings
 _SIGNATURE = re.compile(r"(?<=```python\n).*")
 
 
@@ -48,7 +49,7 @@ def page() -> str:
     for file in sorted(ROOT.glob("kernels/*/__init__.py")):
         kernels.set_member(file.parent.name, loader.load(file.parent.name))
     text = "\n".join([_HEAD, *map(_section, [package, *kernels.members.values()])])
-    return _SIGNATURE.sub(_wrapped, _TYPE_OF_A_PARAMETER.sub("", text))
+    return _SIGNATURE.sub(_wrapped, _LINK_TO_A_PATH.sub(r"\1", _TYPE_OF_A_PARAMETER.sub("", text)))
 
 
 if __name__ == "__main__":
