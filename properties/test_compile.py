@@ -48,13 +48,9 @@ def calls(op, target, device):
         yield target.function, *target.bind(op, case, values)
 
 
-def other_architectures(op, target):
+def architectures(op, target):
     op = ops.load(op)
-    return [
-        name
-        for name in (op.catalogue.cute_architectures if target in op.catalogue.cute else ARCHITECTURES)
-        if name != "sm_90"
-    ]
+    return list(op.catalogue.cute_architectures if target in op.catalogue.cute else ARCHITECTURES)
 
 
 def forward_and_backward(function, inputs, options):
@@ -70,22 +66,20 @@ def assert_proved(run):
 
 
 @each_kernel
-def test_no_fp64_with_any_options(op, target):
-    require_runnable(op, target, compile_only=True)
-    assert_proved(fkverify.audit(op, target, arch="sm_90"))
-
-
-@pytest.mark.parametrize(("op", "target"), [each for each in KERNELS if other_architectures(*each)])
-def test_no_fp64_on_other_gpus(op, target):
-    """Our kernels' floats take one path on every architecture, so here all options off and all on are enough.
+def test_no_fp64(op, target):
+    """Our kernels' floats take one path on every architecture, so only Hopper gets every combination of options.
 
     Under `quick` the architectures are shared out among the kernels, as a check's cases are among its dtypes.
     """
     require_runnable(op, target, compile_only=True)
-    others = other_architectures(op, target)
+    names = architectures(op, target)
     if context.profile == "quick":
-        others = [others[KERNELS.index((op, target)) % len(others)]]
-    assert_proved(fkverify.audit(op, target, arch=others, profile="quick"))
+        names = [names[KERNELS.index((op, target)) % len(names)]]
+    else:
+        assert_proved(fkverify.audit(op, target, arch="sm_90"))
+        names.remove("sm_90")
+    if names:
+        assert_proved(fkverify.audit(op, target, arch=names, profile="quick"))
 
 
 @each_kernel

@@ -1,4 +1,7 @@
-"""Our CuTe DSL kernels, compiled for the audit with no GPU. Each function yields (name, PTX, cubin)."""
+"""Our CuTe DSL kernels, compiled for the audit with no GPU. Each function yields (name, PTX, cubin).
+
+A quick audit takes only the first two variants, so those are the ones that differ most.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +37,8 @@ def _assembled(build: Callable[[str], Any], architecture: str) -> tuple[str, byt
 
 
 def swiglu(architecture: str) -> Iterator[tuple[str, str, bytes]]:
-    for name, inputs in (("swiglu_forward", 2), ("swiglu_backward", 3)):
-        for dtype, is_usual in (*((dtype, False) for dtype in FLOATS), (FLOATS[1], True)):  # the usual one only omits
+    for dtype, is_usual in (*((dtype, False) for dtype in FLOATS), (FLOATS[1], True)):  # the usual one only omits
+        for name, inputs in (("swiglu_forward", 2), ("swiglu_backward", 3)):
             yield name, *_assembled(partial(_swiglu.build, dtype, inputs, is_usual, architecture), architecture)
 
 
@@ -43,7 +46,8 @@ def cross_entropy(architecture: str) -> Iterator[tuple[str, str, bytes]]:
     """The forward, backward and fused passes are one kernel. Other architectures use Triton's."""
     if architecture == "sm_90":
         smoothings = (False, False), (True, False), (True, True)
-        for dtype, capped, smoothing in itertools.product(FLOATS, (False, True), smoothings):
+        all_off, *between, all_on = itertools.product(FLOATS, (False, True), smoothings)
+        for dtype, capped, smoothing in (all_off, all_on, *between):
             variant = _cross_entropy.LossVariant(dtype, capped, *smoothing)
             yield "cross_entropy_row", *_assembled(partial(_cross_entropy.build, variant), architecture)
 

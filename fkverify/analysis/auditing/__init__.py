@@ -95,7 +95,8 @@ def audit(
         op: The op whose options are tried: a built-in one's name, "path/file.py:name" or an `Op`.
         target: The kernel, as a name, "path/file.py:function" or a function. It is ours by default.
         arch: One or several architectures to compile for, all by default.
-        profile: "quick" tries only all options off and all on, and any other tries every combination.
+        profile: "quick" tries only all options off and all on, and takes its figures from each kernel's first
+            variant. Any other tries every combination.
         json: Where to save the run file.
         progress: Called with a title, the steps done and their total.
 
@@ -113,7 +114,7 @@ def audit(
                 declared = ops.load(op)
                 kernel = targets.load(declared, target)
                 progress(f"audit of {declared.name}", done, len(wanted))
-                auditor = auditor or Auditor(run, declared.name, kernel.name)
+                auditor = auditor or Auditor(run, declared.name, kernel.name, quick)
                 if kernel.source not in declared.catalogue.cute:
                     auditor.add(kernel.function, _invocations(declared, kernel, where.torch, quick), gpu)
             if kernel.source in declared.catalogue.cute:

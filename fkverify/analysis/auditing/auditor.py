@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from fkverify.running.dry_run import Invocation
 
 _VIEWS = {"launch": "launched with fp64 floats", "inductor": "under this torch.compile", "ptx": "in its PTX"}
 _MOST_THREADS = 4  # Triton's front end runs one at a time, so more would wait for it
+_QUICK_CUTE_VARIANTS = 2  # `ours_cute` gives the two that differ most first
 _UNSEEN_BY_INDUCTOR = (
     "Inductor did not see it (a custom op, a graph break or another path), so its launches were audited"
 )
@@ -50,9 +52,18 @@ def _figures(examined: Examined) -> str:
     return f": f64 instructions {before.f64} -> {after.f64}, registers {before.registers} -> {after.registers}"
 
 
-def _examine_launch(kernel: Specialised) -> Examined:
-    floats = [name for name, _, value in kernel.runtime_arguments() if isinstance(value, float)]
-    return examine.launched(kernel, floats)
+def _float_arguments(kernel: Specialised) -> list[str]:
+    return [name for name, _, value in kernel.runtime_arguments() if isinstance(value, float)]
+
+
+def _first_and_unclear(variants: Iterable[Specialised]) -> Iterator[Specialised]:
+    """Each kernel's first variant, and the others whose IR shows that they may have a fault."""
+    seen = set()
+    for variant in variants:
+        name = variant.kernel.__name__
+        if name not in seen or not examine.is_clear(variant, _float_arguments(variant)):
+            yield variant
+        seen.add(name)
 
 
 def _examine_generated(generated: Generated, architecture: Architecture, eager_has_fp64: bool) -> Examined:
@@ -67,10 +78,11 @@ class Auditor:
     """The audit of one target.
 
     Call `add` or `add_cute` for each architecture, and then `finish`, which makes one finding of each fault.
+    A `quick` one reads the IR of every launch, and assembles only a few.
     """
 
-    def __init__(self, run: Run, op: str, target: str) -> None:
-        self.run, self.op, self.target = run, op, target
+    def __init__(self, run: Run, op: str, target: str, quick: bool = False) -> None:
+        self.run, self.op, self.target, self._quick = run, op, target, quick
         self._inductor = InductorView(self.gap)
         # By kernel and fault: the architectures and views in which it showed, as an ordered set.
         self._sightings: dict[tuple[str, AuditFault], dict[str, None]] = defaultdict(dict)
@@ -137,7 +149,8 @@ class Auditor:
             kind="fp64", argument="", where="its PTX", what="has fp64 instructions", fix="declare its scalars Float32"
         )
         results = []
-        for name, ptx, cubin in sources.load(source)(architecture.name):
+        variants = sources.load(source)(architecture.name)
+        for name, ptx, cubin in itertools.islice(variants, _QUICK_CUTE_VARIANTS if self._quick else None):
             assembly = Assembly.read(ptx, cubin)
             results.append(Examined(kernel=name, plain=assembly, faults=[any_fp64] if assembly.f64 else []))
         if not results:
@@ -168,7 +181,10 @@ class Auditor:
             self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)
         if not eager.kernels and not our_ops and (reason := reach.why_unseen(function)):
             self.gap(architecture.name, reason, blocking=True)
-        self._examine(architecture, "launch", [partial(_examine_launch, kernel) for kernel in eager.kernels.values()])
+        launched = _first_and_unclear(eager.kernels.values()) if self._quick else eager.kernels.values()
+        self._examine(
+            architecture, "launch", [partial(examine.launched, kernel, _float_arguments(kernel)) for kernel in launched]
+        )
 
         generated = self._inductor.kernels(function, invocations, eager)
         if generated is None:

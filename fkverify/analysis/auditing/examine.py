@@ -96,6 +96,15 @@ def _whose_fp64(module: ttir.Module) -> str:
     return f"it has fp64 of its own, in eager mode too, from {users_line(frames)}"
 
 
+def is_clear(kernel: Specialised, floats: list[str]) -> bool:
+    """Whether its IR alone shows that `launched` would find no fault and no narrow offset. Nothing is assembled."""
+    try:
+        module = ttir.parse(kernel.retyped(dict.fromkeys(floats, "fp64")).ttir())
+    except Exception:  # `launched` says why
+        return False
+    return not (dataflow.computes_in_fp64(module) or dataflow.tf32_products(module) or narrow_offsets(module))
+
+
 def launched(kernel: Specialised, floats: list[str]) -> Examined:
     """Examines a kernel that somebody wrote. `floats` are the arguments to try as fp64."""
     kernel = kernel.retyped(dict.fromkeys(floats, "fp32"))

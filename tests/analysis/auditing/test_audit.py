@@ -178,7 +178,16 @@ def test_tf32_that_nobody_asked_for(tmp_path):
     assert finding.kind == "tf32" and "mine.py:9: x = tl.dot(x, x)" in finding.message
 
 
-def test_the_pose_ends_with_the_block():
+def test_a_quick_audit_assembles_a_later_variant_only_if_its_ir_shows_a_fault():
+    def gated(gate, up):
+        return scale(gate.new_empty(1024), "uncast" if gate.dtype == torch.float32 else "cast")
+
+    run = fkverify.audit("swiglu", gated, arch="sm_80", profile="quick")
+    assert [finding.kind for finding in run.findings] == ["fp64"]
+    assert [each.variants for each in run.audits if each.view == "launch"] == [2]  # of three dtypes
+
+
+def test_the_fake_gpu_ends_with_the_block():
     available = torch.cuda.is_available()
     with architecture.faking(architecture.load("gfx942")):
         assert torch.version.hip and torch.cuda.get_device_properties(0).gcnArchName == "gfx942"
