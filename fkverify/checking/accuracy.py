@@ -67,7 +67,9 @@ def error_problems(tally: Tally) -> list[Problem]:
         size = f"{text.times(excess.times)} PyTorch's error{part}, budget {text.times(excess.times / excess.share)}"
         element = worst if excess.where else None
         problems.append(
-            Problem("budget", row.output, f"{size}; worst {_element(worst)}", variety, element, tally.gross)
+            Problem(
+                "budget", row.output, f"{size}; worst {_element(worst)}", variety, element, tally.gross, excess.times
+            )
         )
     elif tally.worst_finite:
         share, worst = tally.worst_finite

@@ -13,7 +13,7 @@ from fkverify.records import cases, contracts
 from fkverify.records.contracts import Contract
 from fkverify.records.results import Finding
 
-AS_GOOD_AS_NARROWER = "it is as accurate as a narrower format, as with TF32"
+AS_GOOD_AS_NARROWER = "it is only as accurate as the next narrower format"
 EMPTY_NEED = "a tensor"  # in the `needs` of a finding on an empty tensor
 _LEAST_APPROXIMATION = 1e-7
 
@@ -33,7 +33,7 @@ def _of_needs(finding: Finding) -> Iterator[tuple[str, Any]]:
         yield "other_sizes", False
     elif any(name.endswith(" layout") for name, _ in needs):
         yield "strided", False
-    elif scalars := [name for name, _ in needs if name in finding.case.options and ".shape[" not in name]:
+    elif finding.case.beyond == cases.SCALARS and (scalars := [name for name, _ in needs if " " not in name]):
         yield "keep", scalars[0]
     elif zeroed := [name for name in regimes if after(name) in finding.case.upstream and finding.case.beyond]:
         yield "keep", zeroed[0]

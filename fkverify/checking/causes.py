@@ -73,7 +73,8 @@ def _explains(cause: Finding, other: Finding) -> bool:
         return False
     # An ordinary error does not make a NaN, so that is a fault of its own unless the same case shows both.
     if other.kind == "nonfinite" or cause.kind == "nonfinite":
-        return set(cause.needs) <= set(other.needs) and cause.kind != "logic"
+        lines = [{(line.file, line.line) for line in one.lines[:1]} for one in (cause, other)]
+        return (set(cause.needs) <= set(other.needs) and cause.kind != "logic") or bool(lines[0] & lines[1])
     return True
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fkverify.checking import batches, beyond, interleaving, offsets, promises
+from fkverify.checking import batches, beyond, interleaving, offsets, promises, variants
 from fkverify.checking.findings import finding
 from fkverify.checking.plan import Part, Plan
 from fkverify.checking.search import Search
@@ -76,6 +76,8 @@ class Checker:
             if not self._has_checked_offsets:
                 self._has_checked_offsets = True
                 offsets.check(self.judge, self.plan.declaration, space.case(space.usual()), self.run)
+                if self.plan.declaration:
+                    variants.check(self.plan, space.dtype, self.run)
 
     def check_batches(self, space: Space) -> None:
         if (case := batches.case_of(space)) is None:
@@ -159,6 +161,7 @@ class Checker:
                 small = (case for part in parts for case in part.small_cases())
                 precompile.for_this_gpu(op, target, small)
             for part in parts:
+                place = len(self.run.checks)
                 self.run.checks.append(planned := self.plan.record(part))
                 refused = planned.cases
                 if planned.dtype in taken:
@@ -166,7 +169,7 @@ class Checker:
                     with self.emulating(planned.dtype):
                         self.search(part, search)
                     refused = search.refused
-                self.run.checks[-1] = replace(planned, refused=refused)
+                self.run.checks[place] = replace(planned, refused=refused)
             self.require_a_logic_test()
         except CannotGoOn as stop:
             if not self.run.checks:  # a replay needs one

@@ -12,12 +12,16 @@ import torch
 from torch import Tensor
 
 from fkverify.checking.accuracy import Accuracy
-from fkverify.checking.measuring import is_quantised
-from fkverify.records.cases import Case
+from fkverify.checking.measuring import is_quantised, relative_rms
+from fkverify.records.cases import SIZES, Case
 from fkverify.records.contracts import Contract
+from fkverify.records.dtypes import torch_dtype
 from fkverify.running.arena import POISONS, differing_bits, is_poison
 
 _GROSS = 2.0**-4  # of an element, or of the RMS of its result: no gross error is smaller
+# The relative RMS error of an output, in epsilons, up to which its budget is not worked out. A wider dtype gets more
+# for its long sums and approximate instructions.
+_USUAL_IN_16_BITS, _USUAL = 2, 64
 
 
 def _as_one_plain_call(case: Case) -> int:
@@ -58,7 +62,9 @@ class Glance:
     @staticmethod
     @torch.no_grad()
     def is_near(accuracy: Accuracy) -> bool:
-        """Whether every element is written, and has no gross error."""
+        """Whether every element is written and has no gross error, and at other sizes has its usual digits."""
+        info = torch.finfo(torch_dtype(accuracy.case.dtype))
+        usual = info.eps * (_USUAL_IN_16_BITS if info.bits <= 16 else _USUAL) if accuracy.case.beyond == SIZES else 1.0
         for name, got in accuracy.results.items():
             exact = accuracy.measuring.exact[name].double()
             error = (got.double() - exact).abs()
@@ -66,5 +72,7 @@ class Glance:
             if not bool((error <= allowed).all()) or (
                 got.element_size() > 1 and bool(is_poison(got, POISONS[0]).any())
             ):
+                return False
+            if name in accuracy.op.meaning.output_names and not is_quantised(got) and relative_rms(got, exact) > usual:
                 return False
         return True

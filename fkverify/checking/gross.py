@@ -16,6 +16,8 @@ from fkverify.records.cases import Case
 from fkverify.records.contracts import Contract
 from fkverify.running.refusals import Cause
 
+AT_OTHER_SIZES = "precision"  # the kind of the warning for a budget that only the example's sizes keep
+_A_NARROWER_FORMAT = 1000  # times the yardstick's error, as for a `narrowed` result: fp16 has 8192 times fp32's
 _OF_ROUNDING = ("budget", "rms", "bias", "choice")
 # As shares of the largest input: what float64 leaves of a 0, and what fp32 constants and 16-bit roundings may.
 _ZERO, _LEFT_OF_CONSTANTS, _LEFT_OF_ROUNDINGS = 2.0**-40, 2.0**-16, 2.0**-4
@@ -56,6 +58,16 @@ def _is_nothing_on_both_sides(accuracy: Accuracy, name: str, unrounded: Mapping[
     return got.is_floating_point() and is_zero and bool((got.double().abs() <= left * scale).all())
 
 
+def _is_lost_to_size(problem: Problem, accuracy: Accuracy) -> bool:
+    """Whether it is over its budget on ordinary values, where a size is larger than the example's."""
+    case, axes = accuracy.case, accuracy.op.cases.axes
+    shapes = {name: axis.base for name, axis in axes.items() if axis.kind == "shape"}
+    has_grown = case.beyond == cases.SIZES and any(
+        (case.options.get(name) or 0) > size for name, size in shapes.items()
+    )
+    return problem.kind == "budget" and has_grown and accuracy.measuring.is_well_conditioned()
+
+
 def _counts(problem: Problem, accuracy: Accuracy, outcome: Outcome, unrounded: Mapping[str, Tensor]) -> bool:
     if problem.kind == "nonfinite":
         if accuracy.case.beyond == cases.SCORES and unrounded:  # scores that large overflow by their rounding alone
@@ -69,6 +81,9 @@ def _counts(problem: Problem, accuracy: Accuracy, outcome: Outcome, unrounded: M
         return False
     if problem.kind == "logic":
         return True
+    is_an_output = problem.output in accuracy.op.meaning.output_names
+    if is_an_output and problem.times >= _A_NARROWER_FORMAT and _is_lost_to_size(problem, accuracy):
+        return True
     if outcome.had_logic_test and problem.variety not in (SMALL, SECOND_RUN):  # it has said what is no rounding
         return False
     return problem.is_gross and accuracy.measuring.is_well_conditioned()
@@ -79,4 +94,9 @@ def keep_gross_faults(accuracy: Accuracy, outcome: Outcome, unrounded: Mapping[s
 
     `unrounded` are the results of the logic test, if it ran.
     """
-    outcome.problems = [one for one in outcome.problems if _counts(one, accuracy, outcome, unrounded)]
+    kept = [one for one in outcome.problems if _counts(one, accuracy, outcome, unrounded)]
+    for problem in (one for one in outcome.problems if not kept and _is_lost_to_size(one, accuracy)):
+        name, recipe = max(accuracy.case.tensors.items(), key=lambda named: max(named[1].shape, default=0))
+        message = f"when `{name}` is {recipe.shape}, `{problem.output}` is over its budget: {problem.message}"
+        outcome.unpromised.append(Problem(AT_OTHER_SIZES, problem.output, message))
+    outcome.problems = kept

@@ -145,7 +145,8 @@ def _attempts(growth: _Growth) -> Iterator[_Attempt]:
     if growth.allowed and (largest := _forked(growth.at_the_largest_allowed)).call.wraps:
         yield largest
     if not leading:
-        yield _Attempt(call=VastCall(unfinished="no size of the example may grow; give `sizes`"))
+        why = "none of `sizes` counts rows" if growth.allowed else "no size of the example may grow; give `sizes`"
+        yield _Attempt(call=VastCall(unfinished=why))
         return
     together = _forked(partial(growth.grown, leading))
     for name in leading if len(leading) > 1 else ():

@@ -11,7 +11,7 @@ _TILES = (256, 128, 64, 32, 16)
 
 def _factor(got: Tensor, exact: Tensor, wrong: Tensor) -> str | None:
     error = got - exact
-    if not bool(exact.any()) or 2 * int(wrong.sum()) < int((exact != 0).sum()):
+    if int((exact != 0).sum()) < 2 or 2 * int(wrong.sum()) < int((exact != 0).sum()):
         return None
     slope = (error * exact).sum() / exact.square().sum()
     if (error - slope * exact).square().sum() > (1 - _EXPLAINED) * error.square().sum():

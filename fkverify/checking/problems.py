@@ -25,6 +25,7 @@ class Problem:
     variety: str = ""  # tells apart problems of one kind that are unlikely to have one cause
     element: Worst | None = field(default=None, compare=False)  # the one that shows it, unless it is of the whole
     is_gross: bool = field(default=False, compare=False)  # of an error: far more than any rounding
+    times: float = field(default=0.0, compare=False)  # the yardstick's error, if it is over the `measured` budget
 
 
 @dataclass

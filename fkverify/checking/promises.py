@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fkverify.checking import narrowing
+from fkverify.checking import gross, narrowing
 from fkverify.checking.advice import EMPTY_NEED
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
@@ -65,5 +65,7 @@ def of_all_cases(unpromised: list[Problem]) -> Iterator[tuple[str, str]]:
     if names := outputs("nondeterministic"):
         differ = f"two runs differ in {', '.join(names)}, each within its budget"
         yield "nondeterministic", f"{differ}; if they may, say Contract(deterministic=False)"
+    for problem in (problem for problem in unpromised if problem.kind == gross.AT_OTHER_SIZES):
+        yield problem.kind, f"{problem.message}; to hold it to the budget there, give a function and `sizes`"
     for problem in (problem for problem in unpromised if problem.kind == narrowing.KIND):
         yield problem.kind, f"{problem.message}; if it may, say Contract(narrow=True)"

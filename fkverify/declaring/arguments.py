@@ -66,6 +66,7 @@ class Example:
 
     def __init__(self, arguments: Arguments, names: Sequence[str]) -> None:
         args, kwargs = arguments
+        self.names = list(names)  # of the positional arguments
         self.tensors: dict[str, Tensor] = {}  # on the CPU, with their strides
         self.requires_grad: list[str] = []
         self.scalars: dict[str, Any] = {}  # its numbers, flags and strings, by name

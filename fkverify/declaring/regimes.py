@@ -77,6 +77,10 @@ def _with_offsets(varying_axes: Callable[[int], int], ratio: int) -> Draw:
     return drawn
 
 
+def _just_under(rng: Random, shape: Shape, info: torch.finfo, size: float) -> Array:
+    return np.asarray(np.clip(size, -info.max, info.max) * rng.uniform(0.8, 1, shape))
+
+
 def _bearable_offset(info: torch.finfo) -> float:
     """A mean that leaves a third of the format's bits or more for what varies around it."""
     return {8: 2.0, 16: 8.0}.get(info.bits, 1000.0)
@@ -151,8 +155,11 @@ REGIMES: dict[str, Regime] = {
     ),
     "both signs": Regime(_scaled),  # in a comparison, whatever the example's sign and range
     # Scores of these, or of a product of the two, lie past any finite stand-in for an infinity.
-    "far above": Regime(lambda rng, shape, info, size: size * rng.uniform(0.8, 1, shape), size=2.0**15),
-    "far below": Regime(lambda rng, shape, info, size: -size * rng.uniform(0.8, 1, shape), size=2.0**15),
+    "all large and positive": Regime(_just_under, size=2.0**15),
+    "all large and negative": Regime(_just_under, size=-(2.0**15)),
+    "all vast and positive": Regime(_just_under, size=2.0**32),
+    "all vast and negative": Regime(_just_under, size=-(2.0**32)),
+    "with all of fp64's bits": Regime(_scaled),  # in a comparison, which does not round them to fp32
     # Upstream gradients as mixed-precision training scales them, up to fp16's last power of two.
     "loss scale": Regime(lambda rng, shape, info, size: rng.uniform(0.5, 1, shape) * size, size=2.0**15, milder=(256,)),
     # As from a mask on the loss.

@@ -54,6 +54,7 @@ def describe(lines: Sequence[Line], most: int = 3) -> list[str]:
     width = max((len(line.where) for line in shown), default=0)
     described = []
     for line in shown:
-        described.append(f"{percent(line.share):>4}  {line.where:{width}}  {line.text}".rstrip())
+        if (heading := f"{percent(line.share):>4}  {line.where:{width}}  {line.text}".rstrip()) not in described[-2:]:
+            described.append(heading)
         described.append(f"{'':4}  {'':{width}}  {line.cause}")
     return described

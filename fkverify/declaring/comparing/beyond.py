@@ -33,7 +33,8 @@ _LOGIC_ELEMENTS = 1 << 16  # the logic test takes no larger input, and it is wha
 _STEP_COST, _STEPS, _STEPS_WHEN_ABRIDGED = 8, 2048, 256
 _MOST_TENSORS, _MOST_TENSORS_WHEN_ABRIDGED = 8, 3  # that get wide values by themselves
 _PAST_A_LIMIT, _ORDINARY_LIMIT = 4, 30  # `values.WIDE` passes any limit up to the second by the first's factor
-_FAR_ALONE = 2**32  # past -1e9. A product of two gets there from the regime's own size.
+# How many other values are tried, under `quick` and otherwise. Each value of an integer may be a kernel to compile.
+_VALUES_OF_A_SCALAR = {bool: (1, 1), int: (1, 3), float: (4, 6), str: (3, 3)}
 _FAR_ENOUGH = 2e4
 
 
@@ -94,7 +95,7 @@ class Beyond:
         """
         size, step = self._inputs.shapes[name], integers.alignment(self._inputs.shapes[name])
         for length in _LONG[:3] if profile.abridged else _LONG:
-            limit = self._limit(profile, _LOGIC_ELEMENTS if length < _LONG[-1] else profile.elements * 4)
+            limit = self._limit(profile, _LOGIC_ELEMENTS if profile.abridged else profile.elements * 4)
             if length > size:
                 if not self._inputs.accepts(settings := {**smallest, name: _aligned(length, step)}, limit):
                     return
@@ -162,11 +163,10 @@ class Beyond:
         names = [
             name for name, domain in wider.items() if uses[name].is_score and not (domain.norm or domain.within_one)
         ]
-        below, above = (regimes.at_size(regime, _FAR_ALONE) for regime in (values.FAR_BELOW, values.FAR_ABOVE))
         candidates = [
-            *({name: below} for name in names[:4]),
+            *({name: values.FARTHER_BELOW} for name in names[:4]),
             *({one: values.FAR_ABOVE, other: values.FAR_BELOW} for one, other in itertools.combinations(names[:3], 2)),
-            *({name: above} for name in names[:1]),
+            *({name: values.FARTHER_ABOVE} for name in names[:1]),
         ]
         chosen = next(filter(self._gives_far_scores, candidates), {})
         return {values.axis_of(name): regime for name, regime in chosen.items()}
@@ -188,8 +188,10 @@ class Beyond:
     def _of_scalars(self, profile: Profile) -> Iterator[AxisValues]:
         names = [name for name in self._inputs.scalars if not contracts.covers(self._contract.keep, name)]
         for name in (name for name in names[:MOST_SCALARS] if name in self._inputs.axes):
-            is_a_word = isinstance(self._inputs.scalars[name], str)
-            others = itertools.islice(self._survey.scalars.others(name), 1 if profile.abridged and not is_a_word else 3)
+            when_abridged, otherwise = _VALUES_OF_A_SCALAR[type(self._inputs.scalars[name])]
+            others = itertools.islice(
+                self._survey.scalars.others(name), when_abridged if profile.abridged else otherwise
+            )
             yield from ({name: value} for value in others)
 
     def other_values(self) -> AxisValues:
@@ -208,6 +210,14 @@ class Beyond:
         pairs = itertools.combinations(enumerate(tensor.shape), 2)
         tied = ((one, other) for (one, size), (other, same) in pairs if size == same and size in free)
         return " and ".join(f"{name}.shape[{axis}]" for axis in next(tied, ()))
+
+    def _sizes_left_out(self, found: list[AxisValues]) -> dict[str, str]:
+        """How far each free size of a plain example went, and the multiple that it kept."""
+        told = []
+        for name, size in self._free_sizes().items() if self._inputs.shapes else ():
+            largest, step = max(size, *(settings.get(name, 0) for settings in found)), integers.alignment(size)
+            told.append(f"{name} went to {largest}" + (f" in multiples of {step}" if step > 1 else ""))
+        return {"further sizes": f"{', '.join(told)}; for others, give a function and `sizes`"} if told else {}
 
     def _left_out(self) -> dict[str, str]:
         left_out, contract = {}, self._contract
@@ -237,4 +247,5 @@ class Beyond:
             found += [self._with_padding(far_scores, profile)]
             found += [] if self._is_benchmark else self._of_scalars(profile)
         distinct = {repr(settings): Choice(settings) for settings in found if settings}
-        return Listing([*costly.choices, *distinct.values()], {**costly.left_out, **self._left_out()})
+        left_out = {**costly.left_out, **self._sizes_left_out(found), **self._left_out()}
+        return Listing([*costly.choices, *distinct.values()], left_out)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fkverify.declaring.arguments import as_real, returned_numbers, returned_tensors
 from fkverify.declaring.comparing import returns
-from fkverify.declaring.comparing.examples import Examples
+from fkverify.declaring.comparing.examples import TRAINING, Examples
 from fkverify.declaring.comparing.modules import Modules
 from fkverify.declaring.comparing.subject import Subject
 from fkverify.declaring.meaning import free_name
@@ -45,6 +45,19 @@ def _as_tensor(number: Any, like: Tensor) -> Tensor:
     return like.new_tensor(number, dtype=torch.int64 if isinstance(number, Integral) else torch.float64)
 
 
+@contextlib.contextmanager
+def _in_its_mode(function: Any, options: Mapping[str, Any]) -> Iterator[None]:
+    """Puts a module in evaluation mode for a call whose options say so."""
+    modes = {module: module.training for module in function.modules()} if options.get(TRAINING) is False else {}
+    try:
+        if modes:
+            function.eval()
+        yield
+    finally:
+        for module, was_training in modes.items():  # each module comes before its parts
+            module.train(was_training)
+
+
 class Calls:
     """The outputs are the tensors that the reference returns, the arguments that it writes, and the numbers."""
 
@@ -71,7 +84,8 @@ class Calls:
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         device = next(iter(tensors.values())).device
         try:
-            return self.modules.call_reference(tensors, self._examples.call(arguments), device)
+            with _in_its_mode(self._subject.reference, arguments):
+                return self.modules.call_reference(tensors, self._examples.call(arguments), device)
         except CannotVerify:
             raise
         except Exception as error:
@@ -137,7 +151,7 @@ class Calls:
     def kernel(self, *tensors: Tensor, **options: Any) -> Any:
         self.modules.require_the_same_parameters(is_trained=not self._subject.is_inference)
         named = self._writable(dict(zip(self.tensors, tensors, strict=True)))
-        with torch.set_grad_enabled(not self._subject.is_inference):
+        with torch.set_grad_enabled(not self._subject.is_inference), _in_its_mode(self._subject.kernel, options):
             arguments = self._examples.call(options | named)
             returned = self.modules.call_kernel(named, arguments, tensors[0].device)
         results = self._in_order([] if self._expected is None else returns.matched(self._expected, returned), named)

@@ -19,6 +19,7 @@ _INPUT_COST, _STEP_COST = 4, 32
 _ELEMENTS_PER_STEP = 64  # so `quick` allows a recurrence 1024 steps
 # The most that the largest of a size, or one that is listed, may cost under any profile: a few GiB, and about a minute.
 _UTMOST = Cost(inputs=1 << 23, largest=1 << 25, steps=1 << 15)
+_ALIKE, _LONG_SUM = "row offsets", 256  # a shorter sum is done in one tile
 _WIDE_ENOUGH = 16  # for the other sizes beside a long one, so that its sums are more than one draw of their error
 
 
@@ -26,8 +27,15 @@ class Coverage:
     """Picks the cases of a comparison for one profile."""
 
     def __init__(
-        self, inputs: ExampleInputs, varied: list[str], regimes: Sequence[str], profile: Profile, seed: int
+        self,
+        inputs: ExampleInputs,
+        varied: list[str],
+        regimes: Sequence[str],
+        profile: Profile,
+        seed: int,
+        dtypes: Sequence[str],
     ) -> None:
+        self._dtypes = dtypes
         self._inputs, self._varied, self._regimes, self._profile, self._seed = inputs, varied, regimes, profile, seed
         self._sizes = inputs.size_axes
         self._least = {name: axis.values[0] for name, axis in self._sizes.items()}
@@ -41,6 +49,8 @@ class Coverage:
 
     def _of_values(self) -> Iterator[AxisValues]:
         yield from map(self._together, self._allowed(values.TOGETHER))
+        if "fp64" in self._dtypes:
+            yield self._together(values.ALL_BITS)
         if self._profile.abridged:
             tensors, regimes = self._varied[:1], self._allowed(values.ALONE)
         else:
@@ -110,6 +120,15 @@ class Coverage:
                 return settings
         return None
 
+    def _long_sums(self, choices: list[Choice]) -> Iterator[Choice]:
+        """The longest of each size again, with terms that are much alike: a 16-bit sum then rounds the same way."""
+        is_16_bit = not {"bf16", "fp16"}.isdisjoint(self._dtypes)
+        for name in self._sizes if is_16_bit and self._varied and _ALIKE in self._regimes else ():
+            longest = max(choices, key=lambda choice: choice.get(name, 0), default=Choice({}))
+            if longest.get(name, 0) > _LONG_SUM:
+                sizes = {other: longest[other] for other in self._sizes if other in longest}
+                yield Choice({**sizes, values.axis_of(self._varied[0]): _ALIKE})
+
     def costly(self) -> Listing:
         """What `listing` leaves out, and must run all the same: each size that is listed, and the end of each range."""
         choices, left_out = [], {}
@@ -126,4 +145,4 @@ class Coverage:
             choices += [Choice(longest)] if longest else []
             if (size := longest.get(name, max(reached))) < axis.values[-1]:
                 left_out[f"sizes past {name} = {size}"] = "the reference rejects them, or they cost too much"
-        return Listing(choices, left_out)
+        return Listing([*choices, *self._long_sums([*listed, *choices])], left_out)

@@ -22,6 +22,7 @@ from fkverify.declaring.comparing.filling import Filling
 from fkverify.declaring.comparing.inputs import ExampleInputs
 from fkverify.declaring.comparing.subject import Subject
 from fkverify.declaring.comparing.survey import ReferenceSurvey
+from fkverify.declaring.comparing.variants import Variants
 from fkverify.declaring.derived.reference import bounded
 from fkverify.declaring.meaning import Argument, Meaning, Result, Role
 from fkverify.declaring.op import Op
@@ -48,9 +49,11 @@ class Declaration:
         self._calls = calls = Calls(subject, examples, device)
         self.dtype = calls.dtype
         upstream = (f"d_{name}" for name in calls.outputs)
-        contract.require_known([*calls.tensors, *calls.outputs, *upstream], examples.scalars)
+        contract.require_known([*calls.tensors, *calls.outputs, *upstream], [*examples.scalars, *examples.unset])
         self._survey = ReferenceSurvey(calls, examples, contract)
         self._filling = Filling(calls, self._survey, contract, subject.shows_domain)
+        self.variants = Variants(subject, examples, calls, self._survey.scalars, contract)
+        self.unset = [] if subject.is_benchmark else examples.unset  # the arguments that are None
         resizes = contract.other_sizes and not (subject.sizes or subject.is_benchmark)
         self.inputs = ExampleInputs(examples, calls, self._survey, resizes)
         structure = [(name, [*tensor.shape], tensor.dtype) for name, tensor in calls.tensors.items()]
@@ -79,7 +82,7 @@ class Declaration:
         axes = self.op.cases.axes
         kinds = {axes[name].kind for name in changed}
         regimes = [value for name, value in changed.items() if axes[name].kind == "values"]
-        if any(regime.startswith((values.FAR_ABOVE, values.FAR_BELOW)) for regime in regimes):
+        if any(regime in values.FAR for regime in regimes):
             return cases.SCORES
         if "shape" in kinds:
             return cases.SIZES
@@ -164,12 +167,16 @@ class Declaration:
         untried = dict(self.subject.untried)
         if modules.unpaired and not (self.subject.keeps_parameters or self.subject.is_inference):
             untried[f"the gradients of {', '.join(modules.unpaired)}"] = "the reference has no such parameters"
+        if modules.may_train_otherwise():
+            untried["training mode"] = "the example is in evaluation mode; compare the modules after `.train()` too"
         if modules.unshared and not modules.unpaired:
             untried[f"other values of the reference's {', '.join(modules.unshared)}"] = "the kernel has no such tensors"
         if modules.frozen and not self.subject.is_inference:
             untried[f"the gradients of {', '.join(modules.frozen)}"] = "the kernel has them frozen"
         coverage = functools.cache(
-            lambda profile: Coverage(inputs, list(filling.domains), regimes, profile, self._seed)
+            lambda profile: Coverage(
+                inputs, list(filling.domains), regimes, profile, self._seed, self.op.meaning.dtypes
+            )
         )
         beyond = Beyond(self._calls, self._survey, filling, inputs, contract, self.subject.is_benchmark)
         return Cases(

@@ -18,6 +18,7 @@ from fkverify.declaring.comparing.subject import Subject
 from fkverify.errors import CannotVerify, Rejected, one_line
 
 DRAW, EMPTY = "example number", "with no rows"  # options of ours: no argument's name has a space
+TRAINING = "self.training"  # the mode of two modules, as a flag
 
 
 @contextlib.contextmanager
@@ -47,21 +48,21 @@ def _drop_rows(example: Example) -> None:
 
 
 def _shared_defaults(subject: Subject, example: Example) -> dict[str, Any]:
-    """The scalars that the example leaves out, and that the kernel and the reference both take with one default."""
+    """The scalars and Nones that the example leaves out, and that both sides take with one default."""
 
     def defaults(function: Any) -> dict[str, Any]:
         signature, (args, kwargs) = signature_of(function), example.call_with(example.tensors)
         return {
             name: parameter.default
             for name, parameter in list(signature.parameters.items() if signature else ())[len(args) :]
-            if type(parameter.default) in SCALAR_TYPES
+            if type(parameter.default) in (*SCALAR_TYPES, type(None))
             and name not in kwargs
             and parameter.kind != parameter.POSITIONAL_ONLY
         }
 
     ours, theirs = defaults(subject.kernel), defaults(subject.reference)
     taken = {*example.tensors, *example.scalars, *subject.sizes}
-    return {name: value for name, value in theirs.items() if name not in taken and ours.get(name) == value}
+    return {name: value for name, value in theirs.items() if name not in taken and ours.get(name, ...) == value}
 
 
 class Examples:
@@ -72,8 +73,14 @@ class Examples:
         self._cached = functools.lru_cache(maxsize=4)(self._made)
         self.size_axes = {name: sizes.axis(allowed, name in subject.listed) for name, allowed in subject.sizes.items()}
         self.usual = self.at({})
-        self._defaults = _shared_defaults(subject, self.usual)
+        defaults, (args, kwargs) = _shared_defaults(subject, self.usual), self.usual.call_with(self.usual.tensors)
+        self._defaults = {name: value for name, value in defaults.items() if value is not None}
         self.scalars = self.usual.scalars | self._defaults
+        passed = dict(zip(self.usual.names, args, strict=True)) | kwargs
+        self.unset = [name for name, value in (passed | defaults).items() if value is None]
+        modules = [one for one in (subject.kernel, subject.reference) if isinstance(one, torch.nn.Module)]
+        if len(modules) == 2 and not subject.is_benchmark and all(module.training for module in modules):
+            self.scalars[TRAINING] = True
 
     def options(self, settings: AxisValues) -> dict[str, int]:
         """What a case stores, to find its example again."""

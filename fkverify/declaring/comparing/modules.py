@@ -173,6 +173,13 @@ class Modules:
         held = sum(one.numel() for one in spare if isinstance(one, torch.nn.Parameter) or one.numel() <= needed)
         return [] if is_packed or held >= needed else lacking
 
+    def may_train_otherwise(self) -> bool:
+        """Whether the reference is in evaluation mode, and has a part whose code asks for the mode."""
+        if not isinstance(self._reference, torch.nn.Module) or self._reference.training:
+            return False
+        codes = (getattr(type(part).forward, "__code__", None) for part in self._reference.modules())
+        return any("training" in code.co_names for code in codes if code)
+
     def require_the_same_parameters(self, is_trained: bool) -> None:
         if self._lacking:
             raise MissingParameter(f"only the reference has the parameter {', '.join(self._lacking)}")

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify.declaring.comparing.calls import Calls
+from fkverify.declaring.comparing.calls import CPU, Calls
 from fkverify.errors import CannotVerify
+from fkverify.numerics.yardstick.wide import Wide, name_of
+from fkverify.records.dtypes import torch_dtype
 
 MOST_SCALARS = 12  # that are tried. A list of many numbers is a table.
 _WORDS = (("mean", "sum", "none", "batchmean"), ("tanh", "none"))  # as PyTorch spells reductions and approximations
@@ -32,12 +34,25 @@ def _candidates(value: Any, sizes: set[int], labels: list[int]) -> list[Any]:
         return [other for other in dict.fromkeys(near) if other != value and (other > 0 or value <= 1)]
     if not math.isfinite(value):
         return [math.copysign(1.5, value)]
-    if abs(value) < _SMALL:
+    if 0 < abs(value) < _SMALL:
         return [_IN_PLACE_OF_SMALL]
-    return [float(f"{factor * value:.4g}") for factor in (0.7, 2.5, 0.1, 0.01)]
+    near, *far = [float(f"{factor * value:.4g}") for factor in (0.7, 2.5, 0.1, 0.01)] if value else [_IN_PLACE_OF_SMALL]
+    # A kernel may take a short cut at 0 or at 1, or count on the side of 1 that the example has.
+    others = [near, 0.0, 1.0, 2.5 if abs(value) <= 1 else 0.7, *far]
+    return [other for other in dict.fromkeys(others) if other != value]
 
 
-def _differs(got: Tensor, usual: Tensor) -> bool:
+class _DivisionWatch(Wide):
+    """Notes a division by the number 0, as with a cap of 0, which kernels take to mean that there is none."""
+
+    divides_by_zero = False
+
+    def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        self.divides_by_zero |= name_of(op) == "div" and isinstance(args[1], int | float) and args[1] == 0
+        return op(*args, **kwargs)
+
+
+def differs(got: Tensor, usual: Tensor) -> bool:
     if got.shape != usual.shape:
         return True
     got, usual = (tensor.double().nan_to_num(0.0, 0.0, 0.0) for tensor in (got, usual))
@@ -62,17 +77,23 @@ class ScalarArguments:
         """The reference's outputs. None if it rejects the value, draws random numbers, or changes a result's dtype."""
         if (name, value) not in self._results:
             try:
-                results = self._calls.in_float64({name: value})
+                watch = _DivisionWatch(CPU, torch_dtype(self._calls.dtype))
+                results = self._calls.in_float64({name: value}, watch)
+                results = [] if watch.divides_by_zero else results
             except CannotVerify:
                 results = []
             is_alike = [result.dtype for result in results] == [result.dtype for result in self._usual]
             self._results[name, value] = results if is_alike else None
         return self._results[name, value]
 
+    def keeps_the_form(self, name: str, value: Any) -> bool:
+        """Whether the reference takes the value, and gives the same outputs in the same dtypes."""
+        return self._with(name, value) is not None
+
     def others(self, name: str) -> Iterator[Any]:
         for value in _candidates(self.given[name], self._sizes, self._labels):
             results = self._with(name, value)
-            if results and any(map(_differs, results, self._usual)) and self._has_no_new_nan(results):
+            if results and any(map(differs, results, self._usual)) and self._has_no_new_nan(results):
                 yield value
 
     def _has_no_new_nan(self, results: list[Tensor]) -> bool:

@@ -9,6 +9,7 @@ import os
 import pickle
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +134,12 @@ def of(kernel: Any, reference: Any, args: Any, kwargs: Any = None, allowed: Any 
         inputs_source=inputs_source,
         saved=saved,
     )
+
+
+def with_example(subject: Subject, arguments: Arguments) -> Subject:
+    """The same kernel and reference, with another plain example."""
+    plain = replace(subject, sizes={}, listed=(), is_fixed=True, inputs_source="")
+    return replace(plain, make=lambda: arguments, saved=_saved(arguments))
 
 
 def _require_sizes_fit(function: Function, chosen: Mapping[str, Any]) -> None:

@@ -15,11 +15,15 @@ EXAMPLE = "as in the example"
 TOGETHER = (NORMAL, "ties", "large", "small", "outliers", "zero rows", MASKED, UNUSED)  # for all tensors at once
 # In all tensors at once these would leave no digit of a product, so they go to one at a time.
 ALONE = ("huge", "vast", "one offset", "row offsets", "group offsets", "tiny")
-REGIMES = (EXAMPLE, *TOGETHER, *ALONE)
+ALL_BITS = "with all of fp64's bits"  # the others are numbers that fp32 holds
+REGIMES = (EXAMPLE, *TOGETHER, *ALONE, ALL_BITS)
 WITH_ZEROS = ("ties", "zero rows")  # a domain with a sign may not have 0 in it
-WITHIN_RANGE = (EXAMPLE, NORMAL, "ties", "small", "zero rows", "tiny")  # those that `like_example` allows
+WITHIN_RANGE = (EXAMPLE, NORMAL, "ties", "small", "zero rows", "tiny", ALL_BITS)  # those that `like_example` allows
 # Beyond the example. `WIDE` has every binade up to past 88.7, where an fp32 `exp` overflows.
-BOTH_SIGNS, WIDE, FAR_ABOVE, FAR_BELOW = "both signs", regimes.at_size("wide", 120), "far above", "far below"
+BOTH_SIGNS, WIDE = "both signs", regimes.at_size("wide", 120)
+FAR_ABOVE, FAR_BELOW = "all large and positive", "all large and negative"  # their products are past -1e9
+FARTHER_ABOVE, FARTHER_BELOW = "all vast and positive", "all vast and negative"  # they are so by themselves
+FAR = (FAR_ABOVE, FAR_BELOW, FARTHER_ABOVE, FARTHER_BELOW)
 UPSTREAM = (NORMAL, "ones", "with zeros", "small", "loss scale to 256")
 
 
@@ -34,7 +38,7 @@ def draw(regime: str, domain: Domain, example: Tensor, dtype: torch.dtype, rng: 
     if domain.sign and regime not in WITH_ZEROS:  # nor may a value underflow to 0
         least = torch.finfo(dtype).tiny
         confined = torch.where((confined != 0) & (confined.abs() < least), domain.sign * least, confined)
-    return regimes.as_tensor(confined.numpy(), dtype)
+    return confined if (regime, dtype) == (ALL_BITS, torch.float64) else regimes.as_tensor(confined.numpy(), dtype)
 
 
 def draw_beyond(regime: str, domain: Domain, example: Tensor, dtype: torch.dtype, rng: np.random.RandomState) -> Tensor:

@@ -99,6 +99,32 @@ WRONG = {
         lambda: [randn(9, 9), True],
         "keep",
     ),
+    "a flag that adds a result": (
+        lambda x, total=False: (x * 2, None),
+        lambda x, total=False: (x * 2, x.sum(-1) if total else None),
+        lambda: [randn(8, 20)],
+        "keep",
+    ),
+    "a number for None": (
+        lambda x, scale=None: x * 2,
+        lambda x, scale=None: x * (scale or 2),
+        lambda: [randn(8, 20)],
+        "keep",
+    ),
+    "a tensor for None": (
+        lambda x, w, bias: F.linear(x, w),
+        F.linear,
+        lambda: [randn(8, 20), randn(5, 20), None],
+        "keep",
+    ),
+    "a number of 0": (lambda x, scale: x * (scale or 1), torch.mul, lambda: [randn(8, 20), 0.5], "keep"),
+    "a number past 1": (lambda x, slope: x.maximum(x * slope), F.leaky_relu, lambda: [randn(8, 20), 0.1], "keep"),
+    "fp16 for long rows": (
+        lambda x: x.half().float() * 2 if x.shape[1] > 1024 else x * 2,
+        lambda x: x * 2,
+        lambda: [randn(8, 20)],
+        "other_sizes",
+    ),
     "an axis": (lambda x, dim: x.softmax(-1), lambda x, dim: x.softmax(dim), lambda: [randn(8, 20), -1], "keep"),
     "repeats": (lambda *args: added_at(*args, False), added_at, lambda: [randn(6, 5), torch.randperm(39)[:6]], "keep"),
     "the last index": (
@@ -139,6 +165,25 @@ def test_a_kernel_that_is_right_only_on_its_example(quick, name):
     said = re.fullmatch(r"the example itself was right; if that is meant, say (Contract\(.*\))", found.notes[-1])
     assert said and field in said[1], found
     assert not quick(kernel, reference, example, contract=eval(said[1])).findings
+
+
+def test_a_variants_finding_replays_and_a_tensor_that_is_read_is_listed(quick):
+    run = quick(*WRONG["a flag that adds a result"][:2], [randn(8, 20)])
+    assert [found.kind for found in fkverify.replay(run).findings] == ["shape"]
+
+    def reference(x, residual=None):
+        return x * 2 if residual is None else x * 2 + residual
+
+    def kernel(x, residual=None):  # it does not broadcast
+        return x * 2 if residual is None else (x * 2).add(F.pad(residual.flatten(), (0, 160))[:160].view(8, 20))
+
+    run = quick(kernel, reference, [randn(8, 20)])
+    assert run.ok and "other values of residual than None" in [gap.what for gap in run.not_covered]
+
+
+def test_fp64_gets_values_that_fp32_lacks(quick):
+    run = quick(lambda x: x.float().double() * 2, lambda x: x * 2, [randn(8, 20).double()])
+    assert [found.kind for found in run.findings] == ["budget"]
 
 
 def only_for(condition, function):

@@ -74,6 +74,16 @@ def test_parameters_are_paired_by_what_they_do_and_none_may_be_lacking(kinds):
     assert kinds(Norm("gamma", "beta", buffer="beta"), nn.LayerNorm(10)) == ["parameter"]
 
 
+def test_a_module_in_training_is_also_evaluated(kinds):
+    class AlwaysTraining(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return self
+
+    reference, contract = nn.BatchNorm1d(10), Contract(other_sizes=False, strided=False)
+    with torch.no_grad():
+        assert "logic" in kinds(AlwaysTraining(10), reference, contract=contract) and reference.training
+
+
 def test_a_workspace_does_not_stand_for_a_lacking_parameter(kinds):
     (kernel := Norm("gamma")).register_buffer("workspace", torch.zeros(64))
     assert kinds(kernel, nn.LayerNorm(10)) == ["parameter"]
