@@ -8,11 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from fkverify.kernels import _host
 from fkverify.kernels._modules import is_plain_linear
 from fkverify.kernels.cross_entropy import cross_entropy, linear_cross_entropy
 from fkverify.kernels.transformers import _logits
+
+_OF_THE_HEAD = ("labels", "logits_to_keep", "return_dict")  # a model hands all its other arguments to its decoder
 
 
 def causal_lm_loss(
@@ -77,12 +80,35 @@ def _last_layer(model: Any, hidden: Tensor) -> Tensor:
     return logits
 
 
-def causal_lm(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The library's own `forward`. Given labels, it runs on a shallow copy of the model whose `lm_head` defers.
+def _deferring(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], /, **replaced: Any) -> Any:
+    """Runs the library's `forward` on a shallow copy of the model, whose `lm_head` defers."""
+    copy = object.__new__(type(model))
+    vars(copy).update(vars(model), lm_head=partial(_last_layer, model), _loss_function=causal_lm_loss, **replaced)
+    return type(model).forward(copy, *args, **kwargs)
 
-    A graph of `torch.compile` would have to compute all of its outputs, so within one the logits are as ever.
+
+@torch.compiler.disable
+def _after_decoder(decoded: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _deferring(model, args, kwargs, model=lambda **_: decoded)
+
+
+@torch.compiler.assume_constant_result
+def _graph_may_end() -> bool:
+    """Dynamo calls this while it traces. `fullgraph=True` and `torch.export` allow no graph break."""
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+def causal_lm(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The library's own `forward`, with deferred logits if it is given labels.
+
+    A graph must compute all of its outputs, so that of `torch.compile` ends with the decoder. Where it may not, the
+    logits are as ever.
     """
-    if not torch.compiler.is_compiling() and kwargs.get("labels") is not None and _is_our_loss(model.loss_function):
-        original, model = model, object.__new__(type(model))
-        vars(model).update(vars(original), lm_head=partial(_last_layer, original), _loss_function=causal_lm_loss)
+    if kwargs.get("labels") is not None and _is_our_loss(model.loss_function):
+        if not torch.compiler.is_compiling():
+            return _deferring(model, args, kwargs)
+        if torch.compiler.is_dynamo_compiling() and _graph_may_end():
+            given = {name: value for name, value in kwargs.items() if value is not None and name not in _OF_THE_HEAD}
+            return _after_decoder(model.model(*args, **given), model, args, kwargs)
     return type(model).forward(model, *args, **kwargs)

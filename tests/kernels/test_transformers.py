@@ -257,6 +257,28 @@ def test_a_compiled_model_is_one_graph_for_all_layers(device, whole):
     assert len(graphs) == 1 and "fkverify.gated_mlp" in graphs[0]
 
 
+def test_a_model_that_is_compiled_whole_still_defers_its_logits(device):
+    (patched, original), graphs = both("Qwen3Moe", device, use_cache=False), []
+    step(patched, device)  # in which the library adds its hooks, as no graph can
+    torch.compiler.reset()
+    patched.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+    got = step(patched, device)
+    assert got["logits"].values_of.factors and len(graphs) == 1 and "fkverify" in graphs[0]
+    assert_same(got, step(original, device))
+
+
+def test_a_compiled_function_can_read_the_logits(device):
+    def objective(model, tokens):
+        output = model(tokens, labels=tokens, use_cache=False)
+        return output.loss + output.logits.float().logsumexp(-1).mean()
+
+    torch.compiler.reset()
+    (patched, original), tokens = both("Llama", device), torch.randint(50, (2, 5), device=device)
+    torch.compile(objective, backend="aot_eager")(patched, tokens).backward()
+    objective(original, tokens).backward()
+    assert_same(*([weight.grad for weight in model.parameters()] for model in (patched, original)))
+
+
 def test_it_compiles_to_one_graph(device):
     patched, _ = both("Qwen2Moe", device, output_router_logits=False)
     block, x = patched.model.layers[0].mlp, torch.randn(2, 9, 32, device=device)
