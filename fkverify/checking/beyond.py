@@ -13,6 +13,7 @@ from fkverify.declaring.cases import Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.generating.space import Space, layout_axis
 from fkverify.records.cases import GIVEN, PERMUTED
+from fkverify.running.storing.recording import Progress
 
 _LAYOUTS = ("sliced", "transposed", PERMUTED)  # other row strides, other column strides, and other strides of heads
 _MOST_RETRIES = 8
@@ -53,14 +54,15 @@ def _in_place_of(space: Space, declined: Choice) -> list[AxisValues]:
     return [{name: 2 * space.axes[name].base} for name in declined if space.axes[name].kind == "shape"]
 
 
-def explore(search: Search, space: Space) -> None:
+def explore(search: Search, space: Space, progress: Progress) -> None:
     listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else Listing([], {})
     space.left_out.update(listing.left_out)
     for what, reason in listing.missed.items():
         search.gap(what, reason, blocking=True)
     waiting = [*listing.choices, *map(Choice, filter(None, _layouts(space)))]
     tried: set[str] = set()
-    for changes in waiting:  # which grows on the way
+    for done, changes in enumerate(waiting):  # which grows on the way
+        progress(f"{space.op.name} {space.dtype}, beyond the example", done, len(waiting))
         if repr(changes) not in tried:
             tried.add(repr(changes))
             if not search.visit_beyond(changes):

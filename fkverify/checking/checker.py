@@ -70,7 +70,7 @@ class Checker:
         for what, reason in (several.not_covered | empty.not_covered).items():
             self.gap(what, reason)
         if search.is_right_on_the_usual_case():
-            beyond.explore(search, space)
+            beyond.explore(search, space, self.progress)
             if self.judge.contract.batch_invariant:
                 self.check_batches(space)
             if not self._has_checked_offsets:

@@ -5,6 +5,7 @@ A glance never makes a finding: a case that it does not pass is judged in full. 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fkverify.checking.accuracy import Accuracy
-from fkverify.checking.measuring import is_quantised, relative_rms
+from fkverify.checking.measuring import is_quantised
 from fkverify.records.cases import SIZES, Case
 from fkverify.records.contracts import Contract
 from fkverify.records.dtypes import torch_dtype
@@ -22,17 +23,31 @@ _GROSS = 2.0**-4  # of an element, or of the RMS of its result: no gross error i
 # The relative RMS error of an output, in epsilons, up to which its budget is not worked out. A wider dtype gets more
 # for its long sums and approximate instructions.
 _USUAL_IN_16_BITS, _USUAL = 2, 64
+_CHUNK = 1 << 18  # elements, so that a large result is never held in float64
 
 
 def _as_one_plain_call(case: Case) -> int:
     return replace(case.made_plain(), between=None, before=None, backward_twice=None, sample=False).digest()
 
 
+def _is_near(got: Tensor, exact: Tensor, most_error: float) -> bool:
+    """`most_error` limits the relative RMS error of each chunk."""
+    typical = float(exact.double().norm()) / math.sqrt(max(exact.numel(), 1))
+    for part, right in zip(got.flatten().split(_CHUNK), exact.flatten().split(_CHUNK), strict=True):
+        error = (part.double() - right.double()).abs()
+        allowed = 0.0 if is_quantised(got) else _GROSS * right.abs().clamp_min(typical)
+        if not bool((error <= allowed).all()) or (got.element_size() > 1 and bool(is_poison(part, POISONS[0]).any())):
+            return False
+        if error.any() and float(error.norm()) > most_error * float(right.double().norm()):
+            return False
+    return True
+
+
 class Glance:
     """Remembers the example's results, which the same values must give again in other layouts and other calls."""
 
-    def __init__(self, contract: Contract) -> None:
-        self._contract = contract
+    def __init__(self, contract: Contract, is_for_every_case: bool = False) -> None:
+        self._contract, self.is_for_every_case = contract, is_for_every_case
         self._examples: dict[tuple[str, int], dict[str, Tensor]] = {}
         self._wrong: dict[tuple[str, str], frozenset[str]] = {}  # by device and dtype
 
@@ -46,7 +61,8 @@ class Glance:
     def applies(self, case: Case) -> bool:
         """Whether a case may be passed after one run, as those that add no rows may."""
         is_unpromised_layout = not case.plain and self._contract.strided is None
-        return not case.batched and (bool(case.beyond) or not case.is_one_call or is_unpromised_layout)
+        adds_no_rows = bool(case.beyond) or not case.is_one_call or is_unpromised_layout
+        return self.is_for_every_case or (adds_no_rows and not case.batched)
 
     def remember(self, device: str, case: Case, results: dict[str, Tensor]) -> None:
         self._examples.setdefault((device, _as_one_plain_call(case)), results)
@@ -62,17 +78,12 @@ class Glance:
     @staticmethod
     @torch.no_grad()
     def is_near(accuracy: Accuracy) -> bool:
-        """Whether every element is written and has no gross error, and at other sizes has its usual digits."""
+        """Whether every element is written and has no gross error, and on ordinary values has its usual digits."""
         info = torch.finfo(torch_dtype(accuracy.case.dtype))
-        usual = info.eps * (_USUAL_IN_16_BITS if info.bits <= 16 else _USUAL) if accuracy.case.beyond == SIZES else 1.0
+        usual = info.eps * (_USUAL_IN_16_BITS if info.bits <= 16 else _USUAL)
+        beyond, outputs = accuracy.case.beyond, accuracy.op.meaning.output_names
         for name, got in accuracy.results.items():
-            exact = accuracy.measuring.exact[name].double()
-            error = (got.double() - exact).abs()
-            allowed = 0.0 if is_quantised(got) else _GROSS * torch.maximum(exact.abs(), exact.square().mean().sqrt())
-            if not bool((error <= allowed).all()) or (
-                got.element_size() > 1 and bool(is_poison(got, POISONS[0]).any())
-            ):
-                return False
-            if name in accuracy.op.meaning.output_names and not is_quantised(got) and relative_rms(got, exact) > usual:
+            has_its_digits = beyond is None or (beyond == SIZES and name in outputs)
+            if not _is_near(got, accuracy.measuring.exact[name], usual if has_its_digits else math.inf):
                 return False
         return True

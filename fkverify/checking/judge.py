@@ -108,6 +108,10 @@ class Judge:
         where = f" (at {line})" if (line := origins.raised_at(run.error)) else ""
         return [Problem("crash", output, f"the {run.stage} pass raised {name}: {text}{where}", name)]
 
+    def at_a_glance_first(self, case: Case) -> Outcome:
+        """Judges a case that is too large to be run twice, unless one run leaves a doubt."""
+        return replace(self, glance=Glance(self.contract, is_for_every_case=True))(case)
+
     def __call__(self, case: Case, values: dict[str, Tensor] | None = None) -> Outcome:
         """Judges a case. `values` take the place of the case's own."""
         subject = self.op.name, self.target.name, self.budget.name, self.device.label
@@ -157,6 +161,8 @@ class Judge:
             return outcome
         if run.error or run.without_backward or any(self._malformed(case, *named, {}) for named in run.results.items()):
             return None
+        if self.glance.is_for_every_case:
+            return outcome if self.glance.is_near(self._accuracy(case, values, run.results)) else None
         if not case.beyond:
             return outcome if self.glance.repeats_the_example(self.device.label, case, run.results) else None
         accuracy, known = self._accuracy(case, values, run.results), len(outcome.problems)

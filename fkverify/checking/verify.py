@@ -7,12 +7,13 @@ import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from fkverify import ops, targets
-from fkverify.checking import causes, replaying
+from fkverify.checking import causes, large_examples, replaying
 from fkverify.checking.checker import carry_out
 from fkverify.checking.glance import Glance
 from fkverify.checking.judge import Judge
@@ -20,6 +21,7 @@ from fkverify.checking.plan import Plan, wanted_dtypes
 from fkverify.checking.replaying import replay as replay
 from fkverify.declaring.comparing import subjects
 from fkverify.declaring.comparing.declaration import Declaration
+from fkverify.declaring.comparing.large_examples import require_affordable, smaller
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
 from fkverify.generating import captures
@@ -31,6 +33,7 @@ from fkverify.records.files import sources
 from fkverify.records.profiles import Profile
 from fkverify.records.results import NO_KERNEL, Gap
 from fkverify.records.runs import Run
+from fkverify.reporting.progress import for_a_call
 from fkverify.running import devices
 from fkverify.running.storing import context, environment, journal
 from fkverify.running.storing.recording import PathLike, Progress, recorded
@@ -75,7 +78,7 @@ def check(
     seed: int | None = None,
     json: PathLike | None = None,
     shard: tuple[int, int] = (0, 1),
-    progress: Progress = lambda what, done, total: None,
+    progress: Progress | None = None,
 ) -> Run:
     """Checks every property of `target` on generated cases of `op`, and returns all that it found.
 
@@ -92,7 +95,8 @@ def check(
         arch: The GPU to emulate, such as "sm_90", or several.
         seed: By default 0, and a fresh one under "deep".
         json: A file to save the run in.
-        progress: Called after each case with a label, the cases done and their total.
+        progress: Called after each case with a label, the cases done and their total. By default a terminal
+            gets a bar.
 
     Returns:
         The run, which is true only if it is verified.
@@ -136,7 +140,7 @@ def check(
             promises_strides=bool(_contract(contract).strided),
         )
 
-        carry_out(plan, places, kernel.function, run, checkpoint, progress)
+        carry_out(plan, places, kernel.function, run, checkpoint, stack.enter_context(for_a_call(progress)))
     return run
 
 
@@ -155,7 +159,7 @@ def compare(
     arch: str | Iterable[str] | None = None,
     seed: int | None = None,
     json: PathLike | None = None,
-    progress: Progress = lambda what, done, total: None,
+    progress: Progress | None = None,
 ) -> Run:
     """Checks `kernel` against `reference`, which is the same function in plain PyTorch. Either may be a module.
 
@@ -177,7 +181,8 @@ def compare(
         arch: The GPU to emulate, such as "sm_90", or several.
         seed: By default 0, and a fresh one under "deep".
         json: A file to save the run in.
-        progress: Called after each case with a label, the cases done and their total.
+        progress: Called after each case with a label, the cases done and their total. By default a terminal
+            gets a bar.
 
     Returns:
         The run, which is true only if it is verified.
@@ -193,7 +198,14 @@ def compare(
         is_inference = not torch.is_grad_enabled()
         stack.enter_context(torch.inference_mode(False))
         subject = replace(subjects.of(kernel, reference, args, kwargs, sizes, caller), is_inference=is_inference)
-        declaration = Declaration(subject, promised, seed, formats.parse_all(dtypes), places[0].torch)
+        show = stack.enter_context(for_a_call(progress))
+        declared = partial(
+            Declaration, contract=promised, seed=seed, wanted=formats.parse_all(dtypes), device=places[0].torch
+        )
+        require_affordable(subject, seed)
+        whole = declared(subject)
+        small = smaller(whole, effort, places[0].torch)
+        declaration = declared(small.subject) if small else whole
         op = declaration.op
         limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
         judge = Judge(op, declaration.target, limits, places[0], promised, Glance(promised))
@@ -206,11 +218,15 @@ def compare(
             promises_strides=bool(promised.strided),
         )
         replaying.remember(declaration)
+        example_ran = small is None
         try:
             with activity.observed() as seen:
-                carry_out(plan, places, subject.kernel, run, checkpoint, progress)
+                carry_out(plan, places, subject.kernel, run, checkpoint, show)
+            if small:
+                show("the example itself", 0, 1)
+                example_ran = large_examples.check(plan, whole, small.changes, run)
         finally:
-            run.findings = causes.merged(run.findings, promised)
+            run.findings = causes.merged(run.findings, promised, example_ran)
         if subject.only_pytorch and not seen.launches and run.rows:
             gap = Gap(op.name, subject.target, NO_KERNEL, "the solution only calls PyTorch", device=places[0].label)
             run.not_covered = [gap, *(other for other in run.not_covered if other.key != gap.key)]

@@ -11,13 +11,13 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import fkverify
 from fkverify import ops
 from fkverify.errors import CannotSave, CannotVerify
 from fkverify.records import text
 from fkverify.records.runs import Run
+from fkverify.reporting.progress import as_a_bar
 from fkverify.running.supervising import supervisor
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -56,16 +56,12 @@ def _root(version: Annotated[bool, typer.Option("--version", callback=_print_ver
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
     """Shows progress: a bar on a terminal, and in a log a line for each stage."""
-    console, stages = Console(stderr=True), set()
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    # With no thread and no redirection, which a forked worker would inherit.
-    forkable = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, **forkable) as bar:  # type: ignore[arg-type]
-        task = bar.add_task("starting", total=None)
+    is_a_log, stages = not Console(stderr=True).is_terminal, set()
+    with as_a_bar() as bar:
 
         def update(what: str, done: int, total: int) -> None:
-            bar.update(task, description=text.printable(what), completed=done, total=total, refresh=True)
-            if not console.is_terminal and what not in stages:
+            bar(what, done, total)
+            if is_a_log and what not in stages:
                 stages.add(what)
                 print(text.printable(f"{what}: {total} to run"), file=sys.stderr)
 

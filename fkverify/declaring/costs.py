@@ -38,6 +38,7 @@ class CostLimit(TorchDispatchMode):
         super().__init__()
         self._most_elements, self._most_steps = elements, steps
         self.largest = self.steps = 0
+        self.products = 0  # the multiplications of its matrix products
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view:
@@ -46,6 +47,8 @@ class CostLimit(TorchDispatchMode):
             raise TooCostly
         result = op(*args, **(kwargs or {}))
         self.steps += 1
+        if name_of(op) in ("mm", "bmm", "addmm", "baddbmm"):
+            self.products += args[-2].numel() * args[-1].shape[-1]
         self.largest = max([self.largest, *(one.numel() for one in tree_leaves(result) if isinstance(one, Tensor))])
         if self.steps > self._most_steps or self.largest > self._most_elements:
             raise TooCostly

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fkverify.declaring import regimes
@@ -31,6 +32,9 @@ def materialise(op: Op, case: Case) -> dict[str, Tensor]:
         values = {name: _rounded(array, case.tensors[name]) for name, array in op.cases.fill(case, rng).items()}
     values |= {name: values[other] for name, other in case.aliases.items()}
     for name, recipe in case.upstream.items():
-        upstream = regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype)
+        if recipe.values == "ones":  # with no float64 array, since it may be large
+            upstream: Any = torch.ones(recipe.shape, dtype=torch_dtype(recipe.dtype))
+        else:
+            upstream = regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype)
         values[op.meaning.name_of_gradient(name)] = _rounded(upstream, recipe)
     return values

@@ -20,6 +20,7 @@ FORMAT = 1
 EMULATED = "emulated"
 NO_KERNEL = "GPU kernels"  # what is not covered of a target that launched none
 NO_LOGIC = "the logic"  # and of one that no case could be run for with its roundings off
+LARGE_EXAMPLE = "all cases at the example's own size"
 KINDS = (
     *("budget", "rms", "bias", "nonfinite", "shape", "dtype", "layout", "input-modified", "unwritten"),
     *("out-of-bounds", "nondeterministic", "crash", "fp64", "tf32", "sweep", "test", "choice", "interleaved"),

@@ -11,6 +11,7 @@ from fkverify.records.budgets import MEASURED
 from fkverify.records.lines import describe
 from fkverify.records.results import (
     EMULATED,
+    LARGE_EXAMPLE,
     NO_KERNEL,
     NO_LOGIC,
     Audited,
@@ -224,6 +225,8 @@ def verdict(run: Results) -> str:
         line += f"; but {', '.join(without)} ran no GPU kernel, so this says nothing of one"
     if untested := dict.fromkeys(gap.target or gap.op for gap in run.not_covered if gap.what == NO_LOGIC):
         line += f"; but the logic was not tested for {', '.join(untested)}, so a small mistake in a formula could pass"
+    for gap in [gap for gap in run.not_covered if gap.what == LARGE_EXAMPLE][:1]:
+        line += f"; {gap.reason}"
     return printable(f"{line}; {count(len(run.warnings), 'warning')}" if run.warnings else line)
 
 

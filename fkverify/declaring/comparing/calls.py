@@ -41,6 +41,11 @@ def after(name: str) -> str:
     return f"{name} afterwards"
 
 
+def _is_the_same(copy: Tensor, tensor: Tensor) -> bool:
+    copy, tensor = copy.double(), tensor.double()
+    return torch.equal(copy, tensor) or torch.equal(copy.nan_to_num(), tensor.nan_to_num())
+
+
 def _as_tensor(number: Any, like: Tensor) -> Tensor:
     return like.new_tensor(number, dtype=torch.int64 if isinstance(number, Integral) else torch.float64)
 
@@ -101,11 +106,7 @@ class Calls:
             returned = self._reference(copies)
         if seen.launches:
             raise CannotVerify("the reference launches a GPU kernel: it must be plain PyTorch, and comes second")
-        written = [
-            name
-            for name, copy in copies.items()
-            if not torch.equal(copy.double().nan_to_num(), tensors[name].double().nan_to_num())
-        ]
+        written = [name for name, copy in copies.items() if not _is_the_same(copy, tensors[name])]
         storages = [copies[name].untyped_storage() for name in written]
         is_new = (tensor.untyped_storage() not in storages for tensor in returned_tensors(returned).values())
         if not any(is_new) and not returned_numbers(returned):

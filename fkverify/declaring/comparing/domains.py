@@ -67,11 +67,17 @@ def patterned_axes(example: Tensor) -> set[int]:
     return {*([-2, -1] if is_triangle else []), *(axis for axes in _axes_of_a_pattern(x) for axis in axes)}
 
 
+def has_two_values(x: Tensor) -> bool:
+    """Its first elements usually settle that, which spares sorting it."""
+    return len(x.flatten()[:64].double().unique()) <= 2 and len(x.double().unique()) == 2
+
+
 def _is_a_code(x: Tensor, is_narrow: bool) -> bool:
     """Whether it is a mask, or whole numbers, or powers of two. fp8 has so few values that those may be chance."""
-    if x.numel() >= _ENOUGH / 2 and len(x.unique()) == 2:
+    if x.numel() >= _ENOUGH / 2 and has_two_values(x):
         return True
-    is_whole, is_power = bool((x.frac() == 0).all()), bool((x.frexp().mantissa == 0.5).all())
+    is_whole = not x.frac().any()
+    is_power = bool((x > 0).all()) and bool((x.frexp().mantissa == 0.5).all())
     return x.numel() >= _ENOUGH and not is_narrow and (is_power or (is_whole and float(x.abs().max()) < 2**24))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fkverify.declaring.arguments import Arguments
 from fkverify.declaring.cases import Axis
 from fkverify.declaring.choice import AxisValues
 from fkverify.declaring.comparing import resizing
@@ -26,6 +27,7 @@ class Cost:
     inputs: float  # elements of the largest input
     largest: float  # elements of the largest result of one step of the reference
     steps: float
+    products: float = 0  # the multiplications of its matrix products, which no limit holds
 
     def is_within(self, limit: Cost) -> bool:
         return self.inputs <= limit.inputs and self.largest <= limit.largest and self.steps <= limit.steps
@@ -95,6 +97,12 @@ class ExampleInputs:
             raise Rejected(f"the inputs hold other tensors for some sizes: {', '.join(tensors)}")
         return tensors | self._calls.modules.tensors
 
+    def arguments(self, settings: AxisValues) -> Arguments:
+        """Those of a call at these settings, as a user would give them."""
+        wanted = self._examples.usual.requires_grad
+        copies = {name: one.clone().requires_grad_(name in wanted) for name, one in self.tensors(settings).items()}
+        return self._examples.call(self.options(settings) | copies)
+
     def run(self, settings: AxisValues, limit: Cost = _NO_LIMIT) -> ReferenceRun:
         """Runs the reference at these settings.
 
@@ -109,7 +117,7 @@ class ExampleInputs:
             with CostLimit(max(limit.largest, inputs), limit.steps) as spent:
                 outputs = self._calls.in_float64(options | tensors)
             shapes = [list(output.shape) for output in outputs]
-            self._runs[key] = ReferenceRun(shapes, Cost(inputs, spent.largest, spent.steps))
+            self._runs[key] = ReferenceRun(shapes, Cost(inputs, spent.largest, spent.steps, spent.products))
         return self._runs[key]
 
     def is_affordable(self, settings: AxisValues, limit: Cost) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fkverify.declaring.comparing.domains import has_two_values
 from fkverify.declaring.comparing.usage import TensorUse, Usage
 from fkverify.declaring.regimes import Random
 from fkverify.errors import Rejected
@@ -280,7 +281,7 @@ def structures(tensors: Mapping[str, Tensor], usage: Usage, has_hints: bool) -> 
         elif not tensor.is_floating_point():
             has_ops = tensor.dtype.is_signed or tensor.dtype == torch.uint8  # torch has few for the wider unsigned
             found[name] = _of_integers(tensor, usage.of[name], usage, sizes) if has_ops else Structure()
-        elif tensor.numel() > 3 and len(values := tensor.double().unique()) == 2 and not values.isnan().any():
+        elif tensor.numel() > 3 and has_two_values(tensor) and not (values := tensor.double().unique()).isnan().any():
             found[name] = Mask(*values.tolist())
     # Lengths and offsets may have to agree with each other, or with a tensor that only the kernel reads.
     cuts = [name for name, structure in found.items() if isinstance(structure, Lengths | Segments)]

@@ -24,14 +24,15 @@ class MissingParameter(KernelFault):
     kind = "parameter"
 
 
-def _state(function: Callable[..., Any]) -> dict[str, Tensor]:
+def state_of(function: Callable[..., Any]) -> dict[str, Tensor]:
     if not isinstance(function, torch.nn.Module):
         return {}
     return {**dict(function.named_parameters()), **dict(function.named_buffers())}
 
 
-def _call(function: Callable[..., Any], shared: dict[str, Tensor], arguments: Arguments, device: Any) -> Any:
-    if not (state := _state(function)):
+def call(function: Callable[..., Any], shared: dict[str, Tensor], arguments: Arguments, device: Any) -> Any:
+    """Calls a function, or a module with the `shared` tensors in place of its own."""
+    if not (state := state_of(function)):
         return returns.opened(function(*arguments[0], **arguments[1]))
     # Copies, so that no case leaves its running statistics to the next.
     own = {name: tensor.detach().to(device, copy=True) for name, tensor in state.items() if name not in shared}
@@ -58,14 +59,14 @@ class _ParameterPairing:
 
     def __init__(self, kernel: Any, reference: Any, example: Example, device: torch.device) -> None:
         self._kernel, self._reference, self._example, self._device = kernel, reference, example, device
-        self._ours, self._theirs = _state(kernel), _state(reference)
+        self._ours, self._theirs = state_of(kernel), state_of(reference)
 
     def _outputs(self, module: Any, shared: dict[str, Tensor]) -> Tensor:
         def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {name: tensor.detach().to(self._device, copy=True) for name, tensor in tensors.items()}
 
         with torch.no_grad():
-            returned = _call(
+            returned = call(
                 module, copied(shared), self._example.call_with(copied(self._example.tensors)), self._device
             )
         return torch.cat([tensor.double().flatten().cpu() for tensor in returned_tensors(returned).values()])
@@ -132,7 +133,7 @@ class Modules:
 
     def __init__(self, kernel: Any, reference: Any, shares: bool, example: Example, device: torch.device) -> None:
         self._kernel, self._reference = kernel, reference
-        ours, theirs = _state(kernel), _state(reference)
+        ours, theirs = state_of(kernel), state_of(reference)
         self._pairs: dict[str, str] = {}
         if shares:
             self._pairs = {name: name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
@@ -194,8 +195,8 @@ class Modules:
             )
 
     def call_kernel(self, tensors: Mapping[str, Tensor], arguments: Arguments, device: torch.device) -> Any:
-        return _call(self._kernel, {name: tensors[f"self.{name}"] for name in self._pairs}, arguments, device)
+        return call(self._kernel, {name: tensors[f"self.{name}"] for name in self._pairs}, arguments, device)
 
     def call_reference(self, tensors: Mapping[str, Tensor], arguments: Arguments, device: torch.device) -> Any:
         shared = {other: tensors[f"self.{name}"] for name, other in self._pairs.items()}
-        return _call(self._reference, shared, arguments, device)
+        return call(self._reference, shared, arguments, device)
