@@ -51,15 +51,10 @@ def compare(
     timeout: Timeout = supervisor.DEFAULT_TIMEOUT,
 ) -> None:
     """Compare a kernel with its PyTorch reference, on an example and on values that hurt. The budget is measured."""
-    options: dict[str, Any] = {
-        "contract": contract or project.load().contract,
-        "budget": budget,
-        "profile": profile,
-        "device": device,
-        "seed": seed,
-    }
-    if Path(kernel).is_dir():
-        flags = {**options, "inputs": inputs, "dtype": dtype, "arch": arch, "timeout": timeout}
+    options: dict[str, Any] = {"budget": budget, "profile": profile, "device": device, "seed": seed}
+    promised = contract or project.load().contract
+    if Path(kernel).is_dir():  # each solution's process reads the project's contract by itself
+        flags = {**options, "contract": contract, "inputs": inputs, "dtype": dtype, "arch": arch, "timeout": timeout}
         raise typer.Exit(folders.compare_all(Path(kernel), Path(reference), flags, json))
-    options |= {"sizes": _sizes(size or []), "dtypes": dtype or None, "arch": arch or None}
+    options |= {"contract": promised, "sizes": _sizes(size or []), "dtypes": dtype or None, "arch": arch or None}
     supervised("compare", kernel, reference, inputs, json=json, timeout=timeout, **options)
