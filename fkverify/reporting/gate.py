@@ -19,6 +19,7 @@ from fkverify.reporting.shortfalls import Shortfall
 # The same kernel on the same cases gives the same figures, so a margin is only for harmless changes, such as another
 # order of summation.
 DEFAULT_MARGIN = 0.25
+_OVER_BUDGET = ("budget", "rms", "bias")
 
 
 @dataclass
@@ -77,6 +78,12 @@ def _compare(run: Run, baseline: Run, margin: float) -> Changes:
     return changes
 
 
+def _without_repeats(failures: list[Finding]) -> list[Finding]:
+    """The failures, less the growth of a row whose error is already over its budget."""
+    over = {key for finding in failures if finding.kind in _OVER_BUDGET for key in finding.row_keys()}
+    return [finding for finding in failures if finding.kind != "growth" or not over.issuperset(finding.row_keys())]
+
+
 def decide(
     run: Run,
     baseline: Run | None = None,
@@ -98,6 +105,7 @@ def decide(
             decision.accepted.append((finding, entry))
         else:
             decision.failures.append(finding)
+    decision.failures = _without_repeats(decision.failures)
     decision.stale = [entry for entry in known if not any(map(entry.covers, found))]
     if not decision.failures:  # accepting a finding does not make up for what was not checked
         cases_of(run)

@@ -283,6 +283,12 @@ def test_rows_whose_cases_are_not_known_are_not_compared(gate, passing):
     assert code == 2 and "does not say which cases" in out
 
 
+def test_an_error_that_grew_past_its_budget_is_one_finding(gate, passing):
+    worse = replace(passing.rows[0], budget_used=3.0)
+    code, out = gate(replace(passing, rows=[worse, *passing.rows[1:]]), passing)
+    assert code == 1 and "failed, 1 finding" in out and "300% of its limit" in out
+
+
 def test_a_useless_baseline_hides_no_finding(gate, failing, passing):
     code, out = gate(failing, replace(passing, checks=[replace(passing.checks[0], seed=5)]))
     assert code == 1 and "ULP, budget" in out and "No error could be compared" in out and "other cases" in out
@@ -290,7 +296,7 @@ def test_a_useless_baseline_hides_no_finding(gate, failing, passing):
 
 def test_the_comment_says_what_was_compared_and_what_was_not(gate, passing):
     code, out = gate(passing, replace(passing, rows=passing.rows[1:], sweeps=[]))
-    assert code == 0 and "of 2 rows, the worst error of 0 sweeps, and the presence of 1 audit." in out
+    assert code == 0 and "of 2 rows; the presence of 1 audit." in out
     assert "d_gate bf16 emulated: the baseline does not measure it" in out and "does not sweep it" in out
     assert "Not compared" not in gate(passing, passing)[1]
 
