@@ -13,7 +13,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 16 --
 accuracy: $(VENV)/installed
 	$(PYTEST) -m accuracy
 
+# Many tests start a Python of their own, which would compile the package anew where PYTHONDONTWRITEBYTECODE is set.
 test: lint
+	$(BIN)/python -m compileall -q fkverify kernels references
 	$(PYTEST) --fk-profile quick properties tests
 
 # The verifier's core, for the loop of editing and testing.
