@@ -1,5 +1,6 @@
 """Faults that only some cases can show."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -26,7 +27,7 @@ def cases(op, profile):
 @pytest.mark.parametrize("op", [*map(ops.load, ops.NAMES), SCALE], ids=lambda op: op.name)
 def test_ci_has_thousands_of_narrow_rows(op):
     shapes = [case.tensors[op.meaning.positional[0]].shape for case in cases(op, "ci")]
-    assert any(len(shape) == 2 and shape[0] > 4224 and shape[1] <= 16 for shape in shapes)
+    assert any(math.prod(shape[:-1]) > 4224 and shape[-1] <= 16 for shape in shapes)
 
 
 def test_a_capped_grid_is_found(judged):

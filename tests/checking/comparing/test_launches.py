@@ -15,8 +15,13 @@ def _add_the_next_row(x, out, WIDTH: tl.constexpr):
     tl.store(out + at, tl.load(x + at) + tl.load(x + at + WIDTH, row + 1 < tl.num_programs(0), 0.0))
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_race_between_programs(quick, in_place):
+@pytest.mark.parametrize(
+    ("in_place", "arch", "words"),
+    [(False, "sm_90", ""), (True, "sm_90", "nothing orders the two blocks"), (True, "gfx942", "programs may race")],
+)
+def test_a_race_between_programs(quick, in_place, arch, words):
+    """AMD has no PTX, so there it shows only as two orders of the programs that differ."""
+
     def kernel(x):
         x = x.clone(memory_format=torch.contiguous_format)
         _add_the_next_row[(len(x),)](x, out := x if in_place else torch.empty_like(x), 16)
@@ -27,10 +32,10 @@ def test_a_race_between_programs(quick, in_place):
         lambda x: x + F.pad(x[1:], (0, 0, 0, 1)),
         (torch.randn(20, 16),),
         contract=Contract(other_sizes=False),
-        device="cpu",
+        arch=arch,
     )
     assert run.exit_code == in_place
-    assert ["programs may race" in found.message and not found.lines for found in run.findings] == [True] * in_place
+    assert [words in found.message and not found.lines for found in run.findings] == [True] * in_place
 
 
 @triton.jit

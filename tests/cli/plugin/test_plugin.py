@@ -258,7 +258,7 @@ def test_a_limit_that_selected_nothing_is_listed(project, tmp_path):
     [
         ("notes.txt", "", ["--no-such-option"]),
         ("notes.txt", "", ["--fk-profile=slow"]),
-        ("notes.txt", "", ["--fk-arch=sm_120"]),
+        ("notes.txt", "", ["--fk-arch=sm_75"]),
         ("notes.txt", "", ["--fk-known=absent.toml"]),
         ("conftest.py", "import absent", []),
         ("test_other.py", "import absent", []),
