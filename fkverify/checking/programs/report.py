@@ -92,7 +92,7 @@ class ProgramReport:
             self.faults.setdefault((event.kind, event.where), replace(event, times=0)).times += 1
         elif isinstance(event, BenchmarkSkipped):
             self.benchmarks_skipped += 1
-        elif isinstance(event, ExtensionBuilt):
+        elif isinstance(event, ExtensionBuilt) and event.name not in self.built:
             self.built.append(event.name)
 
     @property

@@ -100,8 +100,8 @@ class ProcessWatcher:
             if result.disagreement:
                 self._note(FaultKind.CONFIGURATIONS, f"{result.disagreement} (kernel {name}, {kernel.source})", kernel)
 
-    def finish(self, seen: activity.Activity, chosen: dict[str, str], accounts: Mapping[str, object]) -> None:
-        """Logs what is known only at the end."""
+    def flush(self, seen: activity.Activity, chosen: dict[str, str], accounts: Mapping[str, object]) -> None:
+        """Logs what is known only afterwards, of the kernels that were launched since the last call."""
         for extension in seen.built:
             self.log.add(ExtensionBuilt(extension))
         for name, kernel in self._kernels.items():
@@ -111,6 +111,7 @@ class ProcessWatcher:
                 total = len(seen.configurations[name])
                 use.configurations, use.untried = f"of {total} autotune configurations it ran {chosen[name]}", total - 1
             self.log.add(use)
+        self._kernels.clear()
 
 
 def _explained(explain: bool) -> contextlib.AbstractContextManager[Mapping[str, object]]:
@@ -122,16 +123,16 @@ def _explained(explain: bool) -> contextlib.AbstractContextManager[Mapping[str, 
 
 
 _watchers: list[ProcessWatcher] = []
-_finishers: list[Callable[[], None]] = []
+_flushers: list[Callable[[], None]] = []
 
 
 def current() -> ProcessWatcher:
     return _watchers[-1]
 
 
-def finish() -> None:
-    """Logs what `watched` would at its end, for a process that ends without leaving that block."""
-    _finishers[-1]()
+def flush() -> None:
+    """Logs now what `watched` would at its end, for a process that may not get there."""
+    _flushers[-1]()
 
 
 @contextlib.contextmanager
@@ -156,9 +157,9 @@ def watched(settings: RunSettings, log: EventLog) -> Iterator[None]:
         dispatching.as_on_cuda(),
     ):
         _watchers.append(watcher)
-        _finishers.append(lambda: watcher.finish(seen, chosen, accounts))
+        _flushers.append(lambda: watcher.flush(seen, chosen, accounts))
         try:
             yield
         finally:
             _watchers.pop()
-            _finishers.pop()()
+            _flushers.pop()()

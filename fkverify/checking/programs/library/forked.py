@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import multiprocessing
 import os
 import resource
@@ -29,10 +30,18 @@ class Died(Exception):
     """The process ended by itself. The message says how."""
 
 
+def _status(process: int) -> list[str]:
+    return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+
+
+def _is_asleep(process: int) -> bool:
+    """Whether a process waits for anything but a core."""
+    return _status(process)[0] != "R"
+
+
 def _cpu_seconds(process: int) -> float:
     """A process's CPU time, with that of the children that it has waited for, such as a compiler."""
-    fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
-    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    return sum(map(int, _status(process)[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def _limit_memory(more_bytes: int) -> None:
@@ -82,15 +91,16 @@ class Fork:
         with contextlib.suppress(OSError):  # `receive` says how it ended
             self._process[1].send(request)
 
-    def receive(self, cpu_seconds: float, seconds: float) -> Any:
-        """The next message, if it comes within both limits. The first does not depend on the machine's load."""
+    def receive(self, cpu_seconds: float, seconds_asleep: float, seconds: float) -> Any:
+        """The next message, if it comes within all three limits. Only the last depends on the machine's load."""
         assert self._process
         process, connection = self._process
         most_used, deadline = _cpu_seconds(process) + cpu_seconds, time.monotonic() + seconds
         while not connection.poll(_POLL_SECONDS):
             if os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT):  # its own forks keep the pipe open
                 break
-            if time.monotonic() > deadline or _cpu_seconds(process) > most_used:
+            seconds_asleep -= _POLL_SECONDS * _is_asleep(process)
+            if time.monotonic() > deadline or seconds_asleep < 0 or _cpu_seconds(process) > most_used:
                 self.stop()
                 raise Overran
         with contextlib.suppress(EOFError, OSError):
@@ -114,5 +124,5 @@ class Fork:
         if self._process:
             self.ask(None)
             with contextlib.suppress(Overran, Died):
-                self.receive(_SECONDS_TO_END, _SECONDS_TO_END)
+                self.receive(_SECONDS_TO_END, _SECONDS_TO_END, math.inf)
             self.stop()

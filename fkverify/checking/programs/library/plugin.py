@@ -7,11 +7,12 @@ crashes or overruns costs that test alone, and nothing is imported or collected 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -26,11 +27,13 @@ from fkverify.checking.programs.library.forked import Died, Fork, Overran, Send
 from fkverify.checking.programs.library.reruns import Exercise, Ordinary
 from fkverify.checking.programs.library.verdicts import LibraryVerdicts
 from fkverify.errors import CannotVerify
+from fkverify.hooks.fake_device import dispatching
 
 _MOST_SECONDS, _LEAST_SECONDS = 300, 20  # of CPU, for one test's ordinary run. Compiling alone may take the least.
 _TURNS = 4  # under `--time`, a test may take so many times its function's even share
 _SHARPENING = 4  # times that, for each piece of the work after it: a run with the roundings off takes about three
-_WAITING = 5  # times its CPU time, by the clock, for a test that waits or shares its core
+_WAITING = 5  # times its CPU time, for a test that sleeps or waits for a compiler
+_ELEMENTS_A_SECOND = 1 << 20  # of one input: a test makes dozens of passes over it, and as many again in float64
 _SHARE_OF_MEMORY = 0.4  # of the machine's, for all workers together
 _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc")
 _CANNOT_RUN_HERE = re.compile(
@@ -38,7 +41,7 @@ _CANNOT_RUN_HERE = re.compile(
 )
 _PROGRESS_SECONDS = 30
 _LONGEST_MESSAGE = 300
-_DONE = "done"
+_DONE, _OUT_OF_ROOM = "done", "out of room"
 
 
 def _failure(reports: list[pytest.TestReport]) -> str:
@@ -67,8 +70,26 @@ def _made_up(item: pytest.Item, outcome: Any, why: str) -> list[pytest.TestRepor
     ]
 
 
+class _Request(NamedTuple):
+    test: str
+    seconds: float  # of CPU, for its ordinary run
+    compared: list[Paired]
+
+
 class _OutOfMemory(BaseException):
     """A test could not allocate its memory."""
+
+
+class _VastInput(BaseException):
+    """A test began to draw an input that it would have no time for."""
+
+
+def _elements_drawn(call: dispatching.OpCall) -> int:
+    if torch.Tag.nondeterministic_seeded not in call.op.tags:
+        return 0
+    if call.tensors:
+        return call.tensors[0].numel()
+    return max((math.prod(size) for size in call.args if isinstance(size, list)), default=0)
 
 
 class _InTheFork:
@@ -87,15 +108,26 @@ class _InTheFork:
         self._reports = runtestprotocol(item, log=False, nextitem=nextitem)
         return True
 
-    def examine(self, item: Any, compared: list[Paired]) -> None:
+    def examine(self, item: Any, request: _Request) -> None:
+        refusals: list[_VastInput] = []
+
+        def refuse_a_vast_input(call: dispatching.OpCall) -> None:
+            if _elements_drawn(call) > _ELEMENTS_A_SECOND * request.seconds:
+                refusals.append(_VastInput())
+                raise refusals[0]
+
         def run() -> str:
             # With the session as the next item, all other fixtures are made anew, so with the roundings off too.
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=self._session)
+            with dispatching.listening(refuse_a_vast_input):
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=self._session)
+            if refusals:  # pytest has caught it
+                raise refusals[0]
             if _OUT_OF_MEMORY.search(failure := _failure(self._reports)):
                 raise _OutOfMemory
             return failure
 
         def status_of() -> RunStatus:
+            watching.flush()  # this process may be stopped at any time
             config = self._session.config
             self._send(
                 [config.hook.pytest_report_to_serializable(config=config, report=each) for each in self._reports]
@@ -105,10 +137,12 @@ class _InTheFork:
         namespaces = [vars(each) for each in (getattr(item, "module", None), getattr(item, "cls", None)) if each]
         exercise = Exercise(item.nodeid, str(item.path), run, comparisons.helpers_in(*namespaces))
         try:
-            ordinary, verdicts = self._examiner.examine(exercise, status_of, compared, lambda: self._send(None))
+            ordinary, verdicts = self._examiner.examine(exercise, status_of, request.compared, lambda: self._send(None))
             self._send(None)
             item.ihook.pytest_fkverify_examined(exercise=exercise, ordinary=ordinary, verdicts=verdicts)
         except (_OutOfMemory, MemoryError):
+            self._send(_OUT_OF_ROOM)
+        except _VastInput:
             self._send(WhyLeft.TOO_LARGE)
         else:
             self._send(_DONE)
@@ -127,14 +161,14 @@ class LibraryPlugin:
         self._compared: list[Paired] = []
         self._verdicts, self._shown_at = LibraryVerdicts(self._settings), time.monotonic()
 
-    def _serve(self, request: tuple[str, list[Paired]] | None, send: Send) -> None:
+    def _serve(self, request: _Request | None, send: Send) -> None:
         session = next(iter(self._items.values())).session
         self._in_the_fork = self._in_the_fork or _InTheFork(session, send)
         if request is None:
             session._setupstate.teardown_exact(None)
-            watching.finish()
+            watching.flush()
         else:
-            self._in_the_fork.examine(self._items[request[0]], request[1])
+            self._in_the_fork.examine(self._items[request.test], request)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -178,7 +212,7 @@ class LibraryPlugin:
     def _messages(self) -> Iterator[Any]:
         """The fork's, up to the end of its work on one test."""
         seconds = self._seconds_for_a_test()
-        while (message := self._fork.receive(seconds, min(_WAITING * seconds, self._seconds_left()))) != _DONE:
+        while (message := self._fork.receive(seconds, _WAITING * seconds, self._seconds_left())) != _DONE:
             yield message
             seconds = _SHARPENING * self._seconds_for_a_test()
 
@@ -188,11 +222,12 @@ class LibraryPlugin:
         if reason := WhyLeft.NO_TIME if self._seconds_left() <= 0 else self._schedule.why_to_leave(item.nodeid):
             self._log.add(Left(item.nodeid, reason))
             return _made_up(item, "skipped", reason.value)
-        self._fork.ask((item.nodeid, self._compared))
+        self._fork.ask(_Request(item.nodeid, self._seconds_for_a_test(), self._compared))
         try:
             for message in self._messages():
-                if message is WhyLeft.TOO_LARGE:
+                if message == _OUT_OF_ROOM:  # earlier tests may have used it up
                     self._fork.stop()
+                if message in (_OUT_OF_ROOM, WhyLeft.TOO_LARGE):
                     raise Overran
                 reports += [config.hook.pytest_report_from_serializable(config=config, data=x) for x in message or ()]
         except Overran:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,16 +63,26 @@ class Forecast:
         return Forecast(test, sum(map(math.log2, sizes.values())), frozenset((path, _kind(x)) for path, x in leaves))
 
 
-def ranks(forecasts: list[Forecast]) -> dict[str, tuple[bool, int, float]]:
-    """Each test's key to sort by. The functions take turns."""
+def _places_in_files(by_function: Mapping[str, list[Forecast]]) -> dict[str, int]:
+    """A file's main test mostly stands first and takes sizes. One that takes none often has a vast size of its own."""
+    places, counts = {}, Counter[str]()
+    for function in sorted(by_function, key=lambda function: not any(each.cost for each in by_function[function])):
+        file = function.partition("::")[0]
+        places[function] = counts[file]
+        counts[file] += 1
+    return places
+
+
+def ranks(forecasts: list[Forecast]) -> dict[str, tuple[bool, int, int, float]]:
+    """By test: a key to sort by. The functions take turns, and so do the files, since most have their own kernels."""
     by_function, keys = defaultdict(list), {}
     for forecast in forecasts:
         by_function[function_of(forecast.test)].append(forecast)
-    for tests in by_function.values():
+    for function, place in _places_in_files(by_function).items():
         seen, turns = set[Hashable](), {False: 0, True: 0}
-        for at, forecast in enumerate(sorted(tests, key=lambda forecast: forecast.cost)):
+        for at, forecast in enumerate(sorted(by_function[function], key=lambda forecast: forecast.cost)):
             repeats = at > 0 and forecast.traits <= seen
-            keys[forecast.test] = repeats, turns[repeats], forecast.cost
+            keys[forecast.test] = repeats, turns[repeats], place, forecast.cost
             turns[repeats] += 1
             seen |= forecast.traits
     return keys

@@ -60,13 +60,12 @@ def _counts(gathered: LibraryVerdicts) -> Iterator[str]:
 
 
 def _verdict(run: Run, kernels: list[KernelVerdict]) -> str:
-    judged = (
-        f"{sum(each.has_verdict for each in kernels)} of {text.count(len(kernels), 'launched kernel')} have a verdict"
-    )
+    with_one = sum(each.has_verdict for each in kernels)
+    judged = f"a verdict on {with_one} of {text.count(len(kernels), 'launched kernel')}"
     if run.findings:
         return f"{text.verdict(run)}; {judged}"
     if run.ok:
-        return f"VERIFIED: {judged}, and none has a finding"
+        return f"VERIFIED: {judged}, and no finding"
     is_for_a_kernel = any(gap.blocking and gap.what == verdicts.NO_VERDICT for gap in run.not_covered)
     advice = (
         "\nTo accept a kernel that has no verdict, name it in `unverified` under [tool.fkverify]." * is_for_a_kernel

@@ -266,14 +266,21 @@ class LibraryVerdicts:
             yield self._gap("", function, LEFT, "; ".join(f"{n} left: {why.value}" for why, n in reasons.items()))
 
     def _gaps_in_kernels(self, kernels: list[KernelVerdict]) -> Iterator[Gap]:
+        accepted = self.settings.project.unverified
         for each in kernels:
             if not each.has_verdict:
-                blocking = each.was_tested and each.name not in self.settings.project.unverified
-                yield self._gap(each.name, each.home, NO_VERDICT, each.why_none, blocking)
+                yield self._gap(each.name, each.home, NO_VERDICT, each.why_none, each.name not in accepted)
             if each.untried:
                 why = f"{each.untried} were not tried, as no launch was small enough or --configuration was given"
                 yield self._gap(each.name, each.home, "its other autotune configurations", why)
-        for kernel in inventory.never_launched(self.report.kernels):
+        never_launched = inventory.never_launched(self.report.kernels)
+        unreached = {function_of(each.test) for each in self.left} - {
+            function_of(each.test) for each in self.ran if each.status is not RunStatus.SKIPPED
+        }
+        if unreached and (not kernels or any(kernel.name not in accepted for kernel in never_launched)):
+            why = f"no test of {count(len(unreached), 'function')} ran, and they may launch kernels that no other did"
+            yield self._gap("the tests", "", "all that was left", why, blocking=True)
+        for kernel in never_launched:
             yield self._gap(
                 kernel.name, home_of(kernel), NEVER_LAUNCHED, f"no test that ran launches it ({kernel.source})"
             )
