@@ -122,7 +122,7 @@ def spread_out(gradients: Iterable[torch.Tensor], needs: Iterable[bool]) -> list
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """A matrix with the same last size, even if that is 0."""
-    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
 
 
 def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -314,3 +314,11 @@ def prepare(
     """
     device, options["enable_fp_fusion"] = near.get_device(), False
     return bound_to_device(device, _launcher.prepared(kernel, (*grid, 1, 1)[:3], device, options, complete))
+
+
+def prepare_ends(
+    kernel: Any, grid: tuple[int, ...], near: torch.Tensor, last: tuple[Any, ...], **options: Any
+) -> Callable[..., None]:
+    """Likewise, for a kernel with descriptors: see `_launcher.with_prepared_ends`."""
+    device, options["enable_fp_fusion"] = near.get_device(), False
+    return bound_to_device(device, _launcher.with_prepared_ends(kernel, (*grid, 1, 1)[:3], device, options, last))

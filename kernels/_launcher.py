@@ -96,6 +96,24 @@ def run(kernel: Any, grid: tuple[int, ...], device: int, options: dict[str, Any]
         _compiled.keep(key, _first_launch(kernel, grid, device, options, arguments))
 
 
+def with_prepared_ends(
+    kernel: Any, grid: tuple[int, ...], device: int, options: dict[str, Any], last: tuple[Any, ...]
+) -> Callable[..., None]:
+    """`run` for a launch whose `last` arguments never change, and whose `first` are descriptors or None that never
+    change their kind. Only those between them are looked at."""
+    known, kind = BoundedCache(), type(kernel)
+
+    def launch(first: tuple[Any, ...], between: tuple[Any, ...]) -> None:
+        parts = [kind.run]
+        passed, key = with_addresses(between, parts), tuple(parts)
+        if (again := known.get(key)) and not _is_profiled():
+            again(first + passed + last)
+        else:
+            known.keep(key, _first_launch(kernel, grid, device, options, first + between + last))
+
+    return launch
+
+
 def prepared(
     kernel: Any, grid: tuple[int, ...], device: int, options: dict[str, Any], complete: Complete
 ) -> Callable[..., None]:

@@ -68,7 +68,7 @@ def _grown(tensor: Tensor, rows: int) -> Tensor:
 
 
 def rows(matrix: Tensor) -> Tensor:
-    return _grown(matrix, len(matrix))
+    return _grown(matrix, matrix.shape[0])
 
 
 def weight(matrices: Tensor) -> Tensor:

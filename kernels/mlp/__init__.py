@@ -39,7 +39,7 @@ def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor
         raise ValueError(f"{_NAME}: x must have fewer than 2**31 rows, and has shape {list(x.shape)}")
     trains = _host.needs_gradient(*tensors)
     if _host.is_traced(*tensors):
-        return _op.forward_op(*tensors, trains)[0]
+        return _op.forward_op(_host.as_rows(x), w_gate, w_up, w_down, trains)[0].view(x.shape)
     return _op.with_autograd(*tensors) if trains else _op.forward(x, w_gate, w_up, w_down, trains)[0]
 
 

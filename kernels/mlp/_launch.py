@@ -5,7 +5,7 @@ gate, up = x @ w_gate.T, x @ w_up.T     ours     the activations, from the fp32 
 out = activations @ w_down.T            cuBLAS   out
 d_out @ w_down                          ours     d_gate and d_up, from the fp32 sums; the activations again
 d_gate @ w_gate + d_up @ w_up           ours     d_x, from one sum
-the three weights' gradients            cuBLAS   each of them
+the three weights' gradients            cuBLAS   each of them; those of w_gate and w_up are one product
 """
 
 from __future__ import annotations
@@ -49,9 +49,12 @@ def forward(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, projections
 def backward(
     x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, projections: Tensor, d_out: Tensor, needs: list[bool]
 ) -> list[Tensor]:
-    """The gradients that are needed, in the order of the inputs. `projections` is overwritten with its own."""
+    """Those that are needed of d_x, of the stacked d_w_gate and d_w_up, and of d_w_down.
+
+    `projections` is overwritten with its own gradient.
+    """
     needs_x, needs_gate, needs_up, needs_down = needs
-    shapes = x.shape, w_gate.shape, w_up.shape, w_down.shape
+    shapes = x.shape, w_gate.shape, w_down.shape
     d_out, (d_gate, d_up) = _padding.rows(d_out), projections.chunk(2, 1)
     (rows, hidden), inner = d_out.shape, d_gate.shape[1]
 
@@ -65,7 +68,7 @@ def backward(
         extras=(projections, activations),
         ahead=_triton.prefetch_projections if blocking.is_persistent else None,
     )
-    d_x, d_w_gate, d_w_up = None, None, None
+    d_x, d_w_stacked = None, None
     d_w_down = None if activations is None else _times(d_out.T, activations)
     del activations
 
@@ -74,7 +77,7 @@ def backward(
         weights, out = (_padding.weight(w_gate), _padding.weight(w_up)), blocks(d_x, blocking.rows, blocking.piece)
         _product.launch((d_gate, d_up), weights, ProductForm(b_transposed=True), blocking, _product.store, (out,))
     if needs_gate or needs_up:
-        x = _padding.rows(x)
-        d_w_gate, d_w_up = _times(d_gate.T, x) if needs_gate else None, _times(d_up.T, x) if needs_up else None
-    gradients = zip((d_x, d_w_gate, d_w_up, d_w_down), shapes, strict=True)
+        d_projections = projections if needs_gate and needs_up else d_gate if needs_gate else d_up
+        d_w_stacked = _times(d_projections.T, _padding.rows(x)).view(-1, inner, hidden)
+    gradients = zip((d_x, d_w_stacked, d_w_down), shapes, strict=True)
     return [_padding.undone(gradient, shape) for gradient, shape in gradients if gradient is not None]

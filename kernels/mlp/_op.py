@@ -1,5 +1,6 @@
 """The gated MLP's custom ops, their fakes, and autograd."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from fkverify.kernels import _host
 from fkverify.kernels._host import as_rows, shaped
 from fkverify.kernels.mlp import _launch
 
+_LIBRARY = torch.library.Library("fkverify", "FRAGMENT")
+
 
 def _new_projections(x: Tensor, w_gate: Tensor, trains: bool) -> Tensor:
-    return _launch.new_projections(x, as_rows(x).shape[0] if trains else 0, w_gate.shape[0])
+    return _launch.new_projections(x, math.prod(x.shape[:-1]) if trains else 0, w_gate.shape[0])
 
 
 def forward(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, trains: bool) -> tuple[Tensor, Tensor]:
@@ -25,7 +28,10 @@ def forward(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, trains: boo
 
 
 def _new_gradients(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *rest: Any) -> list[Tensor]:
-    return [_host.new_like(each) for each, needed in zip((x, w_gate, w_up, w_down), rest[-1], strict=True) if needed]
+    needs_x, needs_gate, needs_up, needs_down = rest[-1]
+    shapes = x.shape, (needs_gate + needs_up, *w_gate.shape), w_down.shape
+    needs = needs_x, needs_gate or needs_up, needs_down
+    return [x.new_empty(shape) for shape, needed in zip(shapes, needs, strict=True) if needed]
 
 
 def backward(
@@ -36,11 +42,24 @@ def backward(
     if _host.graph_is_kept():  # another backward pass may need them
         projections = projections.clone()
     gradients = _launch.backward(as_rows(x), w_gate, w_up, w_down, projections.contiguous(), as_rows(d_out), needs)
-    return [gradients[0].view(x.shape), *gradients[1:]] if needs[0] else gradients
+    return [gradients[0].view(x.shape), *gradients[1:]] if needs[0] and x.dim() != 2 else gradients
 
 
-forward_op = torch.library.custom_op("fkverify::gated_mlp", forward, mutates_args=())
-backward_op = torch.library.custom_op("fkverify::gated_mlp_backward", backward, mutates_args=())
+def _define(name: str, function: Any, fake: Any) -> Any:
+    """The wrappers of `custom_op` would take as long as the function, in each layer of a compiled model."""
+    _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.fkverify, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
+
+
+def _new_results(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, trains: bool) -> tuple[Tensor, Tensor]:
+    return _host.new_like(x), _new_projections(x, w_gate, trains)
+
+
+forward_op = _define("gated_mlp", forward, _new_results)
+backward_op = _define("gated_mlp_backward", backward, _new_gradients)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -50,8 +69,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _gradients(ctx: Any, d_out: Tensor | None, backward: Any) -> list[Tensor | None]:
-    needs = list(ctx.needs_input_grad[:4])
-    return [None] * 4 if d_out is None else _host.spread_out(backward(*ctx.saved_tensors, d_out, needs), needs)
+    if d_out is None:
+        return [None] * 4
+    needs_x, needs_gate, needs_up, _ = needs = list(ctx.needs_input_grad[:4])
+    gradients = list(backward(*ctx.saved_tensors, d_out, needs))
+    if needs_gate or needs_up:  # the results of an op may not be views of one tensor
+        gradients[needs_x : needs_x + 1] = gradients[needs_x].unbind()
+    return _host.spread_out(gradients, needs)
+
+
+def _refuse(*_: Any) -> None:
+    raise RuntimeError("gated_mlp has no second derivative")
 
 
 class _EagerMLP(torch.autograd.Function):
@@ -68,6 +96,7 @@ class _EagerMLP(torch.autograd.Function):
 
 
 with_autograd = _host.applier(_EagerMLP)
-forward_op.register_fake(lambda x, w_gate, *rest: (_host.new_like(x), _new_projections(x, w_gate, rest[-1])))
-backward_op.register_fake(_new_gradients)
-forward_op.register_autograd(lambda ctx, d_out, _: (*_gradients(ctx, d_out, backward_op), None), setup_context=_save)
+torch.library.register_autograd(
+    forward_op, lambda ctx, d_out, _: (*_gradients(ctx, d_out, backward_op), None), setup_context=_save, lib=_LIBRARY
+)
+torch.library.register_autograd(backward_op, _refuse, lib=_LIBRARY)

@@ -88,7 +88,9 @@ class DeferredLogits(Tensor):
     """`hidden @ weight.T`, not yet computed. Every op on it gives an ordinary tensor, but for aliases and `float()`."""
 
     values_of: _Values
-    for_loss: tuple[Tensor, Tensor, int]  # the operands with their history, and `buffer_bytes`, until it takes them
+    for_loss: tuple[
+        Tensor, Tensor, int | None
+    ]  # the operands with their history, and `buffer_bytes`, until it takes them
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     data_ptr, untyped_storage, tolist, numpy = map(_on_values, ("data_ptr", "untyped_storage", "tolist", "numpy"))

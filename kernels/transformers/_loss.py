@@ -58,15 +58,15 @@ def _is_our_loss(function: Any) -> bool:
 
 
 def _spared_features(model: Any) -> int:
-    """For each token: the activations that the dense MLPs do not keep. With checkpointing no layer would keep them."""
+    """For each token: the SiLUs and products that dense MLPs no longer keep. With checkpointing no layer would."""
     config = model.config
     is_dense = not hasattr(config, "num_experts_per_tok")
     checkpoints = getattr(model.model, "gradient_checkpointing", False)
-    return config.num_hidden_layers * config.intermediate_size if is_dense and not checkpoints else 0
+    return 2 * config.num_hidden_layers * config.intermediate_size if is_dense and not checkpoints else 0
 
 
 def _last_layer(model: Any, hidden: Tensor) -> Tensor:
-    """The loss may have the memory that the MLPs spare, so that it computes fewer logits twice."""
+    """The loss may have most of the memory that the MLPs spare, so that it computes fewer logits twice."""
     head = model.lm_head
     # Our fp32 products never take TF32, so where that is allowed cuBLAS is many times as fast.
     allows_tf32 = hidden.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -75,8 +75,8 @@ def _last_layer(model: Any, hidden: Tensor) -> Tensor:
         return head(hidden)
     hidden, weight = _host.autocast(hidden, head.weight)
     logits: Any = _logits.defer(hidden, weight, is_lent=hasattr(head, "_is_fsdp_managed_module"))
-    spared = hidden.nbytes // hidden.shape[-1] * _spared_features(model)
-    logits.for_loss = hidden, weight, max(weight.nbytes, spared)
+    spared = hidden.nbytes // hidden.shape[-1] * _spared_features(model) * 3 // 4
+    logits.for_loss = hidden, weight, spared if spared > weight.nbytes else None
     return logits
 
 

@@ -102,3 +102,19 @@ def test_bad_input(emulated):
         gated_mlp(x, weight, weight, weight)
     with pytest.raises(TypeError, match=r"one dtype, not x torch\.float16, w_gate torch\.float32"):
         gated_mlp(x.half(), weight, weight, weight.T)
+
+
+@pytest.mark.parametrize("frozen", ["gate_proj", "up_proj"])
+def test_a_frozen_projection_changes_no_other_gradient(device, frozen):
+    mlp, x = fused(device)
+    leaves = [x, *(weight for name, weight in mlp.named_parameters() if frozen not in name)]
+    wanted = torch.autograd.grad(mlp(x).square().sum(), leaves)
+    getattr(mlp, frozen).requires_grad_(False)
+    torch.testing.assert_close(torch.autograd.grad(mlp(x).square().sum(), leaves), wanted)
+
+
+def test_a_second_derivative_is_refused(device):
+    mlp, x = fused(device)
+    (d_x,) = torch.autograd.grad(mlp(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="gated_mlp has no second derivative"):
+        d_x.sum().backward()

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from fkverify.kernels import _host
 
-_HEADROOM = 32  # one part in this many of the gradient's memory is left free, for the first step
+# One part in this many of the gradient's memory is left free, for the first step. The buffer makes up for it.
+_HEADROOM = 64
 # A narrower range would leave multiprocessors idle, and go over the fp32 d_input too often. Yet a range that is wider
 # than the buffer allows has at most one part in `_FEWEST_RANGES` of the classes.
 _NARROWEST, _FEWEST_RANGES = 4096, 4
@@ -34,9 +35,10 @@ class Ranges(NamedTuple):
     def of(classes: int, hidden: int, pitch: int, tile: int, may_lodge: bool, buffer: int | None) -> Ranges:
         """Each range starts at a multiple of `tile`. `buffer` is in elements."""
         pitch = max(pitch, 1)  # of no rows
-        fitting = (classes * hidden if buffer is None else buffer) // pitch
+        headroom = _host.ceil_div(classes, _HEADROOM)
+        fitting = ((classes + headroom) * hidden if buffer is None else buffer) // pitch
         own = min(classes, _host.round_up(max(fitting, min(_NARROWEST, classes // _FEWEST_RANGES), 1), tile))
-        room = (classes - _host.ceil_div(classes, _HEADROOM)) * hidden // pitch // tile * tile
+        room = (classes - headroom) * hidden // pitch // tile * tile
         lodged = min(room, _host.round_up(classes - own, tile)) if may_lodge and pitch > hidden else 0
         return Ranges(classes, hidden, pitch, lodged, min(own, classes - lodged))
 
