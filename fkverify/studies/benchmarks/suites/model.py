@@ -25,9 +25,10 @@ except ModuleNotFoundError as error:
 from fkverify.kernels.transformers import patch
 
 _SHARED = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "use_cache": False}
-MODELS = {  # hidden size, intermediate size, heads, layers
-    "Qwen3-0.6B": (1024, 3072, 16, 28),
-    "Qwen3-8B, 4 layers": (4096, 12288, 32, 4),
+MODELS = {  # hidden size, intermediate size, heads, layers, sequences and their length
+    "Qwen3-0.6B": (1024, 3072, 16, 28, 4, 2048),
+    "Qwen3-8B, 4 layers": (4096, 12288, 32, 4, 4, 2048),
+    "Qwen3-4B, 6 layers": (2560, 9728, 32, 6, 5, 1300),
 }
 _CHECKED = {"model.layers.0.self_attn.q_proj.weight": "d_q_proj", "model.layers.0.mlp.up_proj.weight": "d_up_proj"}
 _CHECKED["lm_head.weight"] = "d_lm_head"
@@ -62,12 +63,12 @@ def _liger(original: Any, tokens: Tensor) -> Timed:
     return Timed(mock.patch.multiple(modeling_qwen3, **changes)(_gradients(model, tokens)))
 
 
-def workload(name: str, hidden: int, inner: int, heads: int, layers: int) -> Workload:
+def workload(name: str, hidden: int, inner: int, heads: int, layers: int, batch: int, length: int) -> Workload:
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_attention_heads": heads}
     config = transformers.Qwen3Config(**_SHARED, **sizes, num_hidden_layers=layers)
     with torch.device("cuda"):
         original = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        tokens = torch.randint(config.vocab_size, (4, 2048))
+        tokens = torch.randint(config.vocab_size, (batch, length))
 
     def changed(*changes: Callable[[Any], object]) -> Timed:
         model = copy.deepcopy(original) if changes else original
@@ -93,7 +94,8 @@ def workload(name: str, hidden: int, inner: int, heads: int, layers: int) -> Wor
         "liger": partial(_liger, original, tokens),
     }
     multiplied = sum(each.weight.numel() for each in original.modules() if isinstance(each, torch.nn.Linear))
-    return Workload("model", f"{name}, 4 x 2048 tokens", "bf16", 0, contenders, exact, 6 * tokens.numel() * multiplied)
+    label = f"{name}, {batch} x {length} tokens"
+    return Workload("model", label, "bf16", 0, contenders, exact, 6 * tokens.numel() * multiplied)
 
 
 def workloads(sweep: bool) -> Iterator[Workload]:
