@@ -1,7 +1,7 @@
-"""Runs Triton kernels on CPU tensors, with a GPU's rounding.
+"""Runs GPU kernels on CPU tensors, with a GPU's rounding.
 
-Triton's own front end types and inlines the kernel. The IR that it produces is then executed with NumPy, so what a
-kernel means is decided by the real compiler, and only the arithmetic is ours.
+A kernel's own compiler reads it, and only the arithmetic is ours. `triton/` executes Triton's IR a tile at a time, and
+`ptx/` executes the PTX of any other language.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def _probe_once() -> None:
 
 @contextlib.contextmanager
 def emulate(arch: str | None = None) -> Iterator[None]:
-    """Within this block, Triton kernels launched on CPU tensors run in emulation, in every thread.
+    """Within this block, kernels that are launched on CPU tensors run in emulation, in every thread.
 
     `arch` is the GPU whose arithmetic it follows, sm_90 by default. To the code that launches them,
     CPU tensors say that they are on `cuda:0`.

@@ -15,7 +15,7 @@ import torch
 
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.core.ptx_launch import PtxLaunch
-from fkverify.emulation.ptx import launcher
+from fkverify.emulation.ptx import launcher, symbols
 from fkverify.errors import CannotVerify, EmulationUnsupported, KernelFault, LaunchRefused, one_line
 from fkverify.records import architectures
 from fkverify.studies import Show
@@ -25,7 +25,7 @@ _TEST = re.compile(r"^test_ptx(_warp|_with_32)?!\(\s*(\w+),\s*(.*?)\);", re.MULT
 _TYPE = re.compile(r"[iuf](?:8|16|32|64)\b")
 _NAMED = {"NAN": math.nan, "NEG_INFINITY": -math.inf, "INFINITY": math.inf, "PI / 2": math.pi / 2, "PI": math.pi}
 _SHARED, _WARPS_THREADS = 1024, 64  # as its harness launches them
-_SLACK = 256  # bytes: some tests read past their input, into what CUDA allocates
+_SLACK = 4096  # bytes: some tests go past their arrays, into what CUDA allocates
 
 
 class _Expectation(NamedTuple):
@@ -76,12 +76,13 @@ def _tensor(values: Array) -> torch.Tensor:
 def _ending(test: _Expectation, ptx: str) -> tuple[str, str]:
     out = _tensor(np.zeros_like(test.wanted))
     tensors = ({} if test.given is None else {"input": _tensor(test.given)}) | {"output": out}
+    pointers = [struct.pack("Q", each.data_ptr()) for each in (*tensors.values(), out)]
     launch = PtxLaunch(
         ptx=ptx,
         entry=test.name,
         grid=(1, 1, 1),
         block=(_WARPS_THREADS if test.given is None else 1, 1, 1),
-        parameters=tuple(struct.pack("Q", each.data_ptr()) for each in tensors.values()),
+        parameters=tuple(pointers[: len(symbols.load(ptx).parsed.functions[test.name].parameters)]),
         tensors=tensors,
         dynamic_shared=_SHARED,
     )
@@ -92,7 +93,8 @@ def _ending(test: _Expectation, ptx: str) -> tuple[str, str]:
     except (KernelFault, LaunchRefused) as error:
         return "are reported as faulty", one_line(error)
     got = out.numpy()[:-_SLACK].view(test.wanted.dtype)
-    return ("pass", "") if np.array_equal(bits(got), bits(test.wanted)) else ("differ", f"{got} for {test.wanted}")
+    at = (same := bits(got) == bits(test.wanted)).argmin()
+    return ("pass", "") if same.all() else ("differ", f"result {at} is {got[at]}, and should be {test.wanted[at]}")
 
 
 def study(folder: str | None, show: Show) -> bool:

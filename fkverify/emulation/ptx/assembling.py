@@ -72,6 +72,10 @@ def by_constant(opcode: str) -> str:
     return re.sub(r"\.(approx|full)", r".\1.constant", opcode)
 
 
+def _components(name: str, register: Variable) -> list[str]:
+    return [f"{name}.{axis}" for axis in "xyzw"[: register.length]] if register.length > 1 else [name]
+
+
 def _aligned(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
@@ -159,6 +163,10 @@ class Assembler:
     def temporary(self, bits: int = 32) -> RegisterValue:
         return RegisterValue((Register(bits),))
 
+    def copy_of(self, register: Register, kind: str) -> Register:
+        self.compute(f"mov.{kind}", copy := self.temporary(bits_of(kind)), RegisterValue((register,)))
+        return copy.pieces[0]
+
     def _address_of(self, symbol: Symbol, offset: int) -> Register:
         if symbol.space != StateSpace.SHARED:
             return self.constant(symbol.address + offset, 64)
@@ -189,8 +197,8 @@ class Assembler:
             return operand
         text = str(operand)
         texts = ptx.items(text) if text[0] == "{" else [text.removeprefix("!")]
-        if (found := self._scope.find(text)) and found[1].space == "reg" and found[1].length > 1:  # a vector
-            texts = [f"{text}.{axis}" for axis in "xyzw"[: found[1].length]]
+        if (found := self._scope.find(text)) and found[1].space == "reg":
+            texts = _components(text, found[1])
         return RegisterValue(tuple(self._register(item, kind) for item in texts), text[0] == "!")
 
     def symbol_in(self, operand: str) -> tuple[Symbol, int] | None:
@@ -294,11 +302,11 @@ class Assembler:
         for parameter, argument in pairs:
             if parameter.space == "param":
                 callee.named[function.scope, parameter.name] = self.named(argument)
-            elif argument in returned:
-                callee.named[function.scope, parameter.name] = self.value(argument).pieces[0]
-            else:
-                self.compute(f"mov.{parameter.type}", copy := self.temporary(parameter.bits), argument)
-                callee.named[function.scope, parameter.name] = copy.pieces[0]
+                continue
+            given = self.value(argument, parameter.type).pieces
+            for name, register in zip(_components(parameter.name, parameter), given, strict=True):
+                is_returned = parameter in function.returned
+                callee.named[function.scope, name] = register if is_returned else self.copy_of(register, parameter.type)
         if self.guard:
             self.guard = self.guard._replace(is_negated=not self.guard.is_negated)
             self.emit(Do.BRANCH, goal=callee.end)

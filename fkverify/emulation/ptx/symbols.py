@@ -81,8 +81,10 @@ class LoadedModule:
 
     def _bytes_of(self, item: str, variable: Variable) -> bytes:
         if address := _ADDRESS.fullmatch(item):
-            is_variable = address[2] in self.parsed.scope.variables  # or else a function, which is not called so
-            bits = self.variable(address[2]).data_ptr() + int(address[3] or 0) if is_variable else 0
+            named = self.parsed.scope.variables.get(address[2])  # or else a function, which is not called so
+            if named and named.space != "global" and "generic" not in item:
+                raise Lacking(f"emulation lacks a variable that starts as the `.{named.space}` address of `{item}`")
+            bits = self.variable(address[2]).data_ptr() + int(address[3] or 0) if named else 0
             bits >>= 4 * (len(address[1] or "FF") - 2)
         else:
             bits = literal(item, variable.type)

@@ -100,6 +100,8 @@ def instructions() -> Iterator[PtxTrial]:
         "and.b32 r1, r1, 31; rem.s32 r2, r2, 9; fns.b32 r5, r0, r1, r2;",
         "add.cc.u32 r4, r0, r1; addc.cc.u32 r4, r2, r3; addc.u32 r5, r4, 0;",
         "sub.cc.u32 r4, r0, r1; subc.cc.u32 r4, r2, r3; subc.u32 r5, r4, 0;",
+        "sub.cc.u32 r4, r0, r1; addc.cc.u32 r4, r2, r3; subc.u32 r5, r4, 0;",
+        "{ .reg .v2 .b32 v; mov.v2.b32 v, {r0, r1}; mov.v2.b32 {v.y, v.x}, v; sub.u32 r5, v.x, v.y; }",
         "mad.lo.cc.u32 r4, r0, r1, r2; madc.hi.cc.u32 r4, r0, r1, r3; madc.lo.u32 r5, r2, r3, r4;",
         "setp.lt.u32 p0|p1, r0, r1; selp.b32 r4, 1, 2, p0; selp.b32 r5, r4, r2, p1;",
     ):

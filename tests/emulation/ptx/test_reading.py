@@ -23,6 +23,7 @@ KERNEL = """.version 8.7
 .func (.param .b32 r) twice(.param .b32 x) {{
   .reg .b32 t; ld.param.b32 t, [x]; shl.b32 t, t, 1; st.param.b32 [r], t; ret;
 }}
+.func (.reg .v2 .f32 r) swapped(.reg .v2 .f32 x) {{ mov.f32 r.x, x.y; mov.f32 r.y, x.x; ret; }}
 .visible .entry k(.param .u64 values) .maxntid 32, 1, 1 {{
   .reg .pred p; .reg .f32 a, b, c, d, e; .reg .b32 %r<4>; .reg .b64 at;
   ld.param.u64 at, [values]; ld.global.v4.f32 {{a, b, c, e}}, [at];
@@ -84,6 +85,18 @@ def test_what_is_lacking_is_named_with_its_line(instruction):
 )
 def test_a_product_is_fused_where_ptxas_fuses_it(body, contracts, is_fused):
     assert run(body, (1 + 2**-13, 1 - 2**-13, -1, 0), contracts=contracts) == (-(2**-26) if is_fused else 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ("mov.v2.f32 {a, d}, {d, a};", 5),
+        ("{ .reg .v2 .f32 v; mov.v2.f32 v, {a, b}; call (v), swapped, (v); sub.f32 d, v.x, v.y; }", -2),
+        ("sub.cc.u32 %r0, 2, 1; addc.u32 %r0, 0, 0; cvt.rn.f32.u32 d, %r0;", 1),
+    ],
+)
+def test_vectors_and_the_carry(body, wanted):
+    assert run(body, (5, 3, 0, 0)) == wanted
 
 
 @pytest.mark.parametrize(

@@ -54,11 +54,16 @@ def _call(out: Assembler, op: Opcode, *operands: str) -> None:
 
 @table.lowers("add.cc", "addc", "sub.cc", "subc", "mad.lo.cc", "mad.hi.cc", "madc")
 def _with_carry(out: Assembler, op: Opcode, result: str, *operands: str) -> None:
+    """After a subtraction a GPU's flag is set if there was no borrow. The manual has it the other way."""
     stem, *words = op.name.split(".")
     half, sets = op.which("lo", "hi") or "".join(words[:-1]), op.has("cc") or "cc" in words
     carry = out.carry if stem.endswith("c") else RegisterValue((out.constant(0),))
+    if stem == "subc":
+        out.compute("not.pred", carry := out.temporary(1), out.carry)
     opcode = ".".join(filter(None, ("with_carry", stem[:3], half, op.type)))
     out.compute(opcode, [out.value(result), *[out.carry] * sets], *operands, carry)
+    if sets and stem.startswith("sub"):
+        out.compute("not.pred", out.carry, out.carry)
 
 
 @table.lowers(
@@ -80,9 +85,10 @@ def _cache_policy(out: Assembler, op: Opcode, result: str, *operands: str) -> No
 def _move(out: Assembler, op: Opcode, result: str, source: str) -> None:
     if source in system.CLOCKS:
         system.read_clock(out, result, source)
-    elif op.has("v2", "v4"):
-        for goal, item in zip(out.value(result).pieces, out.value(source, op.type).pieces, strict=True):
-            out.compute(f"mov.{op.type}", RegisterValue((goal,)), RegisterValue((item,)))
+    elif op.has("v2", "v4", "v8"):
+        copies = [out.copy_of(item, op.type) for item in out.value(source, op.type).pieces]  # they may overlap
+        for goal, copy in zip(out.value(result).pieces, copies, strict=True):
+            out.compute(f"mov.{op.type}", RegisterValue((goal,)), RegisterValue((copy,)))
     else:
         out.compute(op.text, result, source)
 
