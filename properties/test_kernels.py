@@ -28,3 +28,12 @@ def shards(op, target):
 def test_within_budget(op, target, dtype, shard):
     require_runnable(op, target)
     fkverify.check(op, target, dtypes=dtype, shard=(shard, shards(op, target))).assert_ok()
+
+
+if not context.architectures:  # or else the run has named its GPUs
+
+    @pytest.mark.parametrize("arch", ["sm_100", "sm_103"])
+    def test_blackwells_packed_arithmetic_is_within_budget(arch):
+        """Only there does SwiGLU in CuTe DSL compute on pairs."""
+        require_runnable("swiglu", "cute")
+        fkverify.check("swiglu", "cute", arch=arch, profile="quick").assert_ok()

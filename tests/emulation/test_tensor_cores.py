@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 import fkverify
+from fkverify.emulation.triton import as_ptx
 
 # `pytest -m accuracy` collects this file too, on machines that have only what the product needs.
 amd, nvidia = pytest.importorskip("mmasim.amd"), pytest.importorskip("mmasim.nv_ptx")
@@ -32,6 +33,11 @@ INSTRUCTIONS = {
         (nvidia.TCGen05MMA, "Blackwell"),
         *("m128n16k16.kind::f16.f32.f16.f16", "m128n16k16.kind::f16.f32.bf16.bf16"),
         *("m128n16k8.kind::tf32.f32.tf32.tf32", "m128n16k32.kind::f8f6f4.f32.e5m2.e4m3"),
+    ),
+    "sm_103": ((nvidia.TCGen05MMA, "Blackwell"), "m128n16k32.kind::f8f6f4.f32.e5m2.e4m3"),
+    "sm_120": (
+        (nvidia.MMA, "RTX Blackwell"),
+        *("m16n8k16.f32.bf16.bf16.f32", "m16n8k8.f32.tf32.tf32.f32", "m16n8k32.f32.e5m2.e4m3.f32"),
     ),
     "gfx942": (
         (amd.MFMA, "CDNA3"),
@@ -94,15 +100,18 @@ def test_a_product_has_the_bits_of_mmasim(arch, name):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("arch", "name"),
     [
-        "m128n16k32.kind::mxf8f6f4.block32.f32.e4m3.e4m3.ue8m0",
-        "m128n16k64.kind::mxf4.block32.f32.e2m1.e2m1.ue8m0",
-        "m128n16k64.kind::mxf4nvf4.block16.f32.e2m1.e2m1.ue4m3",
+        ("sm_100", "m128n16k32.kind::mxf8f6f4.block32.f32.e4m3.e4m3.ue8m0"),
+        ("sm_100", "m128n16k64.kind::mxf4.block32.f32.e2m1.e2m1.ue8m0"),
+        ("sm_100", "m128n16k64.kind::mxf4nvf4.block16.f32.e2m1.e2m1.ue4m3"),
+        ("sm_120", "m16n8k32.kind::mxf8f6f4.block32.f32.e4m3.e4m3.f32.ue8m0"),
+        ("sm_120", "m16n8k64.kind::mxf4nvf4.block16.f32.e2m1.e2m1.f32.ue4m3"),
     ],
 )
-def test_a_scaled_product_has_the_bits_of_mmasim(name):
-    instruction = nvidia.TCGen05MMABlockScale("Blackwell", name)
+def test_a_scaled_product_has_the_bits_of_mmasim_on_both_machines(arch, name):
+    kind = nvidia.TCGen05MMABlockScale if arch == "sm_100" else nvidia.MMABlockScale
+    instruction, reruns = kind(INSTRUCTIONS[arch][0][1], name), []
     depth, blocks = instruction.k // instruction.packing, instruction.k // instruction.block_size
     torch.manual_seed(0)
     for lowest, highest in ((120, 127), (0, 256)):
@@ -111,10 +120,10 @@ def test_a_scaled_product_has_the_bits_of_mmasim(name):
         scales = [torch.randint(lowest, highest, (size, blocks), dtype=torch.uint8) for size in (ROWS, COLUMNS)]
         typed = [x.view(instruction.s_type) for x in scales]
         expected = instruction(a, b, c.clone(), typed[0], typed[1].T)
-        with fkverify.emulate("sm_100"):
+        with fkverify.emulate(arch), as_ptx.checking_threads(reruns.append):
             given = typed if instruction.s_type == torch.float8_e4m3fn else scales
-            _scaled_product[(1,)](a, b, c, *given, name.split(".")[-2], depth, blocks)
-        assert differing(c, expected) == 0
+            _scaled_product[(1,)](a, b, c, *given, name.split(".")[4], depth, blocks)
+        assert differing(c, expected) == differing(reruns.pop().by_ptx["c"], expected) == 0
 
 
 def test_only_amd_multiplies_fp32_in_full_by_default():

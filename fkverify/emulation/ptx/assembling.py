@@ -240,6 +240,7 @@ class Assembler:
         elif self._awaited and fields["words"][-1] in self._awaited:
             self._awaited.update(dict.fromkeys(fields["results"], self._awaited[fields["words"][-1]]))
         step = MachineStep(do, self._written, self.guard, weight=self._is_first, labels=self._labels, **fields)
+        step.flags = int(step.flags)
         self.steps.append(step)
         self._labels, self._is_first = [], False
         return step

@@ -22,7 +22,8 @@ def dtype_of(kind: str) -> np.dtype[Any]:
 @cache
 def values_by_bits(kind: str) -> Array:
     """Of a float of 16 bits or fewer, in fp32."""
-    size, used = dtype_of(kind).itemsize, 1 + FLOATS[kind].exponent_bits + FLOATS[kind].fraction_bits
+    sign_bits = 0 if kind.startswith("u") else 1
+    size, used = dtype_of(kind).itemsize, sign_bits + FLOATS[kind].exponent_bits + FLOATS[kind].fraction_bits
     patterns = np.arange(1 << 8 * size) & (1 << used) - 1
     with np.errstate(invalid="ignore"):
         return patterns.astype(f"u{size}").view(dtype_of(kind)).astype(np.float32)

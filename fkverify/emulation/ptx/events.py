@@ -5,7 +5,7 @@ from __future__ import annotations
 from fkverify.emulation.ptx import faults
 from fkverify.emulation.ptx.engine.state import SUSPECT_ENTRIES, Stop
 from fkverify.emulation.ptx.launch_run import LaunchRun
-from fkverify.emulation.ptx.regions import Bytes
+from fkverify.emulation.ptx.regions import Bytes, TensorBytes
 from fkverify.errors import EmulationUnsupported, OutOfBounds
 
 _MOST_IDLE_ROUNDS = 1 << 12  # in which threads poll and nothing changes. A wait with a shorter limit still ends
@@ -19,13 +19,13 @@ class Restart(Exception):
 def _first_write(run: LaunchRun, memory: Bytes) -> None:
     if not memory.record.is_global:
         raise OutOfBounds(f"store to constant memory or to a parameter {faults.ending(run, run.machine.pc)}")
-    if run.follower.is_checked and memory.cells is None:
-        if memory.record.was_read:  # and those reads were not recorded
-            run.program.experience.written.add(memory.key)  # type: ignore[arg-type]
-            raise Restart
-        run.watch(memory)
-    if memory.before is None and run.follower.is_checked:
-        memory.before = memory.data.copy()
+    if run.follower.is_checked and isinstance(memory, TensorBytes):
+        if memory.cells is None and not memory.is_sparse:
+            if memory.record.was_read:  # and those reads were not recorded
+                run.program.experience.written.add(memory.key)  # type: ignore[arg-type]
+                raise Restart
+            run.watch(memory)
+        memory.keep_for_a_restart()
     memory.record.is_writable = True
 
 

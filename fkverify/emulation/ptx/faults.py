@@ -52,7 +52,7 @@ def _who(run: LaunchRun, access: AccessRecord, lane: int) -> str:
 
 def _missing(run: LaunchRun, origin: Conflict) -> str:
     first, second = origin.other, origin.access
-    if origin.cause == Hazard.NO_FENCE and run.program.authors_barriers is not None:
+    if origin.cause == Hazard.NO_FENCE and run.program.habits.authors_barriers is not None:
         return "only a barrier that the compiler added for its own ends orders them, and no `tl.debug_barrier`"
     if origin.cause == Hazard.NO_FENCE:
         return "no `fence.proxy.async` lies between them"

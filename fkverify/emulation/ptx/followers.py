@@ -150,13 +150,14 @@ class UnroundedFollower(WideFollower):
             return stored
         if elements.type == "tf32":  # the tensor core's own cut is a rounding too
             stored = elements._replace(type="f32").values().astype(np.float64)
-        parts = (~elements.tags[..., -2:]).view(np.float32)
-        return np.where(elements.is_intact(), np.copysign(parts.sum(-1, np.float64), stored), stored)
+        parts = np.ascontiguousarray(~elements.tags[..., -2:])
+        wide = parts.view(f"f{4 * parts.shape[-1]}")[..., 0]
+        return np.where(elements.is_intact(), np.copysign(wide, stored), stored)
 
     def tagged(self, elements: Elements, wide: Array) -> Elements:
-        high = wide.astype(np.float32)
-        low = np.where(np.isfinite(high), wide - high, 0.0).astype(np.float32)
-        return elements.with_top_tags(np.where(np.isnan(high), 0, ~high.view(np.uint32)), ~low.view(np.uint32))
+        held = np.ascontiguousarray(wide, np.float32 if elements.data.shape[-1] == 1 else np.float64)
+        parts = ~held[..., None].view(np.uint32)
+        return elements.with_top_tags(np.where(np.isnan(wide), 0, parts[..., -1]), parts[..., 0] | 1)
 
     def of_constants(self, values: Array) -> Array | None:
         if not self._is_nudged:

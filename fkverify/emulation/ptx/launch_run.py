@@ -84,7 +84,7 @@ class LaunchRun:
             program.variable_words,
         )
         m.is_checked, m.has_tags = self.follower.is_checked, self.follower.has_tags
-        m.trusts_no_compiler = program.authors_barriers is not None
+        m.trusts_no_compiler = program.habits.authors_barriers is not None
         m.is_tainting = isinstance(self.follower, TaintFollower)
         self.constants = Bytes(
             m.constants, np.frombuffer(job.constant_bank, np.uint8), "byte {} of constant memory".format, ""
@@ -111,8 +111,8 @@ class LaunchRun:
         index = [int(cluster * size + within) for (cluster, within), size in zip(pairs, shape, strict=True)]
         return str(index[0]) if self.geometry.grid[1:] == (1, 1) else str(tuple(index))
 
-    def watch(self, tensor: Bytes) -> None:
-        if self.follower.is_checked:
+    def watch(self, tensor: TensorBytes) -> None:
+        if self.follower.is_checked and not tensor.is_sparse:
             tensor.watch(self.program.experience.shifts.get(tensor.key, COARSEST), self.workspace.zeros)
 
     def _map_tensors(self) -> None:
@@ -124,7 +124,7 @@ class LaunchRun:
             record.earlier_use = 0 if writes is None else Is.WRITE if writes else 1
             record.starts_written = True
             tensor.watch(None)
-            asks = self.job.written_bytes if self.follower.is_checked else None
+            asks = self.job.written_bytes if self.follower.is_checked and not tensor.is_sparse else None
             is_written = asks(tensor.tensor) if asks else None
             if tensor.key in self.program.experience.written or is_written is not None:
                 self.watch(tensor)

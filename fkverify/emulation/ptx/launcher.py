@@ -14,13 +14,13 @@ from torch import Tensor
 from fkverify.emulation.core import launches
 from fkverify.emulation.core import mode as modes
 from fkverify.emulation.core.memory import Memory
-from fkverify.emulation.core.ptx_launch import Dim3, PtxLaunch
+from fkverify.emulation.core.ptx_launch import NO_HABITS, CompilerHabits, Dim3, PtxLaunch
 from fkverify.emulation.core.wraps import WrapSearch
 from fkverify.emulation.ptx import symbols, wrapping
 from fkverify.emulation.ptx.execution import execute
 from fkverify.emulation.ptx.followers import AddressesOnly, Follower, UnroundedFollower
 from fkverify.emulation.ptx.launch_run import LaunchJob
-from fkverify.emulation.ptx.program import Lines, Program
+from fkverify.emulation.ptx.program import Program
 from fkverify.emulation.ptx.regions import Reachable
 from fkverify.emulation.ptx.specials import LaunchShape
 from fkverify.emulation.ptx.taping import TapeFollower
@@ -44,13 +44,13 @@ def variable(ptx: str, name: str) -> Tensor:
 
 
 def program_of(
-    ptx: str, entry: str, hardware: HardwareModel, contracts: bool, authors_barriers: Lines | None = None
+    ptx: str, entry: str, hardware: HardwareModel, contracts: bool, habits: CompilerHabits = NO_HABITS
 ) -> Program:
     module = symbols.load(ptx)
     if entry not in module.parsed.functions:
         raise EmulationUnsupported(f"the PTX has no kernel `{entry}`")
-    if (key := (entry, hardware.name, contracts, authors_barriers)) not in module.programs:
-        module.programs[key] = Program(module, entry, hardware, contracts, authors_barriers)
+    if (key := (entry, hardware.name, contracts, habits)) not in module.programs:
+        module.programs[key] = Program(module, entry, hardware, contracts, habits)
     return module.programs[key]  # type: ignore[no-any-return]
 
 
@@ -163,7 +163,7 @@ def prepare(launch: PtxLaunch, gpu: GpuSpec) -> LaunchJob:
     """Raises `LaunchRefused` as a GPU would."""
     if gpu.is_amd:
         raise EmulationUnsupported(f"emulation cannot run PTX for {gpu.name}")
-    program = program_of(launch.ptx, launch.entry, gpu.hardware, launch.contracts, launch.authors_barriers)
+    program = program_of(launch.ptx, launch.entry, gpu.hardware, launch.contracts, launch.habits)
     cluster = _dim3(program.kernel.directives.get("reqnctapercluster") or launch.cluster or ())
     workspace = _grid_workspace().data_ptr() if launch.is_cooperative else 0
     geometry = LaunchShape(

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fkverify.emulation.core.ptx_launch import CompilerHabits
 from fkverify.emulation.ptx.assembling import Assembler
-from fkverify.emulation.ptx.engine.state import ALL_LANES, WORD, Do, Is, StepRecord
+from fkverify.emulation.ptx.engine.state import ALL_LANES, WORD, Do, Is, StateSpace, StepRecord
 from fkverify.emulation.ptx.registers import handlers
 from fkverify.emulation.ptx.registers.tags import Untagged
 from fkverify.emulation.ptx.steps import MachineStep, Register, Word
 from fkverify.emulation.ptx.symbols import LoadedModule
 from fkverify.records.architectures import HardwareModel
-
-Lines = frozenset[tuple[str, int]]
 
 
 def _is_copy(step: MachineStep) -> bool:
@@ -84,9 +83,9 @@ class Program:
     """A warp's registers are first its constants, then its variables, and then short-lived ones that share places."""
 
     def __init__(
-        self, module: LoadedModule, entry: str, hardware: HardwareModel, contracts: bool, authors_barriers: Lines | None
+        self, module: LoadedModule, entry: str, hardware: HardwareModel, contracts: bool, habits: CompilerHabits
     ) -> None:
-        self.authors_barriers = authors_barriers
+        self.habits = habits
         self.module, self.kernel, self.experience = module, module.parsed.functions[entry], Experience()
         assembler = Assembler(module, self.kernel, hardware, contracts)
         assembler.assemble()
@@ -100,9 +99,11 @@ class Program:
             (step.do == Do.LOAD and step.flags & Is.STRONG) or (step.do == Do.ATOMIC and not step.flags & Is.UNOBSERVED)
             for step in self.steps
         )
-        for step in self.steps if authors_barriers else ():
-            if step.do == Do.BARRIER and not authors_barriers.isdisjoint(step.written.frames):  # type: ignore[union-attr]
-                step.flags |= Is.AUTHORS
+        for step in self.steps:
+            if step.do == Do.BARRIER and any(line in step.written.frames for line in habits.authors_barriers or ()):
+                step.flags |= Is.AUTHORS.value
+            if step.do == Do.STORE and step.space == StateSpace.SHARED and habits.replicates_stores:
+                step.flags |= Is.REPLICATED.value
         self._place_registers()
         self._encode()
         self._records: dict[Untagged, ctypes.Array[StepRecord]] = {}

@@ -16,6 +16,7 @@ from fkverify.emulation.ptx.engine.state import BEFORE_LAUNCH, FORBIDDEN, ROOM, 
 
 COARSEST = 4  # as `Region.shift`: no thread's access is of more than 16 bytes, but for Blackwell's 32
 _CELL_WORDS = ctypes.sizeof(ShadowCell) // 4
+_VAST, _SPARSENESS = 1 << 26, 64  # bytes of a storage, and how many times those of its elements
 _LARGEST_TABLE = 1 << 20  # bytes: a larger tensor is not searched for pointers
 _LEAST_ADDRESS, _END_OF_ADDRESSES = 1 << 16, 1 << 47
 _zeros = partial(np.zeros, dtype=np.uint8)
@@ -51,7 +52,6 @@ class Bytes:
         self.key = key  # in `Experience.shifts`
         self.tags: Array | None = None
         self.cells: Array | None = None
-        self.before: Array | None = None  # its bytes, from before the launch first wrote to it
         record.data, record.size = data.ctypes.data, len(data)
 
     def set_tags(self, tags: Array | None) -> None:
@@ -95,6 +95,26 @@ class TensorBytes(Bytes):
         data = np.ctypeslib.as_array((ctypes.c_uint8 * len(span)).from_address(span.start))
         super().__init__(Region(start=span.start, is_global=True), data, self._describe, number)
         self.name, self.tensor = name, tensor
+        self.views = [tensor]  # all that the launch has of this storage
+        self._before: list[tuple[Array, Array]] = []  # parts of it, and their bytes before the launch wrote to it
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is vast for its strides alone, as in a case about offsets. Its races are not looked for."""
+        return len(self.data) > _VAST and _SPARSENESS * sum(each.nbytes for each in self.views) < len(self.data)
+
+    def _elements_of(self, view: Tensor) -> Array:
+        size = view.element_size()
+        strides = [size * stride for stride in view.stride()]
+        return np.ndarray(view.shape, f"V{size}", self.data, size * view.storage_offset(), strides)
+
+    def keep_for_a_restart(self) -> None:
+        parts = map(self._elements_of, self.views) if self.is_sparse else [self.data]
+        self._before = self._before or [(part, part.copy()) for part in parts]
+
+    def restore(self) -> None:
+        for part, before in self._before:
+            part[...] = before
 
     def _describe(self, offset: int) -> str:
         tensor = self.tensor
@@ -124,7 +144,11 @@ class Reachable:
         return next((each for each in self.tensors if 0 <= address - each.record.start < len(each.data)), None)
 
     def _add(self, name: str, tensor: Tensor) -> None:
-        if len(span := tables.storage_range(tensor)) and not self.holder_of(span.start):
+        if not len(span := tables.storage_range(tensor)):
+            return
+        if holder := self.holder_of(span.start):
+            holder.views += [tensor] * all(tensor is not each for each in holder.views)
+        else:
             self.tensors.append(TensorBytes(name, tensor, len(self.tensors)))
 
     def add_pointed_at(self, data: bytes | Array) -> None:
@@ -165,5 +189,4 @@ class Reachable:
 
     def restore(self) -> None:
         for each in self.tensors:
-            if each.before is not None:
-                each.data[:] = each.before
+            each.restore()

@@ -84,7 +84,8 @@ class ClusterStorage:
         """That only this cluster can reach."""
         memory = Bytes(record, np.full(size, _GARBAGE, np.uint8), describe, key)
         record.is_writable, record.pool = True, ctypes.addressof(self.record.pool)
-        memory.watch(self._program.experience.shifts.get(key, coarsest) if self._follower.is_checked else None)
+        is_checked = self._follower.is_checked and not self._program.habits.owns_shared_memory
+        memory.watch(self._program.experience.shifts.get(key, coarsest) if is_checked else None)
         memory.set_tags(np.zeros(size, np.uint32) if self._follower.has_tags else None)
         return memory
 

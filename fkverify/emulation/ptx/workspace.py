@@ -15,6 +15,7 @@ from fkverify.emulation.ptx.engine.state import (
     BEFORE_LAUNCH,
     CACHE_ENTRIES,
     MOST_ORIGINS,
+    MOST_PRODUCT_DOUBLES,
     NOBODY,
     ROOM,
     SUSPECT_ENTRIES,
@@ -43,6 +44,8 @@ class Workspace:
         m.regions, m.offsets, m.marks = (each.ctypes.data for each in (self.regions, self.offsets, self.marks))
         m.cache, m.tables, m.scratch = (each.ctypes.data for each in (self._cache, self._tables, self._scratch))
         m.origins, m.suspect_count, m.scratch = ctypes.addressof(self.origins), 1, m.scratch + -m.scratch % 64
+        self._for_products = np.zeros(MOST_PRODUCT_DOUBLES + 8)
+        self.for_products = self._for_products.ctypes.data + -self._for_products.ctypes.data % 64
         self._spare, self._lent = np.zeros(_SPARE_BYTES, np.uint8), 0
         self.make_room()
 

@@ -22,7 +22,7 @@ from torch import Tensor
 from fkverify.emulation.arithmetic.formats import stored
 from fkverify.emulation.core import launches
 from fkverify.emulation.core.memory import Memory
-from fkverify.emulation.core.ptx_launch import Dim3, PtxLaunch
+from fkverify.emulation.core.ptx_launch import CompilerHabits, Dim3, PtxLaunch
 from fkverify.emulation.ir.ttir import Module
 from fkverify.emulation.ptx import launcher, symbols, tensor_maps
 from fkverify.emulation.ptx.execution import execute
@@ -128,6 +128,7 @@ def _launch(kernel: Specialised, grid: Dim3, tensors: dict[str, Tensor]) -> PtxL
         is_cooperative=metadata.launch_cooperative_grid,
         is_programmatic=metadata.launch_pdl,
         contracts=metadata.enable_fp_fusion,
+        habits=CompilerHabits(replicates_stores=True),
         name=kernel.kernel.__name__,
     )
 
@@ -196,7 +197,9 @@ def thread_check(kernel: Specialised, grid: Dim3, gpu: GpuSpec, module: Module) 
     def check(memory: Memory) -> None:
         if compare or kernel.options.launch_pdl or _may_race(module, memory):
             before = _copied(copies) if compare else {}
-            launch = replace(_launch(kernel, grid, copies), authors_barriers=_authors_barriers(module))
+            launch, barriers = _launch(kernel, grid, copies), _authors_barriers(module)
+            habits = replace(launch.habits, owns_shared_memory=not compare, authors_barriers=barriers)
+            launch = replace(launch, habits=habits)
             if (job := _check(launch, gpu, tensors)) and compare:
                 with unwatched():
                     compare(Rerun(job, before, tensors, copies))

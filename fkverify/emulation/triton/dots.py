@@ -129,12 +129,15 @@ def _scaled_exactly(x: Scaled) -> Operand:
 def dot_scaled(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Function:
     """`tl.dot_scaled`.
 
-    Only sm_100 scales in its tensor core. Elsewhere the operands are scaled in 16 bits, for a plain product.
+    Only Blackwell scales in its tensor core. Elsewhere the operands are scaled in 16 bits, for a plain product.
     """
     core, formats, result = hardware.tensor_core, {op.attribute("lhs"), op.attribute("rhs")}, op.types[-1]
     has_scales = len(op.operands) == 5
-    is_native = core.scales_blocks and _fits_a_warp_group(result, lowering.warps) and result.shape[0] >= _SCALED_ROWS
-    is_native = is_native and has_scales and formats.isdisjoint(("bf16", "fp16"))
+    if core.fp8_needs_warp_groups:
+        fits = _fits_a_warp_group(result, lowering.warps) and result.shape[0] >= _SCALED_ROWS
+    else:  # Triton does not mix fp4 with fp8 in one warp's instruction
+        fits = len(formats) == 1 or "e2m1" not in formats
+    is_native = core.scales_blocks and fits and has_scales and formats.isdisjoint(("bf16", "fp16"))
     element, is_fast = "f16" if "fp16" in formats else "bf16", op.attribute("fastMath", "false") == "true"
 
     def run(*args: Array) -> Array:

@@ -124,9 +124,9 @@ def _random_lines(random: np.random.RandomState, labels: Iterator[int], length: 
         elif kind == 9 and not depth:
             yield f"shfl.sync.idx.b32 r{d}, r{a}, r1{b}, 31, -1;"
         elif depth < 2:  # a loop that each thread goes round up to three times
-            count, inside = f"r2{depth}", _random_lines(random, labels, 4, depth + 1)
-            yield f"and.b32 {count}, r1{a}, 3; {label}: setp.eq.u32 p1, {count}, 0; @p1 bra {label}_end;"
-            yield from (*inside, f"sub.u32 {count}, {count}, 1; bra {label}; {label}_end:")
+            turns, inside = f"r2{depth}", _random_lines(random, labels, 4, depth + 1)
+            yield f"and.b32 {turns}, r1{a}, 3; {label}: setp.eq.u32 p1, {turns}, 0; @p1 bra {label}_end;"
+            yield from (*inside, f"sub.u32 {turns}, {turns}, 1; bra {label}; {label}_end:")
 
 
 def random_kernels() -> Iterator[PtxTrial]:

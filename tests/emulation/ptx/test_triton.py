@@ -31,14 +31,14 @@ def _reverse(x, scratch, out, HAS_BARRIER: tl.constexpr, HAS_SUM: tl.constexpr):
     tl.store(out + i, tl.load(scratch + 511 - i) + total)
 
 
-def compared(has_barrier, has_sum=False):
+def compared(has_barrier, has_sum=False, device="cpu"):
     def kernel(x):
-        _reverse[(1,)](x.contiguous(), torch.empty(512), out := torch.empty(512), has_barrier, has_sum)
+        _reverse[(1,)](x.contiguous(), torch.empty_like(x), out := torch.empty_like(x), has_barrier, has_sum)
         return out
 
     contract = fkverify.Contract(other_sizes=False, like_example=True, empty=False)
     reference, x = lambda x: x.flip(0) + (x.sum() if has_sum else 0), torch.rand(512)
-    return fkverify.compare(kernel, reference, (x,), contract=contract, profile="quick", device="cpu")
+    return fkverify.compare(kernel, reference, (x,), contract=contract, profile="quick", device=device)
 
 
 @pytest.mark.parametrize("has_sum", [False, True], ids=["alone", "beside the compiler's barrier"])
@@ -47,6 +47,12 @@ def test_a_missing_barrier_is_a_finding_with_both_lines(has_sum):
     (finding,) = compared(False, has_sum).findings
     first = inspect.getsourcelines(_reverse.fn)[1]
     assert finding.kind == "race" and all(f"test_triton.py:{first + at}" in finding.message for at in (4, 8))
+
+
+@pytest.mark.gpu
+def test_beside_a_gpu_the_threads_are_checked_in_emulation():
+    compared(True, True, "cuda").assert_ok()
+    assert "race" in [finding.kind for finding in compared(False, True, "cuda").findings]
 
 
 @gluon.jit
@@ -123,3 +129,17 @@ def test_the_study_of_the_two_machines_tells_a_difference(command, monkeypatch, 
 
     monkeypatch.setattr(as_ptx, "execute", nudged)
     assert command("study", "machines", "one::sm_103")[0] == code
+
+
+@triton.jit
+def _dot_in_place(x, y):
+    i = tl.arange(0, 128)
+    tl.store(x + i, tl.load(x + i) * tl.sum(tl.load(y + i) * tl.load(y + 128 + i)))
+
+
+def test_the_compilers_own_stores_of_a_fused_sum_are_no_race(emulated):
+    """Two lanes of each warp store its sum, each with another product fused."""
+    reruns = []
+    with as_ptx.checking_threads(reruns.append):
+        _dot_in_place[(1,)](torch.ones(128), torch.randn(256, generator=torch.Generator().manual_seed(0)))
+    assert len(reruns) == 1

@@ -45,7 +45,7 @@ from fkverify.emulation.ptx.engine.state import (
 # Numba folds plain integers best.
 _STRONG, _VOLATILE, _BLOCK_SCOPE, _SILENT = map(int, (Is.STRONG, Is.VOLATILE, Is.BLOCK_SCOPE, Is.SILENT))
 _ASYNC_PROXY, _IN_ORDER, _WRITE = map(int, (Is.ASYNC_PROXY, Is.IN_ORDER, Is.WRITE))
-_COPIES = int(Unit.COPIES)
+_COPIES, _REPLICATED = int(Unit.COPIES), int(Is.REPLICATED)
 _NO_LIST = -2
 
 
@@ -96,6 +96,8 @@ def _unordered(m: MachineState, w: Warp, record: AccessRecord, lanes: int, lane:
         if is_in_block or not (record.flags | access.flags) & _BLOCK_SCOPE:
             return 0
     if record.agent == NOBODY or (both & _IN_ORDER and record.agent == access.agent):
+        return 0
+    if both & _REPLICATED and is_own_warp and record.pc == access.pc:
         return 0
     if record.agent == UNITS * w.number:
         unordered = ordering.lanes_not_met(w, lane, lanes, record.epoch) if lane >= 0 else 0

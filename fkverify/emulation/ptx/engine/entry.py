@@ -8,7 +8,7 @@ import sys
 import numba
 
 from fkverify.emulation.arithmetic.compiled import special
-from fkverify.emulation.ptx.engine import clusters, memory, ordering
+from fkverify.emulation.ptx.engine import clusters, matrices, memory, ordering
 from fkverify.emulation.ptx.engine.pointers import (
     OPTIONS,
     cluster_at,
@@ -19,6 +19,7 @@ from fkverify.emulation.ptx.engine.pointers import (
     i64,
     machine_at,
     node_at,
+    plan_at,
     shaped,
     u32,
     warp_at,
@@ -90,6 +91,8 @@ def _serve(machine: int, request: int, first: int, second: int) -> int:
         clusters.start(m, cluster_at(first))
     elif request == Request.LEVELS.value:
         _levels(m, first, second)
+    elif request == Request.MULTIPLY.value:
+        matrices.multiply_for_a_unit(plan_at(first), second)
     return 0
 
 

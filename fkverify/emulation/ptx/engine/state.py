@@ -16,6 +16,7 @@ MOST_GROUPS = 64  # of `cp.async`, that a thread has committed and not waited fo
 MOST_ORIGINS = 1 << 12
 CACHE_ENTRIES = 1 << 14
 SUSPECT_ENTRIES = 1 << 22
+MOST_PRODUCT_DOUBLES = (128 + 3) * 256 + 2 * 32 * (128 + 256)  # the totals, three rows more, and the operands twice
 ROOM = 1 << 18  # nodes and records: more than one instruction can make
 
 # Generic addresses. A global one is the host's own, and lies below all these.
@@ -76,6 +77,7 @@ class Is(IntFlag):
     WARP_GROUP = 2048  # four warps must be at this step
     WRITE = 4096
     AUTHORS = 8192  # a barrier that the kernel's author wrote, and not its compiler
+    REPLICATED = 16384  # a store whose lanes may meet at one address
 
 
 class Unit(IntEnum):
@@ -105,6 +107,7 @@ class Request(IntEnum):
     REACHES = 7  # (a node): whether `MachineState.known` comes after it
     START = 8  # (a cluster's storage)
     LEVELS = 9  # (the address for them, the first entry): see `taping`
+    MULTIPLY = 10  # (a `MatrixPlan`, an address with room for `MOST_PRODUCT_DOUBLES`)
 
 
 class Stop(IntEnum):
@@ -256,7 +259,7 @@ class MachineState(ctypes.Structure):
         ("constants", Region),
         # The mode.
         *_fields(I64, "is_checked has_tags is_tainting needs_taints"),
-        ("trusts_no_compiler", I64),  # see `PtxLaunch.authors_barriers`
+        ("trusts_no_compiler", I64),  # see `CompilerHabits.authors_barriers`
         *_fields(I64, "log log_count log_capacity lost_at"),
         # Progress.
         *_fields(I64, "changes spins is_polling pause_at executed thread_instructions"),
@@ -278,12 +281,13 @@ class MachineState(ctypes.Structure):
 
 
 class MatrixPlan(ctypes.Structure):
-    """How the engine runs one form of `mma`: D = A B + C, transposed so that the longer side is the inner loop's."""
+    """How the engine runs one form of product in fp32: result = sign * left @ right + addend."""
 
     _fields_ = [
-        *_fields(I64, "depth products"),
-        # For each element: its operand's word in the step, its lane, and its first bit, 8 bits each.
-        *_fields(I64, "a b c"),
-        *_fields(I64, "bits a_values b_values"),  # tables of each pattern's value and binade; none for TF32
-        *_fields(ctypes.c_double, "last_bit least_binade result_bit"),
+        *_fields(I64, "rows columns depth products"),
+        # Arrays of each element's offset in bytes. For `mma` it is 128 times the number of a step's word, plus a byte.
+        *_fields(I64, "left right addend result"),
+        *_fields(I64, "left_start right_start result_start"),  # what a unit's offsets count from
+        *_fields(I64, "bits left_values right_values"),  # tables of each pattern's value and binade; none for TF32
+        *_fields(ctypes.c_double, "sign last_bit least_binade result_bit"),
     ]

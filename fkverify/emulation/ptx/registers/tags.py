@@ -4,14 +4,14 @@ PTX has no types at run time: floats move as `b32`, as packed pairs and as bytes
 It has one meaning in a run, and 0 is always "none".
 
 - `TaintTags`: which unwritten or racing read the byte came from.
-- `UnroundedTags`: on a float's top two bytes, its value with the roundings off, as the sum of two fp32 numbers.
+- `UnroundedTags`: on a float's top two bytes, its value with the roundings off, as the halves of an fp64 number.
+  A float of one byte has an fp32 number.
 - `TapeTags`: on those bytes, its number on the tape of `explain`.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -220,14 +220,15 @@ class UnroundedTags(FloatTags):
         if not is_followed(operand.type):
             return stored.to_float("double") if stored.is_float else stored
         kind, size = FLOATS[operand.type], abs(stored)
-        # Both parts are stored with every bit inverted, so that 0.0 has a tag too.
-        high, *low = [(~tag).bitcast() for tag in reversed(operand.tags[-2:])]
+        # Every bit is stored inverted, so that 0.0 has a tag too.
+        *second, top = [(~tag).signed(False) for tag in operand.tags[-2:]]
+        wide = (top.resized(64) << 32 | second[0].resized(64) if second else top).bitcast().to_float("double")
+        high = wide.to_float("float")
         # Bits may have been put to another use. A tag counts if they are no further from it than a bf16 would be.
         slack = abs(high) * 2.0 ** -min(kind.fraction_bits, 6) + 2.0 ** (
             kind.least_exponent - min(kind.fraction_bits, 7)
         )
         is_near = abs(smaller(abs(high), kind.largest) - smaller(size, kind.largest)) <= slack
-        wide = reduce(operator.add, (part.to_float("double") for part in (high, *low)))
         if kind.bits == 16:
             is_fine = stored.bitcast() & (1 << 24 - _BITS_OF_FP8) - 1 != 0
             self._lose(~_is_intact(operand) & is_fine & (size.call("floor") < size))
@@ -250,10 +251,9 @@ class UnroundedTags(FloatTags):
             return Datum(kind, _as_bits(semantics, kind, wide, semantics.rounding))
         wide = wide.to_float("double")
         high = wide.to_float("float")
-        is_finite = abs(high) < math.inf
-        low = where(is_finite, (wide - high.to_float("double")).to_float("float"), 0.0)
-        result = Datum(kind, _as_bits(semantics, kind, high, "rn"))
-        return _on_top(result, where(high.is_nan(), 0, ~high.bitcast()), ~low.bitcast())
+        result, bits = Datum(kind, _as_bits(semantics, kind, high, "rn")), wide.bitcast()
+        top = high.bitcast() if bytes_of(kind) == 1 else (bits >> 32).resized(32)
+        return _on_top(result, where(high.is_nan(), 0, ~top), ~bits.resized(32) | 1)
 
     def _compute(self, semantics: Semantics, operands: list[Datum], kinds: list[str]) -> list[Datum]:
         if semantics.exact is None:

@@ -31,6 +31,7 @@ from fkverify.errors import EmulationUnsupported, OutOfBounds
 
 State = TypeVar("State")
 _WARP_SIZE = ctypes.sizeof(Warp)
+_WARP_GROUP, _WRITE, _CHECK = map(int, (Is.WARP_GROUP, Is.WRITE, Request.CHECK))  # enums are slow to combine
 IN_BLOCK = (1 << RANK_BITS) - 1
 
 
@@ -86,7 +87,7 @@ class UnitCall:
             raise faults.tainted(self.run, origin, "an address")
         if words == 1:
             return registers.item(self.index, place, lane)  # type: ignore[no-any-return]
-        return sum(registers.item(self.index, place + at, lane) << 32 * at for at in range(words))
+        return int.from_bytes(registers[self.index, place : place + words, lane].tobytes(), "little")
 
     def put(self, operand: int, value: int, mask: int | None = None, piece: int = 0) -> None:
         register, mask = self.step.values[operand].pieces[piece], self.mask if mask is None else mask
@@ -98,10 +99,9 @@ class UnitCall:
 
     def by_value(self, *operands: int) -> dict[tuple[int, ...], int]:
         """The masks of the lanes that have the same values of these operands."""
-        places = [register.place + at for each in operands for register, at in self.step.values[each].words]
         if self.mask & self.mask - 1:
-            rows = self.storage.registers[self.index].take(places, 0)
-            if self.machine.is_tainting or not (rows == rows[:, self.lane, None]).all():
+            rows = self.storage.registers[self.index].take(self.places(*operands), 0).tolist()
+            if self.machine.is_tainting or any(row.count(row[0]) < LANES for row in rows):
                 masks: dict[tuple[int, ...], int] = {}
                 for lane in lanes_of(self.mask):
                     values = tuple(self.get(each, lane) for each in operands)
@@ -109,16 +109,18 @@ class UnitCall:
                 return masks
         return {tuple(map(self.get, operands)): self.mask}
 
-    def places(self, operand: int) -> Array:
+    def places(self, *operands: int) -> Array:
+        """Of their words, among the warp's."""
         if (known := self.step.kept) is None:
             known = self.step.kept = {}
-        if operand not in known:
-            known[operand] = np.array([register.place + at for register, at in self.step.values[operand].words])
-        return known[operand]  # type: ignore[no-any-return]
+        if operands not in known:
+            words = (word for each in operands for word in self.step.values[each].words)
+            known[operands] = np.array([register.place + at for register, at in words])
+        return known[operands]  # type: ignore[no-any-return]
 
     def _warps(self) -> slice:
         first = self.index - self.warp.index % 4
-        return slice(first, first + 4) if self.step.flags & Is.WARP_GROUP else slice(self.index, self.index + 1)
+        return slice(first, first + 4) if self.step.flags & _WARP_GROUP else slice(self.index, self.index + 1)
 
     def words(self, operand: int) -> tuple[Array, Array | None]:
         """An operand's bytes and their tags, by warp, word, lane and byte. Of a whole group, if the step is one's."""
@@ -135,7 +137,8 @@ class UnitCall:
     def own(self, operand: int, group: int) -> None:
         """Nothing may read its registers until the warps have waited for that group."""
         assert self.storage.owners is not None
-        self.storage.owners[self._warps(), self.places(operand)] = group, self.pc
+        owners = self.storage.owners.view(np.int64)[self._warps(), :, 0]
+        owners[:, self.places(operand)] = self.pc << 32 | group
 
     def files(self) -> tuple[Array, Array | None]:
         """The registers and the tags of its warp or its group, flat."""
@@ -226,7 +229,7 @@ class UnitCall:
         access.agent, access.warp, access.pc, access.flags = agent, warp.number, self.pc, flags
         access.time, access.epoch, m.known, m.viewer = m.nodes.count, epoch, warp.known, UNITS * warp.number
         m.region, space.offsets[:count], own, m.warp = region, offsets, m.warp, ctypes.addressof(warp)
-        while count and (event := self.run.request(Request.CHECK, count, size)):
+        while count and (event := self.run.request(_CHECK, count, size)):
             events.handle(self.run, event)
         m.warp = own
         return space.marks[:count]
@@ -253,7 +256,7 @@ class UnitCall:
         size, data = data.shape[1], np.ascontiguousarray(data)
         rows, goal, new = offsets // size, _rows(memory.data, size), _rows(data.ravel(), size)
         self.run.workspace.marks[: len(rows)] = goal.take(rows, mode="clip") != new if len(goal) else 1
-        self.check(memory, offsets, size, access[0], access[1] | Is.WRITE, *access[2:])
+        self.check(memory, offsets, size, access[0], access[1] | _WRITE, *access[2:])
         goal[rows] = new
         self.machine.changes += 1
         if memory.tags is not None:

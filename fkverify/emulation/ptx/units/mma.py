@@ -7,18 +7,16 @@ from functools import cache, partial
 
 import numpy as np
 
-from fkverify.emulation.arithmetic import tensor_core
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.ptx import table
 from fkverify.emulation.ptx.assembling import Address, Assembler
-from fkverify.emulation.ptx.elements import Elements, values_by_bits
-from fkverify.emulation.ptx.engine.state import LANES, Do, MatrixPlan
+from fkverify.emulation.ptx.elements import Elements
+from fkverify.emulation.ptx.engine.state import LANES, WORD, Do, MatrixPlan
 from fkverify.emulation.ptx.lowering import memory, warps
 from fkverify.emulation.ptx.opcodes import FLOATS, Opcode, bits_of
 from fkverify.emulation.ptx.steps import Register, RegisterValue
-from fkverify.emulation.ptx.units import products
+from fkverify.emulation.ptx.units import plans, products
 from fkverify.emulation.ptx.units.calls import UnitCall
-from fkverify.records import architectures
 
 Shape = tuple[int, ...]  # m, n and k
 _SHAPE = r"m(\d+)n(\d+)k(\d+)"
@@ -57,40 +55,34 @@ def _multiply(
 
 
 @cache
-def _values_and_binades(kind: str) -> Array:
-    return np.stack(tensor_core.Operand.of(values_by_bits(kind), products.least_normal(kind)), 1).astype(np.float32)
+def _plan(depth: int, a_kind: str, b_kind: str, arch: str) -> tuple[MatrixPlan, list[plans.ElementOffsets]]:
+    """Of the transposed product, with the arrays that it points to. The step's words are those of D, A, B and C."""
 
-
-@cache
-def _plan(depth: int, a_kind: str, b_kind: str, arch: str) -> tuple[MatrixPlan, list[Array]]:
-    """With the arrays that it points to."""
-    core, bits = architectures.load(arch).hardware.tensor_core, bits_of(a_kind)
-
-    def places(which: str, kind: str, rows: int, columns: int, first_word: int) -> Array:
+    def offsets(which: str, kind: str, rows: int, columns: int, first_word: int) -> plans.ElementOffsets:
         lane, element = np.divmod(products.order_of(which, kind, rows, columns)[1], rows * columns // LANES)
-        word, bit = np.divmod(element * bits_of(kind), 32)
-        return np.ascontiguousarray((first_word + word << 16 | lane << 8 | bit).reshape(rows, columns).T, np.int32)
+        word, byte = np.divmod(element * bits_of(kind) // 8, 4)
+        return plans.ElementOffsets.of((WORD * (first_word + word) + 4 * lane + byte).reshape(rows, columns).T)
 
+    of_b = depth * bits_of(a_kind) // 128  # words; A has twice as many
     arrays = [
-        places("a", a_kind, 16, depth, 4),
-        places("b", b_kind, depth, 8, 4 + depth * bits // 64),
-        places("c", "f32", 16, 8, 0),
+        offsets("b", b_kind, depth, 8, 4 + 2 * of_b),
+        offsets("a", a_kind, 16, depth, 4),
+        offsets("c", "f32", 16, 8, 4 + 3 * of_b),
+        offsets("c", "f32", 16, 8, 0),
     ]
-    step = products.step_of(core, a_kind)
-    plan = MatrixPlan(depth, min(depth, step.products), *(each.ctypes.data for each in arrays), bits)
-    if a_kind != "tf32":
-        plan.a_values, plan.b_values = (_values_and_binades(kind).ctypes.data for kind in (a_kind, b_kind))
-    plan.last_bit, plan.least_binade, (plan.result_bit, _, _) = tensor_core.truncation(step, core, "f32")
+    plan = plans.new(8, 16, depth, b_kind, a_kind, arch)
+    plan.left, plan.right, plan.addend, plan.result = (each.address for each in arrays)
     return plan, arrays
 
 
 def _emit(out: Assembler, shape: Shape, kinds: list[str], values: list[RegisterValue], saturates: bool = False) -> None:
     """`values` are D, A, B and C."""
     unit = partial(_multiply, shape, kinds, False, saturates, 0)
-    if shape[:2] == (16, 8) and kinds[0] == kinds[3] == "f32" and bits_of(kinds[1]) >= 8:
+    if shape[:2] == (16, 8) and kinds[0] == kinds[3] and plans.serve(*kinds[:3]):
         plan, _ = _plan(shape[2], kinds[1], kinds[2], out.hardware.name)
-        count = sum(len(value.words) for value in values)
-        out.unit(unit, *values, results=1, do=Do.MMA, number=ctypes.addressof(plan), count=count)
+        if [len(value.words) for value in values] != [4, *(shape[2] * bits_of(kinds[1]) // n for n in (64, 128)), 4]:
+            raise ValueError("its operands have other sizes")
+        out.unit(unit, *values, results=1, do=Do.MMA, number=ctypes.addressof(plan))
     else:
         out.unit(unit, *values, results=1)
 

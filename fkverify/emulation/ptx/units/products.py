@@ -56,7 +56,7 @@ def order_of(which: str, kind: str, rows: int, columns: int) -> tuple[Array, Arr
     return places, np.argsort(places)
 
 
-def _in_registers(call: UnitCall, operand: int, which: str, kind: str, rows: int, columns: int) -> tuple[Array, Array]:
+def in_registers(call: UnitCall, operand: int, which: str, kind: str, rows: int, columns: int) -> tuple[Array, Array]:
     """Where a matrix's elements lie in its warps' registers, in pieces of a word at most; and where their tags do."""
     known = call.step.kept = call.step.kept or {}
     if (operand, which) not in known:
@@ -79,7 +79,7 @@ def gathered(call: UnitCall, operand: int, which: str, kind: str, rows: int, col
         shape = (rows // each, columns) if which == "b" else (rows, columns // each)
         _, data, tags = gathered(call, operand, which, "b8", *shape).changed(lambda x: turned(x)[..., 0])
         return Elements.from_bytes(kind, data, tags).changed(turned)
-    (places, of_tags), (registers, tags) = _in_registers(call, operand, which, kind, rows, columns), call.files()
+    (places, of_tags), (registers, tags) = in_registers(call, operand, which, kind, rows, columns), call.files()
     data = registers.view(f"u{min(4, bits_of(kind) // 8)}").take(places).view(np.uint8)
     return Elements(kind, data, tags if tags is None else tags.take(of_tags))
 
@@ -88,7 +88,7 @@ def scatter(call: UnitCall, operand: int, matrix: Elements, rows: int) -> None:
     """An accumulator, to its registers."""
     piece = f"u{min(4, matrix.data.shape[-1])}"
     (places, of_tags), (registers, tags) = (
-        _in_registers(call, operand, "c", matrix.type, rows, matrix.data.shape[1]),
+        in_registers(call, operand, "c", matrix.type, rows, matrix.data.shape[1]),
         call.files(),
     )
     registers.view(piece)[places] = matrix.data.view(piece)

@@ -15,6 +15,7 @@ from fkverify.emulation.ptx.elements import Elements
 from fkverify.emulation.ptx.opcodes import bits_of
 
 CHUNK = 16  # bytes, which every swizzle keeps together
+ROW_BYTES = 32  # of an operand of `wgmma` or `tcgen05`, along the sum
 
 
 def swizzled(offsets: Array, width: int, atom: int = CHUNK, base: int = 0) -> Array:

@@ -7,8 +7,8 @@ instruction takes together are neighbours.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,14 @@ from fkverify.emulation.ptx.lowering import memory, warps
 from fkverify.emulation.ptx.opcodes import Opcode, bits_of
 from fkverify.emulation.ptx.regions import Bytes
 from fkverify.emulation.ptx.steps import RegisterValue
-from fkverify.emulation.ptx.units import mbarriers, products, swizzles
+from fkverify.emulation.ptx.units import mbarriers, plans, products, swizzles
 from fkverify.emulation.ptx.units.calls import UnitCall, each_lane, lanes_of
-from fkverify.emulation.ptx.units.swizzles import CHUNK
+from fkverify.emulation.ptx.units.swizzles import CHUNK, ROW_BYTES
 from fkverify.errors import Deadlock, OutOfBounds
 
 _LANES, _COLUMNS, _RUN = 128, 512, 16  # a run is the lanes of one column that are checked together
-_COLUMN_BYTES, _RUN_BYTES, _ROW_BYTES = 4 * _LANES, 4 * _RUN, 32
+_COLUMN_BYTES, _RUN_BYTES = 4 * _LANES, 4 * _RUN
+_IN_ORDER, _ASYNC_PROXY, _WRITE = map(int, (Is.IN_ORDER, Is.ASYNC_PROXY, Is.WRITE))
 _GROUP = r"cta_group::(\d)"
 _EIGHT_BITS = ("e4m3", "e5m2", "", "e2m3", "e3m2", "e2m1")
 # By a product's kind: the operands' types, as its instruction descriptor numbers them.
@@ -84,37 +85,67 @@ class _Issued:
 
 
 def _access(call: UnitCall, unit: Unit, flags: int = 0) -> tuple[int, int, int]:
-    return call.agent(unit), Is.IN_ORDER | flags, call.state(_Issued, call.index).count
+    return call.agent(unit), _IN_ORDER | flags, call.state(_Issued, call.index).count
 
 
-def _runs(call: UnitCall, rank: int, lanes: Array, columns: Array) -> tuple[Bytes, Array]:
-    """The offsets of the runs of these lanes, by column."""
-    state = _of_block(call, rank)
-    if lanes.max() >= _LANES or lanes[0] % _RUN or not state.is_allocated[np.minimum(columns, _COLUMNS)].all():
+class _Tile:
+    """Some lanes of some columns. Kernels use the same few again and again, so each is worked out once."""
+
+    def __init__(self, lanes: Array, columns: Array) -> None:
+        self.lanes, self.columns = lanes, columns
+        self.is_inside = lanes.max() < _LANES and not lanes[0] % _RUN and columns.max() < _COLUMNS
+        self.runs = (columns[:, None] * _COLUMN_BYTES + 4 * lanes[::_RUN]).ravel()  # their offsets, by column
+        self.words = 4 * lanes[:, None] + columns * _COLUMN_BYTES  # likewise, by lane and column
+
+
+@lru_cache(maxsize=1 << 10)
+def _rectangle(address: int, rows: int, width: int) -> _Tile:
+    """With 64 rows, it has the first half of each warp's lanes."""
+    first_lane, first_column = divmod(address, 1 << 16)
+    lanes = np.arange(rows) // 16 * 32 + np.arange(rows) % 16 if rows == 64 else np.arange(rows)
+    return _Tile(first_lane + lanes, first_column + np.arange(width))
+
+
+@lru_cache(maxsize=1 << 10)
+def _elements_of(tile: _Tile, size: int) -> plans.ElementOffsets:
+    """As a matrix of elements of `size` bytes."""
+    return plans.ElementOffsets.of((tile.words[..., None] + np.arange(0, 4, size)).reshape(len(tile.lanes), -1))
+
+
+def _memory_of(call: UnitCall, rank: int, tile: _Tile) -> Bytes:
+    state, lanes, columns = _of_block(call, rank), tile.lanes, tile.columns
+    if not (tile.is_inside and state.is_allocated[columns].all()):
         what = f"lanes {lanes.min()} to {lanes.max()} of the columns {columns.min()} to {columns.max()}"
         raise OutOfBounds(f"it touches {what}, which are not all allocated tensor memory {call.ending()}")
     assert state.memory
-    return state.memory, (columns[:, None] * _COLUMN_BYTES + 4 * lanes[::_RUN]).ravel()
+    return state.memory
 
 
-def _read(call: UnitCall, rank: int, lanes: Array, columns: Array, access: tuple[int, ...]) -> Elements:
+def _check(call: UnitCall, rank: int, tile: _Tile, access: tuple[int, int, int], is_write: bool = False) -> Bytes:
+    """For an access that its caller makes itself. A write is taken to change its bytes."""
+    memory, (agent, flags, epoch) = _memory_of(call, rank, tile), access
+    if is_write:
+        call.run.workspace.marks[: len(tile.runs)] = 1
+        call.machine.changes += 1
+    call.check(memory, tile.runs, _RUN_BYTES, agent, flags | _WRITE * is_write, epoch)
+    return memory
+
+
+def _read(call: UnitCall, rank: int, tile: _Tile, access: tuple[int, ...]) -> Elements:
     """Words, by lane and column."""
-    data, tags = call.read(*_runs(call, rank, lanes, columns), _RUN_BYTES, *access)
-    return Elements("b32", data, tags).changed(lambda x: x.reshape(len(columns), len(lanes), 4).swapaxes(0, 1))
+    data, tags = call.read(_memory_of(call, rank, tile), tile.runs, _RUN_BYTES, *access)
+    return Elements("b32", data, tags).changed(lambda x: x.reshape(-1, len(tile.lanes), 4).swapaxes(0, 1))
 
 
-def _write(call: UnitCall, rank: int, lanes: Array, columns: Array, words: Elements, access: tuple[int, ...]) -> None:
+def _write(call: UnitCall, rank: int, tile: _Tile, words: Elements, access: tuple[int, ...]) -> None:
     """An element of 16 bits takes a word's lower half."""
 
     def in_runs(x: Array) -> Array:
         wide = x if x.shape[-1] == 4 else np.concatenate([x, np.zeros_like(x)], -1)
-        return (
-            np.ascontiguousarray(np.ascontiguousarray(wide).view(f"V{4 * x.itemsize}")[..., 0].T)
-            .view(x.dtype)
-            .reshape(-1, _RUN_BYTES)
-        )
+        by_column = np.ascontiguousarray(wide).view(f"V{4 * x.itemsize}")[..., 0].T
+        return np.ascontiguousarray(by_column).view(x.dtype).reshape(-1, _RUN_BYTES)
 
-    call.write(*_runs(call, rank, lanes, columns), *words.changed(in_runs)[1:], *access)
+    call.write(_memory_of(call, rank, tile), tile.runs, *words.changed(in_runs)[1:], *access)
 
 
 def _allocate(call: UnitCall) -> None:
@@ -144,7 +175,7 @@ def _free(call: UnitCall) -> None:
     if state.allocated.get(first, (0,))[0] != count:
         raise OutOfBounds(f"{count} columns of tensor memory from {first} on were not allocated so {call.ending()}")
     garbage = Elements("b32", np.full((_LANES, count, 4), 0xFF, np.uint8))
-    _write(call, call.rank, np.arange(_LANES), first + np.arange(count), garbage, call.as_a_thread())
+    _write(call, call.rank, _rectangle(first, _LANES, count), garbage, call.as_a_thread())
     state.is_allocated[first : first + count] = False
     del state.allocated[first]
     call.run.wake()
@@ -158,39 +189,42 @@ def _deallocation(out: Assembler, op: Opcode, address: str, count: str) -> None:
     out.unit(_free, out.value(address), out.value(count))
 
 
-@cache
-def _places(shape: str, count: int, second_half: int, is_packed: bool) -> tuple[Array, Array, Array]:
-    """The lanes and the columns that a warp's registers cover, and each one's flat place among them."""
+@lru_cache(maxsize=1 << 10)
+def _places(address: int, shape: str, count: int, second_half: int, is_packed: bool) -> tuple[_Tile, Array, Array]:
+    """The tile that a warp's registers cover, and each one's flat place in it, by lane.
+
+    Unless they are packed, also each one's word of tensor memory, by register.
+    """
     lane, column = _SHAPES[shape](*np.ogrid[:LANES, :count][:2])
     column = column * (1 + is_packed) + np.arange(LANES)[:, None] // 16 * second_half
     column = np.stack([column, column + 1], -1).reshape(LANES, -1) if is_packed else column
     columns, among = np.unique(column, return_inverse=True)
-    return (
-        np.arange(lane.max() + 1),
-        columns,
-        (lane.repeat(1 + is_packed, 1) * len(columns) + among.reshape(LANES, -1)).ravel(),
-    )
+    tile = _Tile((address >> 16) + np.arange(lane.max() + 1), (address & 0xFFFF) + columns)
+    places = lane.repeat(1 + is_packed, 1) * len(columns) + among.reshape(LANES, -1)
+    return tile, places.ravel(), np.ascontiguousarray(tile.words.take(places).T // 4)
 
 
 def _move(is_load: bool, shape: str, second_half: int, is_packed: bool, call: UnitCall) -> None:
     """Its operands are the registers and the address."""
-    first_lane, first_column = divmod(call.get(1), 1 << 16)
-    lanes, columns, places = _places(shape, len(call.step.values[0].pieces), second_half, is_packed)
-    if not 0 <= first_lane - LANES * (call.warp.index % 4) <= LANES - len(lanes):
-        what = (
-            f"warp {call.warp.index} can reach only its own 32 lanes of tensor memory, and asks for lane {first_lane}"
-        )
-        raise OutOfBounds(f"{what} {call.ending()}")
-    where, size = (call, call.rank, first_lane + lanes, first_column + columns), 2 if is_packed else 4
-    if is_load:
-        words = _read(*where, _access(call, Unit.TENSOR_LOADS))
-        call.set_elements(0, words.changed(lambda x: x.reshape(-1, 4).take(places, 0)[None, :, :size]))
+    address, size = call.get(1), 2 if is_packed else 4
+    tile, places, words = _places(address, shape, len(call.step.values[0].pieces), second_half, is_packed)
+    if not 0 <= (address >> 16) - LANES * (call.warp.index % 4) <= LANES - len(tile.lanes):
+        what = f"warp {call.warp.index} can reach only its own 32 lanes of tensor memory"
+        raise OutOfBounds(f"{what}, and asks for lane {address >> 16} {call.ending()}")
+    access = _access(call, Unit.TENSOR_LOADS if is_load else Unit.TENSOR_STORES)
+    if not (is_packed or call.machine.has_tags):
+        stored = _check(call, call.rank, tile, access, not is_load).data.view(np.uint32)
+        if is_load:
+            call.storage.registers[call.index, call.places(0)] = stored.take(words)
+        else:
+            stored[words] = call.storage.registers[call.index].take(call.places(0), 0)
+    elif is_load:
+        loaded = _read(call, call.rank, tile, access)
+        call.set_elements(0, loaded.changed(lambda x: x.reshape(-1, 4).take(places, 0)[None, :, :size]))
     else:
-        registers = call.elements(0, f"b{8 * size}")
-        words = registers.changed(
-            lambda x: x.reshape(-1, size).take(np.argsort(places), 0).reshape(len(lanes), -1, size)
-        )
-        _write(*where, words, _access(call, Unit.TENSOR_STORES))
+        order, registers = np.unique(places, return_index=True)[1], call.elements(0, f"b{8 * size}")
+        by_lane = registers.changed(lambda x: x.reshape(-1, size).take(order, 0).reshape(len(tile.lanes), -1, size))
+        _write(call, call.rank, tile, by_lane, access)
 
 
 def _wait(unit: Unit, call: UnitCall) -> None:
@@ -223,14 +257,10 @@ def _address(out: Assembler, place: str) -> RegisterValue:
     return out.generic_address(place, StateSpace.GLOBAL)
 
 
-def _from_shared(
-    call: UnitCall, rank: int, descriptor: int, kind: str, outer: int, is_transposed: bool, is_padded: bool
-) -> Elements:
+def _chunks(call: UnitCall, descriptor: int, kind: str, outer: int, is_transposed: bool) -> Array:
     if descriptor >> 52 & 1:
         raise call.lacks("a matrix descriptor with an absolute leading address")
-    offsets = swizzles.chunks_of(descriptor, outer, _ROW_BYTES, is_transposed * max(1, bits_of(kind) // 8)).ravel()
-    chunks = call.read(call.storage.shared[rank], offsets, CHUNK, *_access(call, Unit.PRODUCTS, Is.ASYNC_PROXY))
-    return swizzles.operand(kind, *chunks, outer, is_transposed, is_padded)
+    return swizzles.chunks_of(descriptor, outer, ROW_BYTES, is_transposed * max(1, bits_of(kind) // 8)).ravel()
 
 
 def _joined(parts: list[Elements], axis: int) -> Elements:
@@ -243,6 +273,41 @@ def _cut(words: Elements, kind: str) -> Elements:
     return Elements.from_bytes(kind, data, tags)
 
 
+class _Described(NamedTuple):
+    """What a product's instruction descriptor says."""
+
+    result: str
+    kinds: tuple[str, str]
+    rows: int  # of each block
+    width: int
+    is_transposed: tuple[bool, bool]
+    is_negated: bool
+    saturates: bool
+    scale_kind: str
+    scale_bytes: tuple[int, int]  # the first in each word that are A's, and B's
+
+
+@lru_cache(maxsize=1 << 10)
+def _described(descriptor: int, family: str, is_scaled: bool, blocks: int) -> _Described | None:
+    def bits(first: int, count: int = 1) -> int:
+        return descriptor >> first & (1 << count) - 1
+
+    if bits(2) or (is_scaled and bits(31)):
+        return None
+    a_kind, b_kind = (_TYPES[family][bits(first, 2 if family.startswith("mxf4") else 3)] for first in (7, 10))
+    return _Described(
+        result="f32" if is_scaled else ("f16", "f32", "s32")[bits(4, 2)],
+        kinds=(a_kind, b_kind),
+        rows=(bits(27, 2) << 7 if is_scaled else bits(24, 5) << 4) // blocks,
+        width=bits(17, 6) << 3,
+        is_transposed=(bool(bits(15)), bool(bits(16))),
+        is_negated=bits(13) != bits(14),
+        saturates=bool(bits(3)),
+        scale_kind="ue8m0" if bits(23) else "ue4m3",
+        scale_bytes=(bits(29, 2), bits(4, 2)),
+    )
+
+
 @dataclass(frozen=True)
 class _TensorMemoryProduct:
     """Its operands are D, A, B, the instruction descriptor, whether D is added, and the addresses of the scales."""
@@ -253,72 +318,93 @@ class _TensorMemoryProduct:
     scale_count: int  # along the sum; 0 for a product without scales
     halvings: int  # of D
 
-    def _scales(self, call: UnitCall, rank: int, operand: int, count: int, first_byte: int, kind: str) -> Elements:
-        """Those of 32 rows take a column, and each quarter of the lanes has a copy."""
-        columns = (call.get(operand) & 0xFFFF) + np.arange(-(-count // LANES))
-        words = _read(call, rank, np.arange(LANES), columns, _access(call, Unit.PRODUCTS))
+    @property
+    def _is_padded(self) -> bool:
+        return self.family.endswith("f8f6f4")
+
+    def _scales(self, call: UnitCall, rank: int, form: _Described, which: int) -> Elements:
+        """Of A or of B. Those of 32 rows take a column, and each quarter of the lanes has a copy."""
+        count, first = (form.rows, form.width)[which], form.scale_bytes[which]
+        tile = _rectangle(call.get(5 + which) & 0xFFFF, LANES, -(-count // LANES))
+        words = _read(call, rank, tile, _access(call, Unit.PRODUCTS))
         chosen = words.changed(
-            lambda x: x.swapaxes(0, 1).reshape(-1, 4)[:count, first_byte : first_byte + self.scale_count, None]
+            lambda x: x.swapaxes(0, 1).reshape(-1, 4)[:count, first : first + self.scale_count, None]
         )
-        return chosen._replace(type=kind)
+        return chosen._replace(type=form.scale_kind)
 
-    def __call__(self, call: UnitCall) -> None:
-        described, is_scaled, access = call.get(3), self.scale_count > 0, _access(call, Unit.PRODUCTS)
+    def _layout(self, call: UnitCall, form: _Described, which: int) -> tuple[int, str, int, bool]:
+        """Of A, or of one block's part of B, in shared memory."""
+        outer = (form.rows, form.width // self.blocks)[which]
+        return call.get(1 + which), form.kinds[which], outer, form.is_transposed[which]
 
-        def bits(first: int, count: int = 1) -> int:
-            return described >> first & (1 << count) - 1
+    def _from_shared(self, call: UnitCall, rank: int, form: _Described, which: int) -> Elements:
+        _, kind, outer, is_transposed = layout = self._layout(call, form, which)
+        access = _access(call, Unit.PRODUCTS, _ASYNC_PROXY)
+        chunks = call.read(call.storage.shared[rank], _chunks(call, *layout), CHUNK, *access)
+        return swizzles.operand(kind, *chunks, outer, is_transposed, self._is_padded)
 
-        if bits(2) or (is_scaled and bits(31)):
-            raise call.lacks("sparse products, and fp4 products 96 deep")
-        a_kind, b_kind = (
-            _TYPES[self.family][bits(first, 2 if self.family.startswith("mxf4") else 3)] for first in (7, 10)
-        )
-        result, is_padded = "f32" if is_scaled else ("f16", "f32", "s32")[bits(4, 2)], self.family.endswith("f8f6f4")
-        rows, width = (bits(27, 2) << 7 if is_scaled else bits(24, 5) << 4) // self.blocks, bits(17, 6) << 3
+    def _tile_of_a(self, call: UnitCall, form: _Described) -> _Tile:
+        if (form.rows, self.blocks) == (64, 2):
+            return _Tile((call.get(1) >> 16) + np.arange(64), (call.get(1) & 0xFFFF) + np.arange(ROW_BYTES // 4))
+        return _rectangle(call.get(1), form.rows, ROW_BYTES // 4)
+
+    def _a(self, call: UnitCall, rank: int, form: _Described) -> Elements:
+        if self.is_a_shared:
+            return self._from_shared(call, rank, form, 0)
+        kind, words = form.kinds[0], _read(call, rank, self._tile_of_a(call, form), _access(call, Unit.PRODUCTS))
+        a = _cut(words, "b8" if self._is_padded else kind)
+        return a._replace(type=kind, data=a.data >> 2 & 0xF if self._is_padded and kind == "e2m1" else a.data)
+
+    def _in_general(self, call: UnitCall, form: _Described, adds: bool) -> None:
+        result, rows, access = form.result, form.rows, _access(call, Unit.PRODUCTS)
         ranks = [call.rank] if self.blocks == 1 else [call.rank & ~1, call.rank | 1]
-        halves = [
-            _from_shared(call, rank, call.get(2), b_kind, width // self.blocks, bool(bits(16)), is_padded)
-            for rank in ranks
-        ]
-        b = _joined(halves, 0).changed(lambda x: x.swapaxes(0, 1))
-        # With 64 rows, one block uses half of each warp's lanes. A pair folds D's second half into the upper lanes.
-        is_folded, (first_lane, first_column) = (rows, self.blocks) == (64, 2), divmod(call.get(0), 1 << 16)
-        lanes = np.arange(_LANES) if rows == _LANES or is_folded else np.arange(rows) // 16 * 32 + np.arange(rows) % 16
-        where = first_lane + lanes, first_column + np.arange(width // (1 + is_folded))
+        b = _joined([self._from_shared(call, rank, form, 1) for rank in ranks], 0).changed(lambda x: x.swapaxes(0, 1))
+        is_folded = (rows, self.blocks) == (64, 2)  # D's second half then lies in the upper lanes
+        tile = _rectangle(call.get(0), rows * (1 + is_folded), form.width // (1 + is_folded))
         for rank in ranks:
-            if self.is_a_shared:
-                a = _from_shared(call, rank, call.get(1), a_kind, rows, bool(bits(15)), is_padded)
-            else:
-                lane, column = divmod(call.get(1), 1 << 16)
-                a = _cut(
-                    _read(call, rank, lane + lanes[:rows], column + np.arange(_ROW_BYTES // 4), access),
-                    "b8" if is_padded else a_kind,
+            a, c = self._a(call, rank, form), products.zeros(result, rows, form.width)
+            a = products.negated(a) if form.is_negated else a
+            if adds:
+                c = _read(call, rank, tile, access).changed(lambda x: x[..., : bits_of(result) // 8])
+                c = (c.changed(lambda x: np.concatenate([x[:rows], x[rows:]], 1)) if is_folded else c)._replace(
+                    type=result
                 )
-                a = a._replace(type=a_kind, data=a.data >> 2 & 0xF if is_padded and a_kind == "e2m1" else a.data)
-            a = products.negated(a) if bits(13) != bits(14) else a
-            if bool(call.get(4)) == call.step.values[4].is_negated:
-                c = products.zeros(result, rows, width)
-            else:
-                c = (
-                    _read(call, rank, *where, access)
-                    .changed(lambda x: x[..., : bits_of(result) // 8])
-                    ._replace(type=result)
-                )
-                c = c.changed(lambda x: np.concatenate([x[:rows], x[rows:]], 1)) if is_folded else c
             if self.halvings:
                 factor = Elements.of(result, np.full((1, 1), 2.0**-self.halvings, np.float32))
                 c = call.run.follower.compute(call.pc, "mul", (c, factor), np.multiply, result)
-            if is_scaled:
-                kind = "ue8m0" if bits(23) else "ue4m3"
-                scales = [
-                    self._scales(call, rank, 5, rows, bits(29, 2), kind),
-                    self._scales(call, rank, 6, width, bits(4, 2), kind),
-                ]
-                d = products.multiply_scaled(call, a, b, c, scales, is_fp4=not is_padded)
+            if self.scale_count:
+                scales = [self._scales(call, rank, form, which) for which in (0, 1)]
+                d = products.multiply_scaled(call, a, b, c, scales, is_fp4=not self._is_padded)
             else:
-                d = products.multiply(call, a, b, c, result, bool(bits(3)))
-            d = d.changed(lambda x: np.concatenate(np.split(x, 2, 1))) if is_folded else d
-            _write(call, rank, *where, d, access)
+                d = products.multiply(call, a, b, c, result, form.saturates)
+            _write(call, rank, tile, d.changed(lambda x: np.concatenate(np.split(x, 2, 1))) if is_folded else d, access)
+
+    def _placed_in_shared(self, call: UnitCall, form: _Described, which: int) -> plans.Placed:
+        layout, shared = self._layout(call, form, which), call.storage.shared[call.rank]
+        call.check(shared, _chunks(call, *layout), CHUNK, *_access(call, Unit.PRODUCTS, _ASYNC_PROXY))
+        return shared.record.data, plans.in_shared(*layout, bool(which))
+
+    def _by_the_engine(self, call: UnitCall, form: _Described, adds: bool) -> None:
+        access, b = _access(call, Unit.PRODUCTS), self._placed_in_shared(call, form, 1)
+        if self.is_a_shared:
+            a = self._placed_in_shared(call, form, 0)
+        else:
+            tile = self._tile_of_a(call, form)
+            a = _check(call, call.rank, tile, access).record.data, _elements_of(tile, bits_of(form.kinds[0]) // 8)
+        tile = _rectangle(call.get(0), form.rows, form.width)
+        if adds:
+            _check(call, call.rank, tile, access)
+        d = _check(call, call.rank, tile, access, is_write=True).record.data, _elements_of(tile, 4)
+        plans.multiply(call, form.kinds, a, b, d, adds, form.is_negated)
+
+    def __call__(self, call: UnitCall) -> None:
+        if not (form := _described(call.get(3), self.family, self.scale_count > 0, self.blocks)):
+            raise call.lacks("sparse products, and fp4 products 96 deep")
+        if form.rows not in (64, _LANES) or not 0 < form.width <= 256:
+            raise OutOfBounds(f"a tensor core has no product of {form.rows} x {form.width} {call.ending()}")
+        is_plain = self.blocks == 1 and not (self.scale_count or self.halvings or call.machine.has_tags)
+        multiply = self._by_the_engine if is_plain and plans.serve(form.result, *form.kinds) else self._in_general
+        multiply(call, form, bool(call.get(4)) != call.step.values[4].is_negated)
 
 
 def _require_all_lanes(call: UnitCall) -> None:
@@ -353,14 +439,12 @@ def _copy(blocks: int, rows: int, row_bytes: int, spreading: str, call: UnitCall
     source = {"": lane, "warpx4": lane % 32, "warpx2::02_13": lane % 64, "warpx2::01_23": lane // 64 * 32 + lane % 32}[
         spreading
     ]
-    offsets, columns = (
-        swizzles.chunks_of(call.get(1), rows, row_bytes).ravel(),
-        (call.get(0) & 0xFFFF) + np.arange(row_bytes // 4),
-    )
+    offsets = swizzles.chunks_of(call.get(1), rows, row_bytes).ravel()
+    tile = _rectangle(call.get(0) & 0xFFFF, _LANES, row_bytes // 4)
     for rank in [call.rank] if blocks == 1 else [call.rank & ~1, call.rank | 1]:
-        chunks = call.read(call.storage.shared[rank], offsets, CHUNK, *_access(call, Unit.PRODUCTS, Is.ASYNC_PROXY))
+        chunks = call.read(call.storage.shared[rank], offsets, CHUNK, *_access(call, Unit.PRODUCTS, _ASYNC_PROXY))
         words = Elements("b32", *chunks).changed(lambda x: x.reshape(rows, -1, 4)[source])
-        _write(call, rank, lane, columns, words, _access(call, Unit.PRODUCTS))
+        _write(call, rank, tile, words, _access(call, Unit.PRODUCTS))
 
 
 @table.lowers("tcgen05.cp")

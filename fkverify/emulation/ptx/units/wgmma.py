@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from fkverify.emulation.ptx.assembling import Assembler
 from fkverify.emulation.ptx.engine.state import UNITS, Is, Request, Unit
 from fkverify.emulation.ptx.lowering import warps
 from fkverify.emulation.ptx.opcodes import Opcode, bits_of, is_float
-from fkverify.emulation.ptx.units import products, swizzles
+from fkverify.emulation.ptx.units import plans, products, swizzles
 from fkverify.emulation.ptx.units.calls import UnitCall
-from fkverify.emulation.ptx.units.swizzles import CHUNK
+from fkverify.emulation.ptx.units.swizzles import CHUNK, ROW_BYTES
 
-_ROWS, _OF_A_WARP, _ROW_BYTES = 64, 16, 32
+_ROWS, _OF_A_WARP = 64, 16
+_ASYNC_PROXY, _PRODUCTS = int(Is.ASYNC_PROXY), int(Unit.PRODUCTS)
 _TOGETHER = Is.WHOLE_WARP | Is.WARP_GROUP
 
 
@@ -28,7 +30,12 @@ class _Committed:
 
 def _agent_and_ends(call: UnitCall) -> tuple[int, list[int]]:
     first = call.warp.number - call.warp.index % 4
-    return UNITS * first + Unit.PRODUCTS, call.state(_Committed, first).ends
+    return UNITS * first + _PRODUCTS, call.state(_Committed, first).ends
+
+
+@lru_cache(maxsize=1 << 12)
+def _chunks(descriptor: int, kind: str, outer: int, is_transposed: bool) -> Array:
+    return swizzles.chunks_of(descriptor, outer, ROW_BYTES, bits_of(kind) // 8 * is_transposed)
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,10 @@ class _WarpGroupProduct:
     is_transposed: tuple[bool, bool]
     saturates: bool
 
-    def _chunks(self, call: UnitCall, which: int, outer: int) -> Array:
-        element_bytes = bits_of(self.kinds[which]) // 8 * self.is_transposed[which - 1]
-        return swizzles.chunks_of(call.get(which) & ~(1 << 61), outer, _ROW_BYTES, element_bytes)
+    def _described(self, call: UnitCall, which: int) -> tuple[int, str, int, bool]:
+        """A or B, as `_chunks` takes it."""
+        outer = _ROWS if which == 1 else self.columns
+        return call.get(which) & ~(1 << 61), self.kinds[which], outer, self.is_transposed[which - 1]
 
     def _check(self, call: UnitCall, of_a: Array, of_b: Array) -> tuple[Array, Array]:
         """Each warp reads all of B and its own rows of A, after only what it knows of. Gives the chunks' taints."""
@@ -57,7 +65,7 @@ class _WarpGroupProduct:
                 else np.s_[_OF_A_WARP * number : _OF_A_WARP * (number + 1)]
             )
             offsets = np.concatenate([of_b, of_a[own]], None)
-            found = call.check(shared, offsets, CHUNK, agent, Is.ASYNC_PROXY, len(ends), warp)
+            found = call.check(shared, offsets, CHUNK, agent, _ASYNC_PROXY, len(ends), warp)
             if call.machine.is_tainting:
                 taints[0][own], taints[1][:] = (
                     found[of_b.size :].reshape(of_a[own].shape),
@@ -65,26 +73,40 @@ class _WarpGroupProduct:
                 )
         return taints[0].ravel(), taints[1]
 
-    def __call__(self, call: UnitCall) -> None:
-        (result, a_kind, b_kind), shared = self.kinds, call.storage.shared[call.rank]
-        of_b = self._chunks(call, 2, self.columns)
-        of_a = self._chunks(call, 1, _ROWS) if self.is_a_shared else of_b[:0]
-        a_taints, b_taints = self._check(call, of_a, of_b)
-        b = swizzles.operand(
-            b_kind, *call.peek(shared, of_b.ravel(), CHUNK, b_taints), self.columns, self.is_transposed[1]
-        )
+    def _by_the_engine(self, call: UnitCall, a: Any, b: Any, adds: bool) -> None:
+        (result, a_kind, b_kind), shared = self.kinds, call.storage.shared[call.rank].record.data
         if self.is_a_shared:
-            a = swizzles.operand(
-                a_kind, *call.peek(shared, of_a.ravel(), CHUNK, a_taints), _ROWS, self.is_transposed[0]
-            )
+            left = shared, plans.in_shared(*a, False)
         else:
-            a = products.gathered(call, 1, "a", a_kind, _OF_A_WARP, 8 * _ROW_BYTES // bits_of(a_kind))
-        if bool(call.get(3)) != call.step.values[3].is_negated:
+            left = plans.in_registers(call, 1, "a", a_kind, _OF_A_WARP, 8 * ROW_BYTES // bits_of(a_kind))
+        total = plans.in_registers(call, 0, "c", result, _OF_A_WARP, self.columns)
+        plans.multiply(call, (a_kind, b_kind), left, (shared, plans.in_shared(*b, True)), total, adds, self.is_negated)
+
+    def _with_tags(self, call: UnitCall, of_a: Array, of_b: Array, taints: tuple[Array, Array], adds: bool) -> None:
+        (result, a_kind, b_kind), shared = self.kinds, call.storage.shared[call.rank]
+        chunks = call.peek(shared, of_b.ravel(), CHUNK, taints[1])
+        b = swizzles.operand(b_kind, *chunks, self.columns, self.is_transposed[1])
+        if self.is_a_shared:
+            chunks = call.peek(shared, of_a.ravel(), CHUNK, taints[0])
+            a = swizzles.operand(a_kind, *chunks, _ROWS, self.is_transposed[0])
+        else:
+            a = products.gathered(call, 1, "a", a_kind, _OF_A_WARP, 8 * ROW_BYTES // bits_of(a_kind))
+        if adds:
             c = products.gathered(call, 0, "c", result, _OF_A_WARP, self.columns)
         else:
             c = products.zeros(result, _ROWS, self.columns)
         a, b = products.negated(a) if self.is_negated else a, b.changed(lambda x: x.swapaxes(0, 1))
         products.scatter(call, 0, products.multiply(call, a, b, c, result, self.saturates), _OF_A_WARP)
+
+    def __call__(self, call: UnitCall) -> None:
+        a, b = self._described(call, 1) if self.is_a_shared else None, self._described(call, 2)
+        of_b = _chunks(*b)
+        of_a = _chunks(*a) if a else of_b[:0]
+        taints, adds = self._check(call, of_a, of_b), bool(call.get(3)) != call.step.values[3].is_negated
+        if call.machine.is_checked and not call.machine.has_tags and plans.serve(*self.kinds):
+            self._by_the_engine(call, a, b, adds)
+        else:
+            self._with_tags(call, of_a, of_b, taints, adds)
         call.own(0, len(_agent_and_ends(call)[1]) + 1)
 
 
@@ -92,7 +114,7 @@ class _WarpGroupProduct:
 def _multiply(out: Assembler, op: Opcode, d: str, a: str, b: str, adds: str, *options: str) -> None:
     op.has("sync", "aligned")
     (columns,), is_a_shared = op.numbers(r"m64n(\d+)k\d+"), a[0] != "{"
-    op.require(len(op.types) == 3 and "b1" not in op.types)
+    op.require(0 < columns <= 256 and len(op.types) == 3 and "b1" not in op.types)
     signs, transposed = (options[:2], options[2:]) if is_float(op.type) else (("1", "1"), ())
     of_a, of_b = (text != "0" for text in ("0", "0", *transposed)[-2:])
     product = _WarpGroupProduct(columns, op.types, is_a_shared, signs[0] != signs[1], (of_a, of_b), op.has("satfinite"))
