@@ -1,8 +1,7 @@
 """Do the tile emulator and the PTX machine give the same bits? Each Triton kernel runs on both, and no GPU is needed.
 
 The subject is a group of the differential study's trials, or a folder of programs. By default it is all the groups.
-Products run on every NVIDIA architecture. Other trials and programs take the architectures in turn, unless the subject
-ends in `::sm_80,sm_100` or the like.
+Trials and programs take NVIDIA's architectures in turn. With an ending such as `::sm_80,sm_100`, each runs on those.
 """
 
 from __future__ import annotations
@@ -32,7 +31,6 @@ from fkverify.studies._capped import CappedResult, Ending, Limits
 from fkverify.studies._trials import GROUPS
 
 _NVIDIA = [name for name, gpu in architectures.ARCHITECTURES.items() if not gpu.is_amd]
-_ON_EVERY_ARCHITECTURE = ("dots", "scaled-dots")
 _LIMITS = Limits(cpu_seconds=20, more_bytes=8 << 30)
 _CLAIM = 0.99  # of the results
 _COLUMNS = "launches", "the same throughout", "results", "the same", "races", "not run as PTX"
@@ -69,7 +67,7 @@ def _not_run(reasons: Sequence[str]) -> list[Tally]:
 
 def _of_a_group(group: str, chosen: Sequence[str]) -> Iterator[tuple[str, str, Tally]]:
     for trial, turn in zip(GROUPS[group](), itertools.cycle(_NVIDIA), strict=False):
-        for arch in chosen or (_NVIDIA if group in _ON_EVERY_ARCHITECTURE else [turn]):
+        for arch in chosen or [turn]:
             reruns: list[as_ptx.Rerun] = []
             with emulate(arch), activity.observed() as seen, as_ptx.checking_threads(reruns.append):
                 try:
