@@ -5,15 +5,16 @@ from __future__ import annotations
 import shutil
 from collections import Counter
 from concurrent.futures import as_completed
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fkverify.errors import CannotVerify
 from fkverify.running.arena import bits
 from fkverify.studies import Show
-from fkverify.studies._cuda import processes
+from fkverify.studies._cuda import KERNELS, processes
 from fkverify.studies._cuda.entry import CudaKernel
 
 _SAME_BITS = 0.999  # the share that it claims
@@ -21,8 +22,13 @@ _OBJECTS = 86  # compute-sanitizer's exit code, where it finds something
 _SANITIZER = ("compute-sanitizer", f"--error-exitcode={_OBJECTS}", "--report-api-errors=no", "--tool")
 
 
+@cache
+def _on_the_gpu(folder: Path, name: str, bug: int | None, tool: str = "") -> tuple[int, Any, str]:
+    return processes.tried(folder, KERNELS[name], bug, "gpu", [*_SANITIZER, tool] if tool else ())
+
+
 def _bits(folder: Path, kernel: CudaKernel) -> tuple[str, Counter[str]]:
-    real, emulated = (processes.tried(folder, kernel, None, task)[1] for task in ("gpu", "emulate"))
+    real, emulated = _on_the_gpu(folder, kernel.name, None)[1], processes.tried(folder, kernel, None, "emulate")[1]
     if failures := [each for each in (real, emulated) if isinstance(each, str)]:
         return f"{kernel.name}: not compared: {failures[0]}", Counter(["kernels not compared"])
     same = torch.cat([(bits(a) == bits(b)).flatten() for a, b in zip(real[1], emulated, strict=True)])
@@ -32,20 +38,20 @@ def _bits(folder: Path, kernel: CudaKernel) -> tuple[str, Counter[str]]:
 
 def _usual_checks(folder: Path, kernel: CudaKernel, number: int) -> tuple[str, Counter[str]]:
     """A check catches a bug only if it passes the kernel without it."""
-    bug, run = kernel.bugs[number], partial(processes.tried, folder, kernel, task="gpu")
+    bug, run = kernel.bugs[number], partial(_on_the_gpu, folder, kernel.name)
 
     def passes_allclose(planted: int | None) -> bool:
         result = run(planted)[1]
         return not isinstance(result, str) and result[0]
 
     def passes_sanitizer(planted: int | None) -> bool:
-        return run(planted, under=[*_SANITIZER, "racecheck" if bug.is_a_race else "memcheck"])[0] != _OBJECTS
+        return run(planted, "racecheck" if bug.is_a_race else "memcheck")[0] != _OBJECTS
 
     outcomes = {
         name: "misses" if passes(number) else "catches" if passes(None) else "fails with and without"
         for name, passes in {"allclose": passes_allclose, "compute-sanitizer": passes_sanitizer}.items()
     }
-    kind = "races" if bug.is_a_race else "other bugs"
+    kind = "bugs in pipelines" if bug.blames else "other races" if bug.is_a_race else "other bugs"
     counts = Counter([kind, *(f"{kind} that {name} catches" for name in outcomes if outcomes[name] == "catches")])
     return f"{kernel.name}, {bug.what}: {'; '.join(f'{name} {said} it' for name, said in outcomes.items())}", counts
 

@@ -91,6 +91,7 @@ provides("cudaGetDeviceCount cuDeviceGetCount", gives="i")(lambda: 1)
 provides("cudaDriverGetVersion cudaRuntimeGetVersion cuDriverGetVersion", gives="i")(lambda: device.VERSION)
 provides("cuCtxGetCurrent cuDevicePrimaryCtxRetain cuCtxCreate", gives="q")(lambda: _CONTEXT)
 provides("cudaMemGetInfo cuMemGetInfo", gives="qq")(lambda: (calls.gpu().properties().total_memory,) * 2)
+provides("cuDeviceTotalMem", gives="q")(lambda: calls.gpu().properties().total_memory)
 provides("cudaDeviceGetStreamPriorityRange", gives="ii")(lambda: (0, 0))
 provides(
     """cuInit cuCtxSetCurrent cuCtxPushCurrent cuCtxDestroy cuDevicePrimaryCtxRelease

@@ -34,6 +34,8 @@ def _word(value: Any) -> int:
 def _standing_in(module: ModuleType, name: str) -> Callable[..., tuple[Any, ...]]:
     is_runtime = name.startswith("cuda")
     status = module.cudaError_t if is_runtime else module.CUresult
+    if name == "cuDeviceGetName":
+        return lambda size, device: (status(api.SUCCESS), calls.gpu().gpu.encode()[: size - 1].ljust(size, b"\0"))
     function = None if _OTHERWISE_IN_PYTHON.search(name) else api.FUNCTIONS.get(api.plain_name(name))
     handle = next((getattr(module, types[is_runtime]) for word, types in _HANDLES.items() if word in name), int)
 

@@ -47,7 +47,7 @@ def _with_the_bug(folder: Path, bug: SourceEdit) -> Path:
         raise CannotVerify(f"{bug.file} is not the version that the study knows: it lacks {bug.old!r}")
     if not (root := cache.folder("study", cache.digest(folder, bug.file, edited))).exists():
         with compilers.making(root) as made:
-            left_out = shutil.ignore_patterns("__pycache__", ".git")
+            left_out = shutil.ignore_patterns(".git")
             shutil.copytree(folder / library, made / library, ignore=left_out, copy_function=_link_or_copy)
             (made / bug.file).unlink()
             (made / bug.file).write_text(edited, encoding="utf-8")

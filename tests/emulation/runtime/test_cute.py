@@ -88,6 +88,12 @@ def test_the_gpu_is_described_and_what_is_missing_is_named(emulated):
         driver.cuGraphCreate(0)
 
 
+def test_the_dsl_can_describe_the_device():
+    with fkverify.emulate():
+        info = cutlass.base_dsl.runtime.cuda.get_device_info()
+        assert info.device_name.rstrip(b"\0").decode() in torch.cuda.get_device_name() and info.memory_gb > 1
+
+
 def test_afterwards_the_dsl_and_the_bindings_are_as_before():
     def state():
         dsl = cutlass.base_dsl
