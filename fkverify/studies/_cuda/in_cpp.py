@@ -22,6 +22,7 @@ _SOLUTION = "kernelbench-solutions/model_new_ex_{}.py".format
 _FLASHINFER = "flashinfer/data/include/flashinfer"
 _SGLANG, _SGLANG_SOURCES = "sglang.kernels.ops", "sglang/kernels/jit/csrc"
 _BARRIER = "__syncthreads();"
+_NO_STRIDES = "it takes a strided input for a contiguous one"
 
 
 def _floats(*shapes: tuple[int, ...]) -> Callable[[], tuple[Tensor, ...]]:
@@ -110,6 +111,7 @@ _FLASHINFERS = [
         "flashinfer:silu_and_mul",
         formulas.gated(F.silu),
         lambda: (normal(5, 1024, dtype=_FP16),),
+        fault=_NO_STRIDES,
         bugs=(
             SourceEdit(
                 "the last vector is left out",
@@ -120,13 +122,14 @@ _FLASHINFERS = [
         ),
     ),
     _kernel(
-        "FlashInfer GELU and multiply", "flashinfer:gelu_and_mul", formulas.gated(F.gelu), lambda: (normal(5, 1024),)
+        "FlashInfer GELU and multiply", "flashinfer:gelu_and_mul", formulas.gated(F.gelu), lambda: (normal(5, 1024),), fault=_NO_STRIDES,
     ),
     _kernel(
         "FlashInfer tanh GELU and multiply",
         "flashinfer:gelu_tanh_and_mul",
         formulas.gated(formulas.gelu_tanh),
         lambda: (normal(5, 1024),),
+        fault=_NO_STRIDES,
         bugs=(
             SourceEdit("sqrt(2 / pi) typed as 0.798", "flashinfer/jit/activation.py", "0.7978845608028654f", "0.798f"),
         ),
