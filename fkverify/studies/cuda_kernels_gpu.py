@@ -20,11 +20,14 @@ from fkverify.studies._cuda.entry import CudaKernel
 _SAME_BITS = 0.999  # the share that it claims
 _OBJECTS = 86  # compute-sanitizer's exit code, where it finds something
 _SANITIZER = ("compute-sanitizer", f"--error-exitcode={_OBJECTS}", "--report-api-errors=no", "--tool")
+_UNCACHED = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"  # so that it knows where each tensor ends
 
 
 @cache
 def _on_the_gpu(folder: Path, name: str, bug: int | None, tool: str = "") -> tuple[int, Any, str]:
-    return processes.tried(folder, KERNELS[name], bug, "gpu", [*_SANITIZER, tool] if tool else ())
+    if tool:
+        return processes.tried(folder, KERNELS[name], bug, "gpu", [*_UNCACHED, *_SANITIZER, tool])
+    return processes.tried(folder, KERNELS[name], bug, "allclose")
 
 
 def _bits(folder: Path, kernel: CudaKernel) -> tuple[str, Counter[str]]:

@@ -122,7 +122,11 @@ _FLASHINFERS = [
         ),
     ),
     _kernel(
-        "FlashInfer GELU and multiply", "flashinfer:gelu_and_mul", formulas.gated(F.gelu), lambda: (normal(5, 1024),), fault=_NO_STRIDES,
+        "FlashInfer GELU and multiply",
+        "flashinfer:gelu_and_mul",
+        formulas.gated(F.gelu),
+        lambda: (normal(5, 1024),),
+        fault=_NO_STRIDES,
     ),
     _kernel(
         "FlashInfer tanh GELU and multiply",

@@ -100,11 +100,14 @@ def _compared(function: Callable[..., Any], kernel: CudaKernel, bug: SourceEdit 
 
 
 def main(saved: str, folder: str, name: str, bug: str, task: str) -> None:
-    """Saves a verdict for "compare", the example's results for "emulate", and for "gpu" `allclose`'s word with them."""
+    """Saves a verdict for "compare", and else the example's results: emulated for "emulate", a GPU's for "gpu".
+
+    "allclose" adds that check's word to the GPU's results.
+    """
     kernel = KERNELS[name]
     planted = None if bug == "None" else kernel.bugs[int(bug)]
     root = _with_the_bug(Path(folder), planted) if planted else Path(folder)
-    device = devices.load("cuda") if task == "gpu" else devices.load("cpu", kernel.arch)
+    device = devices.load("cuda") if task in ("gpu", "allclose") else devices.load("cpu", kernel.arch)
     with device.active():
         function = _loaded(kernel, Path(folder), root)
     if task == "compare":
@@ -112,7 +115,7 @@ def main(saved: str, folder: str, name: str, bug: str, task: str) -> None:
         return
     with device.active():
         results = [result.cpu() for result in running.results_of(function, kernel, device.torch)]
-    torch.save((running.passes_allclose(function, kernel), results) if task == "gpu" else results, saved)
+    torch.save((running.passes_allclose(function, kernel), results) if task == "allclose" else results, saved)
 
 
 if __name__ == "__main__":
