@@ -72,7 +72,13 @@ def _add_step(
         right_block = right.load([0, column, k]).reshape(sums.shape[1], DEPTH).T
     else:
         right_block = right.load([k, column]) if FORM.b_transposed else right.load([column, k]).T
-    return tl.dot(left_block, right_block, sums, "ieee")
+    if left_block.dtype == tl.float32:
+        # A step has a sum of its own. In one chain the roundings of equal terms, as of repeated tokens, all go one way.
+        # Triton would fold a plain addition back into the chain.
+        sums = tl.fma(tl.dot(left_block, right_block, input_precision="ieee"), 1.0, sums)
+    else:
+        sums = tl.dot(left_block, right_block, sums)
+    return sums
 
 
 @triton.jit(do_not_specialize=_SIZES)

@@ -68,18 +68,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)  # or autograd would make a tensor of zeros as large as the projections
 
 
+class _LastDerivative(torch.autograd.Function):
+    """The backward pass under `create_graph=True`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(backward_op(*inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> None:
+        raise RuntimeError("gated_mlp has no second derivative")
+
+
 def _gradients(ctx: Any, d_out: Tensor | None, backward: Any) -> list[Tensor | None]:
     if d_out is None:
         return [None] * 4
     needs_x, needs_gate, needs_up, _ = needs = list(ctx.needs_input_grad[:4])
-    gradients = list(backward(*ctx.saved_tensors, d_out, needs))
+    differentiate = _LastDerivative.apply if torch.is_grad_enabled() else backward
+    gradients = list(differentiate(*ctx.saved_tensors, d_out, needs))
     if needs_gate or needs_up:  # the results of an op may not be views of one tensor
         gradients[needs_x : needs_x + 1] = gradients[needs_x].unbind()
     return _host.spread_out(gradients, needs)
-
-
-def _refuse(*_: Any) -> None:
-    raise RuntimeError("gated_mlp has no second derivative")
 
 
 class _EagerMLP(torch.autograd.Function):
@@ -91,12 +100,10 @@ class _EagerMLP(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        # With create_graph=True, the op's node refuses a second derivative, loudly.
-        return tuple(_gradients(ctx, d_out, backward_op if torch.is_grad_enabled() else backward))
+        return tuple(_gradients(ctx, d_out, backward))
 
 
 with_autograd = _host.applier(_EagerMLP)
 torch.library.register_autograd(
     forward_op, lambda ctx, d_out, _: (*_gradients(ctx, d_out, backward_op), None), setup_context=_save, lib=_LIBRARY
 )
-torch.library.register_autograd(backward_op, _refuse, lib=_LIBRARY)

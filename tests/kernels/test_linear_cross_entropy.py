@@ -101,6 +101,16 @@ def test_ignored_rows_are_not_read_and_change_no_bit(device):
     assert all(map(torch.equal, clean, other)) and not clean[0][target < 0].any()
 
 
+def test_in_fp32_the_roundings_of_repeated_rows_do_not_pile_up(device):
+    """In one chain of 512 equal terms, the worst of these sums is wrong by about 100 u. Here 16 and 32 are chained."""
+    x, weight, target = operands(device, rows=1, hidden=8, classes=64, dtype=torch.float32)
+    one, many = (
+        torch.autograd.grad(linear_cross_entropy(x.expand(rows, 8), weight, target.expand(rows)), weight)[0]
+        for rows in (1, 512)
+    )
+    assert (many / one - 1).abs().max() < (16 + 32) / 2 * 2**-24
+
+
 def test_a_nan_in_a_row_that_counts_shows(device):
     x, weight, target = operands(device, rows=3, classes=70)
     x.data[1, 0] = torch.nan

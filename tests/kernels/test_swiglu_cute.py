@@ -24,9 +24,8 @@ def test_the_ptx(arch, packed):
 
 def test_fp64_in_the_ptx_is_a_finding(monkeypatch):
     pytest.importorskip("cutlass")
-    monkeypatch.setattr(
-        "fkverify.targets.ours_cute.swiglu", lambda arch: [("wide", "\tmul.f64 %fd1, %fd2, %fd3;", None)]
-    )
+    ptx = ".version 8.0\n.target sm_90\n.entry wide()\n{\n.reg .f64 %fd<4>;\nmul.f64 %fd1, %fd2, %fd3;\n}\n"
+    monkeypatch.setattr("fkverify.targets.ours_cute.swiglu", lambda arch: [("wide", ptx, None)])
     assert [finding.kind for finding in fkverify.audit("swiglu", "cute", arch="sm_90").findings] == ["fp64"]
 
 
