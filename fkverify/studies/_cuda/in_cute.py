@@ -133,7 +133,7 @@ _QUACK = [
         "quack cluster softmax",
         "quack.softmax:softmax",
         formulas.softmax,
-        lambda: (normal(2, 32768, dtype=_FP32),),
+        lambda: (normal(2, 65536, dtype=_FP32),),
         fault="a row gives NaN if all of one warp's share of it is -inf",
         bugs=pipeline_bugs.IN_CLUSTER_SOFTMAX,
     ),
