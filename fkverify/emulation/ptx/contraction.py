@@ -80,9 +80,9 @@ def _candidates(function: PtxFunction) -> Iterator[_Candidate]:
             form, copy = _FUSABLE.fullmatch(statement.opcode), _COPY.fullmatch(statement.opcode)
             sources = [held.get(_key(statement, text)) for text in statement.operands[1:]] if form or copy else []
             result = None
-            if copy and not statement.guard and len(written) == 1 and sources[0]:
+            if copy and not statement.guard and len(written) == len(sources) == 1 and sources[0]:
                 result, read = (sources[0][0], sources[0][1] != (copy[1] == "neg")), []
-            elif form and form[1] in ("add", "sub") and sources[0] != sources[1]:
+            elif form and form[1] in ("add", "sub") and len(sources) == 2 and sources[0] != sources[1]:
                 for side, source in enumerate(sources, 1):
                     if source and source[0].form.group(2, 4) == form.group(2, 4):
                         source[0].uses.append(_Use(at, side, source[1]))
