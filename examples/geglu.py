@@ -1,4 +1,4 @@
-"""fkverify check examples/geglu.py:GEGLU examples/geglu.py:liger --budget relaxed"""
+"""fkverify check examples/geglu.py:GEGLU examples/geglu.py:liger --budget relaxed --contract examples/geglu.py:ONCE"""
 
 import torch.nn.functional as F
 from liger_kernel.ops.geglu import LigerGELUMulFunction
@@ -11,6 +11,7 @@ def geglu(gate, up):
 
 
 GEGLU = fkverify.Op.from_reference("geglu", geglu, shapes={"gate": "rows cols", "up": "rows cols"})
+ONCE = fkverify.Contract(in_place=("saved_tensors",))  # Liger's backward pass cannot be repeated
 
 
 def liger(gate, up):

@@ -26,6 +26,7 @@ EXAMPLES = ROOT / "examples"
 def test_ligers_kernels(name, target, budget, code):
     pytest.importorskip("liger_kernel")
     file, options = EXAMPLES / f"{name}.py", {"profile": "quick", "dtypes": "bf16", "shard": (0, 4)}
+    options |= {"contract": f"{file}:ONCE"} if name == "geglu" else {}
     run = fkverify.check(f"{file}:{name.upper()}", f"{file}:{target}", budget=budget, **options)
     assert run.exit_code == code, run
 
