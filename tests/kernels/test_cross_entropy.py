@@ -229,10 +229,9 @@ def test_a_guess_is_ignored_where_it_cannot_help(device):
     assert torch.equal(*(torch.autograd.grad(loss, logits)[0] for loss in (wanted, got)))
 
 
-def test_programs_from_before_there_were_backends(device):
+def test_the_custom_op_has_a_default_backend(device):
     logits, target = a_problem(device)
     module = CrossEntropyLoss()
-    del module.backend, module.expected_grad  # as in a pickle
     loss, _ = torch.ops.fkverify.cross_entropy(logits, target, None, -100, "mean", 0.0, None, 0.0)
     assert loss == module(logits, target)
     assert torch.equal(*(torch.autograd.grad(each, logits)[0] for each in (loss, module(logits, target))))

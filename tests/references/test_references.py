@@ -27,7 +27,7 @@ anything = st.floats(width=32, allow_nan=False, allow_infinity=False)
 ordinary = st.floats(-100, 100, width=32)
 
 
-def assert_close(pieces, twin):
+def assert_close(pieces, twin, waived_scale=0):
     compared = set()
     for name, _, exact in pieces:
         compared.add(name)
@@ -35,7 +35,7 @@ def assert_close(pieces, twin):
         for value, scale, true in zip(
             exact.value.flatten().tolist(), exact.scale.flatten().tolist(), right, strict=True
         ):
-            slack = 0 if math.isinf(scale) else scale
+            slack = waived_scale if math.isinf(scale) else scale
             assert abs(value - true) <= 2**-44 * (8 * abs(true) + slack) + 2**-170, (name, value, mpmath.nstr(true, 17))
     assert compared == set(twin)
 
@@ -207,7 +207,10 @@ def test_rms_norm(operands, eps):
     x, (weight, *_), residual, d_out, d_total = operands
     upstream = {"d_out": tensor(d_out), "d_total": tensor(d_total)}
     pieces = rms_norm.evaluate(*floats(x, weight), eps, *floats(residual), **upstream)
-    assert_close(pieces, rms_norm.twin(x, weight, eps, residual, d_out, d_total))
+    # Where fp32 would overflow there is no scale, and d_h still cancels in float64. Its terms are at most r * |g|.
+    r = ((tensor(x) + tensor(residual)).square().mean(1) + eps).rsqrt()
+    terms = r * (tensor(d_out) * tensor(weight)).norm(dim=1)
+    assert_close(pieces, rms_norm.twin(x, weight, eps, residual, d_out, d_total), waived_scale=terms.max().item())
 
 
 @few
