@@ -27,7 +27,7 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path, source_copy)
         "fkverify.properties",
         "--fk-profile=quick",
         "-k",
-        "test_within_budget and swiglu-triton-all-0",
+        "test_no_fp64 and swiglu-triton",
     )
     environment = {**os.environ, "PYTHONPATH": str(site)}
     done = subprocess.run(

@@ -36,7 +36,8 @@ pytestmark = pytest.mark.accuracy
 
 def test_errors():
     fkverify.check("swiglu", swiglu, dtypes="bf16").assert_ok()
-
+"""
+AUDIT = """
 def test_no_fp64():
     fkverify.audit("swiglu", swiglu, arch="sm_90").assert_ok()
 """
@@ -81,8 +82,9 @@ def propose(tmp_path_factory, source_copy):
         [venv / "bin/python", "-m", "pip", *install], check=True, capture_output=True, env=environment, cwd=home
     )
 
-    def action(kernel, **inputs):
+    def action(kernel, tests=TESTS, **inputs):
         (repository / "my_kernels.py").write_text(kernel)
+        (repository / "test_accuracy.py").write_text(tests)
         commit_all(repository)
         summary.write_text("")
         settings = {**environment, "FK_PROFILE": "quick", "FK_OUTPUT": str(home / "results"), **inputs}
@@ -91,11 +93,10 @@ def propose(tmp_path_factory, source_copy):
 
     repository.mkdir()
     git("init")
-    (repository / "test_accuracy.py").write_text(TESTS)
     code, comment = action(KERNEL)
     assert code == 0, comment
     shutil.copy(home / "results/run.json", repository / "baseline.json")
-    return lambda kernel: action(kernel, FK_BASELINE="baseline.json")
+    return lambda *files: action(*files, FK_BASELINE="baseline.json")
 
 
 def test_an_unchanged_kernel_passes(propose):
@@ -111,7 +112,7 @@ def test_an_extra_rounding_fails_and_its_line_is_annotated(propose):
 
 def test_tf32_and_an_uncast_float_fail_and_the_comment_says_why(propose):
     in_tf32 = KERNEL.replace(SILU, SILU + f"    silu = tl.dot(silu, {IDENTITY})\n")
-    code, comment = propose(in_tf32.replace("tl.cast(multiplier, tl.float32)", "multiplier"))
+    code, comment = propose(in_tf32.replace("tl.cast(multiplier, tl.float32)", "multiplier"), TESTS + AUDIT)
     reasons = ["fp32 operands in TF32", "my_kernels.py:8", "ULP, budget", "`multiplier` typed fp64", "my_kernels.py:6"]
     assert code == 1 and all(reason in comment for reason in reasons), comment
 

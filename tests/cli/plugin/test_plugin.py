@@ -24,7 +24,7 @@ def check(target=right, shard=(0, 99)):
 SHARDS = """
 @pytest.mark.parametrize("shard", range(3))
 def test_shard(shard):
-    check(shard=(shard, 24))
+    check(shard=(shard, 48))
 """
 
 
