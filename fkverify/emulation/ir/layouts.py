@@ -74,6 +74,19 @@ def owners(encoding: str, axis: int, length: int, ttgir: str) -> Owners | None:
     return Owners(*(tuple(bit for bit, letter in enumerate(letters) if letter == owner) for owner in "rlw"))
 
 
+def first_register_axis(encoding: str, shape: tuple[int, ...], ttgir: str) -> int:
+    """The axis along which a thread's first two elements lie."""
+    kind, text = _kind_and_text(encoding, ttgir)
+    axes: list[int] = []
+    if kind == "blocked":
+        fields = _fields(text)
+        axes = [axis for axis in fields["order"] if min(fields["sizePerThread"][axis], shape[axis]) > 1]
+        axes += [axis for axis in fields["order"] if (found := owners(encoding, axis, shape[axis], ttgir)) and found[0]]
+    elif kind == "linear":
+        axes = [axis for step in _fields(text)["register"] for axis, size in enumerate(step) if size]
+    return axes[0] if axes else len(shape) - 1
+
+
 def owners_when_flat(encoding: str, shape: tuple[int, ...], ttgir: str) -> Owners | None:
     """The owners of a tensor that is flattened with every element left in its register.
 

@@ -114,9 +114,9 @@ def scaled_operands(op: Operation, *args: Array) -> list[Scaled]:
     return operands
 
 
-def _scaled_in(x: Scaled, element: str, is_fast: bool) -> Array:
-    """Triton shifts a scale's field into a float's, so the least is 0, and unless it is careful NaN is infinite."""
-    scales = np.where(x.scales == 2.0**-_SCALE_BIAS, 0, x.scales)
+def _scaled_in(x: Scaled, element: str, is_fast: bool, keeps_least: bool) -> Array:
+    """Triton shifts a scale's field into a float's, so unless it is careful the least is 0 and NaN is infinite."""
+    scales = x.scales if keeps_least else np.where(x.scales == 2.0**-_SCALE_BIAS, 0, x.scales)
     scales = np.where(np.isnan(scales), np.inf, scales) if is_fast else scales
     return round_to(x.values * round_to(scales, element), element)
 
@@ -143,8 +143,8 @@ def dot_scaled(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Fu
     def run(*args: Array) -> Array:
         (a, b), accumulator = scaled_operands(op, *args), args[-1]
         if not is_native:
-            left, right = _scaled_in(a, element, is_fast), _scaled_in(b, element, is_fast).swapaxes(-1, -2)
-            left, right = _as_fed(left, right, stored(element).itemsize, _run(op, hardware, lowering))
+            left, right = (_scaled_in(x, element, is_fast, lowering.keeps_least_scale) for x in (a, b))
+            left, right = _as_fed(left, right.swapaxes(-1, -2), stored(element).itemsize, _run(op, hardware, lowering))
             return tensor_core.dot(left, right, accumulator, element, result.element, "ieee", core)
         if formats == {"e2m1"}:
             of_a, of_b = (Operand.of(x.scales.astype(np.float32), x.least_normal_scale) for x in (a, b))

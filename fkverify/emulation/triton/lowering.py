@@ -13,6 +13,7 @@ from fkverify.hooks import lowering
 from fkverify.hooks.launches import Specialised
 
 _ROUNDING = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "math.fma")
+_FIRST_WITH_PAIRS = {"f16": 90, "bf16": 90, "f32": 100}  # NVIDIA's architectures
 _FIRST_WITH_TREES = (3, 7)  # before this Triton, a thread reduced its registers one after another
 
 
@@ -31,6 +32,7 @@ class Lowering:
     warps: int = 4
     layouts: Mapping[int, Layout] = field(default_factory=dict)  # by a reduction's or scan's place among the kernel's
     runs: Mapping[str, int] = field(default_factory=dict)  # by a product's text: as in `hooks.lowering.Decisions`
+    keeps_least_scale: bool = False  # whether a scale of 2**-127 is widened to a subnormal number, and not to 0
 
 
 USUAL = Lowering()
@@ -45,7 +47,9 @@ def _order_matters(op: Operation) -> bool:
 def _adds_pairs(op: Operation, kernel: Specialised) -> bool:
     """Whether an instruction takes two of its elements at once, which makes neighbours the last to meet."""
     element, is_plain = op.types[0].element, len(list(walk(op.regions[0]))) == 2
-    return is_plain and (element in ("f16", "bf16") or (element == "f32" and kernel.target.arch == 100))
+    if kernel.target.backend != "cuda":
+        return is_plain and element in ("f16", "bf16")
+    return is_plain and element in _FIRST_WITH_PAIRS and kernel.target.arch >= _FIRST_WITH_PAIRS[element]
 
 
 def _may_be_widened(op: Operation, module: Module) -> bool:
@@ -76,7 +80,10 @@ def _layout(op: Operation, kernel: Specialised, place: int, decisions: lowering.
         return None
     registers, lanes, warps = owners
     folds_in_turn = lowering.VERSION < _FIRST_WITH_TREES
-    if not folds_in_turn and _adds_pairs(op, kernel):
+    are_neighbours = (
+        len(op.types[0].shape) == 1 or layouts.first_register_axis(encoding, shape, decisions.ttgir) == axis
+    )
+    if not folds_in_turn and are_neighbours and _adds_pairs(op, kernel):
         registers = registers[1:] + registers[:1]
     return Layout(registers, lanes, warps, folds_in_turn)
 
@@ -105,5 +112,6 @@ class Lowerings:
                 plain,
                 layouts={place: layout for place, layout in found.items() if layout},
                 runs={op.text: decisions.runs[place] for place, op in self._widened.items() if place in decisions.runs},
+                keeps_least_scale="arith.maxui" in decisions.ttgir,
             )
         return self._by_alignment[aligned]

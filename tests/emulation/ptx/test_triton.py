@@ -17,7 +17,7 @@ from fkverify.emulation.ptx.execution import execute
 from fkverify.emulation.triton import as_ptx
 from fkverify.errors import EmulationUnsupported, Race
 from fkverify.studies._trials import GROUPS
-from fkverify.studies._trials.trial import Trial
+from fkverify.studies._trials.trial import Trial, digest
 
 
 @triton.jit
@@ -143,3 +143,20 @@ def test_the_compilers_own_stores_of_a_fused_sum_are_no_race(emulated):
     with as_ptx.checking_threads(reruns.append):
         _dot_in_place[(1,)](torch.ones(128), torch.randn(256, generator=torch.Generator().manual_seed(0)))
     assert len(reruns) == 1
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "arch"),
+    [
+        ("reductions", "sum of x along 1 of 64 x 64 float32 at 0", "sm_120"),
+        ("reductions", "sum of x along 0 of 4 x 512 float32 at 0", "sm_100"),
+        ("reductions", "sum of x along None of 64 x 64 float16 at 0", "sm_89"),
+        ("scaled-dots", "16 rows of e4m3 by e4m3 with any scales", "sm_89"),
+        ("scaled-dots", "128 rows of e5m2 by e2m1 with moderate scales", "sm_103"),
+    ],
+)
+def test_the_tile_emulator_follows_the_compilers_choice(group, name, arch):
+    trial, reruns = next(trial for trial in GROUPS[group]() if trial.name == name), []
+    with fkverify.emulate(arch), as_ptx.checking_threads(reruns.append):
+        by_tiles = trial.run("cpu")
+    assert digest(by_tiles) == digest(reruns[0].by_ptx["out"].numpy())

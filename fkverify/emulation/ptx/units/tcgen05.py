@@ -32,6 +32,7 @@ _COLUMN_BYTES, _RUN_BYTES = 4 * _LANES, 4 * _RUN
 _IN_ORDER, _ASYNC_PROXY, _WRITE = map(int, (Is.IN_ORDER, Is.ASYNC_PROXY, Is.WRITE))
 _GROUP = r"cta_group::(\d)"
 _EIGHT_BITS = ("e4m3", "e5m2", "", "e2m3", "e3m2", "e2m1")
+_BYTES_BEFORE_PADDING = {"e2m1": 8, "e2m3": 12, "e3m2": 12}  # in a chunk of 16 elements
 # By a product's kind: the operands' types, as its instruction descriptor numbers them.
 _TYPES = {
     "f16": ("f16", "bf16"),
@@ -339,8 +340,14 @@ class _TensorMemoryProduct:
 
     def _from_shared(self, call: UnitCall, rank: int, form: _Described, which: int) -> Elements:
         _, kind, outer, is_transposed = layout = self._layout(call, form, which)
-        access = _access(call, Unit.PRODUCTS, _ASYNC_PROXY)
-        chunks = call.read(call.storage.shared[rank], _chunks(call, *layout), CHUNK, *access)
+        access, shared = _access(call, Unit.PRODUCTS, _ASYNC_PROXY), call.storage.shared[rank]
+        offsets = _chunks(call, *layout)
+        if self._is_padded and kind in _BYTES_BEFORE_PADDING:  # which is not read, and need not be written
+            words = offsets[:, None] + np.arange(0, _BYTES_BEFORE_PADDING[kind], 4)
+            taints = call.check(shared, words.ravel(), 4, *access).reshape(words.shape).max(1)
+        else:
+            taints = call.check(shared, offsets, CHUNK, *access)
+        chunks = call.peek(shared, offsets, CHUNK, taints)
         return swizzles.operand(kind, *chunks, outer, is_transposed, self._is_padded)
 
     def _tile_of_a(self, call: UnitCall, form: _Described) -> _Tile:
