@@ -111,9 +111,12 @@ class Beyond:
         }
         least = {name: resizing.least(size) for name, size in free.items()}
         past = {name: _aligned(tiles[name] or size + (size == 1), steps[name]) for name, size in free.items()}
+        # One batch and one head grow together, so 2 of each are enough.
+        has_heads = bool(resizing.inner_ones)
+        past |= {name: 2 for name, size in free.items() if size == 1 and has_heads}
         whole = {name: 2 * tile if tile == free[name] else tile for name, tile in tiles.items() if tile}
         short = {name: tile - steps[name] for name, tile in tiles.items() if tile > steps[name]}
-        limit = self._limit(profile, _LOGIC_ELEMENTS).at_least(self._inputs.run({}).cost, 2)
+        limit = self._limit(profile, _LOGIC_ELEMENTS).at_least(self._inputs.run({}).cost, 4 if has_heads else 2)
         yield (smallest := self._at_once(least, limit))
         yield from (self._at_once(sizes, limit) for sizes in (past, whole))
         for name in free:
@@ -216,7 +219,7 @@ class Beyond:
         told = []
         for name, size in self._free_sizes().items() if self._inputs.shapes else ():
             largest, step = max(size, *(settings.get(name, 0) for settings in found)), integers.alignment(size)
-            told.append(f"{name} went to {largest}" + (f" in multiples of {step}" if step > 1 else ""))
+            told.append(f"{name} was tried up to {largest}" + (f" in multiples of {step}" if step > 1 else ""))
         return {"further sizes": f"{', '.join(told)}; for others, give a function and `sizes`"} if told else {}
 
     def _left_out(self) -> dict[str, str]:
