@@ -19,10 +19,21 @@ def shards(op, target):
     return 1 if target in ops.load(op).catalogue.cute else SHARDS
 
 
+def marks(op, target, dtype):
+    """For the same reason, one worker takes the targets that share a kernel."""
+    source = ops.load(op).catalogue.cute.get(target)
+    return [pytest.mark.xdist_group(f"{source.rpartition(':')[2]}-{dtype}")] if source else []
+
+
 # A kernel's shards are far apart, so that the later one finds it compiled.
 @pytest.mark.parametrize(
     ("op", "target", "dtype", "shard"),
-    [(*each, shard) for shard in range(SHARDS) for each in CHECKS if shard < shards(*each[:2])],
+    [
+        pytest.param(*each, shard, marks=marks(*each))
+        for shard in range(SHARDS)
+        for each in CHECKS
+        if shard < shards(*each[:2])
+    ],
     ids=lambda value: "all" if value is None else None,
 )
 def test_within_budget(op, target, dtype, shard):
