@@ -20,7 +20,7 @@ FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.json"
 
 def test_a_sample_of_mutants_is_caught(emulated):
     """The last of each operator in SwiGLU, or else in MoE's products. `fkverify study mutants` tries them all."""
-    homes = ("moe._epilogues.", "moe._gemm._multiply", "swiglu._triton._")
+    homes = ("_gating.", "moe._epilogues.", "moe._gemm._multiply", "swiglu._triton._")
     sample = {each.operator: each for home in homes for each in all_mutants() if each.name.startswith(home)}
     results = list(mutants.tried(MutantTrials(("swiglu", "gate_up", "moe"), "quick"), list(sample.values())))
     assert len({each.operator for each in results}) == 8 and not [each for each in results if each.verdict == SURVIVED]
