@@ -204,7 +204,7 @@ class _Parser:
             raise self._malformed(text)
 
     def parse(self) -> PtxModule:
-        counted = 0
+        counted, is_in_assembly = 0, False
         for piece in _PIECE.finditer(self._text):
             kind = str(piece.lastgroup)
             self._line += self._text.count("\n", counted, piece.start(kind))
@@ -212,7 +212,9 @@ class _Parser:
             if kind == "statement":
                 if text := (_COMMENT.sub("", text) if "/" in text else text).strip():
                     self._statement(text)
-            elif kind == "position":
+            elif kind == "ignored" and text.endswith(" inline asm"):
+                is_in_assembly = "begin" in text
+            elif kind == "position" and not is_in_assembly:  # there, LLVM adds the number of the assembly's own line
                 self._lines.read(text)
             elif kind == "label" and self._function:
                 self._label, self._scope.labels[text] = text, len(self._function.statements)

@@ -55,6 +55,8 @@ def handle(run: LaunchRun, event: int) -> None:
     elif event == Stop.FINER:
         (memory := run.memory_at(m.region)).refine(m.size)
         run.program.experience.shifts[memory.key] = memory.record.shift
+        if memory.record.was_read:  # those reads were recorded for their neighbours too
+            raise Restart
     elif event == Stop.FULL:
         run.workspace.make_room()
         for storage in run.residents:

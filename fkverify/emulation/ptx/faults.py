@@ -52,6 +52,10 @@ def _who(run: LaunchRun, access: AccessRecord, lane: int) -> str:
 
 def _missing(run: LaunchRun, origin: Conflict) -> str:
     first, second = origin.other, origin.access
+    if origin.cause == Hazard.NO_FENCE and second.flags & Is.NON_COHERENT:
+        return "`__ldg`, or a `const __restrict__` pointer, may read a stale copy of what the same launch writes"
+    if first.flags & second.flags & Is.WRITES_BACK:
+        return "each follows a load of the old value, and a load and a store are no atomic update, so one may be lost"
     if origin.cause == Hazard.NO_FENCE and run.program.habits.authors_barriers is not None:
         return "only a barrier that the compiler added for its own ends orders them, and no `tl.debug_barrier`"
     if origin.cause == Hazard.NO_FENCE:
@@ -59,10 +63,10 @@ def _missing(run: LaunchRun, origin: Conflict) -> str:
     if words := _asynchronous(run, first.pc):
         return f"nothing shows that the first is done, as {words[1]} would"
     if first.warp == second.warp:
-        return "the lanes of a warp need not move in step, and no `__syncwarp` lies between them"
+        return "the lanes of a warp need not move in step, and no barrier or `__syncwarp` lies between them"
     if first.warp // run.geometry.warps == second.warp // run.geometry.warps:
         return "no barrier orders them"
-    return "nothing orders the two blocks"
+    return "nothing orders the two blocks, as the first's `__threadfence` and then its flag would"
 
 
 def race(run: LaunchRun, origin: Conflict, consequence: str = "") -> Race:
@@ -117,9 +121,11 @@ def of_event(run: LaunchRun, event: int) -> KernelFault:
     if event == Stop.TAINTED:
         uses = {-1: "an address", -2: "a branch"}
         return tainted(run, m.size, uses.get(m.address) or run.memory_at(m.region).describe(m.address))
-    if event == Stop.BLOCK_ENDED:
-        what = f"this {_verb(run, m.access)} is to the shared memory of a block that may have ended"
-        return Race(f"{what}, since no barrier of the cluster keeps it {ending(run, m.pc)}")
+    if event == Stop.BLOCK_ABSENT:
+        what = f"this {_verb(run, m.access)} is to the shared memory of a block that"
+        if run.block_of(Warp.from_address(m.warp)).has_met_cluster:
+            return Race(f"{what} may have ended, since no barrier of the cluster keeps it {ending(run, m.pc)}")
+        return Race(f"{what} may not have started, since no barrier of the cluster comes first {ending(run, m.pc)}")
     if event == Stop.DEPENDENT:
         tensor = run.memory_at(m.region).describe(0).partition(" of ")[2]
         what = "writes" if run.memory_at(m.region).record.earlier_use == Is.WRITE else "reads"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fkverify.emulation.core.ptx_launch import CompilerHabits
+from fkverify.emulation.ptx import idioms
 from fkverify.emulation.ptx.assembling import Assembler
 from fkverify.emulation.ptx.engine.state import ALL_LANES, WORD, Do, Is, StateSpace, StepRecord
 from fkverify.emulation.ptx.registers import handlers
@@ -93,6 +94,10 @@ class Program:
         self.has_owners = any(step.owns for step in self.steps)
         if self.has_owners:
             self.steps = list(_with_checks_of_ownership(self.steps))
+        for pc, step in enumerate(self.steps):
+            for label in step.labels:
+                label.pc = pc
+        idioms.mark(self.steps)
         self.has_units = any(step.do == Do.UNIT for step in self.steps)
         self.has_atomics = any(step.do == Do.ATOMIC or "reduce" in step.written.opcode for step in self.steps)
         self.may_wait = any(
@@ -147,9 +152,6 @@ class Program:
 
     def _encode(self) -> None:
         steps = self.steps
-        for pc, step in enumerate(steps):
-            for label in step.labels:
-                label.pc = pc
         self._words = np.array(
             [WORD * (register.place + at) for step in steps for register, at in step.words], np.int32
         )

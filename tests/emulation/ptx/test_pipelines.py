@@ -67,7 +67,7 @@ FAULTS = [
     (product, 2, Race, "wgmma", ["multiply"]),
     (product, 3, Race, "wgmma.wait_group", ["multiply"]),
     (product, 4, Race, "a register that the `wgmma`", ["multiply", "epilogue"]),
-    (exchange, 1, (Race, UnwrittenRead), "", ["take"]),
+    (exchange, 1, Race, "may not have started", ["take"]),
     (exchange, 2, Race, "may have ended", ["take"]),
     (dependent, 1, Race, "griddepcontrol.wait", ["too early"]),
     (in_tensor_memory, 1, OutOfBounds, "only its own 32 lanes", ["preset"]),

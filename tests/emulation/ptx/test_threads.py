@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fkverify.emulation.ptx import launch_run, launcher
+from fkverify.emulation.unrounded import roundings_off
 from fkverify.errors import (
     Deadlock,
     DeviceAssertion,
@@ -201,3 +202,28 @@ def test_a_kernel_that_never_ends_is_stopped(cu, monkeypatch):
 def test_what_a_gpu_would_refuse_is_refused(cu, grid, block, options, words):
     with pytest.raises(LaunchRefused, match=words):
         cu.launch("bounded", grid, block, **options)
+
+
+@pytest.mark.parametrize("way", [0, 1, 2])
+def test_the_usual_atomic_maxima_are_right_with_their_roundings_on_and_off(cu, way):
+    x = 1 + torch.rand(8, 32, generator=torch.Generator().manual_seed(0)) / 100
+    name = "largest_by_retrying" if way else "largest"
+    cu.launch(name, 8, 32, x, out := torch.zeros(32), way)
+    assert torch.equal(out, (x * 1.1).amax(0))
+    with roundings_off() as off:
+        cu.launch(name, 8, 32, x, out := torch.zeros(32), way)
+        assert (off.value(out) - off.value((x * 1.1).amax(0))).abs().max() < 2e-7
+
+
+def test_a_volatile_load_and_store_are_no_atomic_update(cu):
+    with pytest.raises(Race, match="one may be lost") as error:
+        cu.launch("largest", 2, 32, torch.rand(64), torch.zeros(32), 3)
+    cu.assert_names(error, "write back")
+
+
+def test_another_blocks_result_may_not_be_read_through_the_cache_for_constant_data(cu):
+    cu.launch("relay", 3, 1, sums := torch.zeros(4), torch.zeros(1, dtype=torch.int32), 0)
+    assert sums.tolist() == [0, 1, 2, 3]
+    with pytest.raises(Race, match="__ldg") as error:
+        cu.launch("relay", 3, 1, torch.zeros(4), torch.zeros(1, dtype=torch.int32), 1)
+    cu.assert_names(error, "take over", "hand on")

@@ -28,7 +28,8 @@ def _reverse(x, scratch, out, HAS_BARRIER: tl.constexpr, HAS_SUM: tl.constexpr):
     total = tl.sum(values) if HAS_SUM else 0.0
     if HAS_BARRIER:
         tl.debug_barrier()
-    tl.store(out + i, tl.load(scratch + 511 - i) + total)
+    mirrored = tl.load(scratch + 511 - i)
+    tl.store(out + i, mirrored + total)
 
 
 def compared(has_barrier, has_sum=False, device="cpu"):

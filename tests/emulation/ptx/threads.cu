@@ -199,3 +199,30 @@ KERNEL argmax(const float* x, float* top, int* index) {  // the index travels in
 }
 
 KERNEL rows(const float* x, float* out, int width) { out[blockIdx.x] = x[(int)blockIdx.x * width + (int)threadIdx.x]; }  // wraps
+
+// Each block raises `out` to the sizes of its row. The ways up to 2 are right.
+KERNEL largest(const float* x, int* out, int way) {
+  int *p = out + threadIdx.x, v = __float_as_int(fabsf(x[blockIdx.x * 32 + threadIdx.x] * 1.1f));
+  if (way == 0) atomicMax(p, v);
+  if (way == 3) {
+    int old = *(volatile int*)p;
+    *(volatile int*)p = max(old, v);  // write back
+  }
+}
+
+KERNEL largest_by_retrying(const float* x, int* out, int way) {
+  int *p = out + threadIdx.x, v = __float_as_int(fabsf(x[blockIdx.x * 32 + threadIdx.x] * 1.1f));
+  int old = *p, assumed;
+  if (way == 1 && v > old) atomicMax(p, v);
+  if (way == 2) do old = atomicCAS(p, assumed = old, max(old, v)); while (old != assumed);
+}
+
+// The blocks take turns, and each adds to what the one before has left.
+KERNEL relay(float* sums, volatile int* turn, int fault) {
+  while (*turn != blockIdx.x) {}
+  __threadfence();
+  float before = fault ? __ldg(sums + blockIdx.x) : __ldcg(sums + blockIdx.x);  // take the baton
+  sums[blockIdx.x + 1] = before + 1;  // hand on
+  __threadfence();
+  *turn = blockIdx.x + 1;
+}

@@ -46,6 +46,7 @@ from fkverify.emulation.ptx.engine.state import (
 _STRONG, _VOLATILE, _BLOCK_SCOPE, _SILENT = map(int, (Is.STRONG, Is.VOLATILE, Is.BLOCK_SCOPE, Is.SILENT))
 _ASYNC_PROXY, _IN_ORDER, _WRITE = map(int, (Is.ASYNC_PROXY, Is.IN_ORDER, Is.WRITE))
 _COPIES, _REPLICATED = int(Unit.COPIES), int(Is.REPLICATED)
+_WRITES_BACK, _NON_COHERENT = int(Is.WRITES_BACK), int(Is.NON_COHERENT)
 _NO_LIST = -2
 
 
@@ -85,16 +86,17 @@ def _is_own(m: MachineState, record: AccessRecord) -> bool:
 
 @compiled
 def _unordered(m: MachineState, w: Warp, record: AccessRecord, lanes: int, lane: int) -> int:
-    """The lanes of an earlier access that the present one races with, or -1 if only a fence is missing.
+    """The lanes of an earlier access that the present one races with, or -1 if only a cache is in the way.
 
     `lanes` are those of the earlier one, or 0 if they are no longer known.
     """
     access = m.access
     both, is_own_warp = record.flags & access.flags, record.warp == w.number
-    if both & _STRONG and not (both & _VOLATILE and is_own_warp):  # `volatile` does not make a warp move in step
-        is_in_block = record.warp // m.warps_in_block == w.number // m.warps_in_block
-        if is_in_block or not (record.flags | access.flags) & _BLOCK_SCOPE:
-            return 0
+    is_in_block = is_own_warp or record.warp // m.warps_in_block == w.number // m.warps_in_block
+    # `volatile` makes neither a warp move in step, nor a load and a store one update.
+    are_atomic = both & _STRONG and not (both & _WRITES_BACK or (both & _VOLATILE and is_own_warp))
+    if are_atomic and (is_in_block or not (record.flags | access.flags) & _BLOCK_SCOPE):
+        return 0
     if record.agent == NOBODY or (both & _IN_ORDER and record.agent == access.agent):
         return 0
     if both & _REPLICATED and is_own_warp and record.pc == access.pc:
@@ -108,8 +110,9 @@ def _unordered(m: MachineState, w: Warp, record: AccessRecord, lanes: int, lane:
     elif record.agent == UNITS * w.number + _COPIES and lane >= 0 and w.copies_shared < record.time <= w.copies_waited:
         return lanes & ~(1 << lane)  # a wait shows a thread only its own copies
     is_generic_write = record.flags & _WRITE and record.agent >= 0 and record.agent % UNITS == 0
+    if access.flags & _NON_COHERENT and not is_in_block and not record.flags & _SILENT:
+        return -1
     if m.trusts_no_compiler:
-        is_in_block = record.warp // m.warps_in_block == w.number // m.warps_in_block
         needs_fence = is_in_block and not is_own_warp and region_at(m.checked_region).is_global != 0
     else:
         needs_fence = access.flags & _ASYNC_PROXY != 0

@@ -75,6 +75,7 @@ def start(m: MachineState, cluster: Cluster) -> None:
     for rank in range(m.blocks_in_cluster):
         block = block_at(cluster.blocks, rank)
         block.living, block.number = m.warps_in_block, serial * m.blocks_in_cluster + rank
+        block.has_met_cluster = 0
         fill(address_of(block) + _FIRST_BARRIER, BARRIERS * _BARRIER_SIZE // 4, 0)
         _forget(m, block.shared)
         indices[0], indices[1] = x * width + rank % width, y * height + rank // width % height

@@ -94,12 +94,13 @@ def is_full(m: MachineState, w: Warp) -> bool:
 
 
 @compiled
-def _has_ended(m: MachineState, w: Warp, region: int) -> bool:
-    """Whether it is the shared memory of another block of the cluster, which is gone."""
+def _may_be_absent(m: MachineState, w: Warp, region: int) -> bool:
+    """Whether it is the shared memory of another block of the cluster, which is gone or may be yet to start."""
+    own = block_at(w.block)
     for rank in range(m.blocks_in_cluster):
         block = block_at(cluster_at(w.cluster).blocks, rank)
-        if address_of(block.shared) == region and not block.living:
-            return True
+        if address_of(block.shared) == region and rank != own.rank and block.shared.cells:
+            return not (block.living and own.has_met_cluster)
     return False
 
 
@@ -123,8 +124,8 @@ def _locate(m: MachineState, w: Warp, step: StepRecord, at: int, space: int, off
     is_write, first = m.access.flags & _WRITE != 0, lowest(mask)
     first_address = low[first] + (high[first] << 32) + offset
     address, start = _find(m, w, space, first_address, first, size)
-    if m.blocks_in_cluster > 1 and _has_ended(m, w, address):
-        return Stop.BLOCK_ENDED.value
+    if m.blocks_in_cluster > 1 and _may_be_absent(m, w, address):
+        return Stop.BLOCK_ABSENT.value
     if address and address != address_of(cluster_at(w.cluster).local):  # most often, all are in that region
         least = most = every = start
         for lane in range(LANES):

@@ -78,6 +78,8 @@ class Is(IntFlag):
     WRITE = 4096
     AUTHORS = 8192  # a barrier that the kernel's author wrote, and not its compiler
     REPLICATED = 16384  # a store whose lanes may meet at one address
+    WRITES_BACK = 32768  # a strong store to what its thread has just loaded: an update in two halves
+    NON_COHERENT = 65536  # a load through the cache for data that does not change
 
 
 class Unit(IntEnum):
@@ -130,8 +132,8 @@ class Stop(IntEnum):
     RACE = 12
     TAINTED = 13
     DEPENDENT = 14  # an access to what the launch before may still use
-    BLOCK_ENDED = 16  # an access to its shared memory
     SUSPECTS = 15  # the table of them is as full as it may get
+    BLOCK_ABSENT = 16  # an access to the shared memory of one that may not have started, or has ended
 
 
 class Hazard(IntEnum):
@@ -219,7 +221,11 @@ class Barrier(ctypes.Structure):
 
 
 class BlockRecord(ctypes.Structure):
-    _fields_ = [*_fields(I64, "warps living rank number"), ("shared", Region), ("barriers", Barrier * BARRIERS)]
+    _fields_ = [
+        *_fields(I64, "warps living rank number has_met_cluster"),
+        ("shared", Region),
+        ("barriers", Barrier * BARRIERS),
+    ]
 
 
 class Warp(ctypes.Structure):

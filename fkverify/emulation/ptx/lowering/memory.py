@@ -29,6 +29,7 @@ def _ordering(op: Opcode) -> int:
     op.has(*_CACHING)
     order = op.which(*ORDERS)
     flags = Is.STRONG * bool(order or op.has("cv")) | Is.RELEASE * (order in ("release", "acq_rel"))
+    flags |= Is.NON_COHERENT * op.has("nc")
     return flags | (Is.STRONG | Is.VOLATILE) * op.has("volatile") | Is.BLOCK_SCOPE * (op.which(*SCOPES) == "cta")
 
 

@@ -184,6 +184,9 @@ class FloatTags(Untagged):
             tags = self._with_their_bytes(semantics, operands, result)
         else:
             tags = self._if_near(operands, result)
+            for operand in (each for each in operands if each.bits.bits == result.bits.bits):  # as a maximum is
+                is_same = (operand.bits == result.bits) & _is_intact(operand)
+                tags = [where(is_same, *pair) for pair in zip(operand.tags, tags, strict=True)]
         return [result._replace(tags=tags), *others]
 
     def makes_tags(self, semantics: Semantics) -> bool:

@@ -45,6 +45,7 @@ def _wait(call: UnitCall) -> None:
         )
     else:
         call.acquire(barrier.ended)
+        call.run.block_of(call.warp).has_met_cluster = True
 
 
 @table.lowers("barrier.cluster.arrive", "barrier.cluster.wait")
