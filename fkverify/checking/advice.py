@@ -56,7 +56,7 @@ def _fields(finding: Finding) -> Iterator[tuple[str, Any]]:
         yield "approximates", _LEAST_APPROXIMATION
     elif finding.kind == "stale":
         yield from (("keep", need.partition(" values")[0]) for need in finding.needs)
-    elif finding.case:
+    elif finding.case and finding.kind not in ("race", "deadlock"):  # which no kernel means to have
         yield from _of_needs(finding)
 
 

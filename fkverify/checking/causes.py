@@ -58,11 +58,11 @@ def _conditions(finding: Finding) -> set[str]:
 def _explains(cause: Finding, other: Finding) -> bool:
     if cause.device != other.device and cause.kind != other.kind:
         return False
+    if (cause.kind, other.kind) == ("input-modified", "alias"):
+        return True
     if not _conditions(cause) <= _conditions(other) and (cause.kind != other.kind or not _conditions(other)):
         return False
     if _conditions(cause) & {"other layouts", "other sizes"} and {cause.kind, other.kind} <= _OF_ADDRESSES:
-        return True
-    if (cause.kind, other.kind) == ("input-modified", "alias"):
         return True
     if cause.kind == other.kind:
         return cause.kind != "crash" or cause.message[:40] == other.message[:40]
