@@ -226,4 +226,4 @@ def test_another_blocks_result_may_not_be_read_through_the_cache_for_constant_da
     assert sums.tolist() == [0, 1, 2, 3]
     with pytest.raises(Race, match="__ldg") as error:
         cu.launch("relay", 3, 1, torch.zeros(4), torch.zeros(1, dtype=torch.int32), 1)
-    cu.assert_names(error, "take over", "hand on")
+    cu.assert_names(error, "take the baton", "pass the baton")

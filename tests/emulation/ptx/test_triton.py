@@ -160,4 +160,6 @@ def test_the_tile_emulator_follows_the_compilers_choice(group, name, arch):
     trial, reruns = next(trial for trial in GROUPS[group]() if trial.name == name), []
     with fkverify.emulate(arch), as_ptx.checking_threads(reruns.append):
         by_tiles = trial.run("cpu")
-    assert digest(by_tiles) == digest(reruns[0].by_ptx["out"].numpy())
+    by_ptx = reruns[0].by_ptx["out"].numpy()
+    was_run = by_ptx != 0  # only some blocks are
+    assert was_run.any() and digest(by_tiles[was_run]) == digest(by_ptx[was_run])

@@ -222,7 +222,7 @@ KERNEL relay(float* sums, volatile int* turn, int fault) {
   while (*turn != blockIdx.x) {}
   __threadfence();
   float before = fault ? __ldg(sums + blockIdx.x) : __ldcg(sums + blockIdx.x);  // take the baton
-  sums[blockIdx.x + 1] = before + 1;  // hand on
+  sums[blockIdx.x + 1] = before + 1;  // pass the baton
   __threadfence();
   *turn = blockIdx.x + 1;
 }
