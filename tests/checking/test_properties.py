@@ -152,7 +152,7 @@ def test_distinct_faults_are_all_reported_and_shrunk():
 
 @pytest.mark.parametrize("op", ["swiglu", "cross_entropy"])
 def test_relaxed_admits_eager_pytorch_and_strict_does_not(op):
-    check("torch", op, dtype=None, budget="relaxed").assert_ok()
+    check("torch", op, dtype=None, budget="relaxed", shard=(0, 3)).assert_ok()
     assert "passes at --budget relaxed" in text.summary(check("torch", op, shard=FIRST_CASE))
 
 

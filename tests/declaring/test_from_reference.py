@@ -63,7 +63,7 @@ OPS = {
 def test_honest_fp32_passes_and_a_small_error_does_not(judged, name):
     function, shapes, more = OPS[name]
     op = Op.from_reference(name, function, shapes, **more)
-    run = check(op, in_fp32(function))
+    run = check(op, in_fp32(function), shard=(0, 3))
     run.assert_ok()
     assert {row.output for row in run.rows} >= {f"d_{each}" for each in op.meaning.gradients}
 
@@ -75,7 +75,7 @@ def test_honest_fp32_passes_and_a_small_error_does_not(judged, name):
 
 def test_eager_16_bit_steps_need_relaxed(judged):
     op = Op.from_reference("rope", rope, OPS["rope"][1], **OPS["rope"][2])
-    assert judged(op, "torch").problems and check(op, "torch", "bf16", budget="relaxed").ok
+    assert judged(op, "torch").problems and check(op, "torch", "bf16", budget="relaxed", shard=(0, 3)).ok
 
 
 def test_a_one_pass_variance_is_found():

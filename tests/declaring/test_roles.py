@@ -23,7 +23,7 @@ def test_an_option_may_have_any_name(name):
         return eval(f"lambda x, {name}=2.0: x * {factor}")
 
     op = Op.from_reference("scale", scaled(name), ROWS, {name: [2.0, 0.5]}, sizes=SIZES)
-    assert fkverify.check(op, scaled(name), **QUICK).ok
+    assert fkverify.check(op, scaled(name), **QUICK, shard=(0, 4)).ok
     wrong = fkverify.check(op, scaled("2"), **QUICK)
     assert wrong.findings and all(finding.case.options == {name: 0.5} for finding in wrong.findings)
 

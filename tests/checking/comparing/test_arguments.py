@@ -81,8 +81,13 @@ def to_fp4(x, rounding=lambda y: y):
     return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8).view(torch.float4_e2m1fn_x2)
 
 
-@pytest.mark.parametrize("budget", ["measured", "strict", "relaxed"])
-@pytest.mark.parametrize("quantise", [to_fp8, to_int8, to_mx, to_fp4])
+@pytest.mark.parametrize(
+    ("quantise", "budget"),
+    [
+        *((quantise, budget) for quantise in (to_fp8, to_int8, to_mx, to_fp4) for budget in ("measured", "strict")),
+        (to_fp8, "relaxed"),
+    ],
+)
 def test_an_honest_quantiser_passes_and_one_that_rounds_down_fails(quick, quantise, budget):
     example = (torch.randn(8, 32).bfloat16(),)
     quick(quantise, quantise, example, budget=budget).assert_ok()

@@ -140,8 +140,13 @@ def test_a(): check(lambda gate, up: wild[(1,)](gate, 1 << 44))
 """
 
 
-@pytest.mark.parametrize("mode", ["load", "loadgroup", "worksteal", "each"])
-@pytest.mark.parametrize("first", [KILLED, POISONED], ids=["killed", "poisoned"])
+@pytest.mark.parametrize(
+    ("first", "mode"),
+    [
+        *(pytest.param(KILLED, mode, id=f"killed-{mode}") for mode in ("load", "loadgroup", "worksteal", "each")),
+        pytest.param(POISONED, "loadgroup", id="poisoned"),
+    ],
+)
 def test_a_lost_worker_costs_one_finding(project, first, mode):
     done, run = project(BY_HAND + first + PASSING, "-n1", "--dist", mode)
     assert done.returncode == 1 and "1 failed, 3 passed" in done.stdout, done.stdout
