@@ -75,7 +75,10 @@ def rows_in_warp_order(ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def in_register_order(block: tl.tensor) -> tl.tensor:
-    """Of a GROUP, thread t holds the columns 2t, 2t + 1, 2t + 8 and 2t + 9. They become neighbours, for one store."""
+    """Reorders a block's columns.
+
+    Of a GROUP, thread t holds the columns 2t, 2t + 1, 2t + 8 and 2t + 9. They become neighbours, for one store.
+    """
     return block.reshape(block.shape[0], block.shape[1] // GROUP, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(block.shape)
 
 

@@ -95,7 +95,7 @@ def needs_gradient(*tensors: torch.Tensor) -> bool:
 
 
 def needs_op(*tensors: torch.Tensor) -> bool:
-    """For ops whose custom op is also their way into autograd."""
+    """Whether a call must go through its custom op, which is also its way into autograd."""
     return needs_gradient(*tensors) or is_traced(*tensors)
 
 
@@ -105,7 +105,7 @@ def entry(tensors: Sequence[torch.Tensor], *, traced: Any, with_autograd: Any, p
 
 
 def graph_is_kept() -> bool:
-    """False only in a backward pass after which autograd frees what was saved, so that the pass may overwrite it."""
+    """Whether autograd keeps what was saved. If it does not, the backward pass may overwrite that."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -126,7 +126,7 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """No view, which autograd would not let the caller edit in place."""
+    """The tensor in this shape, but as no view, which autograd would not let the caller edit in place."""
     return tensor if tensor.shape == shape else tensor.view(shape).detach()
 
 
@@ -186,7 +186,10 @@ def _gpu_multiprocessors(index: int) -> int:
 
 
 def multiprocessors(tensor: torch.Tensor) -> int:
-    """For a CPU tensor a few, so that in emulation too a persistent program takes several tiles."""
+    """The GPU's multiprocessors.
+
+    For a CPU tensor a few, so that in emulation too a persistent program takes several tiles.
+    """
     return _gpu_multiprocessors(tensor.get_device()) if tensor.is_cuda else 3
 
 
@@ -197,7 +200,7 @@ def is_whole_hopper(index: int) -> bool:
 
 
 def architecture(tensor: torch.Tensor) -> str:
-    """Such as "sm_90" or "gfx942". For a CPU tensor, the one that Triton is compiling for."""
+    """The GPU's architecture, such as "sm_90" or "gfx942". For a CPU tensor, the one that Triton is compiling for."""
     return gpu_architecture(tensor.get_device()) if tensor.is_cuda else _target_name()
 
 
@@ -272,7 +275,10 @@ def _has_one_gpu() -> bool:
 
 
 def on_device(index: int) -> AbstractContextManager[Any]:
-    """Usually it is the current one already, and switching would cost microseconds. -1 is the CPU."""
+    """Makes a GPU the current one.
+
+    Usually it is the current one already, and switching would cost microseconds. -1 is the CPU.
+    """
     is_current = index < 0 or _has_one_gpu() or index == torch.cuda.current_device()
     return _NOTHING if is_current else torch.cuda.device(index)
 

@@ -39,7 +39,10 @@ _compiled = BoundedCache()
 
 
 def with_addresses(arguments: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...]:
-    """Also adds the arguments to `key`, in forms that hash without running Python code."""
+    """The arguments with each tensor as its address.
+
+    Also adds the arguments to `key`, in forms that hash without running Python code.
+    """
     passed = []
     for argument in arguments:
         kind = type(argument)
@@ -86,7 +89,7 @@ def _first_launch(
 
 
 def run(kernel: Any, grid: tuple[int, ...], device: int, options: dict[str, Any], arguments: tuple[Any, ...]) -> None:
-    """`grid` has three sizes."""
+    """Launches a kernel. `grid` has three sizes."""
     # With `run` in the key, a tool that replaces it sees the launches too.
     parts = [kernel.fn, type(kernel).run, device, grid, *options.items()]
     passed, key = with_addresses(arguments, parts), tuple(parts)

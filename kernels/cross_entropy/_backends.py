@@ -15,7 +15,10 @@ _LONGEST_SCAN = 1 << 18  # past this, Triton's forward pass is 2 to 40% faster: 
 
 
 def _cute_wins(problem: _launch.LossProblem, work: Pass, row_bytes: int) -> bool:
-    """As measured on an H100. Triton's separate passes read strided rows and class weights better."""
+    """Whether CuTe DSL is faster, as measured on an H100.
+
+    Triton's separate passes read strided rows and class weights better.
+    """
     if not _SHORTEST_ROW <= row_bytes <= LONGEST_ROW:
         return False
     if work == "fused":

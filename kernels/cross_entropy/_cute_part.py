@@ -95,7 +95,10 @@ def choose(condition: Any, yes: Any, no: Any) -> Int32:
 
 
 class RowPart:
-    """`floats` are the fields of a `Cap`, those of a `Smoothing`, and the scale of the z-loss."""
+    """One block's part of a row.
+
+    `floats` are the fields of a `Cap`, those of a `Smoothing`, and the scale of the z-loss.
+    """
 
     def __init__(
         self, variant: LossVariant, args: Arguments, floats: Sequence[Float32], row: Int64, target: Int32
@@ -150,7 +153,7 @@ class RowPart:
         return self.format.unpack(self.stored(column, wanted))[0]
 
     def place(self, element: Int32) -> Int32:
-        """In shared memory."""
+        """An element's address in shared memory."""
         return self.shared + PART_OFFSET + self.size * element
 
     def words(self, vector: Int32) -> tuple[Int32, ...]:

@@ -119,7 +119,7 @@ def _scan(part: cutlass.Constexpr, loose: Scalar, target_z: Scalar) -> tuple[Sca
 
 
 def _padded(scan: Sequence[Any]) -> list[Any]:
-    """With no smoothing, a scan has no mass and no spread."""
+    """A scan's fields, padded with zeros. With no smoothing, a scan has no mass and no spread."""
     return [*scan, 0.0, 0.0][:_FIELDS]
 
 
@@ -133,7 +133,10 @@ def _joined(part: RowPart, fields: int) -> tuple[Any, ...]:
 
 @cute.jit
 def _meet(part: cutlass.Constexpr, scan: Any) -> tuple[Any, ...]:
-    """No block ends before it has heard from all, so none is written to after its end."""
+    """Joins the scans of a cluster's blocks.
+
+    No block ends before it has heard from all, so none is written to after its end.
+    """
     cute.arch.cluster_wait()
     if part.thread < part.args.blocks:
         values = [field.value for field in _scalars(_padded(scan))]
@@ -153,7 +156,7 @@ def _store_row(part: RowPart, loss: Scalar, z_loss: Scalar, target_logit: Scalar
 
 @cute.jit
 def _write(part: cutlass.Constexpr, gradient: cutlass.Constexpr) -> None:
-    """All but the loose elements. `gradient` takes a logit and its share of the smoothing."""
+    """Writes the gradient of all but the loose elements. `gradient` takes a logit and its share of the smoothing."""
     first, in_vectors = part.vector_sink()
     if in_vectors:
         for vector in cutlass.range(part.thread, part.vectors, part.threads, unroll=1):

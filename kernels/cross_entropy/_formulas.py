@@ -62,7 +62,7 @@ class ScanTile(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """Of a row, or of a part of one."""
+    """The running sums of a row, or of a part of one."""
 
     base: tl.tensor
     top: tl.tensor  # the maximum, less the base
@@ -298,7 +298,9 @@ def row_factors(record: Record, upstreams: Upstreams) -> RowFactors:
 def rival_gradient(
     stored: tl.tensor, share: tl.tensor, row: RowFactors, cap: Cap, smoothing: Smoothing, FINE: tl.constexpr
 ) -> tl.tensor:
-    """Of a class that is not the target. `share` is its k, or None with no smoothing.
+    """The gradient of a class that is not the target.
+
+    `share` is its k, or None with no smoothing.
 
     It must be `FINE` for fp32, and if k varies along the row.
     """
@@ -318,7 +320,7 @@ def rival_gradient(
 def target_gradient(
     stored: tl.tensor, share: tl.tensor, record: Record, upstreams: Upstreams, cap: Cap, smoothing: Smoothing
 ) -> tl.tensor:
-    """Of the target. Its own term, p - 1, is taken as -others / all, which does not cancel."""
+    """The gradient of the target. Its own term, p - 1, is taken as -others / all, which does not cancel."""
     base, all_n, total, n, others, pull, push, z_slope = record
     upstream, z_upstream = upstreams
     z, slope = capped(stored, cap)

@@ -37,7 +37,7 @@ def row_warps(architecture: str, element_size: int) -> int:
 
 
 def fused_tiling(classes: int, element_size: int) -> tuple[int, int, int]:
-    """For Hopper: programs a row, their warps, and loads a thread.
+    """The tiling for Hopper: programs a row, their warps, and loads a thread.
 
     Small programs with a few tiles each keep the rows that are open within the L2 cache (docs/performance.md).
     """
@@ -124,7 +124,7 @@ def _reduce(problem: LossProblem, state: Tensor, loss: Tensor | None) -> None:
 def _prepare_on_rows(
     kernel: Any, programs: int, problem: LossProblem, last: tuple[Any, ...], warps: int
 ) -> Callable[..., None]:
-    """For a kernel that takes its tensors, the logits' strides, the sizes, the scalars and `last`."""
+    """Prepares a kernel that takes its tensors, the logits' strides, the sizes, the scalars and `last`."""
     strides, fixed = _strides(problem.logits), (*problem.sizes(), *problem.scalars(), *last)
     return _host.prepare(kernel, (programs,), problem.logits, _host.followed_by(*strides, *fixed), num_warps=warps)
 

@@ -78,7 +78,10 @@ def backward(
     options: CallOptions,
     early: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """`early` is a gradient and the upstream that it was computed for. Rows with another upstream are written again."""
+    """The logits' gradient.
+
+    `early` is a gradient and the upstream that it was computed for. Rows with another upstream are written again.
+    """
     d_logits, written_for = early or (_new_gradient(logits), None)
     problem = _problem(logits, target, weight, options)
     _backends.choose(problem, "backward").backward(problem, state, d_loss, _as_rows(d_logits), written_for)

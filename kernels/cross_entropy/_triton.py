@@ -176,7 +176,7 @@ def store_record(
 
 @triton.jit
 def _finish_sum(total: tl.tensor, lost: tl.tensor) -> tl.tensor:
-    """Beside an infinity, what rounding lost is NaN."""
+    """A compensated sum's total. Beside an infinity, what rounding lost is NaN."""
     return tl.sum(tl.where(tl.abs(total) < float("inf"), total + lost, total))
 
 
@@ -218,7 +218,7 @@ def _store_totals(
     z_loss_sum: tl.tuple,
     MEAN: tl.constexpr,
 ) -> None:
-    """From each thread's count of rows, and its compensated sums."""
+    """Stores the loss and its denominators, from each thread's count of rows, and its compensated sums."""
     denominator, z_denominator = 1.0, 1.0
     if MEAN:
         counted_rows = tl.sum(count)

@@ -20,7 +20,7 @@ class RowTiling(NamedTuple):
 
 
 class StridedRow(NamedTuple):
-    """Of logits, or of their gradient."""
+    """A row of logits, or of their gradient."""
 
     matrix: tl.tensor
     offset: tl.tensor  # of the row's first element
@@ -29,7 +29,10 @@ class StridedRow(NamedTuple):
 
 
 class LossOptions(NamedTuple):
-    """Each kernel makes its own, as in Triton 3.6 a function cannot return None within a tuple."""
+    """The loss's options in a kernel.
+
+    Each kernel makes its own, as in Triton 3.6 a function cannot return None within a tuple.
+    """
 
     weights: tl.tensor  # of the classes, or None
     cap: Cap | None
@@ -46,8 +49,10 @@ class Body(NamedTuple):
 
 @triton.jit
 def _body_of(row: StridedRow, VECTOR: tl.constexpr) -> Body:
-    """In a form from which the compiler can see the alignment. Without this, an odd vocabulary such as 50257 would be
-    read one element at a time."""
+    """The aligned part of a row, in a form from which the compiler can see that.
+
+    Without this, an odd vocabulary such as 50257 would be read one element at a time.
+    """
     # A step of 1 is known when compiling.
     offset = tl.where(row.step == 1, tl.cdiv(row.offset, VECTOR) * VECTOR, row.offset)
     head = (offset - row.offset).to(tl.int32)
@@ -79,7 +84,7 @@ def _read(
     options: LossOptions,
     SMOOTH: tl.constexpr,
 ) -> ScanTile:
-    """`pointers` has a vector for each thread, and `first_columns` the column at which each starts."""
+    """Reads a tile. `pointers` has a vector for each thread, and `first_columns` the column at which each starts."""
     in_vector = tl.arange(0, pointers.shape[1])[None, :]
     # The padding is set after the cap, which would make -inf finite.
     z = formulas.capped(tl.load(pointers, inside, other=0.0), options.cap)[0] - tl.where(inside, base, float("inf"))
@@ -98,7 +103,7 @@ def scan(
     parts: tl.tensor,
     TILING: tl.constexpr,
 ) -> Scan:
-    """Of the tiles that fall to one of `parts` programs in turn, and of the edges too if `part` is 0."""
+    """The scan of the tiles that fall to one of `parts` programs in turn, and of the edges too if `part` is 0."""
     FINE: tl.constexpr = row.matrix.dtype.element_ty == tl.float32
     LOADS: tl.constexpr = TILING.loads
     SIZE: tl.constexpr = LOADS * TILING.threads * TILING.vector
@@ -197,7 +202,7 @@ def correct_target(
     options: LossOptions,
     SMOOTH: tl.constexpr,
 ) -> None:
-    """Once a row, so that the loop over its columns need not look for the target."""
+    """Writes the target's gradient once a row, so that the loop over its columns need not look for the target."""
     share = _share(options, target, target >= 0) if SMOOTH else None
     gradient = formulas.target_gradient(logit, share, record, upstreams, options.cap, options.smoothing)
     tl.debug_barrier()  # the tile's own store must land first

@@ -10,7 +10,7 @@ from fkverify.kernels.moe import _op
 
 
 def _require_alike(op: str, x: Tensor, **tensors: tuple[Tensor, tuple[torch.dtype, ...] | None]) -> None:
-    """Each tensor comes with its dtypes, or None for that of `x`."""
+    """Checks the tensors' dtypes and device. Each tensor comes with its dtypes, or None for that of `x`."""
     _host.require_tensor(op, "x", x)
     if x.dim() == 0:
         raise ValueError(f"{op}: x must have shape [..., hidden], and is a scalar")

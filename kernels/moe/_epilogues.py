@@ -67,7 +67,7 @@ def store_rows(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.cons
 
 @triton.jit
 def store_by_pair(sums: tl.tuple, window: Window, tensors: tl.tuple, PIECE: tl.constexpr) -> None:
-    """For `_routing.combine`: the rows in the order of the tokens, and each in whole GROUPs `in_register_order`."""
+    """Stores the rows for `_routing.combine`: in the tokens' order, and each in whole GROUPs `in_register_order`."""
     (out,) = tensors
     pieces, width = column_pieces(sums[0], PIECE), tl.cdiv(window.columns, GROUP) * GROUP
     widened = Window(window.rows, window.exists, window.pairs, window.first_column, width)

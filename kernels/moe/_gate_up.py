@@ -14,7 +14,7 @@ _BLOCK = 1024  # elements of one program: 16 bytes of `d_out` for each of its 12
 
 
 def forward(x: Tensor, w_gate: Tensor, w_up: Tensor, projections: Tensor | None) -> Tensor:
-    """`x` is a matrix. `projections`, if given, is filled for the backward pass."""
+    """The activations. `x` is a matrix. `projections`, if given, is filled for the backward pass."""
     tokens, inner = len(x), len(w_gate)
     if w_gate.stride() != w_up.stride():
         w_gate, w_up = w_gate.contiguous(), w_up.contiguous()
@@ -52,7 +52,7 @@ def d_projections_kernel(
 def backward(
     x: Tensor, w_gate: Tensor, w_up: Tensor, projections: Tensor, d_out: Tensor, needs_x: bool, needs_weights: bool
 ) -> list[Tensor]:
-    """Those that are needed of d_x, and of both weights' gradients as one tensor [2, intermediate, hidden]."""
+    """The needed gradients: d_x, and both weights' as one tensor [2, intermediate, hidden]."""
     plan, d_out = _tiles.backward_plan(x, len(x), x.shape[1], len(w_gate)), _padding.rows(d_out)
     tokens, inner = d_out.shape
     d_projections = _weight_gradient.new_sorted(x, tokens, 2 * inner)

@@ -121,7 +121,7 @@ def grouped_gemm_kernel(
     TILE: tl.constexpr,
     MODE: tl.constexpr,
 ) -> None:
-    """With TMA the weights are tensor descriptors, and `x_blocks` may be one of x."""
+    """Each expert's product. With TMA the weights are tensor descriptors, and `x_blocks` may be one of x."""
     x_matrix, columns = Matrix(x, x_row_stride, x_column_stride, depth), in_vectors(columns, TILE.aligned)
     given: tl.tuple = (weight,) if second_weight is None else (weight, second_weight)
     jobs = tiles_needed(tiles, rows, TILE.rows) * tl.cdiv(columns, TILE.columns)
@@ -165,8 +165,11 @@ def launch(
     gather: bool = False,
     backward: bool = False,
 ) -> None:
-    """`weights` are one or two tensors [experts, rows, columns] with equal strides, or both in one as
-    [experts, 2, rows, columns]. With no `groups` there is one expert."""
+    """Launches the grouped product.
+
+    `weights` are one or two tensors [experts, rows, columns] with equal strides, or both in one as [experts, 2, rows,
+    columns]. With no `groups` there is one expert.
+    """
     if weights[0].dim() == 4 and not tile.tma:
         weights = weights[0].unbind(1)
     mode = _GroupedForm(gather=gather, backward=backward, joined=weights[0].dim() == 4)

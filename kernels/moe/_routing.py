@@ -27,7 +27,7 @@ class Routing(NamedTuple):
 
     @property
     def rows_per_expert(self) -> float:
-        """On average, if as many experts as can be are used."""
+        """An expert's rows on average, if as many experts as can be are used."""
         return len(self.order) / min(len(self.ends) - 1, len(self.order))
 
 
@@ -117,7 +117,7 @@ def group(routing: Routing, height: int) -> Groups:
 
 @triton.jit
 def tiles_needed(tiles: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """With no `tiles` there is one expert, and it has all the `rows`."""
+    """How many tiles of rows there are. With no `tiles` there is one expert, and it has all the `rows`."""
     return tl.cdiv(rows, ROWS) if tiles is None else tl.load(tiles)
 
 

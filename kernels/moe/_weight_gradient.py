@@ -44,7 +44,7 @@ def _tokens_of(tokens: tl.tensor, rows: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(tile: tl.tensor, down: tl.tensor, across: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """Down a band of tiles and then across it, so that neighbours find each other's loads in the L2 cache."""
+    """A tile's place. Tiles go down a band and then across it, so that neighbours find each other's loads in L2."""
     band_start, in_band = tile // across // BAND * BAND, tile % (BAND * across)
     height = tl.minimum(down - band_start, BAND)
     return (band_start + in_band % height) * TILE.rows, in_band // height * TILE.columns
@@ -65,8 +65,11 @@ def weight_gradient_kernel(
     TILE: tl.constexpr,
     HIDDEN_FIRST: tl.constexpr,
 ) -> None:
-    """Each expert has `programs`, which take its tiles in turn. With no `ends` there is one expert, and row n is token
-    n. With TMA, `by_row` is its `_windows`, and `out` a descriptor too."""
+    """Each expert's weight gradient.
+
+    Each expert has `programs`, which take its tiles in turn. With no `ends` there is one expert, and row n is token n.
+    With TMA, `by_row` is its `_windows`, and `out` a descriptor too.
+    """
     ROWS: tl.constexpr = TILE.rows
     COLUMNS: tl.constexpr = TILE.columns
     hidden, columns = in_vectors(hidden, True), in_vectors(columns, True)

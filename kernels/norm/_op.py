@@ -34,7 +34,7 @@ def _new_gradients(h: Tensor, weight: Tensor | None, needs: list[bool]) -> list[
 def backward(
     h: Tensor, weight: Tensor | None, d_out: Tensor, d_total: Tensor | None, size: int, eps: float, needs: list[bool]
 ) -> list[Tensor]:
-    """Those that are needed of d_h and d_weight."""
+    """The needed gradients among d_h and d_weight."""
     d_h, d_weight = gradients = _new_gradients(h, weight, needs)
     if h.numel():
         _launch.backward(h, weight if weight is None else weight.contiguous(), d_out, d_total, size, eps, d_h, d_weight)

@@ -38,7 +38,10 @@ def _block(
 
 @triton.jit
 def _load(matrix: tl.tensor, row_stride: tl.tensor, block: _RowBlock, AGAIN: tl.constexpr = False) -> tl.tensor:
-    """Without a policy of its own, the compiler would merge a second reading with the first, and hold the values."""
+    """Loads a block in fp32.
+
+    Without a policy of its own, the compiler would merge a second reading with the first, and hold the values.
+    """
     at = matrix + block.row * row_stride + block.column
     return tl.load(at, block.inside, other=0.0, eviction_policy="evict_first" if AGAIN else "").to(tl.float32)
 
@@ -74,7 +77,7 @@ def row_sums_kernel(
     size: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`sums` is [rows, 2]: that of h**2 and, with a `d_out`, that of g * h."""
+    """Sums each row. `sums` is [rows, 2]: that of h**2 and, with a `d_out`, that of g * h."""
     squares, products = tl.zeros((1, COLUMNS), tl.float32), tl.zeros((1, COLUMNS), tl.float32)
     for across in range(tl.cdiv(size, COLUMNS)):
         block = _block(tl.program_id(0), across, rows, size, 1, COLUMNS)
@@ -146,7 +149,9 @@ def backward_kernel(
     STAGES: tl.constexpr,
     TWICE: tl.constexpr,
 ) -> None:
-    """`parts` has a row of d_weight for each program. It and `d_h` are None if they are not wanted.
+    """RMSNorm's backward pass.
+
+    `parts` has a row of d_weight for each program. It and `d_h` are None if they are not wanted.
 
     Rows that would not fit in the registers beside d_weight are read TWICE, the second time from the cache.
     """

@@ -18,7 +18,10 @@ _WIDEST_TILE = 256  # columns
 def _plan(
     like: Tensor, shapes: tuple[torch.Size, ...], strides: tuple[tuple[int, ...], ...], heads_at: int, backward: bool
 ) -> Callable[..., None]:
-    """`shapes` are those of q, k and the tables, and `strides` those of the kernel's six tensors."""
+    """The launch for these tensors.
+
+    `shapes` are those of q, k and the tables, and `strides` those of the kernel's six tensors.
+    """
     q_shape, k_shape, table_shape = shapes
     tokens_at = 3 - heads_at
     batch, tokens, half = q_shape[0], q_shape[tokens_at], q_shape[3] // 2
@@ -43,7 +46,7 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
 
 
 def _new_results(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """Laid out as the inputs are: attention usually gets views of [batch, tokens, heads, size]."""
+    """New outputs, laid out as the inputs are: attention usually gets views of [batch, tokens, heads, size]."""
     return torch.empty_like(_with_contiguous_rows(q)), torch.empty_like(_with_contiguous_rows(k))
 
 

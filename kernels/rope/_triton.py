@@ -78,7 +78,9 @@ def rope_kernel(
     half: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    """`strides` has those along the batch, the tokens and the heads, for each tensor in turn.
+    """Rotates q and k.
+
+    `strides` has those along the batch, the tokens and the heads, for each tensor in turn.
 
     Neighbouring programs take the heads of the same tokens, first those of q, and so share the tables in the cache.
     """

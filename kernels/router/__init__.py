@@ -113,7 +113,7 @@ class Router(torch.nn.Module):
 
     @classmethod
     def from_weight(cls, weight: Tensor, terms: int = 2, *, backend: str = "auto") -> Router:
-        """With a copy of `weight`, widened to fp32 if need be."""
+        """A router with a copy of `weight`, widened to fp32 if need be."""
         _check_weight(weight, _host.FLOATS)
         router = cls(weight.shape[1], weight.shape[0], terms, backend=backend, device="meta")
         with torch.inference_mode(False):

@@ -39,7 +39,7 @@ def _new_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def forward(hidden: Tensor, weight: Tensor, terms: int, backend: str, split: Tensor | None = None) -> Tensor:
-    """`split` is a frozen router's. Without one that is current, the weight is split for this call."""
+    """The logits. `split` is a frozen router's. Without one that is current, the weight is split for this call."""
     _host.require_gpu("router_logits", hidden)
     if backend == "cute":
         _host.require_cute("router_logits", "router", hidden)

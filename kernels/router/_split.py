@@ -62,7 +62,10 @@ def of(weight: Tensor, terms: int, out: Tensor | None = None) -> Tensor:
 
 
 def _fingerprint(weight: Tensor) -> tuple[int, ...] | None:
-    """It changes with every write that torch counts, and torch counts none to a tensor made in inference mode."""
+    """What tells a weight's state.
+
+    It changes with every write that torch counts, and torch counts none to a tensor made in inference mode.
+    """
     return None if weight.is_inference() else (weight.data_ptr(), weight._version, *weight.stride())
 
 

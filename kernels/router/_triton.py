@@ -32,7 +32,7 @@ class _StridedMatrix(NamedTuple):
 def _load_rows(
     matrix: _StridedMatrix, first_row: tl.tensor, k: tl.tensor, COUNT: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
-    """In fp32. Rows past the last repeat it."""
+    """Loads rows in fp32. Rows past the last repeat it."""
     loaded: tl.tuple = ()
     for row in tl.static_range(COUNT):
         row_start = matrix.start + tl.minimum(first_row + row, matrix.rows - 1) * in_vectors(matrix.row_stride, ALIGNED)
@@ -217,6 +217,6 @@ def add_parts_kernel(
 
 
 def add_parts(sums: Tensor, logits: Tensor) -> None:
-    """In a fixed order, unlike atomics."""
+    """Adds the partial sums in a fixed order, unlike atomics."""
     arguments = sums, logits, logits.numel(), len(sums), max(MOST_PARTS, len(sums)), _ADDED_AT_ONCE
     _host.launch(add_parts_kernel, (_host.ceil_div(logits.numel(), _ADDED_AT_ONCE),), sums, arguments)

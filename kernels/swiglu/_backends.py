@@ -17,7 +17,7 @@ _LARGE = 1 << 25
 
 
 def choose(backend: str, like: torch.Tensor, strides: tuple[int, ...]) -> Any:
-    """`strides` are each tensor's two. Triton's tiles read unaligned rows better."""
+    """The backend's module. `strides` are each tensor's two. Triton's tiles read unaligned rows better."""
     if backend == "auto":
         wins = like.is_cuda and _host.gpu_architecture(like.get_device()) in _CUTE_WINS
         wins = wins and like.numel() < _LARGE

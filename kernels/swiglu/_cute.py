@@ -71,7 +71,10 @@ def _fill(math: PairArithmetic, inputs: Sequence[Any], outputs: Sequence[Any], s
 
 
 class _SwiGLUKernel:
-    """Its tensors are the `inputs` and then the outputs. Each has an address, and two strides in `strides`."""
+    """Either pass of SwiGLU.
+
+    Its tensors are the `inputs` and then the outputs. Each has an address, and two strides in `strides`.
+    """
 
     def __init__(self, element: Any, inputs: int, is_usual: bool, packed: bool) -> None:
         self.element, self.inputs, self.element_bytes = element, inputs, element.width // 8

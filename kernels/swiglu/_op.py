@@ -33,7 +33,7 @@ def _plan(tensors: tuple[Tensor, ...], options: _Options) -> Launch:
 
 
 def _launch_on_copies(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], options: _Options) -> None:
-    """For tensors that are strided along three dimensions or more."""
+    """Launches on contiguous copies, for tensors that are strided along three dimensions or more."""
     results = tuple(output.contiguous() for output in outputs)
     _launch((*(tensor.contiguous() for tensor in inputs), *results), options)
     for output, result in zip(outputs, results, strict=True):
@@ -41,7 +41,7 @@ def _launch_on_copies(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], o
 
 
 def _launch(tensors: tuple[Tensor, ...], options: _Options) -> None:
-    """`tensors` are the inputs and then the outputs of either pass."""
+    """Launches a pass. `tensors` are the inputs and then the outputs of either pass."""
     first = tensors[0]
     key = _plan, options, first.dtype, _host.place(first), first.shape, *map(Tensor.stride, tensors)
     (_host.plans.get(key) or _host.plans.keep(key, _plan(tensors, options)))(*tensors)

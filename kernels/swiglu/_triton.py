@@ -112,7 +112,7 @@ def _swiglu(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """`strides` has each tensor's row stride and column stride in turn."""
+    """Either pass of SwiGLU on one tile. `strides` has each tensor's row stride and column stride in turn."""
     matrices: tl.tuple = ()
     for at in tl.static_range(len(tensors)):
         matrices += ((tensors[at], strides[2 * at], strides[2 * at + 1]),)

@@ -21,7 +21,7 @@ class _PortableMethod(partial[Any]):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """That of the class's `forward`, from which `Trainer` and `generate` learn what a model takes."""
+        """The signature of the class's `forward`, from which `Trainer` and `generate` learn what a model takes."""
         (module,) = self.args
         return inspect.signature(MethodType(type(module).forward, module))
 
@@ -32,7 +32,7 @@ def _bound(function: Callable[..., Any], module: nn.Module) -> Callable[..., Any
 
 
 def replace(module: nn.Module, function: Callable[..., Any]) -> None:
-    """`function` takes the module first."""
+    """Replaces one module's `forward`. `function` takes the module first."""
     hooks = {"_replicate_for_data_parallel": partial(_replicate, module), "__getstate__": partial(_state, module)}
     vars(module).update(hooks, forward=_bound(function, module))
 

@@ -51,7 +51,7 @@ class _Factors:
             return F.linear(self.hidden, self.weight)
 
     def protect(self) -> None:
-        """From any later change of the weight."""
+        """Protects the logits from any later change of the weight."""
         _unprotected.discard(self)
         if not self._are_intact():
             return

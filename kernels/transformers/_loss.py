@@ -27,7 +27,10 @@ def causal_lm_loss(
     shift_labels: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
-    """Each position predicts the next label. `num_items_in_batch` counts the labels of all accumulated batches."""
+    """The loss of a causal language model.
+
+    Each position predicts the next label. `num_items_in_batch` counts the labels of all accumulated batches.
+    """
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.reshape(-1).to(logits.device)
@@ -51,7 +54,7 @@ def causal_lm_loss(
 
 
 def _is_our_loss(function: Any) -> bool:
-    """Or that in `torch.compile`, which has nothing to add to it."""
+    """Whether it is our loss, or that in `torch.compile`, which has nothing to add to it."""
     if hasattr(function, "_torchdynamo_orig_callable"):
         function = getattr(function, "__wrapped__", None)
     return function is causal_lm_loss

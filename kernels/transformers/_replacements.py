@@ -32,7 +32,7 @@ def why_not_silu(module: Any) -> str | None:
 
 
 def why_not_experts(module: Any) -> str | None:
-    """By the flags that the library gives every module of experts."""
+    """Why our kernels cannot take these experts, by the flags that the library gives every module of experts."""
     if not module.has_gate:
         return "its experts have no gate"
     if module.has_bias:

@@ -117,7 +117,7 @@ def narrowed(x: Array, dtype: np.dtype[Any], mode: str = "rn") -> Array:
 
 
 def round_to(x: Array, element: str, mode: str = "rn") -> Array:
-    """As the machine holds the result. Conversions to fp8 saturate, as the hardware's do."""
+    """`x` rounded to a format, as the machine holds it. Conversions to fp8 saturate, as the hardware's do."""
     dtype = stored(element)
     if x.dtype == dtype:
         return x
@@ -128,7 +128,7 @@ def round_to(x: Array, element: str, mode: str = "rn") -> Array:
 
 
 def flat(x: Array, shape: tuple[int, ...] | None = None) -> Array:
-    """As the compiled loops take it: a read-only array would be a type of its own, and be compiled for anew."""
+    """`x` as a flat, writable array. A read-only one would be a type of its own, and be compiled for anew."""
     if (shape and x.shape != shape) or not x.flags.writeable:
         whole = np.empty(shape or x.shape, x.dtype)
         whole[...] = x

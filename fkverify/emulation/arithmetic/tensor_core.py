@@ -38,7 +38,7 @@ _SMALL_PRODUCTS = {
 
 
 class Operand(NamedTuple):
-    """In fp64."""
+    """An operand of a product, in fp64."""
 
     values: Array
     binades: Array  # 2 to the power of each value's exponent field, and 0 for 0
@@ -49,7 +49,7 @@ class Operand(NamedTuple):
 
 
 def _stacked(x: Array, batch: tuple[int, ...]) -> Array:
-    """With one axis for the batch, of length 1 if `x` is the same throughout it."""
+    """`x` with one axis for the batch, of length 1 if `x` is the same throughout it."""
     if math.prod(x.shape[:-2]) > 1 and x.shape[:-2] != batch:
         x = np.broadcast_to(x, batch + x.shape[-2:])
     return np.require(x, requirements=("C", "W")).reshape(-1, *x.shape[-2:])
@@ -87,7 +87,10 @@ def accumulate(a: Operand, b: Operand, accumulator: Array, step: Step, core: Ten
 
 
 def accumulate_fp4(a: Array, b: Array, a_scales: Operand, b_scales: Operand, accumulator: Array) -> Array:
-    """sm_100's. Here `b` too has its products along the last axis, and each element has its scale."""
+    """A product of fp4 operands as sm_100 computes it.
+
+    Here `b` too has its products along the last axis, and each element has its scale.
+    """
 
     def in_groups(values: Array, scales: Operand) -> list[Array]:
         parts = (values.astype(np.float32), *(np.broadcast_to(x, values.shape) for x in scales))

@@ -192,7 +192,7 @@ class Assembler:
         return found
 
     def value(self, operand: str | int | RegisterValue, kind: str = "b32") -> RegisterValue:
-        """`kind` is that of each piece."""
+        """An operand as registers. `kind` is that of each piece."""
         if isinstance(operand, RegisterValue):
             return operand
         text = str(operand)
@@ -202,7 +202,7 @@ class Assembler:
         return RegisterValue(tuple(self._register(item, kind) for item in texts), text[0] == "!")
 
     def symbol_in(self, operand: str) -> tuple[Symbol, int] | None:
-        """Of an address that is a variable's name and an offset."""
+        """The variable and the offset that an address names, if it names one."""
         match = _OFFSET.fullmatch(ptx.items(operand)[0])
         found = match and not symbols.is_literal(match[1]) and self.named(match[1])
         return (found, int(match[2] or "0", 0)) if match and isinstance(found, Symbol) else None
@@ -217,7 +217,10 @@ class Assembler:
         return Address([*self._register(base, "b64").words, zero][:2], offset, space)
 
     def generic_address(self, operand: str, space: StateSpace) -> RegisterValue:
-        """In one register. That of a shared variable still has only the rank that it was given."""
+        """An address as a generic one, in one register.
+
+        That of a shared variable still has only the rank that it was given.
+        """
         words, offset, space = self.address(operand, space)
         window = {StateSpace.SHARED: StateSpace.CLUSTER, StateSpace.GENERIC: StateSpace.GLOBAL}.get(space, space)
         base, total = words[0][0], self.temporary(64)

@@ -65,7 +65,7 @@ def _basic_blocks(function: PtxFunction) -> Iterator[range]:
 
 
 def _candidates(function: PtxFunction) -> Iterator[_Candidate]:
-    """With their uses."""
+    """The products that might be fused, with their uses."""
     statements, blocks = function.statements, list(_basic_blocks(function))
     registers, live_in = list(map(_read_and_written, statements)), set[_Key]()
     for block in blocks:
@@ -100,7 +100,10 @@ def _candidates(function: PtxFunction) -> Iterator[_Candidate]:
 
 
 def fusions(function: PtxFunction) -> dict[int, Fusion]:
-    """By the index of the sum. Of two products it takes the one with fewer uses, or else the first."""
+    """The products that are fused, by the index of the sum.
+
+    Of two products it takes the one with fewer uses, or else the first.
+    """
     statements, choices = function.statements, defaultdict[int, list[tuple[_Candidate, _Use]]](list)
     if not any(each.opcode.startswith(("add", "sub")) and _FUSABLE.fullmatch(each.opcode) for each in statements):
         return {}

@@ -21,7 +21,7 @@ def dtype_of(kind: str) -> np.dtype[Any]:
 
 @cache
 def values_by_bits(kind: str) -> Array:
-    """Of a float of 16 bits or fewer, in fp32."""
+    """The value of each bit pattern of a float of 16 bits or fewer, in fp32."""
     sign_bits = 0 if kind.startswith("u") else 1
     size, used = dtype_of(kind).itemsize, sign_bits + FLOATS[kind].exponent_bits + FLOATS[kind].fraction_bits
     patterns = np.arange(1 << 8 * size) & (1 << used) - 1
@@ -30,7 +30,10 @@ def values_by_bits(kind: str) -> Array:
 
 
 class Elements(NamedTuple):
-    """`data` has each element's bytes along its last axis, and `tags` has the same shape."""
+    """An array of elements of one PTX type.
+
+    `data` has each element's bytes along its last axis, and `tags` has the same shape.
+    """
 
     type: str
     data: Array
@@ -58,7 +61,7 @@ class Elements(NamedTuple):
         return Elements(kind, data.reshape(shape), tags if tags is None else tags.reshape(shape))
 
     def changed(self, change: Any) -> Elements:
-        """With a function applied to both arrays, which leaves their last axis alone."""
+        """The elements with a function applied to both arrays, which leaves their last axis alone."""
         return Elements(self.type, change(self.data), self.tags if self.tags is None else change(self.tags))
 
     def values(self) -> Array:

@@ -48,7 +48,10 @@ def _stalled(run: LaunchRun) -> None:
 
 
 def handle(run: LaunchRun, event: int) -> None:
-    """After any event but a unit's, the engine can go on."""
+    """Deals with an event that stopped the engine, or raises its fault.
+
+    After any event but a unit's, the engine can go on.
+    """
     m = run.machine
     if event == Stop.FIRST_WRITE:
         _first_write(run, run.memory_at(m.region))

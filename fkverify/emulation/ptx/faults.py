@@ -34,7 +34,7 @@ def _line(run: LaunchRun, pc: int) -> str:
 
 
 def ending(run: LaunchRun, pc: int) -> str:
-    """As every fault's message ends."""
+    """The kernel and the line, with which every fault's message ends."""
     return f"(kernel {run.name}, {_line(run, pc)})"
 
 
@@ -87,7 +87,7 @@ def race(run: LaunchRun, origin: Conflict, consequence: str = "") -> Race:
 
 
 def tainted(run: LaunchRun, number: int, use: str) -> KernelFault:
-    """`use` is what the value has reached, at the present step."""
+    """The fault of an undefined value that has been used. `use` is what the value has reached, at the present step."""
     origin, pc = run.workspace.origins[number], run.machine.pc
     reaches = f"reaches {use} at {_line(run, pc)}"
     if origin.cause == Hazard.ABSENT_LANE:
@@ -101,7 +101,7 @@ def tainted(run: LaunchRun, number: int, use: str) -> KernelFault:
 
 
 def stray(run: LaunchRun, event: int, address: int, region: int) -> OutOfBounds:
-    """`address` is an offset in the region, if there is one."""
+    """The fault of a stray or misaligned access. `address` is an offset in the region, if there is one."""
     m = run.machine
     verb = "store" if m.access.flags & Is.WRITE else "load"
     if region:

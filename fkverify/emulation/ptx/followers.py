@@ -29,7 +29,10 @@ _workspaces = weakref.WeakKeyDictionary()
 
 
 class Follower:
-    """This one follows nothing. Only it and `TaintFollower` have races checked."""
+    """What a launch carries beside its values.
+
+    This one follows nothing. Only it and `TaintFollower` have races checked.
+    """
 
     tagging: tags.Untagged = tags.Untagged()
     is_checked = True
@@ -45,7 +48,7 @@ class Follower:
         pass
 
     def tags_of(self, memory: TensorBytes) -> Array | None:
-        """For a storage's bytes. With none, a taint that is stored there has reached a result."""
+        """The tags of a storage's bytes. With none, a taint that is stored there has reached a result."""
         return None
 
     def keep(self, memory: TensorBytes, new_tags: Array) -> None:
@@ -56,7 +59,10 @@ class Follower:
         return None
 
     def compute(self, pc: int, formula: str, operands: Sequence[Elements], on_a_gpu: OnAGpu, kind: str) -> Elements:
-        """`formula` is "dot" or an elementwise one. `on_a_gpu` gives values that `kind` holds, or that round to it."""
+        """Computes a unit's result, with its tags.
+
+        `formula` is "dot" or an elementwise one. `on_a_gpu` gives values that `kind` holds, or that round to it.
+        """
         return Elements.of(kind, on_a_gpu(*(operand.values() for operand in operands)))
 
 

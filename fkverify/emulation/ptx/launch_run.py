@@ -102,7 +102,7 @@ class LaunchRun:
         return BlockRecord.from_address(warp.block)
 
     def block_index(self, number: int) -> str:
-        """As its kernel sees it."""
+        """A block's index, as its kernel sees it."""
         shape = self.geometry.cluster
         serial, rank = divmod(number, math.prod(shape))
         pairs = zip(

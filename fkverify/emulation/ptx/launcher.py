@@ -64,7 +64,7 @@ def _shared_bytes(program: Program, dynamic: int) -> int:
 
 
 def _most_resident(program: Program, geometry: LaunchShape, gpu: GpuSpec) -> int:
-    """In clusters. Registers are left out, so a GPU may hold fewer."""
+    """The most clusters that can be resident at once. Registers are left out, so a GPU may hold fewer."""
     threads, blocks = (2048, 32) if gpu.capability[0] < 12 and gpu.capability != (8, 9) else (1536, 24)
     by_shared = ((gpu.shared_kib << 10) + _RESERVED_SHARED) // (
         _shared_bytes(program, geometry.dynamic_shared) + _RESERVED_SHARED

@@ -32,7 +32,7 @@ def _target_machine() -> Any:
 
 @cache
 def _folder(sources: tuple[str, ...]) -> Path:
-    """It is named after all that the code depends on."""
+    """The cache's folder, which is named after all that the code depends on."""
     host = llvmlite.__version__, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     paths = sorted(path for pattern in sources for path in _EMULATION.glob(pattern))
     return stored.folder("ptx", stored.digest(host, *(path.read_bytes() for path in paths)))

@@ -20,7 +20,7 @@ class FloatType(NamedTuple):
 
     @property
     def least_exponent(self) -> int:
-        """Of a normal value."""
+        """The least exponent of a normal value."""
         return 2 - 2 ** (self.exponent_bits - 1)
 
 

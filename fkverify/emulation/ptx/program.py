@@ -24,7 +24,7 @@ def _is_copy(step: MachineStep) -> bool:
 
 
 def _with_checks_of_ownership(steps: list[MachineStep]) -> Iterator[MachineStep]:
-    """Before each step that reads what a `wgmma` may still be writing comes one that asks."""
+    """The steps, with a check before each that reads what a `wgmma` may still be writing."""
     owned, count = {word for step in steps for word in step.owns}, -1
     copies = [step for step in steps if _is_copy(step)]
     while len(owned) > count:

@@ -58,7 +58,7 @@ class Bytes:
         self.tags, self.record.tags = tags, 0 if tags is None else tags.ctypes.data
 
     def watch(self, shift: int | None, zeros: Callable[[int], Array] = _zeros) -> None:
-        """With None it has no cells, and is not checked."""
+        """Gives each 2**shift bytes a cell for their accesses. With None it has no cells, and is not checked."""
         count = 0 if shift is None else -(-len(self.data) >> shift)
         self.cells = (
             None if shift is None else zeros((count + 1) * 4 * _CELL_WORDS).view(np.int32).reshape(-1, _CELL_WORDS)

@@ -21,7 +21,10 @@ _LIBRARY = re.compile(
 
 @dataclass(eq=False, slots=True)
 class Register:
-    """With `initial`, it is a constant of its thread. That is a number, or one for each lane, or what to look up."""
+    """A PTX register.
+
+    With `initial`, it is a constant of its thread. That is a number, or one for each lane, or what to look up.
+    """
 
     bits: int
     initial: Any = None

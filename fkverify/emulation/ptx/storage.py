@@ -81,7 +81,7 @@ class ClusterStorage:
     def memory(
         self, record: Any, size: int, describe: Callable[[int], str], key: str, coarsest: int = COARSEST
     ) -> Bytes:
-        """That only this cluster can reach."""
+        """New memory that only this cluster can reach."""
         memory = Bytes(record, np.full(size, _GARBAGE, np.uint8), describe, key)
         record.is_writable, record.pool = True, ctypes.addressof(self.record.pool)
         is_checked = self._follower.is_checked and not self._program.habits.owns_shared_memory
@@ -122,7 +122,7 @@ class ClusterStorage:
                     self._set(register, number)
 
     def prepare(self, constant_bank: bytes, follower: Follower) -> None:
-        """For a launch."""
+        """Resets the storage for a launch."""
         self.record.living, self.serial, self._follower = 0, -1, follower
         for register in self._fields:
             offset, size = register.initial

@@ -54,7 +54,7 @@ def is_literal(text: str) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def literal(text: str, kind: str) -> int:
-    """Its bits, as an operand of that type."""
+    """A literal's bits, as an operand of that type."""
     number: Any
     if match := _FLOAT_BITS.fullmatch(text):
         if (match[1] and kind != "f64") or (match[2] and kind != "f32"):
@@ -91,7 +91,7 @@ class LoadedModule:
         return (bits % 2**variable.bits).to_bytes(variable.bits // 8, "little")
 
     def variable(self, name: str, declared: Variable | None = None) -> Tensor:
-        """As bytes. One that a function declares must be given."""
+        """A module's variable, as bytes. One that a function declares must be given."""
         if name not in self.variables:
             declared = declared or self.parsed.scope.variables[name]
             with unwatched():

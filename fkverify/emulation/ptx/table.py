@@ -45,7 +45,7 @@ def lowers(*names: str) -> Callable[[Row], Row]:
 
 @cache
 def names() -> frozenset[str]:
-    """Of all instructions."""
+    """The names of all instructions."""
     for module in _MODULES:
         importlib.import_module(f"fkverify.emulation.ptx.{module}")
     return frozenset({*_computing, *_lowering})

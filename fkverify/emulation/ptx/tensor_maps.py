@@ -33,7 +33,7 @@ REPLACEABLE = (*_FIELDS, "global_stride", "elemtype")
 
 
 def element_bits(kind: str) -> int:
-    """In global memory."""
+    """An element's width in global memory."""
     return int(kind[1] if "x16" in kind else kind.lstrip("usbf"))
 
 
@@ -59,7 +59,7 @@ def _field(bits: int, name: str, axis: int = 0) -> int:
 
 
 def replaced(bits: int, name: str, value: int, axis: int = 0) -> int:
-    """With one field changed. The names and values are those of `tensormap.replace`."""
+    """A tensor map with one field changed. The names and values are those of `tensormap.replace`."""
     if name == "global_stride":
         return replaced(replaced(bits, "stride_low", value >> 4, axis), "stride_high", value >> 36, axis)
     if name == "elemtype":
@@ -102,7 +102,7 @@ def encode(
     swizzle: int = 0,
     oob_fill: int = 0,
 ) -> bytes:
-    """As `cuTensorMapEncodeTiled`, with its numbers. Raises ValueError for what that refuses."""
+    """Makes a tensor map, as `cuTensorMapEncodeTiled`, with its numbers. Raises ValueError for what that refuses."""
     kind = TYPES[_OF_THE_DRIVER[data_type]]
     row = box[0] * (8 if "_p" in kind else element_bits(kind)) // 8
     for is_right, rule in (

@@ -38,7 +38,10 @@ def without(what: str, file: str, statement: str, occurrence: int | None = None,
 
 @dataclass(frozen=True, kw_only=True)
 class CudaKernel(OutsideKernel):
-    """Its `source` is "module:attribute" or "path/file.py:attribute"."""
+    """A kernel in CUDA C++ or CuTe DSL, for the study.
+
+    Its `source` is "module:attribute" or "path/file.py:attribute".
+    """
 
     language: str
     arch: str = architectures.DEFAULT

@@ -22,7 +22,10 @@ _IMPORTED_ONCE = [__name__, "torch._dynamo", "numba"]  # seconds of each trial; 
 
 
 def chosen(subject: str | None) -> tuple[Path, list[CudaKernel]]:
-    """`subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names."""
+    """The folder and the kernels to study.
+
+    `subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names.
+    """
     folder, _, words = (subject or "").partition("::")
     if not folder or not (Path(folder) / "quack").is_dir():
         raise CannotVerify(f"this study needs the folder that docs/cuda.md describes, not {folder or 'none'}")

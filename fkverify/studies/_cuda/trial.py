@@ -55,7 +55,7 @@ def _with_the_bug(folder: Path, bug: SourceEdit) -> Path:
 
 
 def _loaded(kernel: CudaKernel, folder: Path, root: Path) -> Callable[..., Any]:
-    """`root` has the kernel's library, and `folder` the others."""
+    """Imports a kernel. `root` has the kernel's library, and `folder` the others."""
     sys.path[:0] = map(str, (root, folder))
     builds = cache.folder("study", "builds", cache.digest(root))
     os.environ.update(FLASHINFER_WORKSPACE_BASE=str(builds), FLASHINFER_USE_CUDA_NORM="1")

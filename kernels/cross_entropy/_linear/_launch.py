@@ -58,7 +58,7 @@ def _pitch(x: Tensor) -> int:
 
 
 def _blocking(x: Tensor, weight: Tensor) -> Blocking:
-    """Of the logits. The backward pass must find the very same ones, and each tile's maximum."""
+    """The blocking of the logits. The backward pass must find the very same ones, and each tile's maximum."""
     return _product.blocking_for(x, x.shape[0], weight.shape[0])
 
 
@@ -184,7 +184,7 @@ class _Backward(_Pass):
 def backward(
     inputs: LinearLossInputs, kept: Kept, d_loss: Tensor, needs: list[bool], may_return_kept: bool
 ) -> list[Tensor]:
-    """Those that are needed of the gradients of the input, the weight and the bias; the last in fp32."""
+    """The needed gradients among those of the input, the weight and the bias. The last is in fp32."""
     x, weight, (needs_x, needs_weight, needs_bias) = inputs.x, inputs.weight, needs
     ranges = _ranges(x, weight, inputs.options, inputs.buffer_bytes, weight_learns=len(kept.lodging) > 0)
     shared = _Backward(inputs, kept, d_loss)

@@ -29,7 +29,10 @@ def _new_results(tensors: Tensors, needs: list[bool], options: _Settings) -> tup
 
 
 def forward(tensors: Tensors, needs: list[bool], options: _Settings) -> tuple[Tensor, Kept]:
-    """`needs` says which of the input, the weight and the bias will get a gradient."""
+    """The loss, and what the backward pass needs.
+
+    `needs` says which of the input, the weight and the bias will get a gradient.
+    """
     x, weight, _, target, _ = tensors
     plain.check_call("linear_cross_entropy", x, target, weight.shape[0], options[0])
     loss, kept = _new_results(tensors, needs, options)

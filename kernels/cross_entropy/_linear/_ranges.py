@@ -33,7 +33,7 @@ class Ranges(NamedTuple):
 
     @staticmethod
     def of(classes: int, hidden: int, pitch: int, tile: int, may_lodge: bool, buffer: int | None) -> Ranges:
-        """Each range starts at a multiple of `tile`. `buffer` is in elements."""
+        """Splits the classes into ranges. Each range starts at a multiple of `tile`. `buffer` is in elements."""
         pitch = max(pitch, 1)  # of no rows
         headroom = _host.ceil_div(classes, _HEADROOM)
         fitting = ((classes + headroom) * hidden if buffer is None else buffer) // pitch
@@ -44,11 +44,11 @@ class Ranges(NamedTuple):
 
     @property
     def lodging_start(self) -> int:
-        """In elements of the weight's gradient."""
+        """Where the lodged terms start, in elements of the weight's gradient."""
         return self.classes * self.hidden - self.lodged * self.pitch
 
     def steps(self) -> Iterator[slice]:
-        """Of the lodged classes."""
+        """The ranges of the lodged classes."""
         done = 0
         while done < self.lodged:
             stop = min(self.lodged, (self.lodging_start + done * self.pitch) // self.hidden)

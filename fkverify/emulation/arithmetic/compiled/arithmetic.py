@@ -19,7 +19,7 @@ def _fused(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @_compiled
 def fma(a: Array, b: Array, c: Array, out: Array) -> None:
-    """Of flat arrays. `b` and `c` may also have one element."""
+    """The fused multiply-add of flat arrays. `b` and `c` may also have one element."""
     if len(b) == 1 and len(c) == 1:
         for i in range(len(out)):
             out[i] = _fused(a[i], b[0], c[0])
@@ -41,7 +41,7 @@ def _flushed(x: Any) -> Any:
 
 @_compiled
 def fma_flushing(a: Array, b: Array, c: Array, out: Array) -> None:
-    """As `fma` in fp32, with subnormal operands and results taken for 0."""
+    """The fused multiply-add in fp32, with subnormal operands and results taken for 0."""
     if len(b) == 1 and len(c) == 1:
         for i in range(len(out)):
             out[i] = _flushed(_fused(_flushed(a[i]), _flushed(b[0]), _flushed(c[0])))

@@ -32,7 +32,7 @@ def _larger(a: Any, b: Any) -> Any:
 
 @_inlined
 def _binade(x: Any, smallest_normal: float) -> Any:
-    """As if 0 were subnormal."""
+    """The power of two at or below `x`'s size, as if 0 were subnormal."""
     return _larger(np.int64(np.float64(x).view(np.int64) & _EXPONENT_FIELD).view(np.float64), smallest_normal)
 
 
@@ -58,7 +58,10 @@ def _rounded_down(x: Any, unit: Any) -> Any:
 
 @_inlined
 def _accumulated(exact: Any, result: tuple[float, float, float], to_nearest: bool) -> Any:
-    """In NVIDIA's accumulator. Unlike IEEE's rounding toward zero, this one overflows to infinity. No result is -0."""
+    """A sum as NVIDIA's accumulator holds it.
+
+    Unlike IEEE's rounding toward zero, this one overflows to infinity. No result is -0.
+    """
     result_bit, smallest_normal, overflow = result
     ulp = _bounded(_binade(exact, smallest_normal)) * result_bit
     ulps = exact * _inverse(ulp)
@@ -140,7 +143,9 @@ def accumulate_truncating(
     result: tuple[float, float, float],
     to_nearest: bool,
 ) -> None:
-    """NVIDIA's. Terms keep `last_bit` times the largest binade, which is at least `least_binade`.
+    """Adds products as NVIDIA's tensor cores do.
+
+    Terms keep `last_bit` times the largest binade, which is at least `least_binade`.
 
     `result` is the accumulator's format: its last bit at 1, its smallest normal value, and where it overflows.
     """
@@ -157,7 +162,10 @@ def accumulate_truncating(
 def accumulate_last(
     a: Array, a_binades: Array, b: Array, b_binades: Array, totals: Array, products: int, last_bit: float, groups: int
 ) -> None:
-    """AMD's. Each group of products is summed as above. The groups and the accumulator are aligned by rounding down."""
+    """Adds products as AMD's matrix cores do.
+
+    Each group of products is summed as above. The groups and the accumulator are aligned by rounding down.
+    """
     width = totals.shape[2]
     largest, sums, per_unit = np.empty((2, width)), np.empty((2, width)), np.empty(width)
     largest[1], sums[1] = _BELOW_ANY_PRODUCT, 0.0  # the second group, where there is only one
@@ -195,7 +203,10 @@ def accumulate_last(
 
 @_inlined
 def _sum_of_group(sums: Array, sizes: Array, a: Array, b: Array, start: int) -> None:
-    """In fp32, which holds a sum of 16 products of fp4 exactly. `sizes` is 0 where every product is."""
+    """Sums one group's products in fp32, which holds a sum of 16 products of fp4 exactly.
+
+    `sizes` is 0 where every product is.
+    """
     sums[:], sizes[:] = 0, 0
     for k in range(start, start + FP4_GROUP, 4):
         a0, a1, a2, a3 = a[k], a[k + 1], a[k + 2], a[k + 3]
@@ -210,7 +221,10 @@ def _sum_of_group(sums: Array, sizes: Array, a: Array, b: Array, start: int) -> 
 def accumulate_fp4(
     a: Array, a_scales: Array, a_binades: Array, b: Array, b_scales: Array, b_binades: Array, totals: Array
 ) -> None:
-    """sm_100's. A term is the exact sum of a group, times its two scales. The binades are those of the scales."""
+    """Adds fp4 products as sm_100 does.
+
+    A term is the exact sum of a group, times its two scales. The binades are those of the scales.
+    """
     width, groups = totals.shape[2], FP4_STEP // FP4_GROUP
     sums, sizes = np.empty(width, np.float32), np.empty(width, np.float32)
     largest, terms = np.empty(width), np.empty((groups, width))

@@ -36,7 +36,7 @@ _SQUARES = _truncated_squares()
 
 @_compiled
 def _quadratic(table: Array, position: int) -> float:
-    """`position` is the segment, and then the place's bits."""
+    """A table's quadratic at one position. `position` is the segment, and then the place's bits."""
     segment, place = np.uint64(position >> _PLACE_BITS), position & ((1 << _PLACE_BITS) - 1)
     square = _SQUARES[place >> 2] * 2.0 ** (_LEAST_COLUMN - 2 * _PLACE_BITS)
     return table[segment, 0] + table[segment, 1] * (place * 2.0**-_PLACE_BITS) + table[segment, 2] * square
@@ -44,7 +44,7 @@ def _quadratic(table: Array, position: int) -> float:
 
 @_compiled
 def _truncated(x: float) -> float:
-    """To fp32's precision."""
+    """`x` truncated to fp32's precision."""
     return np.int64(np.float64(x).view(np.int64) & ~((1 << (52 - _FRACTION_BITS)) - 1)).view(np.float64)
 
 

@@ -22,5 +22,5 @@ def address() -> int:
 
 @cache
 def load() -> Callable[[int, int, int, int], int]:
-    """It takes the address of a `MachineState`, a `Request` and two numbers."""
+    """The compiled engine. It takes the address of a `MachineState`, a `Request` and two numbers."""
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(address())

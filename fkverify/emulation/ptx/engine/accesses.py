@@ -67,7 +67,10 @@ def _copy(goal: AccessRecord, source: AccessRecord) -> None:
 
 @inlined
 def _record(m: MachineState, region: Region, following: int, flags: int) -> int:
-    """Of the present access, before `following`. Neighbouring cells mostly have one history, and share it."""
+    """The record of the present access, which goes before `following`.
+
+    Neighbouring cells mostly have one history, and share it.
+    """
     if not (m.made and m.made_next == following and m.made_pool == region.pool and m.made_flags == flags):
         pool = pool_at(region.pool)
         record = access_at(pool.items, pool.count)
@@ -391,7 +394,7 @@ def synchronise(m: MachineState, w: Warp, lane: int, reads: bool, released: int,
 
 @inlined
 def first_taint(tags: int, mask: int, rows: int) -> int:
-    """Among some lanes of a word's first rows of tags."""
+    """The first taint among some lanes of a word's first rows of tags."""
     for row in range(rows):
         rest = mask
         while rest:

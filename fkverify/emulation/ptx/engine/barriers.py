@@ -40,7 +40,9 @@ def open_if_full(m: MachineState, block: BlockRecord, number: int) -> None:
 
 @compiled
 def arrive(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
-    """Its words are the barrier, the count of threads or 0, a predicate, and where the tally of that goes.
+    """Has a warp arrive at a barrier.
+
+    Its words are the barrier, the count of threads or 0, a predicate, and where the tally of that goes.
 
     The tally has the count of true predicates, and from bit 16 the count of all.
     """

@@ -86,7 +86,7 @@ def start(m: MachineState, cluster: Cluster) -> None:
 
 @compiled
 def _run(m: MachineState, cluster: Cluster) -> int:
-    """Until there is an event, or it has ended, or a whole round of its warps has only waited or spun."""
+    """Runs a cluster until there is an event, or it has ended, or a round of its warps has only waited or spun."""
     count = m.blocks_in_cluster * m.warps_in_block
     idle, changes, spins = 0, m.changes, m.spins
     while cluster.living and idle < count:

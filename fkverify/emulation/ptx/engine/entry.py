@@ -35,7 +35,10 @@ _ex2, _lg2, _rcp, _rsqrt, _sqrt, _tanh, _sine = (
 
 @compiled
 def _approximate(m: MachineState, which: int, place: int) -> None:
-    """In place. `which` counts as in `special_functions.NAMES`, and `m.tables` has each one's coefficients."""
+    """Applies a special function in place.
+
+    `which` counts as in `special_functions.NAMES`, and `m.tables` has each one's coefficients.
+    """
     x, table = shaped(f32(place), (LANES,)), shaped(f64(i64(m.tables)[which]), (_MOST_SEGMENTS, 3))
     if which == 0:
         _ex2(x, table, x)
@@ -55,7 +58,7 @@ def _approximate(m: MachineState, which: int, place: int) -> None:
 
 @compiled
 def _levels(m: MachineState, address: int, first: int) -> None:
-    """For each entry of the log: 1 more than the highest level of those that its operands come from."""
+    """Gives each entry of the log its level: 1 more than the highest of those that its operands come from."""
     levels = u32(address)
     for number in range(first, m.log_count):
         entry = i32(m.log + 4 * LANES * LOG_ROWS * number)

@@ -77,7 +77,7 @@ def meet(w: Warp, mask: int) -> None:
 
 @compiled
 def lanes_not_met(w: Warp, lane: int, others: int, epoch: int) -> int:
-    """Those of `others` whose accesses in that epoch may not have happened for `lane`."""
+    """The lanes among `others` whose accesses in that epoch may not have happened for `lane`."""
     others &= ~(1 << lane)
     rest = others if epoch >= w.met_all else 0
     unordered = 0
@@ -90,7 +90,7 @@ def lanes_not_met(w: Warp, lane: int, others: int, epoch: int) -> int:
 
 @inlined
 def _entry(m: MachineState, agent: int, is_fenced: int) -> Any:
-    """Of the cache of what each viewer is known to follow: its key, and the agent's latest node."""
+    """An entry of the cache of what each viewer is known to follow: its key, and the agent's latest node."""
     key = (m.viewer << 33) + (agent << 1) + is_fenced
     return i64(m.cache + 16 * ((key * -0x61C8_8646_80B5_83EB >> 40) & CACHE_ENTRIES - 1)), key
 

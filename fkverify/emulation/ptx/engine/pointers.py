@@ -129,7 +129,7 @@ i32, i64, f32, f64 = (_array(types.CPointer(kind)) for kind in (types.int32, typ
 
 @intrinsic
 def shaped(typing: Any, items: Any, shape: Any) -> Any:
-    """As `numba.carray`, which needs the runtime that this code does without."""
+    """An array on a pointer. `numba.carray` would need the runtime that this code does without."""
     kind = types.Array(items.dtype, len(shape), "C")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

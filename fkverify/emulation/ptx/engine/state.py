@@ -61,7 +61,7 @@ class Do(IntEnum):
 
 
 class Is(IntFlag):
-    """Of a step, and of the record of an access."""
+    """The flags of a step, and of the record of an access."""
 
     STRONG = 1  # atomic, relaxed or volatile
     VOLATILE = 2
@@ -137,7 +137,7 @@ class Stop(IntEnum):
 
 
 class Hazard(IntEnum):
-    """Of a taint or a race."""
+    """The cause of a taint or a race."""
 
     UNWRITTEN = 0
     ABSENT_LANE = 1
@@ -207,7 +207,7 @@ class Region(ctypes.Structure):
 
 
 class Conflict(ctypes.Structure):
-    """Of a taint, or of a race: the access that met it, and the other one."""
+    """A taint or a race: the access that met it, and the other one."""
 
     _fields_ = [
         *_fields(I64, "cause region offset lane other_lanes"),

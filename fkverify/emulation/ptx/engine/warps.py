@@ -71,7 +71,7 @@ def _members(m: MachineState, w: Warp, lane: int) -> int:
 
 @compiled
 def _gathered(m: MachineState, w: Warp, step: StepRecord, mask: int) -> int:
-    """Of the lanes at a collective step or at one like it: those who have all their members there."""
+    """The lanes at a collective step, or at one like it, that have all their members there."""
     rest, complete = w.gathering, 0
     while rest:
         other = step_at(m.steps, w.pcs[lowest(rest)])
@@ -100,7 +100,10 @@ def _meet(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
 
 @compiled
 def _shuffle(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
-    """Its words are the result, the value and the lane to take it from. From an absent lane it is undefined."""
+    """Runs a `shfl`.
+
+    Its words are the result, the value and the lane to take it from. From an absent lane it is undefined.
+    """
     sources, buffer, absent = u32(word_of(w, step, 2)), u32(m.scratch + 16), 0
     for lane in range(LANES):
         absent |= (~mask >> (sources[lane] & 31) & 1) << lane
@@ -134,7 +137,10 @@ def _exit(m: MachineState, w: Warp, mask: int) -> None:
 
 @compiled
 def _require_owned(m: MachineState, w: Warp, step: StepRecord) -> int:
-    """`owners` has two numbers for each word: the last group that was given it, and the step that gave it."""
+    """Finds a use of a register that a `wgmma` may still be writing.
+
+    `owners` has two numbers for each word: the last group that was given it, and the step that gave it.
+    """
     owners = i32(w.owners)
     for at in range(step.count):
         word = i32(step.words)[at] // WORD
@@ -211,7 +217,7 @@ def _perform(m: MachineState, w: Warp, step: StepRecord, mask: int) -> int:
 
 @inlined
 def _is_spinning(m: MachineState, w: Warp) -> bool:
-    """At the end of a loop's turn: whether it has polled the same addresses as in the last, and nothing has changed."""
+    """Whether a loop's turn has polled the same addresses as the last, and nothing has changed."""
     w.turns += 1
     if not w.polled:
         return bool(w.turns % _TURNS == 0)

@@ -34,7 +34,7 @@ def _ordering(op: Opcode) -> int:
 
 
 def _words(value: RegisterValue, kind: str) -> list[Word]:
-    """Those that hold a vector's elements."""
+    """The words that hold a vector's elements."""
     return [word for piece in value.pieces for word in piece.words[: -(-bits_of(kind) // 32)]]
 
 
@@ -54,7 +54,10 @@ def access(out: Assembler, do: Do, address: Address, value: RegisterValue, kind:
 
 
 def _vector(out: Assembler, op: Opcode, text: str) -> tuple[RegisterValue, str]:
-    """With the type of each register. Without `.vN`, registers in braces are the parts of one value."""
+    """A vector's registers, with the type of each register.
+
+    Without `.vN`, registers in braces are the parts of one value.
+    """
     count = len(ptx.items(text))
     kind = op.type if op.numbers(r"v(\d)") or count == 1 else f"b{bits_of(op.type) // count}"
     return out.value(text, kind), kind

@@ -89,7 +89,10 @@ def _places(shape: str, is_transposed: bool, words: int) -> Array:
 
 
 def _rearrange(out: Assembler, goal: RegisterValue, source: RegisterValue, places: Array) -> None:
-    """`places` has, for each byte of the goal, its offset in the source."""
+    """Emits a step that moves bytes from one value to another.
+
+    `places` has, for each byte of the goal, its offset in the source.
+    """
     size = next(
         size
         for size in (4, 2, 1)
@@ -110,7 +113,7 @@ def _rearrange(out: Assembler, goal: RegisterValue, source: RegisterValue, place
 
 @table.lowers("ldmatrix", "stmatrix")
 def _move_matrices(out: Assembler, op: Opcode, *operands: str) -> None:
-    """Each of the first lanes gives the address of a row of 16 bytes."""
+    """Lowers `ldmatrix` and `stmatrix`. Each of the first lanes gives the address of a row of 16 bytes."""
     op.has("sync", "aligned", "x1", "x2", "x4")
     is_load, layout = op.name == "ldmatrix", (op.which("m8n8", "m16n16", "m16n8"), op.has("trans"))
     op.require(layout in _FRAGMENTS and op.types in (["b16"], ["b8"]))

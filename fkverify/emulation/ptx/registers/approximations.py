@@ -34,7 +34,7 @@ def _divisors_scale(b: Lanes) -> Lanes:
 
 
 def _with_subnormals(name: str, x: Lanes) -> Lanes:
-    """They are reached by scaling before and after the unit."""
+    """A special function that takes and gives subnormals, by scaling before and after the unit."""
     if name == "rcp":
         return _unit(name, x * (scale := _divisors_scale(x))) * scale
     if name == "ex2":
@@ -70,7 +70,10 @@ def _of_upper_half(name: str, x: Lanes) -> Lanes:
 
 
 def _rsqrt_in_fp64(x: Lanes) -> Lanes:
-    """With e = 1 - x y**2, the unit's estimate y is multiplied by 1 + e / 2 + 3 e**2 / 8."""
+    """The reciprocal root of a double.
+
+    With e = 1 - x y**2, the unit's estimate y is multiplied by 1 + e / 2 + 3 e**2 / 8.
+    """
     x = where(is_subnormal := abs(x) < 2.0**-1022, x * 2.0**54, x)
     estimate = _of_upper_half("rsqrt", x)
     error = x.call("fma", -(estimate * estimate), 1.0)

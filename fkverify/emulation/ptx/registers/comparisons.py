@@ -32,7 +32,7 @@ _RELATIONS: dict[str, Callable[[Lanes, Lanes], Lanes]] = {
 
 
 def _comparison(op: Opcode) -> Callable[..., tuple[Lanes, Lanes]]:
-    """It gives the relation's truth and its opposite, each joined to a third predicate if there is one."""
+    """A function that gives the relation's truth and its opposite, each joined to any third predicate."""
     op.require(relation := op.which(*_RELATIONS))
     join, flushes = LOGIC.get(op.which(*LOGIC)), op.has("ftz")
 
@@ -45,7 +45,7 @@ def _comparison(op: Opcode) -> Callable[..., tuple[Lanes, Lanes]]:
 
 @table.computes("setp")
 def _set_predicate(op: Opcode) -> Semantics:
-    """Of a pair, the two predicates are those of its halves."""
+    """`setp`. Of a pair, the two predicates are those of its halves."""
     compare, operands = _comparison(op), (op.type, op.type, "pred")
     if is_pair(op.type):
         return Semantics(first := lambda *args: compare(*args)[0], ("pred",), operands, exact=first)

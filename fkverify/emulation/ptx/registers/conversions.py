@@ -25,7 +25,7 @@ def _saturated(kind: str, x: Lanes) -> Lanes:
 
 
 def _to_integer(kind: str, is_from_fp64: bool, whole: Lanes) -> Lanes:
-    """It saturates. NaN gives 0, or only the top bit where either type has 64."""
+    """Converts to an integer, and saturates. NaN gives 0, or only the top bit where either type has 64."""
     (least, most), bits = _limits(kind), bits_of(kind)
     is_above = whole >= float(most + 1)
     inside = where(is_above | whole.is_nan(), 0.0, larger(whole, float(least))).to_integer(bits, kind[0] == "s")
@@ -33,7 +33,7 @@ def _to_integer(kind: str, is_from_fp64: bool, whole: Lanes) -> Lanes:
 
 
 def _from_integer(result: str, mode: str, x: Lanes) -> Lanes:
-    """Rounded once to fp32 or fp64, or else to a double that rounds to a narrow type as the integer does."""
+    """An integer rounded once to fp32 or fp64, or else to a double that rounds to a narrow type as the integer does."""
     if bits_of(result) >= 32:
         return x.code.rounding(mode, lambda x: x.to_float("float" if result == "f32" else "double"), x)
     if x.bits == 64:  # the bits that a double would drop are kept as one

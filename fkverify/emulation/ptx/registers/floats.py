@@ -45,7 +45,7 @@ def extremum(is_largest: bool, keeps_nan: bool, a: Lanes, b: Lanes) -> Lanes:
 
 
 def limited(op: Opcode, function: Function) -> Function:
-    """With the opcode's `.sat` or `.relu`."""
+    """The function, with the opcode's `.sat` or `.relu`."""
     if op.has("sat"):
         return lambda *args: where((x := function(*args)) > 0, smaller(x, 1.0), 0.0)
     if op.has("relu"):
@@ -54,7 +54,7 @@ def limited(op: Opcode, function: Function) -> Function:
 
 
 def flushing(function: Function, element: str) -> Function:
-    """With subnormal operands and results taken for 0."""
+    """The function, with subnormal operands and results taken for 0."""
     return lambda *args: flushed(function(*(flushed(x, element) for x in args)), element)
 
 
@@ -68,7 +68,10 @@ def _to_odd(a: Lanes, b: Lanes) -> Lanes:
 
 
 def _rounded_once(name: str, element: str, mode: str) -> Function:
-    """For a narrow type, it gives a value that rounds to that type as the exact one does."""
+    """An arithmetic function with one rounding.
+
+    For a narrow type, it gives a value that rounds to that type as the exact one does.
+    """
     function, formula = _EXACT[name]
     if bits_of(element) >= 32:
         return lambda *args: args[0].code.rounding(mode, function, *args)

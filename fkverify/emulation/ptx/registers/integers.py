@@ -55,7 +55,7 @@ def _saturated_sum(a: Lanes, b: Lanes, add: Callable[..., Lanes] = operator.add)
 
 
 def shifted_left(a: Lanes, count: Lanes) -> Lanes:
-    """By any count."""
+    """`a` shifted left by any count."""
     return where(count < a.bits, a << (count & a.bits - 1).resized(a.bits), 0)
 
 
@@ -190,7 +190,7 @@ def _funnel_shift(op: Opcode) -> Semantics:
 
 @on_integers("prmt")
 def _permute(op: Opcode) -> Semantics:
-    """Each of four nibbles picks a byte of the eight, and its top bit asks for that byte's sign instead."""
+    """`prmt`. Each of four nibbles picks a byte of the eight, and its top bit asks for that byte's sign instead."""
     mode = op.which(*_PERMUTATIONS)
 
     def permute(low: Lanes, high: Lanes, selectors: Lanes) -> Lanes:

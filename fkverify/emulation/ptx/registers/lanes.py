@@ -159,7 +159,7 @@ class Lanes:
         )
 
     def to_integer(self, bits: int, is_signed: bool) -> Lanes:
-        """Of a float that is in range."""
+        """Converts a float that is in range."""
         return self._cast("fptosi" if is_signed else "fptoui", f"i{bits}", is_signed)
 
     def bitcast(self) -> Lanes:
@@ -190,12 +190,12 @@ class Lanes:
         return self != self
 
     def of_lane(self, lane: int) -> Lanes:
-        """That lane's value, in all of them."""
+        """One lane's value, in all of them."""
         picks = self.code.constant(lane)
         return self.code.lanes(self.element, f"shufflevector {self}, {self.type} undef, {picks}", self.is_signed)
 
     def as_mask(self) -> str:
-        """Of predicates: a scalar with a bit for each lane."""
+        """Predicates as a scalar with a bit for each lane."""
         return self.code.value(f"bitcast {self} to i32")
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Semantics:
-    """`function` takes and gives `Lanes`: integers of their type's width and sign, and floats as values.
+    """What an instruction computes.
+
+    `function` takes and gives `Lanes`: integers of their type's width and sign, and floats as values.
 
     Where a type is a pair, it is applied to each half.
     """

@@ -194,7 +194,7 @@ class FloatTags(Untagged):
 
 
 def _is_magic(x: Lanes) -> Lanes:
-    """As `wide_mode.is_magic`: adding such a constant is meant to round."""
+    """Whether adding this constant is meant to round, as in `wide_mode.is_magic`."""
     exponent, has_few_bits = x.bitcast() >> 23 & 0xFF, x.bitcast() & 0x3F_FFFF == 0
     return (exponent <= 127 + 24) & ((exponent >= 127 + 23) | (exponent >= 127 + 15) & has_few_bits)
 
@@ -272,7 +272,9 @@ class UnroundedTags(FloatTags):
 
 @dataclass(frozen=True)
 class TapeTags(FloatTags):
-    """Each result is written to the log, in an entry of `LOG_ROWS` rows with a word for each lane.
+    """Tags for `explain`'s tape.
+
+    Each result is written to the log, in an entry of `LOG_ROWS` rows with a word for each lane.
 
     The rows are the instruction and its mask, the result, and each operand's value and then its number. A float that
     the launch makes has a negative number, made of its entry and its lane.

@@ -24,7 +24,7 @@ def _lowest(mask: Lanes) -> Lanes:
 
 @table.computes("activemask")
 def _active_mask(op: Opcode) -> Semantics:
-    """It is given an operand, for which it has no use."""
+    """`activemask`. It is given an operand, for which it has no use."""
     return Semantics(lambda unused: active_mask(unused.code), ("b32",), ("b32",))
 
 

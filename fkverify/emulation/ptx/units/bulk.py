@@ -57,7 +57,7 @@ class _BulkGroups:
 
 
 def _grouped(call: UnitCall, unit: Unit, flags: int = 0) -> tuple[int, int, int]:
-    """As `UnitCall.check` takes an access that the next bulk group will cover."""
+    """An access that the next bulk group will cover, as `UnitCall.check` takes it."""
     return call.agent(unit), Is.ASYNC_PROXY | flags, call.state(_BulkGroups, call.index).count
 
 
@@ -81,7 +81,10 @@ def _deliver(
     call: UnitCall, goal: int, offsets: Callable[[int], Array], payload: _Payload, size: int, barrier: int, ranks: int,
     agent: int, pairs: bool = False, reduction: str = "", kind: str = "",
 ) -> None:  # fmt: skip
-    """To shared memory, at the same offset in each block of the mask `ranks`, or else in the goal's own."""
+    """Writes a copy's bytes to shared memory.
+
+    They go to the same offset in each block of the mask `ranks`, or else in the goal's own.
+    """
     (own, start), (signalled, barrier_offset) = call.shared(goal), call.shared(barrier)
     for rank in lanes_of(ranks or 1 << own):
         call.shared(rank << 24)
@@ -92,7 +95,10 @@ def _deliver(
 
 
 def _copy(signals: bool, reduction: str, kind: str, call: UnitCall) -> None:
-    """Its operands are the goal, the source, the size, and then the mbarrier and the mask of blocks."""
+    """Runs a `cp.async.bulk`.
+
+    Its operands are the goal, the source, the size, and then the mbarrier and the mask of blocks.
+    """
     (source, start), size, agent = call.find(call.get(1)), call.get(2), call.new_agent()
     if size % CHUNK:
         raise OutOfBounds(f"a bulk copy of {size} bytes, which is not a multiple of {CHUNK} {call.ending()}")
@@ -212,7 +218,7 @@ def _located(call: UnitCall, operand: int, is_by_rows: bool) -> tuple[TensorMap,
 
 
 def _load(is_by_rows: bool, pairs: bool, call: UnitCall) -> None:
-    """Its operands are the goal, the map, the corner, the mbarrier and the mask of blocks."""
+    """Runs a TMA load. Its operands are the goal, the map, the corner, the mbarrier and the mask of blocks."""
     (described, box, tensor, offsets), agent = _located(call, 1, is_by_rows), call.new_agent()
     data, tags = inside = call.read(tensor, offsets[box.is_inside], box.size, agent, Is.ASYNC_PROXY)
     if len(data) < len(offsets):
@@ -235,7 +241,7 @@ def _load(is_by_rows: bool, pairs: bool, call: UnitCall) -> None:
 
 
 def _store(is_by_rows: bool, reduction: str, call: UnitCall) -> None:
-    """Its operands are the map, the corner and the source."""
+    """Runs a TMA store or reduction. Its operands are the map, the corner and the source."""
     described, box, tensor, offsets = _located(call, 0, is_by_rows)
     is_stored = box.is_inside | box.is_stored & (offsets < len(tensor.data))  # past its end, an allocation is padded
     places, offsets = _in_shared(call, described, box, call.shared(call.get(2))[1])[is_stored], offsets[is_stored]
@@ -283,7 +289,7 @@ def _groups(out: Assembler, op: Opcode, *pending: str) -> None:
 
 
 def _store_async(reduction: str, kind: str, call: UnitCall) -> None:
-    """Its operands are the goal, the value and the mbarrier."""
+    """Runs an `st.async` or a `red.async`. Its operands are the goal, the value and the mbarrier."""
     data, tags = call.words(1)
     for lane in lanes_of(call.mask):
         payload = _Payload(data[0, :, lane].reshape(1, -1), tags if tags is None else tags[0, :, lane].reshape(1, -1))
@@ -326,7 +332,7 @@ _MAP_CHUNKS = np.arange(0, tensor_maps.SIZE, CHUNK)
 
 
 def _replace(name: str, call: UnitCall) -> None:
-    """Its operands are the map, the axis and the value."""
+    """Runs a `tensormap.replace`. Its operands are the map, the axis and the value."""
     region, start = call.find(call.get(0))
     bits = int.from_bytes(region.data[start : start + tensor_maps.SIZE].tobytes(), "little")
     data = tensor_maps.replaced(bits, name, call.get(2), call.get(1)).to_bytes(tensor_maps.SIZE, "little")

@@ -42,7 +42,7 @@ def lanes_of(mask: int) -> Iterator[int]:
 
 
 def _rows(array: Array, size: int) -> Array:
-    """As items of `size` elements, which NumPy moves quickly."""
+    """The array as items of `size` elements, which NumPy moves quickly."""
     return array[: len(array) - len(array) % size].view(f"V{size * array.itemsize}")
 
 
@@ -80,7 +80,7 @@ class UnitCall:
     # Registers.
 
     def get(self, operand: int, lane: int | None = None, piece: int = 0) -> int:
-        """By default the first lane's. A taint in it has reached an address."""
+        """An operand's value, by default the first lane's. A taint in it has reached an address."""
         register, lane = self.step.values[operand].pieces[piece], self.lane if lane is None else lane
         registers, place, words = self.storage.registers, register.place, -(-register.bits // 32)
         if self.machine.is_tainting and (origin := self.storage.tags[self.index, place : place + words, :, lane].max()):  # type: ignore[index]
@@ -149,7 +149,7 @@ class UnitCall:
         return self.storage.warps[self._warps()]
 
     def block(self, mask: int, awaited: Callable[[], str]) -> None:
-        """These lanes will run the step again when they are woken."""
+        """Blocks these lanes, which will run the step again when they are woken."""
         warp, run = self.warp, self.run
         for lane in lanes_of(mask):
             warp.pcs[lane] = self.pc
@@ -163,11 +163,11 @@ class UnitCall:
         return UNITS * int(self.warp.number) + unit
 
     def as_a_thread(self) -> tuple[int, int, int]:
-        """As `check` takes an access that the warp makes itself."""
+        """An access that the warp makes itself, as `check` takes it."""
         return self.agent(Unit.THREADS), 0, self.warp.epoch
 
     def new_agent(self) -> int:
-        """For an operation that is done in no order with any other."""
+        """A new agent, for an operation that is done in no order with any other."""
         self.run.next_agent -= 1
         return self.run.next_agent
 
@@ -188,7 +188,10 @@ class UnitCall:
             warp.known = self.join(warp.known, node)
 
     def follows(self, node: int, maker: int) -> bool:
-        """`maker` is the number of the warp that released it, or -1."""
+        """Whether this warp is known to come after a node.
+
+        `maker` is the number of the warp that released it, or -1.
+        """
         self.machine.known, self.machine.viewer = self.warp.known, UNITS * self.warp.number
         return maker == self.warp.number or bool(self.run.request(Request.REACHES, node, 0))
 
@@ -268,7 +271,7 @@ class UnitCall:
             raise faults.tainted(self.run, int(tags[row].max()), memory.describe(int(offsets[row])))
 
     def elements(self, operand: int, kind: str) -> Elements:
-        """By warp, lane, and the element's number in the lane."""
+        """An operand's elements, by warp, lane, and the element's number in the lane."""
         data, tags = self.words(operand)
         shape = len(data), LANES, -1
         return Elements.from_bytes(
@@ -281,7 +284,7 @@ class UnitCall:
 
 
 def each_lane(function: Callable[[UnitCall], None], call: UnitCall) -> None:
-    """For an instruction that each thread issues by itself."""
+    """Runs an instruction that each thread issues by itself."""
     for lane in lanes_of(call.mask):
         call.lane = lane
         function(call)

@@ -20,7 +20,7 @@ class _ClusterBarrier:
     ended: int = 0  # the node of the last phase
 
     def end_if_full(self, call: UnitCall) -> None:
-        """It does not wait for warps that have ended."""
+        """Opens the barrier if all warps have arrived. It does not wait for warps that have ended."""
         count, everyone = call.storage.record.living, call.storage.warps
         if len(self.arrived) >= count and sum(everyone[index].living != 0 for index in self.arrived) == count:
             call.run.wake([everyone[index].number for index in self.arrived])

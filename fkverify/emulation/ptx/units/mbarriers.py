@@ -71,7 +71,7 @@ class Mbarrier:
 
 
 class _Mbarriers(dict[tuple[int, int], Mbarrier]):
-    """By rank and offset."""
+    """A cluster's mbarriers, by rank and offset."""
 
 
 def at(call: UnitCall, rank: int, offset: int) -> Mbarrier:
@@ -91,7 +91,7 @@ def address(out: Assembler, place: str, space: StateSpace = StateSpace.CLUSTER) 
 
 
 def _options(op: Opcode) -> tuple[StateSpace, bool]:
-    """Its space, and whether it orders other accesses."""
+    """An instruction's space, and whether it orders other accesses."""
     op.has(*memory.SCOPES)
     return memory.space_of(op), op.which(*memory.ORDERS) != "relaxed"
 
@@ -117,7 +117,10 @@ def _invalidate(out: Assembler, op: Opcode, place: str) -> None:
 
 
 def _arrive(is_cluster_wide: bool, releases: bool, drops: bool, call: UnitCall) -> None:
-    """Its operands are the state that it gives, the address, and each lane's arrivals and bytes."""
+    """Runs an `mbarrier.arrive`.
+
+    Its operands are the state that it gives, the address, and each lane's arrivals and bytes.
+    """
     node = call.release() if releases else call.warp.fenced_in_block
     for (place, arrivals, bytes_due), mask in call.by_value(1, 2, 3).items():
         rank, offset = call.shared(place, is_cluster_wide)
@@ -157,7 +160,10 @@ def _pending_count(out: Assembler, op: Opcode, result: str, state: str) -> None:
 
 
 def _wait(call: UnitCall) -> None:
-    """It blocks. Only when nothing else can run does it time out, so a loop that polls costs no time."""
+    """Runs a wait on an mbarrier, which blocks.
+
+    Only when nothing else can run does it time out, so a loop that polls costs no time.
+    """
     for (place, parity), mask in call.by_value(1, 2).items():
         barrier = at(call, *call.shared(place, is_cluster_wide=False))
         if has_ended := (barrier.phase ^ parity) & 1:

@@ -24,13 +24,16 @@ _KINDS = ("kind::f8f6f4", "kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4")
 
 
 def _operand(call: UnitCall, number: int, kind: str, is_padded: bool, which: str, rows: int, columns: int) -> Elements:
-    """With `is_padded`, an element of 4 or 6 bits has a byte, and one of 4 lies in its bits 2 to 5."""
+    """An operand as a matrix.
+
+    With `is_padded`, an element of 4 or 6 bits has a byte, and one of 4 lies in its bits 2 to 5.
+    """
     matrix = products.gathered(call, number, which, "b8" if is_padded else kind, rows, columns)
     return matrix._replace(type=kind, data=matrix.data >> 2 & 0xF if is_padded and kind == "e2m1" else matrix.data)
 
 
 def _scales(call: UnitCall, kind: str, count: int) -> list[Elements]:
-    """Each quad's chosen threads hold those of its rows of A, and of its column of B."""
+    """The block scales of A and B. Each quad's chosen threads hold those of its rows of A, and of its column of B."""
     found = []
     for number, lanes in ((4, 4 * (np.arange(16) % 8) + np.arange(16) // 8), (6, 4 * np.arange(8))):
         byte, thread = (call.get(number + 1, piece=piece) & 0xFFFF for piece in (0, 1))
@@ -76,7 +79,7 @@ def _plan(depth: int, a_kind: str, b_kind: str, arch: str) -> tuple[MatrixPlan, 
 
 
 def _emit(out: Assembler, shape: Shape, kinds: list[str], values: list[RegisterValue], saturates: bool = False) -> None:
-    """`values` are D, A, B and C."""
+    """Emits an `mma`. `values` are D, A, B and C."""
     unit = partial(_multiply, shape, kinds, False, saturates, 0)
     if shape[:2] == (16, 8) and kinds[0] == kinds[3] and plans.serve(*kinds[:3]):
         plan, _ = _plan(shape[2], kinds[1], kinds[2], out.hardware.name)
@@ -88,7 +91,7 @@ def _emit(out: Assembler, shape: Shape, kinds: list[str], values: list[RegisterV
 
 
 def _by_way_of_fp16(out: Assembler, shape: Shape, kinds: list[str], values: list[RegisterValue]) -> None:
-    """As ptxas does fp8 where the tensor core takes it only from a warp group: in two products, and then C is added."""
+    """Emits an fp8 `mma` as ptxas does where only a warp group has one: two products in fp16, and then C is added."""
     total = RegisterValue(tuple(Register(32) for _ in values[0].pieces))
     for half in (0, 1):
         halves = [RegisterValue(tuple(Register(32) for _ in value.pieces)) for value in values[1:3]]

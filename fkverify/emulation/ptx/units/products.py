@@ -44,7 +44,7 @@ def places_of_c(rows: int, columns: int) -> tuple[Array, Array]:
 
 @cache
 def order_of(which: str, kind: str, rows: int, columns: int) -> tuple[Array, Array]:
-    """For each of a warp's elements, its flat place in the matrix; and for each place, its element."""
+    """The flat place in the matrix of each of a warp's elements, and the element of each place."""
     row, column = (
         places_of_b(kind, rows)
         if which == "b"
@@ -145,7 +145,10 @@ def multiply(call: UnitCall, a: Elements, b: Elements, c: Elements, result: str,
 def multiply_scaled(
     call: UnitCall, a: Elements, b: Elements, c: Elements, scales: list[Elements], is_fp4: bool
 ) -> Elements:
-    """`scales` have one for each row of `a` or column of `b`, and each block along the sum."""
+    """A product with block scales.
+
+    `scales` have one for each row of `a` or column of `b`, and each block along the sum.
+    """
     follower, depth = call.run.follower, a.data.shape[1]
     spread = [each.changed(lambda x: x.repeat(depth // x.shape[1], 1)) for each in scales]
     of_a, of_b = (each.values() for each in spread)

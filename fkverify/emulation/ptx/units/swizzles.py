@@ -19,7 +19,10 @@ ROW_BYTES = 32  # of an operand of `wgmma` or `tcgen05`, along the sum
 
 
 def swizzled(offsets: Array, width: int, atom: int = CHUNK, base: int = 0) -> Array:
-    """Each row of 128 bytes has its atoms permuted by its own number. A `width` of 0 or 16 leaves them."""
+    """The offsets after swizzling.
+
+    Each row of 128 bytes has its atoms permuted by its own number. A `width` of 0 or 16 leaves them.
+    """
     return offsets ^ ((offsets >> 7) - base & max(width, atom) // atom - 1) * atom
 
 
@@ -71,7 +74,7 @@ def chunks_of(descriptor: int, outer: int, row_bytes: int, element_bytes: int = 
 def operand(
     kind: str, data: Array, tags: Array | None, outer: int, is_transposed: bool, is_padded: bool = False
 ) -> Elements:
-    """From the chunks that `chunks_of` lists, by its outer axis and then along the sum.
+    """A matrix from the chunks that `chunks_of` lists, by its outer axis and then along the sum.
 
     With `is_padded`, a chunk has 16 elements of 4 or 6 bits in its first bytes.
     """

@@ -171,7 +171,7 @@ def _allocation(out: Assembler, op: Opcode, place: str, count: str) -> None:
 
 
 def _free(call: UnitCall) -> None:
-    """It counts as a write, so whatever may still use the columns races with it."""
+    """Runs a `tcgen05.dealloc`. It counts as a write, so whatever may still use the columns races with it."""
     state, first, count = _of_block(call, call.rank), call.get(0) & 0xFFFF, call.get(1)
     if state.allocated.get(first, (0,))[0] != count:
         raise OutOfBounds(f"{count} columns of tensor memory from {first} on were not allocated so {call.ending()}")
@@ -206,7 +206,7 @@ def _places(address: int, shape: str, count: int, second_half: int, is_packed: b
 
 
 def _move(is_load: bool, shape: str, second_half: int, is_packed: bool, call: UnitCall) -> None:
-    """Its operands are the registers and the address."""
+    """Runs a `tcgen05.ld` or `tcgen05.st`. Its operands are the registers and the address."""
     address, size = call.get(1), 2 if is_packed else 4
     tile, places, words = _places(address, shape, len(call.step.values[0].pieces), second_half, is_packed)
     if not 0 <= (address >> 16) - LANES * (call.warp.index % 4) <= LANES - len(tile.lanes):
@@ -311,7 +311,10 @@ def _described(descriptor: int, family: str, is_scaled: bool, blocks: int) -> _D
 
 @dataclass(frozen=True)
 class _TensorMemoryProduct:
-    """Its operands are D, A, B, the instruction descriptor, whether D is added, and the addresses of the scales."""
+    """A `tcgen05.mma`.
+
+    Its operands are D, A, B, the instruction descriptor, whether D is added, and the addresses of the scales.
+    """
 
     blocks: int
     family: str
@@ -441,7 +444,7 @@ def _multiply(out: Assembler, op: Opcode, d: str, a: str, b: str, described: str
 
 
 def _copy(blocks: int, rows: int, row_bytes: int, spreading: str, call: UnitCall) -> None:
-    """Its operands are the address and the descriptor."""
+    """Runs a `tcgen05.cp`. Its operands are the address and the descriptor."""
     lane = np.arange(_LANES)
     source = {"": lane, "warpx4": lane % 32, "warpx2::02_13": lane % 64, "warpx2::01_23": lane // 64 * 32 + lane % 32}[
         spreading

@@ -40,7 +40,7 @@ def _chunks(descriptor: int, kind: str, outer: int, is_transposed: bool) -> Arra
 
 @dataclass(frozen=True)
 class _WarpGroupProduct:
-    """Its operands are D, A, B's descriptor, and whether D is added."""
+    """A `wgmma`. Its operands are D, A, B's descriptor, and whether D is added."""
 
     columns: int
     kinds: list[str]  # of D, A and B
@@ -55,7 +55,7 @@ class _WarpGroupProduct:
         return call.get(which) & ~(1 << 61), self.kinds[which], outer, self.is_transposed[which - 1]
 
     def _check(self, call: UnitCall, of_a: Array, of_b: Array) -> tuple[Array, Array]:
-        """Each warp reads all of B and its own rows of A, after only what it knows of. Gives the chunks' taints."""
+        """Checks each warp's reads, of all of B and its own rows of A, and gives the chunks' taints."""
         (agent, ends), shared = _agent_and_ends(call), call.storage.shared[call.rank]
         taints = np.zeros(of_a.shape, np.uint32), np.zeros(of_b.size, np.uint32)
         for number, warp in enumerate(call.group() if call.machine.is_checked else ()):
