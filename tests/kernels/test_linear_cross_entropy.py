@@ -102,7 +102,7 @@ def test_ignored_rows_are_not_read_and_change_no_bit(device):
 
 
 def test_in_fp32_the_roundings_of_repeated_rows_do_not_pile_up(device):
-    """In one chain of 512 equal terms, the worst of these sums is wrong by about 100 u. Here 16 and 32 are chained."""
+    """In one chain of 512 equal terms, the worst of these sums is wrong by over 100 u. Here 16 and 32 are chained."""
     x, weight, target = operands(device, rows=1, hidden=8, classes=64, dtype=torch.float32)
     one, many = (
         torch.autograd.grad(linear_cross_entropy(x.expand(rows, 8), weight, target.expand(rows)), weight)[0]
