@@ -41,11 +41,11 @@ _BESIDE_A_SCALE = Limit(max_ulp=0.51, rms=0, cond=2, bias=0, arithmetic="fp32")
 _FLOAT64_ERROR = 2.0**-48
 # A kernel's formula may make more of a constant's rounding than the reference's does, as one that computes a softmax
 # again from a saved log-sum-exp. So a result that fails is run with its constants nudged, in this many ways.
-_NUDGES = 2
+_NUDGES = 3
 _NUDGED_MARGIN = 2  # a nudge is the most that a constant can be off, but two may cancel where their errors add up
 
 
-_NUDGES_WHEN_NARROW = 4  # a 16-bit constant's error is all there is, so two that cancel must not do so every time
+_NUDGES_WHEN_NARROW = 5  # a 16-bit constant's error is all there is, so two that cancel must not do so every time
 # The least systematic error that counts, in steps of the case's dtype. With most roundings off, it is a quarter of one
 # rounding's RMS, above what an approximate instruction leaves. With all on, it is the most that one constant is off.
 _LEAST_SYSTEMATIC, _LEAST_WHEN_ROUNDED = 1 / 16, 1 / 2
@@ -240,7 +240,7 @@ class _LogicTest:
         return [problem for problem in found if problem]
 
     def _nudged(self, count: int) -> list[dict[str, Tensor]]:
-        return [results for nudge in range(count) if (results := self._run(Variation(nudge=nudge)).results)]
+        return [results for nudge in range(-1, count - 1) if (results := self._run(Variation(nudge=nudge)).results)]
 
     def unexplained(self, problems: list[Problem], unrounded: Unrounded) -> list[Problem]:
         """The problems that are due neither to the kernel's constants nor to a rounding by bits that is meant."""

@@ -46,10 +46,13 @@ def _may_have_been_rounded(x: Array, format: Format) -> Array:
 
 
 def _nudged(x: Array, format: Format, nudge: int) -> Array:
-    """Constants, each moved by as much as its rounding may have. Bit `nudge` of a constant says which way."""
+    """Constants, each moved by as much as its rounding may have. Bit `nudge` of a constant says which way.
+
+    With -1 all grow, since two that are each other's inverse, as ln 2 and log2 e are, may differ in every low bit.
+    """
     precision = ml_dtypes.finfo(format.torch_name).nmant + 1
     significand = np.ldexp(np.frexp(np.nan_to_num(x))[0], precision).astype(np.int64)
-    step = np.where(np.abs(significand) >> nudge & 1, 1.0, -1.0) * 2.0**-precision
+    step = np.where((2 * np.abs(significand) + 1) >> nudge + 1 & 1, 1.0, -1.0) * 2.0**-precision
     return x * (1 + np.where(_may_have_been_rounded(x, format), step, 0.0))
 
 
