@@ -6,6 +6,7 @@ remembers how it was compiled, and a call goes to the build that suits it.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import sys
@@ -113,6 +114,7 @@ def _ffi_patches(module: ModuleType) -> contextlib.ExitStack:
 
 
 _patches, _from_now_on = contextlib.ExitStack(), contextlib.ExitStack()
+atexit.register(_from_now_on.close)  # while this module still has its names
 _users: list[None] = []
 
 

@@ -35,7 +35,7 @@ def softmax_with(log2_e):
 
 
 @pytest.mark.parametrize(
-    ("log2_e", "nudges", "is_found"), [(1.44269504, 2, False), (1.44269504, 0, True), (1.4427, 2, True)]
+    ("log2_e", "nudges", "is_found"), [(1.44269504, 3, False), (1.44269504, 0, True), (1.4427, 3, True)]
 )
 def test_a_rounded_constant_is_no_fault_however_much_it_is_magnified(judged, monkeypatch, log2_e, nudges, is_found):
     monkeypatch.setattr(logic, "_NUDGES", nudges)

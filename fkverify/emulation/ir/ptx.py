@@ -25,6 +25,9 @@ _PIECE = re.compile(
     )""",
     re.VERBOSE | re.DOTALL,
 )
+# CuTe DSL numbers the lines of inline assembly on from its statement's line, as if they stood in the source.
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm\n(?:(?![ \t]*// (?:begin|end) inline asm).*\n)*+")
+_LOC = re.compile(r"^[ \t]*\.loc[ \t].*", re.MULTILINE)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _INSTRUCTION = re.compile(rf"(?:@\s*(!?)\s*({_NAME})\s+)?([a-z][\w.]*(?:::[\w.]+)*)(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)[^,]*|[^,]+")
@@ -228,4 +231,4 @@ class _Parser:
 
 
 def parse(text: str) -> PtxModule:
-    return _Parser(text.rstrip("\0")).parse()
+    return _Parser(_INLINE_ASSEMBLY.sub(lambda block: _LOC.sub("", block[0]), text.rstrip("\0"))).parse()

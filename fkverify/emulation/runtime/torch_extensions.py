@@ -26,6 +26,7 @@ from fkverify.hooks.untraced import untraced
 
 _scratch_folders: dict[str, tempfile.TemporaryDirectory[str]] = {}
 _usual_folders: set[str] = set()
+_imported_names: set[str] = set()
 
 
 def _recipe(
@@ -44,7 +45,11 @@ def _recipe(
     return BuildRecipe(name, units, tuple(link), uses_torch=True)
 
 
-def _import(name: str, path: Path) -> ModuleType:
+def _import(name: str, path: Path, is_the_first: bool) -> ModuleType:
+    """pybind11 3 gives the module that it made before, if it is asked for the same name again."""
+    if name in _imported_names or not is_the_first:
+        name = f"build_{path.parent.name}.{name}"
+    _imported_names.add(name)
     spec: Any = importlib.util.spec_from_file_location(name, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
@@ -89,7 +94,7 @@ def _facade(library: CudaLibrary, module: ModuleType, path: tuple[str, ...] = ()
 def _load(recipe: BuildRecipe, is_python_module: bool, load_real: Callable[[], Any] | None = None) -> Any:
     def open_(path: Path, is_the_first: bool) -> torch_ops.ExtensionBuild:
         allocations.follow_backward_passes_of(path)
-        load = functools.partial(_import, recipe.name) if is_python_module else _load_ops
+        load = functools.partial(_import, recipe.name, is_the_first=is_the_first) if is_python_module else _load_ops
         return torch_ops.loaded(functools.partial(load, path), is_the_first)
 
     library = CudaLibrary(recipe, open_, torch_ops.loaded(load_real, is_the_first=True) if load_real else None)

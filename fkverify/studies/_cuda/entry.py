@@ -33,7 +33,7 @@ class SourceEdit:
 
 def without(what: str, file: str, statement: str, occurrence: int | None = None, may_hang: bool = False) -> SourceEdit:
     """A race that is made by leaving out a barrier, a fence or a wait."""
-    return SourceEdit(what, file, statement, "pass" * file.endswith(".py"), occurrence, True, may_hang)
+    return SourceEdit(what, file, statement, "" if statement.endswith(";") else "pass", occurrence, True, may_hang)
 
 
 @dataclass(frozen=True, kw_only=True)

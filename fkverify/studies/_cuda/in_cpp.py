@@ -73,6 +73,7 @@ _KERNELBENCH = [
         f"{_SOLUTION('add')}:elementwise_add.elementwise_add_cuda",
         torch.add,
         _floats((3, 100), (3, 100)),
+        fault=_NO_STRIDES,
         bugs=(SourceEdit("one element too many", _SOLUTION("add"), "idx < size", "idx <= size"),),
     ),
     _kernel(

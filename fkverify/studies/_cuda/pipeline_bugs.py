@@ -1,7 +1,7 @@
 """Bugs to plant in pipelines of Hopper's and Blackwell's asynchronous units.
 
 A statement that is left out has no line. So each bug names what a finding must point at: an access that has lost its
-order, or a wait that cannot end.
+order, or a wait that cannot end. CuTe DSL gives no call stacks, so an access in a helper is named there.
 """
 
 from __future__ import annotations
@@ -77,11 +77,11 @@ IN_CLUSTER_SOFTMAX = (
 IN_QUACKS_GEMM = {
     "sm_90": (
         _bug("a stage is released while wgmma reads it", _QUACK_SM90,
-             "wait_group(k_pipe_mmas)", "wait_group(k_pipe_mmas + 1)", None, "mma_fn("),
+             "wait_group(k_pipe_mmas)", "wait_group(k_pipe_mmas + 1)", None, "cute.gemm("),
         _bug("no proxy fence before the TMA store", _QUACK,
              _FENCE, "pass", 1, "copy_out("),
         _in_mbarrier("the consumer starts in the producer's phase", _QUACK_SM90,
-                     "Consumer, self.ab_stage", "Producer, self.ab_stage", None, "mma_fn("),
+                     "Consumer, self.ab_stage", "Producer, self.ab_stage", None, "cute.gemm(", "consumer_wait("),
     ),
     "sm_100": (
         _bug("no barrier before the TMA store", _QUACK,
@@ -95,18 +95,19 @@ IN_QUACKS_GEMM = {
 IN_ATTENTION = {
     "sm_90": (
         _bug("the scores are read before their wgmma is waited for", _FORWARD,
-             "warpgroup.wait_group(1)", "warpgroup.wait_group(2)", None, "mma_qk_fn("),
+             "warpgroup.wait_group(1)", "warpgroup.wait_group(2)", None, "cute.gemm("),
         _bug("no proxy fence before dS is multiplied", _BACKWARD,
-             _FENCE, "pass", 1, "copy_dS_r2s("),
+             _FENCE, "pass", 1, "cvt_copy("),
         _bug("no barrier before dS is multiplied", _BACKWARD,
-             "PdS_barrier.arrive_and_wait()", "pass", 2, "copy_dS_r2s("),
+             "PdS_barrier.arrive_and_wait()", "pass", 2, "cvt_copy("),
         _bug("no wait for the launch that makes the statistics", _BACKWARD,
-             "cute.arch.griddepcontrol_wait()", "pass", None, "load_LSE("),
+             "cute.arch.griddepcontrol_wait()", "pass", None, "cute.copy("),
         _in_mbarrier("Q is waited for in the wrong phase", _FORWARD,
-                     "q_consumer_phase = Int32(0)", "q_consumer_phase = Int32(1)", None, "mma_qk_fn("),
+                     "q_consumer_phase = Int32(0)", "q_consumer_phase = Int32(1)", None,
+                     "cute.gemm(", "q_consumer_phase"),
         _in_mbarrier("no wait for the last V", _FORWARD,
                      "pipeline_v.consumer_wait(kv_consumer_state, pipeline_v.consumer_try_wait(kv_consumer_state))",
-                     "pass", None, "mma_pv_fn("),
+                     "pass", None, "cute.gemm("),
     ),
     "sm_100": (
         _bug("no wait for P's store to tensor memory", _FORWARD_SM100,

@@ -119,3 +119,10 @@ def test_the_study_of_zludas_tests_tells_a_difference(command, tmp_path, wanted,
         ld.v2.f32 {a, b}, [at]; add.f32 a, a, b; ld.param.u64 at, [y]; st.f32 [at], a; }"""
     )
     assert command("study", "zluda", tmp_path)[0] == code
+
+
+def test_inline_assembly_has_the_line_of_its_statement():
+    body = ".loc 1 7 0\n// begin inline asm\n.loc 1 8 0\nbar.sync 0;\n.loc 1 9 0\nbar.sync 1;\n// end inline asm\n"
+    text = f'.visible .entry k()\n{{\n{body}.loc 1 12 0\nret;\n}}\n.file 1 "k.py"\n'
+    program = launcher.program_of(text, "k", HOPPER.hardware, True)
+    assert {step.written.lines()[0].line for step in program.steps if step.written.frames} == {7, 12}

@@ -1,12 +1,15 @@
 """Builds of CUDA C++: their cache, their errors and their flags. Their sources are tiny, to build quickly."""
 
+import shutil
+import sysconfig
+
 import pytest
 import torch
 
 import fkverify
-from fkverify.emulation.runtime import builds, compilers, flags, recipes
+from fkverify.emulation.runtime import builds, compilers, flags, recipes, torch_extensions
 from fkverify.errors import CannotVerify, EmulationUnsupported
-from fkverify.hooks import architecture, builders
+from fkverify.hooks import architecture, builders, torch_headers
 
 SM_80, SM_90, SM_100 = map(architecture.load, ("sm_80", "sm_90", "sm_100"))
 
@@ -103,3 +106,13 @@ def test_every_handler_exists():
 
     assert all(callable(pkgutil.resolve_name(handler)) for *_, handler in builders.HANDLERS)
     assert callable(pkgutil.resolve_name(builders.RECIPE_IMPORTER))
+
+
+def test_a_second_build_of_a_module_is_not_taken_for_the_first(tmp_path):
+    (source := tmp_path / "twin.cpp").write_text("#include <pybind11/pybind11.h>\nPYBIND11_MODULE(twin, m) {}")
+    first, second = (tmp_path / name / "twin.so" for name in ("real", "emulated"))
+    include = f"-I{torch_headers.INCLUDE}", f"-I{sysconfig.get_path('include')}"
+    with compilers.making(first) as made:
+        compilers.run([*compilers.host_compiler(), "-shared", "-fPIC", *include, source, "-o", made], "twin")
+    shutil.copytree(first.parent, second.parent)
+    assert torch_extensions._import("twin", first, True) is not torch_extensions._import("twin", second, False)
