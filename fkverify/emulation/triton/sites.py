@@ -43,6 +43,14 @@ _OF_PTX = {
     name: name for name in ("add", "sub", "mul", "div", "fma", "neg", "rcp", "sqrt", "rsqrt", "tanh", "sin", "cos")
 }
 _OF_PTX |= {"ex2": "exp2", "lg2": "log2", "abs": "fabs", "max": "fmax", "min": "fmin", "mov": "cast"}
+_CHOICES_OF_PTX: dict[str, Function] = {
+    "setp.gt.f32": np.greater,
+    "setp.ge.f32": np.greater_equal,
+    "setp.lt.f32": np.less,
+    "setp.le.f32": np.less_equal,
+    "setp.eq.f32": np.equal,
+    "selp.f32": lambda if_true, if_false, predicate: np.where(predicate, if_true, if_false),
+}
 _ROUNDED_TO_TF32 = re.compile(r"cvt\.rna?(\.satfinite)?\.tf32\.f32")
 
 # These have an integer for a result, which is that of the unrounded value.
@@ -72,6 +80,8 @@ def _ptx_function(opcode: str) -> Function | None:
     stem, *options = opcode.split(".")
     if _ROUNDED_TO_TF32.fullmatch(opcode) or opcode == "mov.b32":
         return FUNCTIONS["cast"]
+    if choice := _CHOICES_OF_PTX.get(opcode.replace(".ftz", "")):
+        return choice
     if stem not in _OF_PTX or options[-1:] not in (["f32"], ["f16"], ["bf16"]) or "sat" in options:
         return None
     return FUNCTIONS[{"max": "maximum", "min": "minimum"}[stem] if "NaN" in options else _OF_PTX[stem]]
@@ -84,7 +94,7 @@ def _ptx_literal(text: str) -> Array | None:
 
 
 def _ptx(op: Operation) -> Formula | None:
-    """The formula of inline PTX that is straight-line arithmetic on single floats, with one result."""
+    """The formula of inline PTX that is arithmetic on single floats, with one result. It may have guards."""
     are_floats = all(kind.element.startswith(("f", "bf")) for kind in op.types)
     if op.attribute("packed_element") != "1" or len(op.results) != 1 or not are_floats:
         return None
@@ -94,7 +104,8 @@ def _ptx(op: Operation) -> Formula | None:
         words = statement.strip("{} \t\n").replace(",", " ").split()
         if not words or words[0] == ".reg":
             continue
-        if (function := _ptx_function(words[0])) is None:
+        guard = words.pop(0)[1:] if words[0].startswith("@") else ""
+        if (function := _ptx_function(words[0])) is None or (guard and guard.lstrip("!") not in known):
             return None
         destination, *sources = words[1:]
         for source in set(sources) - known:
@@ -102,12 +113,16 @@ def _ptx(op: Operation) -> Formula | None:
                 return None
             literals[source] = literal
         known.add(destination)
-        program.append((function, destination, sources))
+        program.append((guard, function, destination, sources))
 
     def run(*args: Array) -> Array:
         registers = literals | dict(zip(inputs, args, strict=True))
-        for function, destination, sources in program:
-            registers[destination] = function(*(registers[source] for source in sources))
+        for guard, function, destination, sources in program:
+            result = function(*(registers[source] for source in sources))
+            if guard:
+                is_skipped = registers[guard.lstrip("!")] == guard.startswith("!")
+                result = np.where(is_skipped, registers.get(destination, np.nan), result)
+            registers[destination] = result
         return registers["$0"]
 
     return Formula("ptx", run, is_approximate=".approx" in op.string or ".full" in op.string)
