@@ -68,7 +68,7 @@ class Tracked(Placement):
         if not _is_plain(result):
             return result
         source, goal = tensors.location_of(tensor), Location.GPU if means_the_gpu(device) else Location.HOST
-        # What torch's own code made, such as a parameter, may be on either side. If it needs a gradient, or is sent
+        # What torch's own code made, such as a gradient, may be on either side. If it needs a gradient, or is sent
         # to join another tensor, it is most likely on the GPU already; otherwise a copy is the harmless guess.
         if source is None and goal is Location.GPU and (tensor.requires_grad or device is tensors.GPU):
             return result

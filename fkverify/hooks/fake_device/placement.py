@@ -106,6 +106,12 @@ def _is_asked_by_a_target() -> bool:
     return tensors.is_a_targets(sys._getframe(2).f_globals)
 
 
+def _is_asked_by_a_new_module() -> bool:
+    """Whether one of torch's modules called the patched function, to make a parameter or a buffer."""
+    frame = sys._getframe(2)
+    return frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__", "").startswith("torch.nn.modules.")
+
+
 def _gpu_is_the_default() -> bool:
     modes = torch.overrides._get_current_function_mode_stack()
     return any(getattr(mode, "means_the_gpu", False) for mode in modes)
@@ -131,7 +137,8 @@ def translated(make: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["device"] = CPU
         sources = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         place = Location.GPU if on_gpu else _default_place(sources) if device is None else Location.HOST
-        if place is Location.HOST and (pinned or not _is_asked_by_a_target()):  # kernels can reach pinned memory
+        is_known = _is_asked_by_a_target() or (device is None and _is_asked_by_a_new_module())
+        if place is Location.HOST and (pinned or not is_known):  # kernels can reach pinned memory
             place = None
         with being_made(place if current().is_a_whole_program else None):
             tensor = make(*args, **kwargs)

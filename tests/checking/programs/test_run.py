@@ -248,6 +248,17 @@ def test_a_result_lies_where_its_operands_do_and_the_two_sides_do_not_mix(run):
     assert (code, out) == (1, "cpu cuda:0 cuda:0 cpu\n") and "Expected all tensors to be on the same device" in err
 
 
+def test_a_new_module_is_on_the_host_until_it_is_moved(run):
+    body = """
+        layer = torch.nn.Linear(4, 4)
+        print(layer.weight.device, layer.to(x.device).weight.device, torch.nn.Linear(4, 4, device="cuda").bias.device)
+        double[(1,)](x, layer.bias, 4)
+        double[(1,)](x, torch.nn.Linear(4, 4).bias, 4)
+    """
+    code, out, err = run(body)
+    assert (code, out) == (1, "cpu cuda:0 cuda:0\n") and "1 launch" in err and "`out` cannot be accessed" in err
+
+
 TUNED = """
     @triton.autotune([triton.Config({"B": 4}), triton.Config({"B": 8}), triton.Config({"B": 8}, num_warps=2)], [])
     @triton.jit
