@@ -41,8 +41,8 @@ def study(tests: str | None, show: Callable[[str], None]) -> bool:
     show(table.closing_text(gathered, kernels, gathered.run(kernels), None))
     for each in planted:
         show(f"{each.kernel}: {each.change}: {each.fate.value}" + f", at {each.distance:.0e}" * bool(each.distance))
-    fates, judged = Counter(each.fate for each in planted), sum(kernel.has_verdict for kernel in kernels)
+    fates, judged = Counter(each.fate for each in planted), sum(kernel.has_logic_verdict for kernel in kernels)
     counted = fates[Fate.CAUGHT] + fates[Fate.MISSED]
-    show(f"{judged} of the {len(kernels)} kernels that were launched have a verdict")
+    show(f"{judged} of the {len(kernels)} kernels that were launched have a logic verdict")
     show(f"{fates[Fate.CAUGHT]} of the {counted} planted faults that the library's test passes were caught")
     return bool(counted) and judged >= _WITH_A_VERDICT * len(kernels) and fates[Fate.CAUGHT] >= _CAUGHT * counted

@@ -1,4 +1,4 @@
-"""Notices the comparisons that a test makes: by torch's functions, by a helper of its own, or by a difference."""
+"""Notices the comparisons that a test makes: by torch's functions, by a helper of its own, or by an operator."""
 
 from __future__ import annotations
 
@@ -171,21 +171,27 @@ class Noticing:
         with mock.patch.object(self, "_is_in_a_helper", True):
             return self._compare(real, given, names, is_a_helper=True)
 
-    def by_a_difference(self, call: dispatching.OpCall) -> None:
-        """Notices a comparison by subtraction, as in `assert (got - expected).abs().max() < 0.01`."""
-        if call.name != "sub" or not call.is_direct or call.kwargs or self._is_in_a_helper or self._is_in_torch:
+    def by_an_operator(self, call: dispatching.OpCall) -> None:
+        """Notices `assert (got - expected).abs().max() < 0.01` and `assert (got == expected).all()`."""
+        if call.name not in ("sub", "eq") or not call.is_direct or call.kwargs:
             return
-        if (pairs := _pairs(*call.args[:2])) and pairs[0][0].is_floating_point() and self._is_called_by_a_test():
-            caller = self._caller()
-            if not _ASSERTS_A_DIFFERENCE.match(linecache.getline(caller.f_code.co_filename, caller.f_lineno)):
-                self._listen(Claim(self._key(), pairs[0], None, _NEAR_FOR_A_DIFFERENCE, is_a_difference=True))(True)
+        if self._is_in_a_helper or self._is_in_torch or not (pairs := _pairs(*call.args[:2])):
+            return
+        if not self._is_called_by_a_test():
+            return
+        caller = self._caller()
+        line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+        if call.name == "eq" and line.lstrip().startswith("assert"):
+            self._listen(Claim(self._key(), pairs[0], None, only_if_within=0.0))(True)
+        elif call.name == "sub" and pairs[0][0].is_floating_point() and not _ASSERTS_A_DIFFERENCE.match(line):
+            self._listen(Claim(self._key(), pairs[0], None, _NEAR_FOR_A_DIFFERENCE, is_a_difference=True))(True)
 
     @contextlib.contextmanager
     def active(self, helpers: Iterable[Callable[..., Any]]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for helper in helpers:
                 stack.enter_context(redirecting.redirected(helper, self.by_a_helper))
-            stack.enter_context(dispatching.listening(self.by_a_difference))
+            stack.enter_context(dispatching.listening(self.by_an_operator))
             _noticing.append(self)
             stack.callback(_noticing.pop)
             yield

@@ -66,6 +66,7 @@ class Sharpened:
     elements: int = 0
     distance: float = 0.0  # also of one that could not be judged, if it is past the limit
     limit: float = 0.0
+    held: bool = True  # by the test's own tolerance, with a GPU's roundings
     passes_zeros: bool = False  # the test's own tolerance
 
 

@@ -109,6 +109,7 @@ def run_ordinarily(exercise: Exercise) -> Ordinary:
                     kernels=sides.kernels,
                     result=result if is_exact else Sharpness.NOT_FOLLOWED,
                     elements=first.numel(),
+                    held=held,
                 )
                 last_failed.clear()
                 (ordinary.claims if held else last_failed)[claim.key] = verdict

@@ -35,6 +35,10 @@ from fkverify.records.text import count
 OUTPUT, DTYPE = "logic", "any"  # of the row that a kernel's sharpened comparisons make
 NO_VERDICT, NEVER_LAUNCHED, NEVER_RAN, LEFT = "its logic", "all of it", "some of its lines", "some tests"
 ELSEWHERE = "elsewhere"
+_ONLY_ROUNDING = (
+    "with roundings off its two sides agree: the kernel's rounding is past the tolerance, or that of torch's ops is, "
+    "which sum in the CPU's order here"
+)
 _LIMIT = Limit(max_ulp=0.51, rms=agreement.RMS_MARGIN, cond=agreement.ELEMENT_MARGIN, bias=0, arithmetic=MEASURED)
 
 
@@ -49,7 +53,7 @@ def home_of(kernel: KernelId) -> str:
     if (package := inventory.package_of(file)) and (
         "site-packages" in file.parts or not file.is_relative_to(Path.cwd())
     ):
-        return str(file.relative_to(package.parent))
+        return str(file.absolute().relative_to(package.parent))
     return shortened(str(file)) if file.is_relative_to(Path.cwd()) or not file.is_absolute() else ELSEWHERE
 
 
@@ -90,8 +94,12 @@ class KernelVerdict:
         return [each for each in self.comparisons if each.result is Sharpness.NOT_FOLLOWED and each.distance]
 
     @property
+    def has_logic_verdict(self) -> bool:
+        return bool("logic" in self.failures or self.is_suspect or ((self.agreeing or self.paired) and not self.doubts))
+
+    @property
     def has_verdict(self) -> bool:
-        return bool(self.failures or self.is_suspect or ((self.agreeing or self.paired) and not self.doubts))
+        return bool(self.failures) or self.has_logic_verdict
 
     @property
     def why_none(self) -> str:
@@ -164,7 +172,8 @@ class LibraryVerdicts:
         for kernel, use in self.report.kernels.items():
             of(kernel).launches += use.launches
             of(kernel).untried = max(of(kernel).untried, use.untried or 0)
-        for kernel in {kernel for each in self.ran if each.test not in stopped for kernel in each.kernels}:
+        ended = (each for each in self.ran if each.status is RunStatus.PASSED and each.test not in stopped)
+        for kernel in {kernel for each in ended for kernel in each.kernels}:
             of(kernel).was_tested = True
         for each in self.sharpened:
             for kernel in each.kernels:
@@ -218,12 +227,14 @@ class LibraryVerdicts:
     def _failed_tests(self) -> Iterator[Finding]:
         """One for each function. A test that fails where the logic is wrong is that finding's."""
         explained = {each.test for each in self.sharpened if each.result is Sharpness.DISAGREES}
+        only_rounded = {each.test for each in self.sharpened if each.result is Sharpness.AGREES and not each.held}
         groups = defaultdict(list)
         for each in sorted(self.ran, key=lambda each: each.test):
             if each.status is RunStatus.CRASHED or (each.status is RunStatus.FAILED and each.test not in explained):
                 groups[function_of(each.test), "crash" if each.status is RunStatus.CRASHED else "test"].append(each)
         for (function, kind), (first, *others) in groups.items():
             notes = [f"in {first.test}" + f", and {len(others)} more" * bool(others)]
+            notes += [_ONLY_ROUNDING] if first.test in only_rounded else []
             yield self._finding(kind, None, first.message, notes, function)
 
     def _warnings(self) -> Iterator[Finding]:

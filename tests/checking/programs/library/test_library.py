@@ -9,7 +9,11 @@ import pytest
 
 from fkverify import Run
 from fkverify.checking.programs.library import schedule
-from fkverify.checking.programs.library.events import Left, Ran, RunStatus, WhyLeft
+from fkverify.checking.programs.library.events import Left, Ran, RunStatus, Sharpened, Sharpness, WhyLeft
+from fkverify.checking.programs.library.verdicts import LibraryVerdicts
+from fkverify.checking.programs.report import KernelId, KernelUse
+from fkverify.checking.programs.settings import RunSettings
+from fkverify.records.project import Project
 
 pytestmark = pytest.mark.xdist_group("library")
 
@@ -71,6 +75,9 @@ def test_crash():
 def test_huge():
     torch.zeros(1 << 40, device="cuda")
 
+def test_vast():
+    torch.randn(1 << 29, device="cuda")
+
 @pytest.mark.parametrize("seed", range(30))
 def test_square(seed):
     x = torch.randn(300, device="cuda", dtype=torch.bfloat16, requires_grad=True)
@@ -95,6 +102,7 @@ def test_override():
 PROJECT = """\
 [tool.fkverify]
 contract = { other_sizes = false, strided = false, empty = false }
+unverified = ["forgotten_kernel"]
 
 [tool.fkverify.pairs]
 "mylib.ops:relu" = "torch:relu"
@@ -122,7 +130,7 @@ def test_a_wrong_gradient_is_charged_to_its_kernel_through_the_librarys_own_help
     done, stored = whole
     (finding,) = [each for each in stored.findings if each.op == "gradient_kernel"]
     assert done.returncode == 1 and finding.kind == "logic" and finding.target == "mylib/ops.py"
-    assert finding.notes[:2] == ["compared at test_ops.py:20", "in test_ops.py::test_square[0], and 3 more"]
+    assert finding.notes[:2] == ["compared at test_ops.py:23", "in test_ops.py::test_square[0], and 3 more"]
     assert "square_kernel" in {row.op for row in stored.rows} - {each.op for each in stored.findings}
 
 
@@ -131,7 +139,8 @@ def test_a_crash_and_a_test_that_is_too_large_each_cost_one_test(whole):
     (crash,) = [each for each in stored.findings if each.kind == "crash"]
     assert crash.target == "test_ops.py::test_crash" and "SIGSEGV" in crash.message
     assert "test_ops.py::test_huge: 1 left: they need more time or memory" in done.stderr
-    assert "1 failed, 7 passed, 27 skipped" in done.stdout
+    assert "test_ops.py::test_vast: 1 left: they need more time or memory" in done.stderr
+    assert "1 failed, 7 passed, 28 skipped" in done.stdout
 
 
 def test_pairs_and_overrides_get_all_of_compare(whole):
@@ -164,7 +173,7 @@ def test_the_action_takes_the_command_and_nothing_passes_when_the_time_is_up(lib
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = ENVIRONMENT | {"PATH": path, "FK_COMPARE": "true", "FK_TIME": "0.001", "FK_TESTS": "test_ops.py"}
     done = subprocess.run(["bash", script], cwd=library, env=environment, capture_output=True, text=True)
-    assert done.returncode == 2 and "35 left: the time was up" in done.stderr and "could not verify" in done.stdout
+    assert done.returncode == 2 and "36 left: the time was up" in done.stderr and "could not verify" in done.stdout
 
 
 def forecasts(function, **axes):
@@ -175,6 +184,35 @@ def forecasts(function, **axes):
 def test_the_cheapest_test_of_each_function_is_first_and_repeats_are_last():
     ranks = schedule.ranks(forecasts("a", n=[8192, 4096, 100, 16]) + forecasts("b", shape=[(512, 512), (3, 7)]))
     assert sorted(ranks, key=ranks.get) == ["a[16]", "b[(3, 7)]", "a[100]", "b[(512, 512)]", "a[4096]", "a[8192]"]
+
+
+def test_files_take_turns_and_a_test_without_sizes_is_not_taken_for_the_cheapest():
+    plain = [schedule.Forecast.of("a.py::vast", {})]
+    ranks = schedule.ranks(
+        plain + forecasts("a.py::main", n=[64]) + forecasts("a.py::next", n=[4]) + forecasts("b.py::main", n=[99])
+    )
+    assert sorted(ranks, key=ranks.get) == ["a.py::main[64]", "b.py::main[99]", "a.py::next[4]", "a.py::vast"]
+
+
+@pytest.mark.parametrize(
+    ("events", "accepted", "code"),
+    [
+        ([Left("test_square[2]", WhyLeft.NO_TIME)], (), 0),
+        ([Left("test_relu", WhyLeft.NO_TIME)], (), 2),
+        ([Left("test_relu", WhyLeft.NO_TIME)], ("gradient_kernel", "relu_kernel", "forgotten_kernel"), 0),
+        ([KernelUse(KernelId("relu_kernel", "mylib/ops.py:16"), 1), Left("test_square[2]", WhyLeft.NO_TIME)], (), 2),
+    ],
+)
+def test_tests_that_were_left_are_no_pass_for_kernels_that_they_may_launch(
+    library, monkeypatch, events, accepted, code
+):
+    monkeypatch.chdir(library)
+    gathered = LibraryVerdicts(RunSettings(project=Project(unverified=accepted)))
+    square, test = KernelId("square_kernel", "mylib/ops.py:3"), "test_square[1]"
+    agreed = Sharpened(test=test, where="", kernels=(square,), result=Sharpness.AGREES, elements=300, limit=1e-7)
+    for event in (KernelUse(square, 1), Ran(test, RunStatus.PASSED, kernels=(square,)), agreed, *events):
+        gathered.add(event)
+    assert gathered.run(gathered.kernels()).exit_code == code
 
 
 def test_a_test_is_left_only_if_it_is_like_barren_ones_or_dearer_than_one_that_was_stopped():

@@ -70,9 +70,38 @@ def test_a_fault_that_the_tests_tolerance_passes_is_found_with_its_line_and_kern
     assert code == 0 and stored.ok and "verified  1 sharpened comparison" in said and not stored.warnings
 
 
+def test_an_asserted_equality_is_a_comparison(run):
+    body = "x = x.abs() + 1\nassert (softplus(x).bool() * x == x).all()\nassert (softplus(x) == expected).sum() < 200"
+    code, said, _ = run(body)
+    assert code == 0 and "Of 1 comparison, 1 agree" in said
+
+
+@pytest.mark.parametrize(("threshold", "code"), [("25.", 0), ("8.", 1)])
+def test_inline_ptx_with_guards_is_followed(run, threshold, code):
+    ptx = (
+        f".reg .pred p; setp.gt.f32 p, $1, {threshold}; @p mov.f32 $0, $1;"
+        "@!p ex2.approx.f32 $0, $1; @!p add.f32 $0, $0, 1.0; @!p lg2.approx.f32 $0, $0;"
+    )
+    body = f"""
+        @triton.jit
+        def guarded(x, out):
+            at = tl.arange(0, 128)
+            tl.store(out + at, tl.inline_asm_elementwise("{{{ptx}}}", "=r,r", [tl.load(x + at)], tl.float32, True, 1))
+
+        guarded[(1,)](x := torch.linspace(-9, 40, 128, device="cuda"), out := torch.empty_like(x))
+        assert torch.allclose(out, (1 + x.exp2()).log2(), atol=0.01)
+        """
+    assert run(body)[0] == code
+
+
 def test_a_finding_names_the_wrong_constant_and_the_store(run):
     constant, store = run(WAYS["allclose"], "offset")[2].findings[0].lines
     assert constant.operation.endswith(" were 20") and constant.line == 11 and "tl.store" in store.text
+
+
+def test_a_test_that_fails_for_rounding_alone_says_so(run):
+    code, said, _ = run("assert torch.allclose(softplus(x).float(), torch.nn.functional.softplus(x.float()))")
+    assert code == 1 and "with roundings off its two sides agree" in said
 
 
 def test_a_fault_in_one_element_is_found(run):
