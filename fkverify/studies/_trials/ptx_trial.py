@@ -108,7 +108,8 @@ class PtxTrial:
     def arrays(self) -> list[Array]:
         """The inputs, and then the results as they start."""
         random, inputs = np.random.RandomState(zlib.crc32(self.name.encode())), self.inputs
-        arrays = [operand_values(self.values, np.dtype(name), at, self.size, random) for at, name in enumerate(inputs)]
+        with np.errstate(all="ignore"):
+            arrays = [operand_values(self.values, np.dtype(x), at, self.size, random) for at, x in enumerate(inputs)]
         return [*arrays, np.zeros(self.results, self.output)]
 
     def run(self, device: str) -> Array:

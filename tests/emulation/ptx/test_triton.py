@@ -152,6 +152,7 @@ def test_the_compilers_own_stores_of_a_fused_sum_are_no_race(emulated):
         ("reductions", "sum of x along 1 of 64 x 64 float32 at 0", "sm_120"),
         ("reductions", "sum of x along 0 of 4 x 512 float32 at 0", "sm_100"),
         ("reductions", "sum of x along None of 64 x 64 float16 at 0", "sm_89"),
+        ("reductions", "sum of x * y along 1 of 1 x 128 float32 at 0", "sm_90"),
         ("scaled-dots", "16 rows of e4m3 by e4m3 with any scales", "sm_89"),
         ("scaled-dots", "128 rows of e5m2 by e2m1 with moderate scales", "sm_103"),
     ],

@@ -293,12 +293,26 @@ def load(m: MachineState, w: Warp, step: StepRecord, mask: int) -> int:
 
 
 @compiled
+def _first_at_each_place(m: MachineState, mask: int) -> int:
+    """Of lanes that store one word to one place, an H200 keeps the lowest's."""
+    offsets, rest = i64(m.offsets), mask
+    while rest:
+        first, later = lowest(rest), 0
+        for lane in range(LANES):
+            later |= (lane > first and offsets[lane] == offsets[first]) << lane
+        mask, rest = mask & ~later, rest & rest - 1 & ~later
+    return mask
+
+
+@compiled
 def store(m: MachineState, w: Warp, step: StepRecord, mask: int) -> int:
     size = step.size * step.count
     accesses.begin(m, w, UNITS * w.number, step.flags | _WRITE)
     event = _locate(m, w, step, 0, step.space, step.number, mask, size)
     if event:
         return event
+    if step.flags & Is.REPLICATED.value and step.count == 1:
+        mask = _first_at_each_place(m, mask)
     event = _scatter(m, w, step, 2, mask) or _check(m, w, mask, size)
     if event:
         return event

@@ -35,7 +35,8 @@ def _to_integer(kind: str, is_from_fp64: bool, whole: Lanes) -> Lanes:
 def _from_integer(result: str, mode: str, x: Lanes) -> Lanes:
     """An integer rounded once to fp32 or fp64, or else to a double that rounds to a narrow type as the integer does."""
     if bits_of(result) >= 32:
-        return x.code.rounding(mode, lambda x: x.to_float("float" if result == "f32" else "double"), x)
+        rounded = x.code.rounding(mode, lambda x: x.to_float("float" if result == "f32" else "double"), x)
+        return where(x == 0, 0.0, rounded)  # a host without AVX-512 subtracts, which gives -0 when it rounds down
     if x.bits == 64:  # the bits that a double would drop are kept as one
         x = where((abs(x).signed(False) >> 53 != 0) & (x & 0x7FF != 0), x & ~0x7FF | 0x800, x)
     return x.to_float("double")
