@@ -52,7 +52,7 @@ def describe(lines: Sequence[Line], most: int = 3) -> list[str]:
     """Two lines of a terminal for each of the costliest. They hold users' text, so pass them through `printable`."""
     shown = [line for at, line in enumerate(lines[:most]) if at == 0 or line.share >= SMALLEST_SHOWN]
     width = max((len(line.where) for line in shown), default=0)
-    described = []
+    described: list[str] = []
     for line in shown:
         if (heading := f"{percent(line.share):>4}  {line.where:{width}}  {line.text}".rstrip()) not in described[-2:]:
             described.append(heading)

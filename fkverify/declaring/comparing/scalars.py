@@ -36,9 +36,9 @@ def _candidates(value: Any, sizes: set[int], labels: list[int]) -> list[Any]:
         return [math.copysign(1.5, value)]
     if 0 < abs(value) < _SMALL:
         return [_IN_PLACE_OF_SMALL]
-    near, *far = [float(f"{factor * value:.4g}") for factor in (0.7, 2.5, 0.1, 0.01)] if value else [_IN_PLACE_OF_SMALL]
+    scaled = [float(f"{factor * value:.4g}") for factor in (0.7, 2.5, 0.1, 0.01)] if value else [_IN_PLACE_OF_SMALL]
     # A kernel may take a short cut at 0 or at 1, or count on the side of 1 that the example has.
-    others = [near, 0.0, 1.0, 2.5 if abs(value) <= 1 else 0.7, *far]
+    others = [scaled[0], 0.0, 1.0, 2.5 if abs(value) <= 1 else 0.7, *scaled[1:]]
     return [other for other in dict.fromkeys(others) if other != value]
 
 

@@ -24,7 +24,7 @@ def _reads_before(steps: Sequence[MachineStep], pc: int) -> Iterator[tuple[Machi
 
 
 def mark(steps: Sequence[MachineStep]) -> None:
-    """Their labels must have their places."""
+    """Flags the steps that are part of such an idiom. Their labels must have their places."""
     for pc, step in enumerate(steps):
         if step.do not in (Do.STORE, Do.ATOMIC) or not step.flags & Is.STRONG:
             continue
@@ -33,6 +33,6 @@ def mark(steps: Sequence[MachineStep]) -> None:
             for read, _ in _reads_before(steps, pc):
                 read.flags |= Is.STRONG.value
         elif step.do == Do.STORE or ("exch" in words and step.flags & Is.UNOBSERVED):
-            read, is_polled = next(_reads_before(steps, pc), (None, True))
-            if read and read.do == Do.LOAD and not is_polled:
+            latest, is_polled = next(_reads_before(steps, pc), (None, True))
+            if latest and latest.do == Do.LOAD and not is_polled:
                 step.flags |= Is.WRITES_BACK.value

@@ -49,7 +49,7 @@ _CHOICES_OF_PTX: dict[str, Function] = {
     "setp.lt.f32": np.less,
     "setp.le.f32": np.less_equal,
     "setp.eq.f32": np.equal,
-    "selp.f32": lambda if_true, if_false, predicate: np.where(predicate, if_true, if_false),
+    "selp.f32": lambda if_true, if_false, predicate: np.asarray(np.where(predicate, if_true, if_false)),
 }
 _ROUNDED_TO_TF32 = re.compile(r"cvt\.rna?(\.satfinite)?\.tf32\.f32")
 

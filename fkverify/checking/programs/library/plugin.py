@@ -70,7 +70,7 @@ def _made_up(item: pytest.Item, outcome: Any, why: str) -> list[pytest.TestRepor
     ]
 
 
-class _Request(NamedTuple):
+class _TestRequest(NamedTuple):
     test: str
     seconds: float  # of CPU, for its ordinary run
     compared: list[Paired]
@@ -108,7 +108,7 @@ class _InTheFork:
         self._reports = runtestprotocol(item, log=False, nextitem=nextitem)
         return True
 
-    def examine(self, item: Any, request: _Request) -> None:
+    def examine(self, item: Any, request: _TestRequest) -> None:
         refusals: list[_VastInput] = []
 
         def refuse_a_vast_input(call: dispatching.OpCall) -> None:
@@ -161,7 +161,7 @@ class LibraryPlugin:
         self._compared: list[Paired] = []
         self._verdicts, self._shown_at = LibraryVerdicts(self._settings), time.monotonic()
 
-    def _serve(self, request: _Request | None, send: Send) -> None:
+    def _serve(self, request: _TestRequest | None, send: Send) -> None:
         session = next(iter(self._items.values())).session
         self._in_the_fork = self._in_the_fork or _InTheFork(session, send)
         if request is None:
@@ -222,7 +222,7 @@ class LibraryPlugin:
         if reason := WhyLeft.NO_TIME if self._seconds_left() <= 0 else self._schedule.why_to_leave(item.nodeid):
             self._log.add(Left(item.nodeid, reason))
             return _made_up(item, "skipped", reason.value)
-        self._fork.ask(_Request(item.nodeid, self._seconds_for_a_test(), self._compared))
+        self._fork.ask(_TestRequest(item.nodeid, self._seconds_for_a_test(), self._compared))
         try:
             for message in self._messages():
                 if message == _OUT_OF_ROOM:  # earlier tests may have used it up

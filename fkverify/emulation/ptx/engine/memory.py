@@ -178,7 +178,7 @@ def _place(m: MachineState, lane: int) -> int:
 
 @inlined
 def _tags_place(m: MachineState, lane: int) -> int:
-    """Or 0, where the region has none."""
+    """The address of a lane's tags, or 0 where the region has none."""
     region = region_at(i64(m.regions)[lane])
     return region.tags and region.tags + 4 * i64(m.offsets)[lane]
 
@@ -190,7 +190,7 @@ def _get(place: int, size: int) -> int:
 
 @compiled
 def _gather(m: MachineState, w: Warp, step: StepRecord, first: int, mask: int) -> None:
-    """Into the step's words from `first` on."""
+    """Reads each lane's bytes into the step's words from `first` on."""
     size, offsets = step.size, i64(m.offsets)
     for element in range(step.count):
         word = u32(word_of(w, step, first + element))
@@ -215,7 +215,10 @@ def _gather(m: MachineState, w: Warp, step: StepRecord, first: int, mask: int) -
 
 @compiled
 def _scatter(m: MachineState, w: Warp, step: StepRecord, first: int, mask: int) -> int:
-    """From the step's words from `first` on. `m.marks` then says which lanes changed their bytes."""
+    """Writes each lane's bytes from the step's words from `first` on.
+
+    `m.marks` then says which lanes changed their bytes.
+    """
     size, marks, words = step.size, u32(m.marks), i64(m.scratch + 16)
     for element in range(step.count):
         words[element] = word_of(w, step, first + element)

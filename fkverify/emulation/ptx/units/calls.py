@@ -31,7 +31,7 @@ from fkverify.errors import EmulationUnsupported, OutOfBounds
 
 State = TypeVar("State")
 _WARP_SIZE = ctypes.sizeof(Warp)
-_WARP_GROUP, _WRITE, _CHECK = map(int, (Is.WARP_GROUP, Is.WRITE, Request.CHECK))  # enums are slow to combine
+_WARP_GROUP, _WRITE, _CHECK = int(Is.WARP_GROUP), int(Is.WRITE), int(Request.CHECK)  # enums are slow to combine
 IN_BLOCK = (1 << RANK_BITS) - 1
 
 

@@ -89,7 +89,7 @@ def _access(call: UnitCall, unit: Unit, flags: int = 0) -> tuple[int, int, int]:
     return call.agent(unit), _IN_ORDER | flags, call.state(_Issued, call.index).count
 
 
-class _Tile:
+class _TensorMemoryTile:
     """Some lanes of some columns. Kernels use the same few again and again, so each is worked out once."""
 
     def __init__(self, lanes: Array, columns: Array) -> None:
@@ -100,20 +100,20 @@ class _Tile:
 
 
 @lru_cache(maxsize=1 << 10)
-def _rectangle(address: int, rows: int, width: int) -> _Tile:
+def _rectangle(address: int, rows: int, width: int) -> _TensorMemoryTile:
     """With 64 rows, it has the first half of each warp's lanes."""
     first_lane, first_column = divmod(address, 1 << 16)
     lanes = np.arange(rows) // 16 * 32 + np.arange(rows) % 16 if rows == 64 else np.arange(rows)
-    return _Tile(first_lane + lanes, first_column + np.arange(width))
+    return _TensorMemoryTile(first_lane + lanes, first_column + np.arange(width))
 
 
 @lru_cache(maxsize=1 << 10)
-def _elements_of(tile: _Tile, size: int) -> plans.ElementOffsets:
+def _elements_of(tile: _TensorMemoryTile, size: int) -> plans.ElementOffsets:
     """As a matrix of elements of `size` bytes."""
     return plans.ElementOffsets.of((tile.words[..., None] + np.arange(0, 4, size)).reshape(len(tile.lanes), -1))
 
 
-def _memory_of(call: UnitCall, rank: int, tile: _Tile) -> Bytes:
+def _memory_of(call: UnitCall, rank: int, tile: _TensorMemoryTile) -> Bytes:
     state, lanes, columns = _of_block(call, rank), tile.lanes, tile.columns
     if not (tile.is_inside and state.is_allocated[columns].all()):
         what = f"lanes {lanes.min()} to {lanes.max()} of the columns {columns.min()} to {columns.max()}"
@@ -122,7 +122,9 @@ def _memory_of(call: UnitCall, rank: int, tile: _Tile) -> Bytes:
     return state.memory
 
 
-def _check(call: UnitCall, rank: int, tile: _Tile, access: tuple[int, int, int], is_write: bool = False) -> Bytes:
+def _check(
+    call: UnitCall, rank: int, tile: _TensorMemoryTile, access: tuple[int, int, int], is_write: bool = False
+) -> Bytes:
     """For an access that its caller makes itself. A write is taken to change its bytes."""
     memory, (agent, flags, epoch) = _memory_of(call, rank, tile), access
     if is_write:
@@ -132,13 +134,13 @@ def _check(call: UnitCall, rank: int, tile: _Tile, access: tuple[int, int, int],
     return memory
 
 
-def _read(call: UnitCall, rank: int, tile: _Tile, access: tuple[int, ...]) -> Elements:
+def _read(call: UnitCall, rank: int, tile: _TensorMemoryTile, access: tuple[int, ...]) -> Elements:
     """Words, by lane and column."""
     data, tags = call.read(_memory_of(call, rank, tile), tile.runs, _RUN_BYTES, *access)
     return Elements("b32", data, tags).changed(lambda x: x.reshape(-1, len(tile.lanes), 4).swapaxes(0, 1))
 
 
-def _write(call: UnitCall, rank: int, tile: _Tile, words: Elements, access: tuple[int, ...]) -> None:
+def _write(call: UnitCall, rank: int, tile: _TensorMemoryTile, words: Elements, access: tuple[int, ...]) -> None:
     """An element of 16 bits takes a word's lower half."""
 
     def in_runs(x: Array) -> Array:
@@ -191,7 +193,9 @@ def _deallocation(out: Assembler, op: Opcode, address: str, count: str) -> None:
 
 
 @lru_cache(maxsize=1 << 10)
-def _places(address: int, shape: str, count: int, second_half: int, is_packed: bool) -> tuple[_Tile, Array, Array]:
+def _places(
+    address: int, shape: str, count: int, second_half: int, is_packed: bool
+) -> tuple[_TensorMemoryTile, Array, Array]:
     """The tile that a warp's registers cover, and each one's flat place in it, by lane.
 
     Unless they are packed, also each one's word of tensor memory, by register.
@@ -200,7 +204,7 @@ def _places(address: int, shape: str, count: int, second_half: int, is_packed: b
     column = column * (1 + is_packed) + np.arange(LANES)[:, None] // 16 * second_half
     column = np.stack([column, column + 1], -1).reshape(LANES, -1) if is_packed else column
     columns, among = np.unique(column, return_inverse=True)
-    tile = _Tile((address >> 16) + np.arange(lane.max() + 1), (address & 0xFFFF) + columns)
+    tile = _TensorMemoryTile((address >> 16) + np.arange(lane.max() + 1), (address & 0xFFFF) + columns)
     places = lane.repeat(1 + is_packed, 1) * len(columns) + among.reshape(LANES, -1)
     return tile, places.ravel(), np.ascontiguousarray(tile.words.take(places).T // 4)
 
@@ -353,9 +357,11 @@ class _TensorMemoryProduct:
         chunks = call.peek(shared, offsets, CHUNK, taints)
         return swizzles.operand(kind, *chunks, outer, is_transposed, self._is_padded)
 
-    def _tile_of_a(self, call: UnitCall, form: _Described) -> _Tile:
+    def _tile_of_a(self, call: UnitCall, form: _Described) -> _TensorMemoryTile:
         if (form.rows, self.blocks) == (64, 2):
-            return _Tile((call.get(1) >> 16) + np.arange(64), (call.get(1) & 0xFFFF) + np.arange(ROW_BYTES // 4))
+            return _TensorMemoryTile(
+                (call.get(1) >> 16) + np.arange(64), (call.get(1) & 0xFFFF) + np.arange(ROW_BYTES // 4)
+            )
         return _rectangle(call.get(1), form.rows, ROW_BYTES // 4)
 
     def _a(self, call: UnitCall, rank: int, form: _Described) -> Elements:
