@@ -25,7 +25,7 @@ def _verdict(folder: Path, kernel: CudaKernel, bug: int | None) -> LocatedVerdic
 def _as_it_is(kernel: CudaKernel, verdict: Verdict) -> str:
     line = f"{kernel.name}: {_WORDS[verdict.exit_code]} in {verdict.seconds:.1f} s  {verdict.remark}"
     if verdict.exit_code == 1:
-        return f"{line} (real: {kernel.fault})" if kernel.fault else f"{line} (FALSE ALARM)"
+        return f"{line} (real: {kernel.fault})" if kernel.fault else f"{line} (FALSE ALARM) {kernel.false_alarm}"
     return f"{line} (MISSED: {kernel.fault})" if kernel.fault else line
 
 

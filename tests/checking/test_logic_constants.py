@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 import fkverify
 from fkverify import Op
 from fkverify.checking import logic
+from fkverify.emulation.unrounded import RoundingsOff
 
 SIZES = {"rows": [16], "cols": [32]}
 SOFTMAX = Op.from_reference("softmax", lambda x: x.softmax(-1), {"x": "rows cols"}, sizes=SIZES, differentiable=[])
@@ -41,6 +43,14 @@ def test_a_rounded_constant_is_no_fault_however_much_it_is_magnified(judged, mon
     monkeypatch.setattr(logic, "_NUDGES", nudges)
     outcome = judged(SOFTMAX, softmax_with(log2_e), {"values": "one offset"})
     assert ("logic" in {problem.kind for problem in outcome.problems}) == is_found
+
+
+def test_constants_that_are_each_others_inverse_do_not_cancel_in_every_nudge():
+    def product(nudge):
+        pair = np.array([math.log(2), math.log2(math.e)], np.float32)
+        return float(RoundingsOff((), nudge).constant(pair, "fp32", str).prod())
+
+    assert abs(product(-1) - product(None)) > 2.0**-24 > abs(product(0) - product(None))
 
 
 def test_values_that_the_budget_cannot_judge_give_no_logic_finding(judged):

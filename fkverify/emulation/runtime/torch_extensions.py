@@ -71,6 +71,7 @@ def _dispatching(library: CudaLibrary, owner: Any, path: tuple[str, ...]) -> Cal
         with allocations.in_native_call(calls.named(names, args, kwargs)):
             return function(*args, **kwargs)
 
+    call.__qualname__ = ".".join(path)  # pybind11's is that of a type of its own
     vars(call)["fkverify_is_native"] = True
     return call
 

@@ -101,6 +101,7 @@ def _flash_attention(arch: str) -> CudaKernel:
         lambda: tuple(trained(1, 160, 1, 64) for _ in "qkv"),
         adapt=lambda attend: lambda q, k, v: attend(q, k, v, causal=True)[0],
         arch=arch,
+        false_alarm="a cubic stands for some of its exponentials, on purpose" * (arch == "sm_100"),
         bugs=pipeline_bugs.IN_ATTENTION[arch],
     )
 
@@ -190,6 +191,7 @@ _LIGERS = [
         formulas.layer_norm,
         lambda: (normal(5, 4096), normal(4096, mean=1), normal(4096)),
         adapt=lambda norm: lambda x, weight, bias: norm(x, weight, bias, EPS),
+        fault="where a row does not fill its tile, the padding counts towards the variance",
         bugs=(
             without("no barrier in the block's sum", _file(f"{_LIGER_BACKEND}._cute_lib.reduce"), _BARRIER),
             SourceEdit(
