@@ -95,7 +95,8 @@ def keep_gross_faults(accuracy: Accuracy, outcome: Outcome, unrounded: Mapping[s
     `unrounded` are the results of the logic test, if it ran.
     """
     kept = [one for one in outcome.problems if _counts(one, accuracy, outcome, unrounded)]
-    for problem in (one for one in outcome.problems if not kept and _is_lost_to_size(one, accuracy)):
+    lost = (one for one in outcome.problems if not kept and _is_lost_to_size(one, accuracy))
+    for problem in (one for one in lost if not _is_nothing_on_both_sides(accuracy, one.output, unrounded)):
         name, recipe = max(accuracy.case.tensors.items(), key=lambda named: max(named[1].shape, default=0))
         message = f"when `{name}` is {recipe.shape}, `{problem.output}` is over its budget: {problem.message}"
         outcome.unpromised.append(Problem(AT_OTHER_SIZES, problem.output, message))
