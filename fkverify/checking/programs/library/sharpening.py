@@ -27,7 +27,7 @@ from fkverify.hooks import following
 from fkverify.hooks.fake_device import dispatching
 from fkverify.records.lines import Line
 
-_NUDGES = 2  # as in the logic test of `compare`
+_NUDGES = (-1, 0, 1)  # as in the logic test of `compare`
 _LOOSEST = 1e-3  # a limit past this is no sharper than a test in fp16, so a pass says nothing new
 _GROSS = 1e-4  # without a measure of conditioning, only this is a finding: it leaves room for a factor of 400
 # What a rounding of an input may cost: 64 epsilons, as the formula may enlarge it, and at most this.
@@ -105,7 +105,7 @@ class Sharpening:
         self._verdicts |= {key: replace(self._verdicts[key], message=why) for key in waiting}
 
     def _allow_for_conditioning(self) -> None:
-        nudged = [self._doubtful_in(_WithFp32Steps((), nudge)) for nudge in range(_NUDGES)]
+        nudged = [self._doubtful_in(_WithFp32Steps((), nudge)) for nudge in _NUDGES]
         repeated = functools.cache(lambda: self._doubtful_in(RoundingsOff(())))
 
         def is_within(limit: float, other: WideSides | None, values: WideSides) -> bool:
