@@ -36,9 +36,9 @@ def test_a_harmless_mutant_survives_and_every_excuse_names_a_mutant(emulated):
 
 @pytest.mark.parametrize("op", ops.NAMES)
 def test_strict_passes_correct_versions(op):
-    """Each on another thirty-second of the cases. `fkverify study false-alarms` has them all, on 20 seeds."""
+    """Each on another sixteenth of the cases. `fkverify study false-alarms` has them all, on 20 seeds."""
     for shard, version in enumerate(_correct.versions(op).values()):
-        fkverify.check(op, version, profile="quick", device="cpu", seed=1, shard=(shard + 1, 32)).assert_ok()
+        fkverify.check(op, version, profile="quick", device="cpu", seed=1, shard=(shard + 1, 16)).assert_ok()
 
 
 @triton.jit
