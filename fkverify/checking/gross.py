@@ -54,7 +54,7 @@ def _is_nothing_on_both_sides(accuracy: Accuracy, name: str, unrounded: Mapping[
         default=1.0,
     )
     left = _LEFT_OF_CONSTANTS if name in unrounded else _LEFT_OF_ROUNDINGS
-    is_zero = bool((accuracy.measuring.exact[name].abs() <= _ZERO * scale).all())
+    is_zero = bool((accuracy.measuring.exact[name].double().abs() <= _ZERO * scale).all())
     return got.is_floating_point() and is_zero and bool((got.double().abs() <= left * scale).all())
 
 
