@@ -115,7 +115,7 @@ IN_ATTENTION = {
              _FENCE, "pass", None, "store_O("),
         _in_mbarrier("no wait for the scores", _FORWARD_SM100,
                      "pipeline_s_p_o.consumer_wait_w_index_phase(stage, s_p_o_consumer_count)", "pass", None,
-                     "thr_tmem_load"),
+                     "thr_tmem_load", "thr_tmem_store"),
         _in_mbarrier("O is waited for in the wrong phase", _FORWARD_SM100,
                      "o_corr_consumer_phase = Int32(0)", "o_corr_consumer_phase = Int32(1)", None,
                      "tiled_tmem_load", "o_corr_consumer_phase"),

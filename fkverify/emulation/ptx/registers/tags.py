@@ -265,8 +265,10 @@ class UnroundedTags(FloatTags):
         results = [self._tagged(semantics, kind, value) for kind, value in zip(kinds, values, strict=False)]
         if semantics.formula in _EXTREMES and results[0].tags:
             (chosen,) = Untagged.apply(self, semantics, operands, kinds)
-            for operand, wide in zip(operands, wides, strict=True):  # a sort may keep an index in the low bits
-                results[0] = _either((wide == values[0]) & (operand.bits == chosen.bits), operand, results[0])
+            winners = [(wide == values[0], operand) for wide, operand in zip(wides, operands, strict=True)]
+            # A sort may keep an index in the low bits. Those settle a tie.
+            for wins, operand in winners + [(wins & (each.bits == chosen.bits), each) for wins, each in winners]:
+                results[0] = _either(wins, operand, results[0])
         return [_unless_meant_to_round(semantics, operands, results[0]), *results[1:]]
 
 
