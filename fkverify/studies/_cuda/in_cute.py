@@ -101,6 +101,7 @@ def _flash_attention(arch: str) -> CudaKernel:
         lambda: tuple(trained(1, 160, 1, 64) for _ in "qkv"),
         adapt=lambda attend: lambda q, k, v: attend(q, k, v, causal=True)[0],
         arch=arch,
+        fault="q's gradient is wrong at head size 72: one kernel pads it to 80, the next to 96" * (arch == "sm_90"),
         false_alarm="a cubic stands for some of its exponentials, on purpose" * (arch == "sm_100"),
         bugs=pipeline_bugs.IN_ATTENTION[arch],
     )
