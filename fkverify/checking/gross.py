@@ -82,7 +82,8 @@ def _counts(problem: Problem, accuracy: Accuracy, outcome: Outcome, unrounded: M
     if problem.kind == "logic":
         return True
     is_an_output = problem.output in accuracy.op.meaning.output_names
-    if is_an_output and problem.times >= _A_NARROWER_FORMAT and _is_lost_to_size(problem, accuracy):
+    is_rounding = all(other.kind != "logic" for other in outcome.problems)
+    if is_an_output and is_rounding and problem.times >= _A_NARROWER_FORMAT and _is_lost_to_size(problem, accuracy):
         return True
     if outcome.had_logic_test and problem.variety not in (SMALL, SECOND_RUN):  # it has said what is no rounding
         return False
