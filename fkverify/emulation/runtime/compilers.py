@@ -23,12 +23,15 @@ def host_compiler() -> list[str]:
     return command
 
 
+def _homes_of_pip() -> list[Path]:
+    return [home for folder in sys.path for home in sorted(Path(folder).glob("nvidia/cu[0-9]*"), reverse=True)]
+
+
 def cuda_home() -> Path | None:
     """The host's own toolkit, or else the one that pip installed."""
     named = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     on_the_path = [Path(found).resolve().parents[1]] if (found := shutil.which("nvcc")) else []
-    of_pip = [home for folder in sys.path for home in sorted(Path(folder).glob("nvidia/cu[0-9]*"), reverse=True)]
-    homes = [*(Path(each) for each in named if each), *on_the_path, Path("/usr/local/cuda"), *of_pip]
+    homes = [*(Path(each) for each in named if each), *on_the_path, Path("/usr/local/cuda"), *_homes_of_pip()]
     return next((home for home in homes if (home / "bin/nvcc").exists() and (home / "include/crt").exists()), None)
 
 
@@ -39,8 +42,10 @@ def nvcc() -> Path:
 
 
 def cuda_headers() -> list[Path]:
+    """A toolkit may lack the libraries' headers, which sources include without a use. torch has brought those."""
     include = nvcc().parents[1] / "include"
-    return [include, include / "cccl"]
+    of_libraries = [] if (include / "cublasLt.h").exists() else [home / "include" for home in _homes_of_pip()]
+    return list(dict.fromkeys([include, include / "cccl", *of_libraries]))
 
 
 @functools.cache

@@ -81,7 +81,9 @@ def for_the_linker(flags: Sequence[str]) -> list[str]:
 
 def of_the_toolkit(is_cuda: bool) -> list[str]:
     """nvcc finds its own headers."""
-    return [] if is_cuda else [flag for folder in compilers.cuda_headers() for flag in ("-isystem", str(folder))]
+    toolkit = compilers.nvcc().parents[1]
+    folders = [each for each in compilers.cuda_headers() if not (is_cuda and each.is_relative_to(toolkit))]
+    return [flag for folder in folders for flag in ("-isystem", str(folder))]
 
 
 def include_folders(flags: Iterable[str]) -> Iterator[str]:

@@ -96,6 +96,7 @@ _KERNELBENCH = [
         lambda q, k, v: (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ v,
         _floats(*[(1, 2, 64, 16)] * 3),
         bugs=(without("one warp is assumed to move in step", _SOLUTION("flash_attn"), _BARRIER, 0),),
+        fault="it has no mask for a length that is not a multiple of 32, and ignores strides",
     ),
     _kernel(
         "KernelBench max pool",

@@ -101,6 +101,16 @@ def test_flags_for_another_gpu_choose_it_or_are_refused():
         flags.for_nvcc(["-arch=sm_100a"], SM_90, "x")
 
 
+def test_a_toolkit_without_the_libraries_headers_is_given_pips(tmp_path, monkeypatch):
+    (of_pip := tmp_path / "nvidia/cu13/include").mkdir(parents=True)
+    (own := tmp_path / "toolkit/include").mkdir(parents=True)
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    monkeypatch.setattr(compilers, "nvcc", lambda: tmp_path / "toolkit/bin/nvcc")
+    assert flags.of_the_toolkit(is_cuda=True) == ["-isystem", str(of_pip)]
+    (own / "cublasLt.h").touch()
+    assert not flags.of_the_toolkit(is_cuda=True)
+
+
 def test_every_handler_exists():
     import pkgutil
 
