@@ -107,7 +107,8 @@ class Accuracy:
     def measuring(self) -> Measuring:
         device = next(iter(self.values.values())).device
         measuring = Measuring.of(self.op, self.call(MEASURED, self.results), device, self.narrow)
-        measuring.known_wrong = self.known_wrong
+        if self.case.beyond:  # any other case gives rows, which must replay to the same figures
+            measuring.known_wrong = self.known_wrong
         return measuring
 
     def _empty_row(self, name: str, got: Tensor) -> Row:

@@ -13,7 +13,7 @@ from fkverify.studies._trials import GROUPS
 from fkverify.studies._trials.trial import Trial, digest
 
 # Digests of some trials of `fkverify study differential`, as an H100 ran them with Triton 3.6. Later releases add in
-# another order, so some hold for that one alone.
+# another order, or widen the least scale otherwise, so some hold for that one alone.
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "h100-trials.json").read_text())
 
 EXPRESSIONS = {
