@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fkverify.errors import CannotVerify, unknown
+from fkverify.studies._choosing import folder_and_kernels
 from fkverify.studies._cuda import KERNELS, trial
 from fkverify.studies._cuda.entry import CudaKernel
 
@@ -22,16 +22,7 @@ _IMPORTED_ONCE = [__name__, "torch._dynamo", "numba"]  # seconds of each trial; 
 
 
 def chosen(subject: str | None) -> tuple[Path, list[CudaKernel]]:
-    """The folder and the kernels to study.
-
-    `subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names.
-    """
-    folder, _, words = (subject or "").partition("::")
-    if not folder or not (Path(folder) / "quack").is_dir():
-        raise CannotVerify(f"this study needs the folder that docs/cuda.md describes, not {folder or 'none'}")
-    if not (kernels := [each for name, each in KERNELS.items() if any(word in name for word in words.split(","))]):
-        raise CannotVerify(unknown("kernel", words, KERNELS))
-    return Path(folder).resolve(), kernels
+    return folder_and_kernels(subject, KERNELS, "quack", "docs/cuda.md")
 
 
 def pool() -> ThreadPoolExecutor:

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from fkverify.checking import verify
 from fkverify.declaring.arguments import returned_tensors
-from fkverify.errors import CannotVerify, unknown
 from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 from fkverify.records.contracts import Contract
 from fkverify.running import devices
+from fkverify.studies._choosing import folder_and_kernels
 from fkverify.studies._outside import ENTRIES, reading
 from fkverify.studies._outside.entry import OutsideKernel, OwnTolerance, Planted
 
@@ -31,16 +31,7 @@ _jobs: Sequence[Callable[[], Any]] = ()  # a fork finds them here, so they need 
 
 
 def chosen(subject: str | None) -> tuple[Path, list[OutsideKernel]]:
-    """The folder and the kernels to study.
-
-    `subject` is FOLDER, or FOLDER::WORD,WORD for the kernels that have one of the words in their names.
-    """
-    folder, _, words = (subject or "").partition("::")
-    if not folder or not (Path(folder) / "tutorials").is_dir():
-        raise CannotVerify(f"this study needs the folder that docs/evidence.md describes, not {folder or 'none'}")
-    if not (entries := [entry for name, entry in ENTRIES.items() if any(word in name for word in words.split(","))]):
-        raise CannotVerify(unknown("kernel", words, ENTRIES))
-    return Path(folder).resolve(), entries
+    return folder_and_kernels(subject, ENTRIES, "tutorials", "docs/evidence.md")
 
 
 def _job(number: int) -> Any:
