@@ -235,7 +235,8 @@ class Measuring:
         """The limits on results with their roundings off. What fp32 steps would lose bounds what fp32 constants do."""
 
         def draw(number: int) -> dict[str, Tensor]:
-            return self._run(Shaken(self._device, self._dtype, torch.float32, number, as_hardware=False))
+            shaken = Shaken(self._device, self._dtype, torch.float32, number, False, approximates / limit.rms)
+            return self._run(shaken)
 
         def usual(spread: Spread, got: Tensor) -> Tensor:
             size = spread.exact.abs().nan_to_num(0.0, 0.0)

@@ -53,6 +53,18 @@ def test_a_deliberate_approximation_is_admitted_as_far_as_it_is_declared():
     assert findings(softmax(log2e=1.44), approximates=2e-4)
 
 
+def test_a_declared_approximation_is_carried_through_a_sum_that_cancels():
+    def mixed(x, error=0.0):
+        weights = (x / 100).exp() * (1 + error * (37 * x).sin())
+        return weights - weights.mean(-1, keepdim=True)
+
+    def kinds(error):
+        found = findings(lambda x: mixed(x.float(), error).to(x.dtype), mixed, approximates=1e-4)
+        return [each.kind for each in found]
+
+    assert kinds(1e-4) == [] and "logic" in kinds(1e-3)
+
+
 def spoiled(where, by=1e-4):
     def kernel(x):
         bump = torch.zeros(x.shape, device=x.device)

@@ -36,6 +36,8 @@ _EXACT = frozenset(
         *("convert_element_type", "complex", "copysign", "nan_to_num", "max_pool2d_with_indices", "im2col"),
     }
 )
+# What kernels replace by a polynomial or a table. Their arithmetic is no approximation.
+_APPROXIMATED = frozenset(tables.ROUNDINGS) - _EXACT - tables.MAY_BE_EXACT - {"pow"}
 _MEAN_ULP = 0.75  # in eps: a ULP is between eps / 2 and eps of a value, and this is its RMS
 # In a chain of n additions, each with an RMS error of 0.42 u of a partial sum that grows as the root of its length.
 _CHAIN = 0.3
@@ -169,15 +171,23 @@ class Rounded(_Steps):
 class Shaken(_Steps):
     """A run in which each rounding is a random error, seeded by `draw`.
 
-    With `as_hardware`, fp32 sums are long chains and fp32 functions are approximate.
+    With `as_hardware`, fp32 sums are long chains and fp32 functions are approximate. `approximates` is the RMS of a
+    relative error that each function such as `exp` gets besides.
     """
 
     def __init__(
-        self, device: torch.device, nominal: torch.dtype, dtype: torch.dtype, draw: int, as_hardware: bool
+        self,
+        device: torch.device,
+        nominal: torch.dtype,
+        dtype: torch.dtype,
+        draw: int,
+        as_hardware: bool,
+        approximates: float = 0.0,
     ) -> None:
         super().__init__(device, nominal, dtype)
         self._random = torch.Generator(device).manual_seed(draw)
         self._as_hardware, self._has_jumped = as_hardware, False
+        self._approximation = approximates * 12**0.5  # as the width of a uniform error
         self._unit = _eps(self._full) / 2
         self._direction = 1 if draw % 2 else -1
 
@@ -208,11 +218,16 @@ class Shaken(_Steps):
         self._shake(result, self._ulp(result.abs(), dtype))
 
     def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Attention forms its weights again from a log-sum-exp, which it keeps in fp32. A whole row has that error."""
+        """Attention forms its weights again from a log-sum-exp, which it keeps in fp32. A whole row has that error.
+
+        It also has that of an approximate `exp`, which would cancel in a weight near 1 that was formed only once.
+        """
         result = super().step(op, args, kwargs)
-        if self._as_hardware and self.has_product and name_of(op) in _SOFTMAX and result.numel():
+        is_inexact = self._as_hardware or self._approximation
+        if is_inexact and self.has_product and name_of(op) in _SOFTMAX and result.numel():
             largest = args[0].amax(args[1], keepdim=True).abs_().nan_to_num_(0.0, 0.0)
-            result.mul_(self._noise(largest).mul_(self._ulp(largest, self._full)).add_(1))
+            width = self._ulp(largest, self._full) * self._as_hardware + self._approximation
+            result.mul_(self._noise(largest).mul_(width).add_(1))
         return result
 
     def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
@@ -247,6 +262,8 @@ class Shaken(_Steps):
             if name in tables.ABSOLUTE and not operands[0].is_complex():
                 error += tables.ABSOLUTE[name](operands[0], result)
             width = torch.maximum(width, 2 * self._unit * error)
+        if self._approximation and name in _APPROXIMATED:
+            width += self._approximation * result.abs()
         return width
 
     def _sum(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
