@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, Protocol
 from unittest import mock
 
@@ -101,6 +101,19 @@ def _making(real: Callable[..., None], function: Any, *args: Any, **kwargs: Any)
     real(cute_functions.mark(function), *args, **kwargs)
 
 
+def _remembering_lines(ops: ModuleType) -> contextlib.AbstractContextManager[None]:
+    """For each operation, the DSL walks its caller's bytecode from the start to find the line: a third of a compile."""
+    known: dict[tuple[int, int], tuple[CodeType, Any]] = {}  # the code is kept, so that no other gets its id
+
+    def remembering(real: Callable[[FrameType], Any], frame: FrameType) -> Any:
+        if (key := (id(frame.f_code), frame.f_lasti)) not in known:
+            known[key] = frame.f_code, real(frame)
+        return known[key][1]
+
+    name = "_fast_frameinfo"
+    return importing.wrapped(ops, name, remembering) if hasattr(ops, name) else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def for_emulation(builds: CuteBuilds, cutlass: ModuleType) -> Iterator[None]:
     def module(name: str) -> Any:
@@ -148,6 +161,7 @@ def for_emulation(builds: CuteBuilds, cutlass: ModuleType) -> Iterator[None]:
         importing.wrapped(binary, "__init__", opening),
         importing.wrapped(binary, "__getattr__", loading),
         importing.once_imported("cutlass.cutlass_dsl.tvm_ffi_provider", ffi_patches),
+        importing.once_imported("cutlass._mlir_helpers.op", _remembering_lines),
         cute_functions.dispatching(cutlass),
     ):
         yield
