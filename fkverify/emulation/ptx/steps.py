@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 from fkverify.emulation.core.sites import SourceLine
@@ -30,10 +31,10 @@ class Register:
     initial: Any = None
     is_float: bool = False  # of a constant: whether it was written as an fp32 one
     place: int = -1  # the number of its first word
+    words: tuple[Word, ...] = field(init=False, repr=False)
 
-    @property
-    def words(self) -> list[Word]:
-        return [(self, at) for at in range(-(-self.bits // 32))]
+    def __post_init__(self) -> None:
+        self.words = ((self, 0),) if self.bits <= 32 else tuple((self, at) for at in range(-(-self.bits // 32)))
 
 
 Word = tuple[Register, int]
@@ -83,6 +84,14 @@ class InstructionSource(NamedTuple):
         return str(self.lines()[0])
 
 
+class Answer(Enum):
+    """What becomes of the result of a wait on an mbarrier."""
+
+    RETRIED = "the wait is tried again at once until it passes"
+    USED = "it is a peek, or a part of a longer loop"
+    DROPPED = "nothing reads it"
+
+
 @dataclass(eq=False, slots=True)
 class Label:
     pc: int = -1
@@ -107,4 +116,5 @@ class MachineStep:
     unit: Callable[[Any], None] | None = None  # it takes a `UnitCall`
     values: Sequence[RegisterValue] = ()  # a unit's operands
     owns: Sequence[Word] = ()  # that it goes on writing after it is issued
+    answer: Answer | None = None  # of a wait on an mbarrier
     kept: Any = None  # what `number` is the address of

@@ -6,6 +6,7 @@
 #define SHARED(p) ((uint32_t)__cvta_generic_to_shared(p))
 #define PTX(...) asm volatile(__VA_ARGS__ : "memory")
 #define WAIT(bar, parity) PTX("{ .reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra W; }" :: "r"(SHARED(bar)), "r"(parity))
+#define TRY(bar, parity) ({ int ok; asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" : "=r"(ok) : "r"(SHARED(bar)), "r"(parity) : "memory"); ok; })
 #define INIT(bar, count) PTX("mbarrier.init.shared.b64 [%0], %1;" :: "r"(SHARED(bar)), "r"(count))
 #define ARRIVE(bar) PTX("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(SHARED(bar)))
 #define EXPECT(bar, bytes) PTX("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(SHARED(bar)), "r"(bytes))
@@ -20,7 +21,8 @@ KERNEL ring(const float* x, float* out, int count, int fault) {
   if (fault != 3) __syncthreads();
   if (t == 64) {
     for (int k = 0; k < count; k++) {
-      if (fault != 4) WAIT(&empty[k % 2], k / 2 % 2 ^ 1);  // wait for room
+      if (fault == 11) PTX("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%0], %1; }" :: "r"(SHARED(&empty[k % 2])), "r"(k / 2 % 2 ^ 1));
+      else if (fault != 4) while (!TRY(&empty[k % 2], k / 2 % 2 ^ 1));  // wait for room
       EXPECT(&full[k % 2], fault == 5 ? 512 : fault == 6 ? 128 : 256);
       LOAD(stage[k % 2], x + 64 * k, 128, &full[k % 2]);  // first half
       LOAD(stage[k % 2] + 32, x + 64 * k + 32, 128, &full[k % 2]);  // second half
@@ -28,7 +30,8 @@ KERNEL ring(const float* x, float* out, int count, int fault) {
   } else if (t < 64) {
     float total = 0;
     for (int k = 0; k < count; k++) {
-      WAIT(&full[k % 2], fault == 7 ? 0 : k / 2 % 2);  // wait for data
+      bool is_full = fault == 0 || fault > 8 ? TRY(&full[fault == 10 ? 0 : k % 2], k / 2 % 2) : false;  // a peek
+      if (!is_full && fault != 9) WAIT(&full[k % 2], fault == 7 ? 0 : k / 2 % 2);  // wait for data
       if (fault == 8) ARRIVE(&empty[k % 2]);
       total += ((volatile float*)stage[k % 2])[t];  // consume
       if (fault != 8) ARRIVE(&empty[k % 2]);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,7 +11,7 @@ from fkverify.emulation.ptx.assembling import Assembler
 from fkverify.emulation.ptx.engine.state import StateSpace, Unit
 from fkverify.emulation.ptx.lowering import memory
 from fkverify.emulation.ptx.opcodes import Opcode
-from fkverify.emulation.ptx.steps import InstructionSource, RegisterValue
+from fkverify.emulation.ptx.steps import Answer, InstructionSource, RegisterValue
 from fkverify.emulation.ptx.units.calls import UnitCall
 from fkverify.errors import Deadlock, OutOfBounds, Race
 
@@ -61,6 +62,10 @@ class Mbarrier:
         else:
             self.seen[number] = self.phase
         call.acquire(ended[-1][0] if ended else 0)
+
+    def is_known_to_have_ended(self, call: UnitCall) -> bool:
+        """Whether the warp would come after the last phase even if it did not wait."""
+        return self.seen[call.warp.number] == self.phase or all(call.follows(*each) for each in self.ended[-1][1])
 
     def awaited(self) -> str:
         lacking = [f"{self.pending} of its {self.expected} arrivals"] * (self.pending > 0)
@@ -159,14 +164,34 @@ def _pending_count(out: Assembler, op: Opcode, result: str, state: str) -> None:
     out.compute("mov.b64", RegisterValue((*out.temporary().pieces, *out.value(result).pieces)), state)
 
 
-def _wait(call: UnitCall) -> None:
-    """Runs a wait on an mbarrier, which blocks.
+class _Answers(Counter[tuple[int, int]]):
+    """How often each warp has had an answer from each wait that is not tried again at once."""
 
-    Only when nothing else can run does it time out, so a loop that polls costs no time.
+
+def _comes_too_early(call: UnitCall) -> bool:
+    """Whether to take a wait for one that is tried before its phase has ended, as any may be on a GPU.
+
+    A peek does so every other time, in neighbouring warps by turns, so that what follows either answer is checked.
     """
+    if call.step.answer is Answer.RETRIED or not call.machine.is_checked:
+        return False
+    return call.step.answer is Answer.DROPPED or (call.state(_Answers)[call.index, call.pc] + call.index) % 2 == 0
+
+
+def _wait(call: UnitCall) -> None:
+    """Runs a `try_wait` or a `test_wait`.
+
+    Unless it is to come too early, it blocks, and times out only when nothing else can run. So polling costs no time.
+    """
+    is_early, is_answered = _comes_too_early(call), False
     for (place, parity), mask in call.by_value(1, 2).items():
         barrier = at(call, *call.shared(place, is_cluster_wide=False))
-        if has_ended := (barrier.phase ^ parity) & 1:
+        has_ended = (barrier.phase ^ parity) & 1
+        if is_early and not (has_ended and barrier.is_known_to_have_ended(call)):
+            has_ended = False
+            if call.step.answer is Answer.DROPPED:
+                call.run.hints[f"the result of the wait at {call.step.written} is dropped, and it may fail"] = None
+        elif has_ended:
             barrier.observe(call)
         elif not call.run.times_out:
             barrier.waiting.append(call.warp.number)
@@ -175,6 +200,9 @@ def _wait(call: UnitCall) -> None:
         else:
             call.warp.polled = place | 1
         call.put(0, has_ended, mask)
+        is_answered = True
+    if call.step.answer is Answer.USED:
+        call.state(_Answers)[call.index, call.pc] += is_answered
 
 
 @table.lowers("mbarrier.try_wait", "mbarrier.test_wait")
