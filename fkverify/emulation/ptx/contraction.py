@@ -1,11 +1,14 @@
 """Finds the products that ptxas fuses into sums. The rules were read off the machine code that ptxas 13.0 writes.
 
-Neither instruction may name a rounding, both lie in one basic block, and sums are the product's only uses. It is
+Neither instruction may name a rounding, both lie in one basic block, and sums are the product's only live uses. It is
 followed through copies and negations. An approximate quotient ends in a product, and counts as one.
+
+ptxas also unrolls short loops, and may then fuse otherwise in each turn. That is not modelled.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,9 +19,11 @@ from fkverify.emulation.ir.ptx import PtxFunction, Statement
 
 _FUSABLE = re.compile(r"(mul|add|sub|div\.approx|div\.full)((?:\.ftz)?)((?:\.sat)?)\.(f32|f64|b?f16(?:x2)?|f32x2)")
 _COPY = re.compile(r"(mov|neg)(?:\.ftz)?\.(?:[bf]|bf)(?:16|32|64)(?:x2)?")
+_ARITHMETIC = re.compile(r"(mov|neg|abs|add|sub|mul|div|fma|min|max|setp|selp|cvt)\.(?!cc)")
 _NAME = re.compile(r"[%\w$]+")
-_WITHOUT_A_RESULT = ("st.", "red.", "bra", "call", "cp.", "bar.sync", "stmatrix", "tcgen05.st")
+_WITHOUT_A_RESULT = ("bra", "brx", "call", "bar.sync")  # besides those that start with an address
 _Key = tuple[object, str]  # a register: its scope and its name
+_Registers = tuple[list[_Key], list[_Key]]  # that a statement reads, and that it writes
 
 
 class Fusion(NamedTuple):
@@ -47,35 +52,67 @@ def _key(statement: Statement, name: str) -> _Key:
     return found and found[0], name
 
 
-def _read_and_written(statement: Statement) -> tuple[list[_Key], list[_Key]]:
-    first = int(not statement.opcode.startswith(_WITHOUT_A_RESULT))
-    texts = ",".join(statement.operands[first:]), ",".join(statement.operands[:first])
+def _read_and_written(statement: Statement) -> _Registers:
+    first = int(not statement.opcode.startswith(_WITHOUT_A_RESULT) and not "".join(statement.operands).startswith("["))
+    texts = ",".join((*statement.operands[first:], statement.guard or "")), ",".join(statement.operands[:first])
     read, written = ([_key(statement, name) for name in _NAME.findall(text) if not name[0].isdigit()] for text in texts)
     return read + written * (bool(statement.guard) or "mma" in statement.opcode), written
 
 
-def _basic_blocks(function: PtxFunction) -> Iterator[range]:
+def _goal(statement: Statement) -> int:
+    """Of a branch."""
+    goals = (scope.labels.get(statement.operands[-1]) for scope in statement.scope.outwards())
+    return next((goal for goal in goals if goal is not None), 0)
+
+
+def _basic_blocks(function: PtxFunction) -> dict[range, set[int]]:
+    """Each with the starts of those that may follow it."""
     statements, starts = function.statements, {0, len(function.statements)}
     for at, statement in enumerate(statements):
-        if statement.opcode.startswith(("bra", "brx")):
-            goals = (scope.labels.get(statement.operands[-1]) for scope in statement.scope.outwards())
-            starts |= {at + 1, next((goal for goal in goals if goal is not None), 0)}
-    ordered = sorted(starts)
-    return map(range, ordered, ordered[1:])
+        if statement.opcode.startswith("bra"):
+            starts |= {at + 1, _goal(statement)}
+        elif statement.opcode.startswith("brx"):
+            starts |= {at + 1, *(goal for scope in statement.scope.outwards() for goal in scope.labels.values())}
+
+    def following(block: range) -> set[int]:
+        if (last := statements[block[-1]]).opcode.startswith("bra"):
+            return {_goal(last), block.stop} if last.guard else {_goal(last)}
+        return starts if last.opcode.startswith("brx") else {block.stop}
+
+    return {block: following(block) for block in itertools.starmap(range, itertools.pairwise(sorted(starts)))}
+
+
+def _liveness(function: PtxFunction, registers: list[_Registers]) -> tuple[dict[range, set[_Key]], set[int]]:
+    """The registers that are live after each basic block, and the statements whose results nothing needs."""
+    blocks, live_in, live_out = _basic_blocks(function), defaultdict[int, set[_Key]](set), {}
+    is_pure = [bool(_ARITHMETIC.match(statement.opcode)) for statement in function.statements]
+    returned = {(function.scope, each.name) for each in function.returned}
+    dead, has_grown = set[int](), True
+    while has_grown:
+        dead, has_grown = set(), False
+        for block, following in reversed(blocks.items()):
+            live_out[block] = returned.union(*(live_in[start] for start in following))
+            live = set(live_out[block])
+            for at in reversed(block):
+                read, written = registers[at]
+                if is_pure[at] and live.isdisjoint(written):
+                    dead.add(at)
+                else:
+                    live.difference_update(written)
+                    live.update(read)
+            has_grown |= len(live) > len(live_in[block.start])
+            live_in[block.start] = live
+    return live_out, dead
 
 
 def _candidates(function: PtxFunction) -> Iterator[_Candidate]:
     """The products that might be fused, with their uses."""
-    statements, blocks = function.statements, list(_basic_blocks(function))
-    registers, live_in = list(map(_read_and_written, statements)), set[_Key]()
-    for block in blocks:
-        defined: set[_Key] = set()
-        for read, written in registers[block.start : block.stop]:
-            live_in.update(key for key in read if key not in defined)
-            defined.update(written)
-    for block in blocks:
+    statements = function.statements
+    registers = list(map(_read_and_written, statements))
+    live_out, dead = _liveness(function, registers)
+    for block, live in live_out.items():
         held: dict[_Key, tuple[_Candidate, bool]] = {}  # each product, and whether it is negated
-        for at in block:
+        for at in itertools.filterfalse(dead.__contains__, block):
             statement, (read, written) = statements[at], registers[at]
             form, copy = _FUSABLE.fullmatch(statement.opcode), _COPY.fullmatch(statement.opcode)
             sources = [held.get(_key(statement, text)) for text in statement.operands[1:]] if form or copy else []
@@ -95,7 +132,7 @@ def _candidates(function: PtxFunction) -> Iterator[_Candidate]:
             for key in written:
                 held.pop(key, None)
                 held.update({key: result} if result else {})
-        for key in held.keys() & live_in:
+        for key in held.keys() & live:
             held[key][0].has_other_uses = True
 
 

@@ -81,6 +81,8 @@ def test_what_is_lacking_is_named_with_its_line(instruction):
         ("mul.f32 d, a, b; add.f32 d, d, c;", False, False),
         ("mul.rn.f32 d, a, b; add.f32 d, d, c;", True, False),
         ("mul.f32 e, a, b; add.f32 d, e, c;", True, False),  # the product is stored too
+        ("mul.f32 d, a, b; max.f32 e, d, c; add.f32 d, d, c; mov.f32 e, a;", True, True),  # nothing needs the maximum
+        ("mul.f32 e, a, b; add.f32 d, e, c; bra L; L: mov.f32 e, a; bra M; M:", True, True),  # `e` is used again
     ],
 )
 def test_a_product_is_fused_where_ptxas_fuses_it(body, contracts, is_fused):
