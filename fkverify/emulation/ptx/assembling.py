@@ -336,11 +336,12 @@ class Assembler:
 
     def _read_function(self) -> None:
         inlined = self._stack[-1]
-        statements, labels = inlined.function.statements, dict[int, list[tuple[Scope, str]]]()
+        function = contraction.with_literal_divisors(inlined.function)
+        statements, labels = function.statements, dict[int, list[tuple[Scope, str]]]()
         for scope in {scope for statement in statements for scope in statement.scope.outwards()}:
             for name, at in scope.labels.items():
                 labels.setdefault(at, []).append((scope, f"{name}:"))
-        fusions = contraction.fusions(inlined.function) if self._contracts else {}
+        fusions = contraction.fusions(function) if self._contracts else {}
         factors: dict[int, list[str | RegisterValue]] = {fusion.product: [] for fusion in fusions.values()}
         for at, statement in enumerate([*statements, None]):
             self._labels += [inlined.named.setdefault(key, Label()) for key in labels.get(at, ())]

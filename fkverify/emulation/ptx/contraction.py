@@ -12,7 +12,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fkverify.emulation.ir.ptx import PtxFunction, Statement
@@ -57,6 +57,25 @@ def _read_and_written(statement: Statement) -> _Registers:
     texts = ",".join((*statement.operands[first:], statement.guard or "")), ",".join(statement.operands[:first])
     read, written = ([_key(statement, name) for name in _NAME.findall(text) if not name[0].isdigit()] for text in texts)
     return read + written * (bool(statement.guard) or "mma" in statement.opcode), written
+
+
+def with_literal_divisors(function: PtxFunction) -> PtxFunction:
+    """ptxas sees through a register that only ever holds one literal, and works out its reciprocal itself."""
+    statements = function.statements
+    divisions = [at for at, each in enumerate(statements) if each.opcode.startswith(("div.approx", "div.full"))]
+    names = {statements[at].operands[-1] for at in divisions}
+    writers = defaultdict[_Key, list[Statement]](list)
+    for each in statements if names else ():
+        if each.operands and not names.isdisjoint(_NAME.findall(each.operands[0])):
+            for key in _read_and_written(each)[1]:
+                writers[key].append(each)
+    statements = list(statements)
+    for at in divisions:
+        *others, divisor = (division := statements[at]).operands
+        match writers[_key(division, divisor)]:
+            case [Statement("mov.b32" | "mov.f32", (_, literal), "")] if literal.startswith(("0f", "0F")):
+                statements[at] = division._replace(operands=(*others, literal))
+    return replace(function, statements=statements)
 
 
 def _goal(statement: Statement) -> int:

@@ -89,6 +89,12 @@ def test_a_product_is_fused_where_ptxas_fuses_it(body, contracts, is_fused):
     assert run(body, (1 + 2**-13, 1 - 2**-13, -1, 0), contracts=contracts) == (-(2**-26) if is_fused else 0)
 
 
+def test_a_constant_divisor_has_its_exact_reciprocal_in_a_register_too():
+    divisor, rounded = 0.7160000205039978, 1.3966480493545532  # ptxas multiplies by the second
+    assert run("{ .reg .f32 k; mov.b32 k, 0f3F374BC7; div.approx.f32 d, a, k; }", (1, 0, 0, 0)) == rounded
+    assert run("div.approx.f32 d, a, b;", (1, divisor, 0, 0)) != rounded
+
+
 @pytest.mark.parametrize(
     ("body", "wanted"),
     [
