@@ -156,14 +156,15 @@ class UnroundedFollower(WideFollower):
             return stored
         if elements.type == "tf32":  # the tensor core's own cut is a rounding too
             stored = elements._replace(type="f32").values().astype(np.float64)
-        parts = np.ascontiguousarray(~elements.tags[..., -2:])
-        wide = parts.view(f"f{4 * parts.shape[-1]}")[..., 0]
-        return np.where(elements.is_intact(), np.copysign(wide, stored), stored)
+        parts = elements.tags[..., -2:]
+        size = 4 * parts.shape[-1]  # NumPy is quick with one long axis, and slow with a short last one
+        bits = (parts if parts.strides[-1] == 4 else parts.copy()).view(f"u{size}")[..., 0]
+        return np.copysign((~bits).view(f"f{size}"), stored, out=stored, where=elements.is_intact())
 
     def tagged(self, elements: Elements, wide: Array) -> Elements:
         held = np.ascontiguousarray(wide, np.float32 if elements.data.shape[-1] == 1 else np.float64)
         parts = ~held[..., None].view(np.uint32)
-        return elements.with_top_tags(np.where(np.isnan(wide), 0, parts[..., -1]), parts[..., 0] | 1)
+        return elements.with_top_tags(parts[..., -1] * (held == held), parts[..., 0] | 1)
 
     def of_constants(self, values: Array) -> Array | None:
         if not self._is_nudged:

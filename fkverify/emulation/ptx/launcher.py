@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import numpy as np
@@ -43,6 +45,19 @@ def variable(ptx: str, name: str) -> Tensor:
     return symbols.load(ptx).variable(name)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A large kernel is a million objects that all stay. Looking for garbage among them would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def program_of(
     ptx: str, entry: str, hardware: HardwareModel, contracts: bool, habits: CompilerHabits = NO_HABITS
 ) -> Program:

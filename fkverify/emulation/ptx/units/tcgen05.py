@@ -55,7 +55,7 @@ _SHAPES = {
 class _TensorMemory:
     memory: Bytes | None = None
     allocated: dict[int, tuple[int, int]] = field(default_factory=dict)  # by first column: how many, and at which step
-    is_allocated: Array = field(default_factory=lambda: np.zeros(_COLUMNS + 1, np.bool_))
+    taken: int = 0  # a bit for each column that is allocated
 
     def at_the_end(self, run: Any) -> None:
         for _, pc in self.allocated.values():
@@ -95,6 +95,7 @@ class _TensorMemoryTile:
     def __init__(self, lanes: Array, columns: Array) -> None:
         self.lanes, self.columns = lanes, columns
         self.is_inside = lanes.max() < _LANES and not lanes[0] % _RUN and columns.max() < _COLUMNS
+        self.column_bits = sum(1 << column for column in columns.tolist())
         self.runs = (columns[:, None] * _COLUMN_BYTES + 4 * lanes[::_RUN]).ravel()  # their offsets, by column
         self.words = 4 * lanes[:, None] + columns * _COLUMN_BYTES  # likewise, by lane and column
 
@@ -115,7 +116,7 @@ def _elements_of(tile: _TensorMemoryTile, size: int) -> plans.ElementOffsets:
 
 def _memory_of(call: UnitCall, rank: int, tile: _TensorMemoryTile) -> Bytes:
     state, lanes, columns = _of_block(call, rank), tile.lanes, tile.columns
-    if not (tile.is_inside and state.is_allocated[columns].all()):
+    if not tile.is_inside or tile.column_bits & ~state.taken:
         what = f"lanes {lanes.min()} to {lanes.max()} of the columns {columns.min()} to {columns.max()}"
         raise OutOfBounds(f"it touches {what}, which are not all allocated tensor memory {call.ending()}")
     assert state.memory
@@ -151,14 +152,19 @@ def _write(call: UnitCall, rank: int, tile: _TensorMemoryTile, words: Elements, 
     call.write(_memory_of(call, rank, tile), tile.runs, *words.changed(in_runs)[1:], *access)
 
 
+def _span(first: int, count: int) -> int:
+    return (1 << count) - 1 << first
+
+
 def _allocate(call: UnitCall) -> None:
     state, count = _of_block(call, call.rank), call.get(1)
     if count not in (32, 64, 128, 256, 512):
         raise OutOfBounds(f"tensor memory cannot be allocated in {count} columns {call.ending()}")
-    free = [first for first in range(0, _COLUMNS, count) if not state.is_allocated[first : first + count].any()]
+    free = [first for first in range(0, _COLUMNS, count) if not state.taken & _span(first, count)]
     if not free:
         return call.block(call.mask, lambda: f"{count} free columns of tensor memory")
-    state.allocated[free[0]], state.is_allocated[free[0] : free[0] + count] = (count, call.pc), True
+    state.allocated[free[0]] = count, call.pc
+    state.taken |= _span(free[0], count)
     data, offset = np.array([[free[0]]], np.uint32).view(np.uint8), call.shared(call.get(0), is_cluster_wide=False)[1]
     return call.write(call.storage.shared[call.rank], np.array([offset]), data, None, *call.as_a_thread())
 
@@ -179,7 +185,7 @@ def _free(call: UnitCall) -> None:
         raise OutOfBounds(f"{count} columns of tensor memory from {first} on were not allocated so {call.ending()}")
     garbage = Elements("b32", np.full((_LANES, count, 4), 0xFF, np.uint8))
     _write(call, call.rank, _rectangle(first, _LANES, count), garbage, call.as_a_thread())
-    state.is_allocated[first : first + count] = False
+    state.taken &= ~_span(first, count)
     del state.allocated[first]
     call.run.wake()
 
