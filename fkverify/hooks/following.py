@@ -111,20 +111,20 @@ class _Opened:
             return self._op.redispatch(_CUDA if cuda_only.is_served(self._op) else _CPU, *args, **kwargs)
 
 
-def _noting_way_out(name: str, lose: Callable[[str], None]) -> Callable[..., Any]:
+def _noting_way_out(name: str, lose: Callable[..., None]) -> Callable[..., Any]:
     method = getattr(torch.Tensor, name)
 
     def leave(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_floating_point() and is_a_targets(sys._getframe(1).f_globals):
-            lose(f"values that leave torch through `{name}`")
+            lose(f"values that leave torch through `{name}`", tensor)
         return method(tensor, *args, **kwargs)
 
     return leave
 
 
 @contextlib.contextmanager
-def following(handle: Handler, lose: Callable[[str], None]) -> Iterator[None]:
-    """`handle(op, args, kwargs)` runs each op. `lose` is told of what is computed past it."""
+def following(handle: Handler, lose: Callable[..., None]) -> Iterator[None]:
+    """`handle(op, args, kwargs)` runs each op. `lose(what, *tensors)` is told of what is computed past it."""
 
     with contextlib.ExitStack() as stack:
         for name in _WAYS_OUT:

@@ -108,5 +108,5 @@ def when_vast() -> Iterator[None]:
     """A block in which each large tensor that torch makes is a phantom. It is for a fork."""
     if "torch._dynamo" not in sys.modules:
         shape_rules.do_without_dynamo()
-    with following.following(_Skipping(), lose=lambda what: None):
+    with following.following(_Skipping(), lose=lambda what, *tensors: None):
         yield

@@ -1,6 +1,6 @@
 """A pytest plugin that plants faults in a library's Triton kernels, in memory, under `fkverify run --compare`.
 
-A fault counts if the test that has just verified the kernel still passes with it, and if it changes a compared result.
+A fault counts if a test that compares the kernel's results still passes with it, unless it is seen to change none.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from fkverify.checking.programs.library import reruns
 from fkverify.checking.programs.library.events import Sharpened, Sharpness
 from fkverify.checking.programs.library.reruns import Exercise, Ordinary
 from fkverify.checking.programs.library.sharpening import Sharpening
+from fkverify.checking.programs.report import KernelId
 from fkverify.hooks.rewriting import rewritten
 
 FAULTS = 40
@@ -78,7 +79,7 @@ def _mutants(function: Any, ran: set[tuple[str, int]]) -> list[tuple[str, str, s
     return mutants
 
 
-def _fate(exercise: Exercise, before: list[Sharpened]) -> tuple[Fate, float]:
+def _fate(exercise: Exercise, kernel: KernelId, before: list[Sharpened]) -> tuple[Fate, float]:
     with watching.current().muted():
         ordinary = reruns.run_ordinarily(exercise)
     if ordinary.failure:
@@ -89,7 +90,8 @@ def _fate(exercise: Exercise, before: list[Sharpened]) -> tuple[Fate, float]:
         return Fate.CAUGHT, furthest
     pairs = zip(before, after, strict=False)
     is_same = all(old.result is new.result and abs(old.distance - new.distance) < _UNCHANGED for old, new in pairs)
-    return Fate.NO_EFFECT if is_same and len(before) == len(after) else Fate.MISSED, furthest
+    is_seen = any(kernel in each.kernels and each.result is Sharpness.AGREES for each in after)
+    return Fate.NO_EFFECT if is_seen and is_same and len(before) == len(after) else Fate.MISSED, furthest
 
 
 def pytest_fkverify_examined(exercise: Exercise, ordinary: Ordinary, verdicts: list[Sharpened]) -> None:
@@ -98,12 +100,11 @@ def pytest_fkverify_examined(exercise: Exercise, ordinary: Ordinary, verdicts: l
     planted = [event for event in EventLog(log.folder).unread() if isinstance(event, PlantedResult)]
     if ordinary.failure or any(each.result is Sharpness.DISAGREES for each in verdicts):
         return
-    verified = {
-        kernel for each in verdicts if each.result is Sharpness.AGREES and each.limit for kernel in each.kernels
-    }
+    of_floats = (each for each in verdicts if each.result is Sharpness.NOT_FOLLOWED or each.limit)
+    compared = {kernel for each in of_floats for kernel in each.kernels}
     for kernel, function in ordinary.tracer.launched.items():
         counted = [each for each in planted if each.fate in (Fate.CAUGHT, Fate.MISSED)]
-        if len(counted) >= FAULTS or kernel not in verified or any(each.kernel == kernel.name for each in planted):
+        if len(counted) >= FAULTS or kernel not in compared or any(each.kernel == kernel.name for each in planted):
             continue
         mutants = _mutants(function, ordinary.tracer.lines) if function else []
         random.Random(kernel.name).shuffle(mutants)
@@ -112,7 +113,7 @@ def pytest_fkverify_examined(exercise: Exercise, ordinary: Ordinary, verdicts: l
         for kind in sorted(one_of_each_kind, key=uses.__getitem__)[:_TRIES]:
             change, source = one_of_each_kind[kind]
             with rewritten(function, source, [], {}):
-                planted.append(PlantedResult(kernel.name, change, exercise.name, *_fate(exercise, verdicts)))
+                planted.append(PlantedResult(kernel.name, change, exercise.name, *_fate(exercise, kernel, verdicts)))
             log.add(planted[-1])
             if planted[-1].fate in (Fate.CAUGHT, Fate.MISSED):
                 break

@@ -22,7 +22,7 @@ LEAST_LIMIT = RMS_MARGIN * _ROUNDING
 LARGEST_VALUE = 2.0**24  # a larger one that both sides have stands for infinity, and would hide all the others
 
 
-def _rms(values: Tensor) -> float:
+def rms(values: Tensor) -> float:
     largest = float(values.abs().max()) if values.numel() else 0.0
     return largest and largest * float((values / largest).square().mean().sqrt())
 
@@ -30,7 +30,7 @@ def _rms(values: Tensor) -> float:
 class Distance:
     """The distance of `got` from `expected`, both in float64.
 
-    A wrong NaN is left to the test's own comparison.
+    Elements that are not finite on both sides are left out.
 
     Each of `shifts` is how `got - expected` changed in a run with fp32 steps and nudged constants. Without them the
     limit is that of a well-conditioned formula. `noise` is an absolute error that any element may have, and `allowed`
@@ -46,12 +46,12 @@ class Distance:
             counts &= ~is_mask
         self._got, self._expected = torch.where(counts, got, 0.0), torch.where(counts, expected, 0.0)
         self.elements = int(counts.sum())
-        self._size = _rms(expected[counts])
+        self._size = rms(expected[counts])
         self._spread = float(expected[counts].max() - expected[counts].min()) if self.elements else 0.0
         error = (self._got - self._expected).abs()
         moved = [shift[counts].nan_to_num(0.0, 0.0, 0.0).abs() for shift in shifts if self.elements]
-        self._rms = _rms(error[counts])
-        self._rms_limit = RMS_MARGIN * max([_ROUNDING * self._size, *map(_rms, moved)]) + noise + allowed * self._size
+        self._rms = rms(error[counts])
+        self._rms_limit = RMS_MARGIN * max([_ROUNDING * self._size, *map(rms, moved)]) + noise + allowed * self._size
         most_moved = max((float(shift.max()) for shift in moved), default=0.0)
         relative = ELEMENT_MARGIN * (_ROUNDING + allowed / RMS_MARGIN)
         self._is_off = error > relative * (self._expected.abs() + self._size) + RMS_MARGIN * most_moved + noise

@@ -7,7 +7,7 @@ of them shows, and their results must agree.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fkverify.checking.programs import agreement
 from fkverify.emulation.core import launches
+from fkverify.emulation.triton import launch_limits
 from fkverify.emulation.unrounded import roundings_off
 from fkverify.errors import EmulationUnsupported, KernelFault, LaunchRefused
 from fkverify.hooks import following, tensors
@@ -91,14 +92,19 @@ class _Written:
 
 
 class Survey:
-    """Decides which launches to repeat. `trying` surrounds each launch, and `done` gets each kernel's result."""
+    """Decides which launches to repeat.
+
+    `trying` surrounds each launch. `rehearsing` gives a block whose faults are collected and not logged. `done` gets
+    each kernel's result.
+    """
 
     def __init__(
         self,
         trying: Callable[[str], contextlib.AbstractContextManager[object]],
+        rehearsing: Callable[[], contextlib.AbstractContextManager[Sized]],
         done: Callable[[str, SurveyResult], None],
     ) -> None:
-        self._trying, self._done = trying, done
+        self._trying, self._rehearsing, self._done = trying, rehearsing, done
         self._extents: dict[tuple[str, ...], list[_LaunchSizes]] = {}  # by kernel and configurations
         self._tried: set[str] = set()
 
@@ -112,7 +118,11 @@ class Survey:
         elif 0 < extent.elements <= _MOST_ELEMENTS and len(earlier) < _MOST_SURVEYS and extent.adds_to(earlier):
             earlier.append(extent)
             with contextlib.suppress(_CannotPutBack), launches.previewed(_require_no_tables):
-                result = self._survey(tuning)
+                # To learn whether a configuration fits the GPU costs seconds, and matters only if it is at fault.
+                with launch_limits.taken_to_fit(), self._rehearsing() as faults:
+                    result = self._survey(tuning)
+                if faults or result.disagreement:
+                    result = self._survey(tuning)
                 self._tried.add(tuning.kernel)
                 self._done(tuning.kernel, result)
 

@@ -51,16 +51,19 @@ class ProcessWatcher:
         self.faults = 0  # how many this process has logged
         self.configuration = ""  # while an autotune configuration is tried beside the chosen one
         self._is_muted = False
+        self._rehearsed: list[FaultKind] | None = None
         self._kernels: dict[str, KernelId] = {}  # by name, the last launched
         self._running: KernelId | None = None
-        self._survey = configurations.Survey(self._trying, self._surveyed)
+        self._survey = configurations.Survey(self._trying, self._rehearsing, self._surveyed)
 
     def muted(self) -> contextlib.AbstractContextManager[object]:
         """A block for the verifier's own work: nothing is logged, and no other configuration is tried."""
         return mock.patch.object(self, "_is_muted", True)
 
     def _note(self, kind: FaultKind, message: str, kernel: KernelId | None) -> None:
-        if not self._is_muted:
+        if self._rehearsed is not None:
+            self._rehearsed.append(kind)
+        elif not self._is_muted:
             where = match[0] if (match := _WHERE.search(message)) else message
             message += f", in the configuration {self.configuration}" if self.configuration else ""
             self.log.add(ProgramFault(kind, message, where, kernel, current_test()))
@@ -93,6 +96,9 @@ class ProcessWatcher:
 
     def _trying(self, configuration: str) -> contextlib.AbstractContextManager[object]:
         return mock.patch.object(self, "configuration", configuration)
+
+    def _rehearsing(self) -> contextlib.AbstractContextManager[list[FaultKind]]:
+        return mock.patch.object(self, "_rehearsed", list[FaultKind]())
 
     def _surveyed(self, name: str, result: configurations.SurveyResult) -> None:
         if kernel := self._kernels.get(name):
@@ -137,13 +143,13 @@ def flush() -> None:
 
 @contextlib.contextmanager
 def watched(settings: RunSettings, log: EventLog) -> Iterator[None]:
-    """A fault that a machine raises stops its launch. After an uninitialised read the launch goes on."""
+    """A fault stops its launch, unless it is an uninitialised read, or a race in a Triton kernel."""
     watcher = ProcessWatcher(settings, log)
     survey = watcher.tuning if settings.configuration is None else None
     with (
         as_on_a_gpu(settings.arch, memory.Tracked()),
         tensors.in_their_places(),
-        as_ptx.checking_threads(),
+        as_ptx.checking_threads(goes_on=True),
         widening.summed_in_fp32(),
         whole_program.with_tritons_blas(blas.Blas),
         whole_program.without_benchmarks(lambda: log.add(BenchmarkSkipped())),

@@ -54,18 +54,21 @@ class Rerun(NamedTuple):
 class _ThreadChecks(NamedTuple):
     launches: defaultdict[Any, Counter[Any]]  # by kernel and variant
     compare: Callable[[Rerun], None] | None
+    goes_on: bool
 
 
 _checking: list[_ThreadChecks] = []
 
 
 @contextlib.contextmanager
-def checking_threads(compare: Callable[[Rerun], None] | None = None) -> Iterator[None]:
+def checking_threads(compare: Callable[[Rerun], None] | None = None, goes_on: bool = False) -> Iterator[None]:
     """In this block, the first launches of a kernel that could race are also run as PTX, on copies of their tensors.
 
     With `compare`, those of every kernel are, and it is given each. The two machines are tested against each other so.
+    With `goes_on`, a race is noted and not raised, and the program goes on with the tile emulator's results.
     """
-    _checking.append(_ThreadChecks(defaultdict(Counter), compare or (_checking[-1].compare if _checking else None)))
+    compare = compare or (_checking[-1].compare if _checking else None)
+    _checking.append(_ThreadChecks(defaultdict(Counter), compare, goes_on))
     try:
         yield
     finally:
@@ -164,7 +167,7 @@ def _authors_barriers(module: Module) -> frozenset[tuple[str, int]]:
 
 def _check(launch: PtxLaunch, gpu: GpuSpec, tensors: dict[str, Tensor]) -> LaunchJob | None:
     """The launch has copies of `tensors`. Any other fault than a race or a deadlock is the tile emulator's to find."""
-    with launches.emulating(launch.name), unwatched():
+    with contextlib.suppress(*[Race] * _checking[-1].goes_on), launches.emulating(launch.name), unwatched():
         try:
             job = launcher.prepare(launch, gpu)
             if not job.program.may_wait and (count := math.prod(job.geometry.clusters)) > 2 * _CHECKED_BLOCKS:
@@ -176,7 +179,8 @@ def _check(launch: PtxLaunch, gpu: GpuSpec, tensors: dict[str, Tensor]) -> Launc
         except (KernelFault, EmulationUnsupported, LaunchRefused) as error:
             activity.report(activity.Activity(unchecked_threads={launch.name: str(error)}))
             return None
-    return job
+        return job
+    return None
 
 
 def _is_due(kernel: Specialised) -> bool:

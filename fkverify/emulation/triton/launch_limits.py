@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +20,17 @@ from fkverify.hooks.launches import Specialised
 _MOST_THREADS = 1024  # in one program, on every architecture
 _TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 _WIDEST = 8  # bytes in an element
+_is_taken_to_fit = ContextVar("is_taken_to_fit", default=False)
+
+
+@contextlib.contextmanager
+def taken_to_fit() -> Iterator[None]:
+    """In this block no launch is refused for its shared or tensor memory, which only the compiler could tell."""
+    token = _is_taken_to_fit.set(True)
+    try:
+        yield
+    finally:
+        _is_taken_to_fit.reset(token)
 
 
 def _bytes(element: str, kind: Type) -> int:
@@ -68,16 +81,22 @@ class LaunchLimits:
     def __init__(self, kernel: Specialised, module: Module, gpu: Architecture) -> None:
         self._gpu = gpu
         self._descriptors_made = sum(op.string == descriptors.MISALIGNED_BASE for op in module.operations())
-        # Only aligned loads are pipelined, so what fits with them is taken to fit at any alignment.
-        self._may_not_fit = shared_memory_bound(module, kernel.options.num_stages) > gpu.shared_kib << 10 and any(
-            _excesses(resources.needs(resources.aligned(kernel)), gpu)
-        )
+        self._is_small = shared_memory_bound(module, kernel.options.num_stages) <= gpu.shared_kib << 10
+        self._fits_if_aligned: bool | None = None
+
+    def _excess(self, kernel: Specialised) -> resources.TooLarge | None:
+        """Only aligned loads are pipelined, so what fits with them is taken to fit at any alignment."""
+        if self._is_small or _is_taken_to_fit.get():
+            return None
+        if self._fits_if_aligned is None:
+            self._fits_if_aligned = not any(_excesses(resources.needs(resources.aligned(kernel)), self._gpu))
+        return None if self._fits_if_aligned else next(_excesses(resources.needs(kernel), self._gpu), None)
 
     def require(self, kernel: Specialised, programs: int) -> None:
         """Raises if a GPU would refuse the launch. `kernel` has the arguments of one launch."""
         if (threads := kernel.options.num_warps * self._gpu.warp_size) > _MOST_THREADS:
             raise resources.TooLarge(threads, _MOST_THREADS, "threads")
-        if self._may_not_fit and (excess := next(_excesses(resources.needs(kernel), self._gpu), None)):
+        if excess := self._excess(kernel):
             raise excess
         for name, kind, value in kernel.runtime_arguments():
             if kind.startswith("tensordesc") and descriptors.has_copy_engine(kernel.target):

@@ -18,9 +18,10 @@ from fkverify.emulation.ir import ttir
 from fkverify.emulation.triton import as_ptx, passes, wrap_machine
 from fkverify.emulation.triton.arguments import descriptor_fields, tensor_of
 from fkverify.emulation.triton.launch_limits import LaunchLimits
-from fkverify.emulation.triton.lowering import Lowerings
+from fkverify.emulation.triton.lowering import USUAL, Lowerings
 from fkverify.emulation.triton.machine import Machine
 from fkverify.emulation.triton.wide_machine import WideMachine
+from fkverify.emulation.unrounded import RoundingsOff
 from fkverify.emulation.unrounded.wide_mode import WideMode
 from fkverify.errors import EmulationUnsupported, LaunchRefused
 from fkverify.hooks import architecture, last_launch, triton_ptx
@@ -71,7 +72,8 @@ def _prepared(kernel: Specialised, gpu: Architecture, hardware: HardwareModel) -
         if code not in _limits:
             _limits[code], _lowerings[code] = LaunchLimits(kernel, module, gpu), Lowerings(text, module)
         _machines[is_wide, code] = machine
-    _machines[is_wide, code].lowering = _lowerings[code].of(kernel)
+    is_exact = isinstance(mode := modes.current(), RoundingsOff) and not mode.kept_formats  # no order of sums matters
+    _machines[is_wide, code].lowering = USUAL if is_exact else _lowerings[code].of(kernel)
     return _machines[is_wide, code], _limits[code]
 
 

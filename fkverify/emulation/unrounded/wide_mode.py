@@ -60,8 +60,8 @@ class WideMode(mode.Mode):
         self.unfollowed: list[str] = []  # if it is not empty, nothing may be concluded
         self.shadows = Shadows(self.wide, self.lose, self.take_for_floats)
 
-    def lose(self, what: str) -> None:
-        """Notes something that the values cannot be followed through."""
+    def lose(self, what: str, *at: Tensor) -> None:
+        """Notes something that the values cannot be followed through. It has the stored values of the tensors `at`."""
         if what not in self.unfollowed:
             self.unfollowed.append(what)
 
@@ -137,10 +137,10 @@ class WideMode(mode.Mode):
         if any(tensor.is_meta for tensor in call.tensors) or kwargs.get("device") == torch.device("meta"):
             return call.run()
         if not all(map(_is_plain, call.tensors)) or name in _DEPEND_ON_THE_DTYPE:
-            self.lose(
-                f"torch's `{name}`" + (" on a complex, sparse or GPU tensor" * (name not in _DEPEND_ON_THE_DTYPE))
-            )
-            return call.run()
+            what = f"torch's `{name}`" + " on a complex, sparse or GPU tensor" * (name not in _DEPEND_ON_THE_DTYPE)
+            returned = call.run()
+            self.lose(what, *call.tensors, *filter(is_float_tensor, call.results(returned)))
+            return self._as_it_is(call, returned)
         if name.startswith(_DRAWS):
             return self._as_it_is(call, call.run())
         return self._repeat(call) if call.floats else self._of_integers(call)
@@ -201,7 +201,7 @@ class WideMode(mode.Mode):
         try:
             exact = call.in_float64([torch.from_numpy(np.array(x.real, order="C", copy=None)) for x in args])
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            self.lose(f"torch's `{call.name}`, which fails in float64 ({one_line(error)})")
+            self.lose(f"torch's `{call.name}`, which fails in float64 ({one_line(error)})", *call.tensors)
             return None
         if state is not None and not torch.equal(state, torch.get_rng_state()):
             torch.set_rng_state(state)
@@ -215,6 +215,6 @@ class WideMode(mode.Mode):
             return self._as_it_is(call, returned)
         is_alike = [getattr(x, "shape", None) for x in results] == [getattr(x, "shape", None) for x in exact]
         if not is_alike or not all(_is_plain(x) for x in results if isinstance(x, Tensor)):
-            self.lose(f"torch's `{call.name}`, whose results are of another kind in float64")
+            self.lose(f"torch's `{call.name}`, whose results are of another kind in float64", *call.tensors)
             return self._as_it_is(call, returned)
         return self.settle(call, args, exact, returned)

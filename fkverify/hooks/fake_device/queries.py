@@ -95,9 +95,13 @@ class _Answers:
     def __init__(self, gpu: architecture.Architecture, generator: generators.Philox) -> None:
         self._questions = {name: _constant(answer) for name, answer in about_the_gpu(gpu).items()}
         self.functions = self._questions | _actions(generator)
+        self.gpu = gpu
+        self._is_new = not _answering or _answering[-1].gpu != gpu  # or else the outer block has the same answers
         self.cached: caches.CachedAnswers | None = None  # from the first question on: the search for them is slow
 
     def of(self, name: str, caller: FrameType) -> Callable[..., Any]:
+        if not self._is_new and name in self._questions:
+            return _answering[_answering.index(self) - 1].of(name, caller)
         is_a_question = name in self._questions and not torch.compiler.is_dynamo_compiling()
         if is_a_question and self.cached is None and is_a_targets(caller.f_globals):
             self.cached = caches.CachedAnswers()

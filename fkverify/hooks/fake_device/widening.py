@@ -32,6 +32,8 @@ def _product(op: Any, *args: Any, out: Tensor | None = None, **scales: Any) -> A
     *addend, left, right = operands = [value for value in args if isinstance(value, Tensor)]
     dtype = right.dtype if args[-1] is right else args[-1]
     fits = left.dtype == right.dtype and all(tensor.dtype in (right.dtype, dtype) for tensor in addend)
+    if fits and right.dtype is args[-1] is torch.float64:  # as with the roundings off
+        return op.overloadpacket(*operands, **scales, **({} if out is None else {"out": out}))
     fits &= dtype in (right.dtype, torch.float32) and (out is None or out.dtype == dtype)
     if not fits or not (right.dtype in _NARROW or right.dtype is args[-1] is torch.float32):
         return NotImplemented

@@ -1,10 +1,11 @@
-"""Notices the comparisons that a test makes: by torch's functions, by a helper of its own, or by an operator."""
+"""Notices the comparisons that a test makes: by torch's or NumPy's functions, by its own helper, or by an operator."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import io
 import linecache
 import re
 import sys
@@ -17,6 +18,7 @@ from types import FrameType, ModuleType
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +32,8 @@ PASSES_CALLS_ON = True  # to `dispatching`: a library may override `allclose` to
 _PREDICATES = ("allclose", "isclose", "equal")  # of `torch` and of a tensor
 _HELPER = re.compile(r"(?!test).*(close|equal|match|similar|compare|diff|err|snr|assert)", re.IGNORECASE)
 _ASSERTING_HELPER = re.compile(r"assert.*(close|equal)", re.IGNORECASE)
-_ASSERTS_A_DIFFERENCE = re.compile(r"\s*assert\b[^<]*>")  # as `assert (a - b).abs().max() > 0.1` does
+# As `assert (a - b).abs().max() > 0.1` does, and `assert not ((a - b).abs() > 0.1).any()` does not.
+_ASSERTS_A_DIFFERENCE = re.compile(r"\s*assert\b(?!\s+not\b|.*== 0\b)[^<]*>")
 _NOT_THE_LIBRARYS = {"torch", "numpy", "triton", "pytest", "_pytest", "fkverify", *sys.stdlib_module_names}
 # Two tensors that only may be meant to be equal are taken to be so if they are this near, relative to their size.
 _NEAR_FOR_A_HELPER, _NEAR_FOR_A_DIFFERENCE = 0.25, 0.05
@@ -47,17 +50,29 @@ class Claim:
     holds_for: Callable[[Tensor, Tensor], bool] | None = None  # makes the test's own comparison of other tensors
     only_if_within: float | None = None  # further apart, the test probably does not mean that they are equal
     is_a_difference: bool = False
+    is_elementwise: bool = False  # whether the test may go on to ask it of some elements only
+    is_of_arrays: bool = False  # whether the tensors were given to NumPy for it
 
 
 # It is called before the test's own comparison. What it returns is told whether that held, if it was a comparison.
 Listener = Callable[[Claim], Callable[[bool], None]]
 
 
+def _tensor_behind(value: Any) -> Any:
+    """The tensor whose `numpy()` an array is, or else a copy of the array."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc" or not value.dtype.isnative:
+        return value
+    if isinstance(value.base, Tensor) and value.base.shape == value.shape:
+        return value.base
+    with following.unwatched():
+        return torch.from_numpy(np.array(value))
+
+
 def _pairs(first: Any, second: Any) -> list[tuple[Tensor, Tensor]]:
     """`assert_close` also takes lists and dicts of tensors."""
     if isinstance(first, Mapping) and isinstance(second, Mapping) and first.keys() == second.keys():
         first, second = list(first.values()), [second[key] for key in first]
-    leaves = zip(dispatch.tree_leaves(first), dispatch.tree_leaves(second), strict=False)
+    leaves = zip(*(map(_tensor_behind, dispatch.tree_leaves(side)) for side in (first, second)), strict=False)
     return [(a, b) for a, b in leaves if _is_dense(a) and _is_dense(b) and a.shape == b.shape and a.numel()]
 
 
@@ -112,7 +127,10 @@ class Noticing:
 
         `given` has the call's arguments, by position or keyword, and `names` says which two are compared.
         """
-        within = _NEAR_FOR_A_HELPER if is_a_helper and not _ASSERTING_HELPER.search(real.__name__) else None
+        is_elementwise = real.__name__ == "isclose"  # a test may only count the elements, as of a dropout
+        is_in_doubt = is_a_helper and not _ASSERTING_HELPER.search(real.__name__)
+        within = _NEAR_FOR_A_HELPER if is_in_doubt or is_elementwise else None
+        is_of_arrays = any(isinstance(given[name], np.ndarray) for name in names)
 
         def call(changed: dict[Any, Any]) -> Any:
             arguments = given | changed
@@ -123,13 +141,17 @@ class Noticing:
             with (
                 mock.patch.object(self, "_is_in_torch", True),
                 watching.current().muted(),
+                contextlib.redirect_stdout(io.StringIO()),
                 contextlib.suppress(Exception),
             ):
                 returned = call(dict(zip(names, (first, second), strict=True)))
-                return (returned is None or isinstance(returned, bool | Tensor)) and _held(returned) and within is None
+                return (returned is None or isinstance(returned, bool | Tensor)) and _held(returned) and not is_in_doubt
             return False
 
-        claims = [Claim(self._key(), sides, holds_for, within) for sides in _pairs(*(given[name] for name in names))]
+        claims = [
+            Claim(self._key(), sides, holds_for, within, is_elementwise=is_elementwise, is_of_arrays=is_of_arrays)
+            for sides in _pairs(*(given[name] for name in names))
+        ]
         waiting = [self._listen(claim) for claim in claims]
         launches, claims_before, held = self._tracer.launches, self._claims, False
         did_hold = bool(claims and self._earlier and self._earlier.get(claims[0].key))
@@ -149,10 +171,11 @@ class Noticing:
 
     def by_torch(self, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], asserts: bool) -> Any:
         given = dict(enumerate(args)) | kwargs
-        names = [name for name in (0, "input", "actual", 1, "other", "expected") if name in given][:2]
+        names = [name for name in (0, "input", "actual", 1, "other", "expected", "desired") if name in given][:2]
         if self._is_in_torch or len(names) < 2 or not (asserts or self._is_called_by_a_test()):
             return real(*args, **kwargs)
 
+        @functools.wraps(real)
         def unnoticed(*args: Any, **kwargs: Any) -> Any:
             """What `assert_close` computes is not under test, even where a library overrides those ops."""
             with (
@@ -184,7 +207,8 @@ class Noticing:
         if call.name == "eq" and line.lstrip().startswith("assert"):
             self._listen(Claim(self._key(), pairs[0], None, only_if_within=0.0))(True)
         elif call.name == "sub" and pairs[0][0].is_floating_point() and not _ASSERTS_A_DIFFERENCE.match(line):
-            self._listen(Claim(self._key(), pairs[0], None, _NEAR_FOR_A_DIFFERENCE, is_a_difference=True))(True)
+            near = _NEAR_FOR_A_DIFFERENCE
+            self._listen(Claim(self._key(), pairs[0], None, near, is_a_difference=True, is_elementwise=True))(True)
 
     @contextlib.contextmanager
     def active(self, helpers: Iterable[Callable[..., Any]]) -> Iterator[None]:
@@ -222,6 +246,8 @@ def of_torch_noticed() -> Iterator[None]:
         callers.wrapped(torch, dict.fromkeys(_PREDICATES, _noticed)),
         mock.patch.multiple(Tensor, **{name: _noticed(getattr(Tensor, name)) for name in _PREDICATES}),  # type: ignore[call-overload]
         redirecting.redirected(torch.testing.assert_close, functools.partial(_by_torch, True)),
+        redirecting.redirected(np.testing.assert_allclose, functools.partial(_by_torch, True)),
+        redirecting.redirected(np.testing.assert_array_equal, functools.partial(_by_torch, True)),
     ):
         yield
 

@@ -5,10 +5,18 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from fkverify.checking.programs.report import KernelId
 from fkverify.records.lines import Line
 from fkverify.records.runs import Run
+
+
+class KernelResult(NamedTuple):
+    """A tensor that a kernel writes."""
+
+    kernel: KernelId
+    parameter: str
 
 
 class RunStatus(Enum):
@@ -19,7 +27,7 @@ class RunStatus(Enum):
     FAULTED = auto()  # it failed after a fault, or something that emulation lacks, had been logged
     SKIPPED = auto()  # by itself
     CRASHED = auto()  # it ended its process
-    UNUSABLE = auto()  # it or its file needs a module that is missing, or something that emulation lacks
+    UNUSABLE = auto()  # it or its file needs a module that is missing, or what emulation or torch's CPU ops lack
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,15 @@ class Ran:
     kernels: tuple[KernelId, ...] = ()
     features: frozenset[Hashable] = frozenset()  # the kernels' variants, and the lines of them that ran
     lines: frozenset[tuple[str, int]] = frozenset()
+    results: frozenset[KernelResult] = frozenset()
+
+
+@dataclass(frozen=True)
+class OutOfTurn:
+    """A test that is run before its turn."""
+
+    test: str
+    reports: list[Any] | None = None  # pytest's, serialised; None while it runs
 
 
 class WhyLeft(Enum):
@@ -68,6 +85,9 @@ class Sharpened:
     limit: float = 0.0
     held: bool = True  # by the test's own tolerance, with a GPU's roundings
     passes_zeros: bool = False  # the test's own tolerance
+    results: frozenset[KernelResult] = frozenset()  # through which the values come from the kernels
+    # Of one that agrees and did not hold: whether the other side's rounding errors are of the size of the kernels'.
+    is_reference_as_coarse: bool = False
 
 
 @dataclass(frozen=True)

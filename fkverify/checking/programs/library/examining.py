@@ -46,9 +46,8 @@ class Examiner:
         if status in (RunStatus.FAILED, RunStatus.UNUSABLE) and watcher.faults > faults:
             status = RunStatus.FAULTED
         features = frozenset({*tracer.features, *tracer.lines, *(key[0] for key in ordinary.claims)})
-        watcher.log.add(
-            Ran(exercise.name, status, ordinary.failure, tuple(tracer.launched), features, frozenset(tracer.lines))
-        )
+        reached = tuple(tracer.launched), features, frozenset(tracer.lines), frozenset(tracer.results)
+        watcher.log.add(Ran(exercise.name, status, ordinary.failure, *reached))
         starting()
         sharpening = Sharpening(exercise, ordinary, settings.project.contract.approximates)
         for verdict in (verdicts := sharpening.verdicts()):

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Send = Callable[[Any], None]
 _SECONDS_TO_END = 30  # for its last request, which tears down the session's fixtures
@@ -28,6 +28,12 @@ class Overran(Exception):
 
 class Died(Exception):
     """The process ended by itself. The message says how."""
+
+
+class MoreTime(NamedTuple):
+    """A message from the process, which adds to its limit of CPU time."""
+
+    seconds: float
 
 
 def _status(process: int) -> list[str]:
@@ -96,16 +102,20 @@ class Fork:
         assert self._process
         process, connection = self._process
         most_used, deadline = _cpu_seconds(process) + cpu_seconds, time.monotonic() + seconds
-        while not connection.poll(_POLL_SECONDS):
-            if os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT):  # its own forks keep the pipe open
-                break
-            seconds_asleep -= _POLL_SECONDS * _is_asleep(process)
-            if time.monotonic() > deadline or seconds_asleep < 0 or _cpu_seconds(process) > most_used:
-                self.stop()
-                raise Overran
         with contextlib.suppress(EOFError, OSError):
-            if connection.poll():
-                return connection.recv()
+            while True:
+                if connection.poll(_POLL_SECONDS):
+                    if not isinstance(message := connection.recv(), MoreTime):
+                        return message
+                    most_used += message.seconds
+                    continue
+                # The pipe does not tell, since its own forks keep that open.
+                if os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT) and not connection.poll():
+                    break
+                seconds_asleep -= _POLL_SECONDS * _is_asleep(process)
+                if time.monotonic() > deadline or seconds_asleep < 0 or _cpu_seconds(process) > most_used:
+                    self.stop()
+                    raise Overran
         code = self.stop()
         raise Died(f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}")
 

@@ -88,9 +88,14 @@ def _folders(launched: Collection[KernelId]) -> list[Path]:
     return [*([here] if is_a_project else []), *sorted(each for each in elsewhere if each and each.name != "torch")]
 
 
-def never_launched(launched: Collection[KernelId]) -> list[KernelId]:
-    """A function that returns a value, or that another compiled function names, is a helper and no kernel."""
-    defined, helpers = list[KernelId](), set[str]()
+def never_launched(launched: Collection[KernelId], lines: Collection[tuple[str, int]]) -> list[KernelId]:
+    """A function that returns a value, or that another compiled function names, is a helper and no kernel.
+
+    A CuTe DSL kernel is named after the function that launches it, so it is known by the `lines` that ran.
+    """
+    defined, helpers, ran = list[KernelId](), set[str](), defaultdict(list)
+    for path, number in lines:
+        ran[os.path.abspath(path)].append(number)
     files = defaultdict(set)  # by each word of a launched kernel's name, which may be qualified
     for kernel in launched:
         for word in re.findall(r"\w+", kernel.name):
@@ -102,7 +107,9 @@ def never_launched(launched: Collection[KernelId]) -> list[KernelId]:
             helpers.update(() if ".launch(" in body else _CALLED.findall(body))
             has_run = name in files and (is_cuda or file.resolve() in files[name])  # C++ is built from a copy
             if not has_run and not _RETURNS_A_VALUE.search(body):
-                defined.append(KernelId(name, f"{file}:{len(text[: match.start('name')].splitlines())}"))
+                first = text.count("\n", 0, match.start("name")) + 1
+                if not any(first < number <= first + body.count("\n") for number in ran.get(str(file), ())):
+                    defined.append(KernelId(name, f"{file}:{first}"))
     return [kernel for kernel in defined if kernel.name not in helpers]
 
 

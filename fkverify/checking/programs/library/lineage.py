@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fkverify.checking.programs import watching
+from fkverify.checking.programs.library.events import KernelResult
 from fkverify.checking.programs.report import KernelId
 from fkverify.emulation.core import launches
 from fkverify.emulation.core.memory import Memory
@@ -31,6 +32,7 @@ class Lineage:
     # Floats that were made before the test began, so with their roundings: each one's checksum and epsilon.
     older: frozenset[tuple[int, float]] = frozenset()
     is_quantised: bool = False  # whether the values have been through 8-bit integers
+    results: frozenset[KernelResult] = frozenset()  # through which the values come from `kernels`
 
     @staticmethod
     def of_all(parts: Iterable[Lineage]) -> Lineage:
@@ -41,6 +43,7 @@ class Lineage:
                 whole.idle_kernels | part.idle_kernels,
                 whole.older | part.older,
                 whole.is_quantised or part.is_quantised,
+                whole.results | part.results,
             )
         return whole
 
@@ -75,6 +78,7 @@ class Tracer:
         self.launches = 0
         self.features: set[Hashable] = set()
         self.lines: set[tuple[str, int]] = set()
+        self.results: set[KernelResult] = set()
         self._inputs: set[int] = set()  # the checksums of what kernels were given
         self._settle: Callable[[], None] | None = None  # finds out what the last launch wrote
 
@@ -120,9 +124,8 @@ class Tracer:
         if watching.current().configuration:
             return
         identity, given = KernelId(kernel.name, kernel.source), list(kernel.tensors.values())
-        read = Lineage.of_all(map(self.of, given))
-        before = [(x, _checksum(x), _is_blank(x), self._set(x, self.of(x))) for x in given]
-        self._inputs.update(checksum for _, checksum, _, _ in before)
+        before = [(name, x, _checksum(x), _is_blank(x), self._set(x, self.of(x))) for name, x in kernel.tensors.items()]
+        self._inputs.update(checksum for _, _, checksum, _, _ in before)
         self.launched.pop(identity, None)
         self.launched[identity] = kernel.triton and kernel.triton.kernel
         self.launches += 1
@@ -130,15 +133,25 @@ class Tracer:
 
         def settle() -> None:
             self.lines.update(memory.lines_run)
-            for tensor, checksum, was_blank, _ in before:
-                cell = cells[id(tensors.notes(tensor))]
-                if _checksum(tensor) != checksum:
+            # The tile emulator knows what was touched. So a store counts even if it left the same bits.
+            uses = memory.uses()
+            touched = {id(tensors.notes(tensor)) for tensor, _ in uses} or cells.keys()
+            stored = {id(tensors.notes(tensor)): tensor for tensor, is_written in uses if is_written}
+            read = Lineage.of_all(cell.lineage for storage, cell in cells.items() if storage in touched)
+            written = replace(read, kernels=read.kernels | {identity})
+            for name, tensor, checksum, was_blank, _ in before:
+                cell = cells[storage := id(tensors.notes(tensor))]
+                if storage in stored or _checksum(tensor) != checksum:
+                    own = {KernelResult(identity, each) for each, x, *_ in before if id(tensors.notes(x)) == storage}
                     is_quantised = read.is_quantised or tensor.dtype in _QUANTISED
-                    cell.lineage = replace(read, kernels=read.kernels | {identity}, is_quantised=is_quantised)
+                    cell.lineage = replace(written, is_quantised=is_quantised, results=read.results | own)
+                    self.results.add(KernelResult(identity, name))
                 elif was_blank:
                     cell.lineage = replace(cell.lineage, idle_kernels=cell.lineage.idle_kernels | {identity})
+            for storage in stored.keys() - cells.keys():  # through a table of pointers
+                self._set(stored[storage], written)
 
-        cells = {id(tensors.notes(tensor)): cell for tensor, _, _, cell in before}  # a storage may be given twice
+        cells = {id(tensors.notes(tensor)): cell for _, tensor, _, _, cell in before}  # a storage may be given twice
         self._settle = settle
 
     @contextlib.contextmanager

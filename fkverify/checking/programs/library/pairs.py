@@ -33,6 +33,7 @@ from fkverify.records.project import Pair, Project
 MOST_CALLS = 3  # of a named pair, since each takes seconds. An override gets one, as a library may have hundreds.
 MOST_ELEMENTS = 1 << 24
 _LEAST_ELEMENTS = 32  # of an override's call: a smaller one shows `compare` too little of the op's domain
+_OF_THE_DTYPE = ("nextafter", "nan_to_num")  # in float64 these are other functions, so that is no reference
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _of_override(call: dispatching.OpCall, contract: Contract) -> PairedCall | N
     """An override's call, paired with aten's op. None if the op is no function of its tensors' values."""
     function, is_random = overrides.function_of(call.op), torch.Tag.nondeterministic_seeded in call.op.tags
     has_floats = any(tensor.is_floating_point() for tensor in call.tensors)
-    if not function or is_random or not has_floats or call.written() or call.name.endswith("_like"):
+    if not function or is_random or not has_floats or call.written() or call.name.endswith(("_like", *_OF_THE_DTYPE)):
         return None
     with torch.no_grad():  # autograd is above such a kernel: its gradient is another op
         args, kwargs = _copied((call.args, call.kwargs))

@@ -7,56 +7,40 @@ crashes or overruns costs that test alone, and nothing is imported or collected 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import re
+import statistics
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 import torch
-from _pytest.runner import runtestprotocol
 
 from fkverify.checking.programs import watching
 from fkverify.checking.programs.eventlog import EventLog
 from fkverify.checking.programs.library import comparisons, pairs, schedule
-from fkverify.checking.programs.library.events import Left, Paired, Ran, RunStatus, Sharpened, WhyLeft
-from fkverify.checking.programs.library.examining import Examiner
+from fkverify.checking.programs.library.events import (
+    Left,
+    OutOfTurn,
+    Paired,
+    Ran,
+    RunStatus,
+    Sharpened,
+    Sharpness,
+    WhyLeft,
+)
 from fkverify.checking.programs.library.forked import Died, Fork, Overran, Send
+from fkverify.checking.programs.library.in_the_fork import DONE, OUT_OF_ROOM, ExaminationRequest, InTheFork
 from fkverify.checking.programs.library.reruns import Exercise, Ordinary
 from fkverify.checking.programs.library.verdicts import LibraryVerdicts
 from fkverify.errors import CannotVerify
-from fkverify.hooks.fake_device import dispatching
 
 _MOST_SECONDS, _LEAST_SECONDS = 300, 20  # of CPU, for one test's ordinary run. Compiling alone may take the least.
 _TURNS = 4  # under `--time`, a test may take so many times its function's even share
 _SHARPENING = 4  # times that, for each piece of the work after it: a run with the roundings off takes about three
 _WAITING = 5  # times its CPU time, for a test that sleeps or waits for a compiler
-_ELEMENTS_A_SECOND = 1 << 20  # of one input: a test makes dozens of passes over it, and as many again in float64
 _SHARE_OF_MEMORY = 0.4  # of the machine's, for all workers together
-_OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc")
-_CANNOT_RUN_HERE = re.compile(
-    r"ImportError|ModuleNotFoundError|EmulationUnsupported|CannotVerify|NoSuchGpu|no kernel for the CPU"
-)
 _PROGRESS_SECONDS = 30
-_LONGEST_MESSAGE = 300
-_DONE, _OUT_OF_ROOM = "done", "out of room"
-
-
-def _failure(reports: list[pytest.TestReport]) -> str:
-    for report in reports:
-        if report.failed:
-            crash = getattr(report.longrepr, "reprcrash", None)
-            lines = str(crash.message if crash else report.longrepr).strip().splitlines() or ["it failed"]
-            return " ".join(filter(None, lines[:3]))[:_LONGEST_MESSAGE]
-    return ""
-
-
-def _status(reports: list[pytest.TestReport]) -> RunStatus:
-    if failure := _failure(reports):
-        return RunStatus.UNUSABLE if _CANNOT_RUN_HERE.search(failure) else RunStatus.FAILED
-    return RunStatus.SKIPPED if any(report.skipped for report in reports) else RunStatus.PASSED
 
 
 def _made_up(item: pytest.Item, outcome: Any, why: str) -> list[pytest.TestReport]:
@@ -70,84 +54,6 @@ def _made_up(item: pytest.Item, outcome: Any, why: str) -> list[pytest.TestRepor
     ]
 
 
-class _TestRequest(NamedTuple):
-    test: str
-    seconds: float  # of CPU, for its ordinary run
-    compared: list[Paired]
-
-
-class _OutOfMemory(BaseException):
-    """A test could not allocate its memory."""
-
-
-class _VastInput(BaseException):
-    """A test began to draw an input that it would have no time for."""
-
-
-def _elements_drawn(call: dispatching.OpCall) -> int:
-    if torch.Tag.nondeterministic_seeded not in call.op.tags:
-        return 0
-    if call.tensors:
-        return call.tensors[0].numel()
-    return max((math.prod(size) for size in call.args if isinstance(size, list)), default=0)
-
-
-class _InTheFork:
-    """Examines the tests that it is sent."""
-
-    def __init__(self, session: pytest.Session, send: Send) -> None:
-        self._session, self._send, self._examiner = session, send, Examiner()
-        self._reports: list[pytest.TestReport] = []
-        manager = session.config.pluginmanager
-        for plugin in manager.get_plugins():  # the channel to xdist's controller is not this process's to use
-            if type(plugin).__name__ == "WorkerInteractor":
-                manager.unregister(plugin)
-        manager.register(self, "fkverify-fork")
-
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        self._reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        return True
-
-    def examine(self, item: Any, request: _TestRequest) -> None:
-        refusals: list[_VastInput] = []
-
-        def refuse_a_vast_input(call: dispatching.OpCall) -> None:
-            if _elements_drawn(call) > _ELEMENTS_A_SECOND * request.seconds:
-                refusals.append(_VastInput())
-                raise refusals[0]
-
-        def run() -> str:
-            # With the session as the next item, all other fixtures are made anew, so with the roundings off too.
-            with dispatching.listening(refuse_a_vast_input):
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=self._session)
-            if refusals:  # pytest has caught it
-                raise refusals[0]
-            if _OUT_OF_MEMORY.search(failure := _failure(self._reports)):
-                raise _OutOfMemory
-            return failure
-
-        def status_of() -> RunStatus:
-            watching.flush()  # this process may be stopped at any time
-            config = self._session.config
-            self._send(
-                [config.hook.pytest_report_to_serializable(config=config, report=each) for each in self._reports]
-            )
-            return _status(self._reports)
-
-        namespaces = [vars(each) for each in (getattr(item, "module", None), getattr(item, "cls", None)) if each]
-        exercise = Exercise(item.nodeid, str(item.path), run, comparisons.helpers_in(*namespaces))
-        try:
-            ordinary, verdicts = self._examiner.examine(exercise, status_of, request.compared, lambda: self._send(None))
-            self._send(None)
-            item.ihook.pytest_fkverify_examined(exercise=exercise, ordinary=ordinary, verdicts=verdicts)
-        except (_OutOfMemory, MemoryError):
-            self._send(_OUT_OF_ROOM)
-        except _VastInput:
-            self._send(WhyLeft.TOO_LARGE)
-        else:
-            self._send(_DONE)
-
-
 class LibraryPlugin:
     def __init__(self, config: pytest.Config) -> None:
         watcher = watching.current()
@@ -155,15 +61,18 @@ class LibraryPlugin:
         self._workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._fork = Fork(self._serve, int(_SHARE_OF_MEMORY * memory / self._workers))
-        self._in_the_fork: _InTheFork | None = None
+        self._in_the_fork: InTheFork | None = None
         self._items: dict[str, pytest.Item] = {}
         self._schedule = schedule.Schedule([])
         self._compared: list[Paired] = []
+        self._out_of_turn: dict[str, OutOfTurn] = {}
+        self._seconds_taken = [0.0, 0.0]  # by each test that ran, on the clock
+        self._most_usual_seconds = 0.0  # that nine tests in ten take
         self._verdicts, self._shown_at = LibraryVerdicts(self._settings), time.monotonic()
 
-    def _serve(self, request: _TestRequest | None, send: Send) -> None:
+    def _serve(self, request: ExaminationRequest | None, send: Send) -> None:
         session = next(iter(self._items.values())).session
-        self._in_the_fork = self._in_the_fork or _InTheFork(session, send)
+        self._in_the_fork = self._in_the_fork or InTheFork(session, send)
         if request is None:
             session._setupstate.teardown_exact(None)
             watching.flush()
@@ -198,12 +107,20 @@ class LibraryPlugin:
         for event in self._log.unread():
             self._schedule.add(event)
             self._verdicts.add(event)
-            if isinstance(event, Paired):
+            if isinstance(event, OutOfTurn):
+                self._out_of_turn[event.test] = event
+            elif isinstance(event, Paired):
                 self._compared.append(Paired(name=event.name, call=event.call, is_named=event.is_named))
 
     def _seconds_left(self) -> float:
         settings = self._settings
         return float("inf") if settings.seconds is None else settings.started + settings.seconds - time.time()
+
+    def _why_to_leave(self, test: str) -> WhyLeft | None:
+        """A test that is stopped at the end leaves kernels without a verdict. So none begins that may well be."""
+        if self._seconds_left() <= self._most_usual_seconds:
+            return WhyLeft.NO_TIME
+        return self._schedule.why_to_leave(test)
 
     def _seconds_for_a_test(self) -> float:
         share = (self._settings.seconds or float("inf")) * self._workers / max(self._schedule.functions, 1)
@@ -212,24 +129,58 @@ class LibraryPlugin:
     def _messages(self) -> Iterator[Any]:
         """The fork's, up to the end of its work on one test."""
         seconds = self._seconds_for_a_test()
-        while (message := self._fork.receive(seconds, _WAITING * seconds, self._seconds_left())) != _DONE:
+        while (message := self._fork.receive(seconds, _WAITING * seconds, self._seconds_left())) != DONE:
             yield message
             seconds = _SHARPENING * self._seconds_for_a_test()
 
+    def _examine(self, item: pytest.Item) -> list[pytest.TestReport]:
+        began = time.monotonic()
+        reports = self._reports_from_the_fork(item)
+        self._seconds_taken.append(time.monotonic() - began)
+        self._most_usual_seconds = statistics.quantiles(self._seconds_taken, method="inclusive", n=10)[-1]
+        self._read_events()
+        return reports
+
+    def _follow_up(self, test: str) -> None:
+        """While a kernel that the test launched has no verdict, runs others now, whose turns may never come."""
+        gathered, config = self._verdicts, self._config
+        passed = (each for each in gathered.ran if each.test == test and each.status is RunStatus.PASSED)
+        kernels = [kernel for each in passed for kernel in each.kernels]
+        does_compare = any(x.test == test and x.result is not Sharpness.WITH_ITSELF for x in gathered.sharpened)
+        while kernels and gathered.lacks_a_verdict(kernels):
+            if not (other := self._schedule.follow_up(test, does_compare)) or self._why_to_leave(other):
+                return
+            self._log.add(OutOfTurn(other))
+            reports = self._examine(self._items[other])
+            kept = [config.hook.pytest_report_to_serializable(config=config, report=each) for each in reports]
+            self._log.add(OutOfTurn(other, kept))
+            does_compare = False
+
     def _reports_of(self, item: pytest.Item) -> list[pytest.TestReport]:
         self._read_events()
-        reports, config = list[pytest.TestReport](), self._config
-        if reason := WhyLeft.NO_TIME if self._seconds_left() <= 0 else self._schedule.why_to_leave(item.nodeid):
+        if early := self._out_of_turn.get(item.nodeid):
+            return self._deserialised(early.reports) or _made_up(item, "skipped", "another worker is running it")
+        if reason := self._why_to_leave(item.nodeid):
             self._log.add(Left(item.nodeid, reason))
             return _made_up(item, "skipped", reason.value)
-        self._fork.ask(_TestRequest(item.nodeid, self._seconds_for_a_test(), self._compared))
+        reports = self._examine(item)
+        if self._settings.seconds is not None:
+            self._follow_up(item.nodeid)
+        return reports
+
+    def _deserialised(self, reports: list[Any] | None) -> list[pytest.TestReport]:
+        return [self._config.hook.pytest_report_from_serializable(config=self._config, data=x) for x in reports or ()]
+
+    def _reports_from_the_fork(self, item: pytest.Item) -> list[pytest.TestReport]:
+        reports = list[pytest.TestReport]()
+        self._fork.ask(ExaminationRequest(item.nodeid, self._seconds_for_a_test(), self._compared))
         try:
             for message in self._messages():
-                if message == _OUT_OF_ROOM:  # earlier tests may have used it up
+                if message == OUT_OF_ROOM:  # earlier tests may have used it up
                     self._fork.stop()
-                if message in (_OUT_OF_ROOM, WhyLeft.TOO_LARGE):
+                if message in (OUT_OF_ROOM, WhyLeft.TOO_LARGE):
                     raise Overran
-                reports += [config.hook.pytest_report_from_serializable(config=config, data=x) for x in message or ()]
+                reports += self._deserialised(message)
         except Overran:
             reason = WhyLeft.NO_TIME if self._seconds_left() <= 0 else WhyLeft.TOO_LARGE
             self._log.add(Left(item.nodeid, reason, was_stopped=True))

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fkverify.checking.programs import watching
+from fkverify.checking.programs import agreement, watching
 from fkverify.checking.programs.agreement import Distance
 from fkverify.checking.programs.library.comparisons import Claim, Key, Noticing
 from fkverify.checking.programs.library.events import Sharpened, Sharpness
 from fkverify.checking.programs.library.lineage import Lineage, Tracer
+from fkverify.checking.programs.library.losses import TellingLosses
 from fkverify.checking.programs.report import KernelId
-from fkverify.emulation.unrounded import RoundingsOff
 from fkverify.hooks import following
 from fkverify.hooks.fake_device import dispatching
 
@@ -65,6 +65,15 @@ class Sides:
         return Sides(kernels, sides, is_swapped, left == right)
 
 
+@dataclass(frozen=True)
+class RoundedSides:
+    """What is kept of a comparison's two sides as they were with a GPU's roundings."""
+
+    apart: float  # the RMS of their difference
+    has_stray_nans: bool  # on the kernels' side, where the other is finite
+    failed: tuple[Tensor, Tensor] | None = None  # the sides themselves, if the comparison did not hold
+
+
 @dataclass
 class Ordinary:
     """What a test did with a GPU's roundings."""
@@ -73,6 +82,7 @@ class Ordinary:
     failure: str = ""
     held: dict[Key, bool] = field(default_factory=dict)
     claims: dict[Key, Sharpened] = field(default_factory=dict)  # of kernels' results, each with its verdict so far
+    rounded: dict[Key, RoundedSides] = field(default_factory=dict)
 
 
 def _seed(exercise: Exercise) -> None:
@@ -83,8 +93,20 @@ def _seed(exercise: Exercise) -> None:
     torch.manual_seed(seed)
 
 
-def _is_near(first: Tensor, second: Tensor, within: float | None) -> bool:
-    return within is None or first.is_complex() or Distance(first.double(), second.double()).relative <= within
+def _real(sides: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Complex numbers as pairs of real ones, in the same memory where that can be."""
+    if not any(side.is_complex() for side in sides):
+        return sides
+    with following.unwatched():
+        first, second = (
+            torch.view_as_real((x if x.is_complex() else x.cdouble()).detach().resolve_conj()) for x in sides
+        )
+    return first, second
+
+
+def _in_float64(sides: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    first, second = (side.detach().to(torch.float64, copy=True) for side in _real(sides))
+    return first, second
 
 
 def run_ordinarily(exercise: Exercise) -> Ordinary:
@@ -92,16 +114,21 @@ def run_ordinarily(exercise: Exercise) -> Ordinary:
     ordinary, last_failed = Ordinary(), dict[Key, Sharpened]()
 
     def listen(claim: Claim) -> Callable[[bool], None]:
-        sides, first, second = Sides.of(claim, ordinary.tracer), *claim.sides
+        if not (sides := Sides.of(claim, ordinary.tracer)):
+            return lambda held: ordinary.held.update({claim.key: held})
+        first, second = claim.sides
         with following.unwatched(), torch.no_grad():
-            is_meant = _is_near(first, second, claim.only_if_within)
+            got, expected = _in_float64(sides.ordered(claim.sides))
+            is_meant = claim.only_if_within is None or Distance(got, expected).relative <= claim.only_if_within
             is_exact = not any(x.is_floating_point() or x.is_complex() for x in claim.sides) and bool(
                 (first == second).all()
             )
+            apart = agreement.rms((got - expected).nan_to_num(0.0, 0.0, 0.0))
+            has_stray_nans = bool((got.isnan() & expected.isfinite()).any())
 
         def finish(held: bool) -> None:
             ordinary.held[claim.key] = held
-            if sides and is_meant:
+            if is_meant:
                 result = Sharpness.WITH_ITSELF if sides.is_with_itself else Sharpness.AGREES
                 verdict = Sharpened(
                     test=exercise.name,
@@ -110,8 +137,12 @@ def run_ordinarily(exercise: Exercise) -> Ordinary:
                     result=result if is_exact else Sharpness.NOT_FOLLOWED,
                     elements=first.numel(),
                     held=held,
+                    results=sides.lineages[0].results | sides.lineages[1].results,
                 )
+                for key in last_failed:
+                    del ordinary.rounded[key]
                 last_failed.clear()
+                ordinary.rounded[claim.key] = RoundedSides(apart, has_stray_nans, None if held else (got, expected))
                 (ordinary.claims if held else last_failed)[claim.key] = verdict
 
         return finish
@@ -132,15 +163,17 @@ class WideSides:
     got: Tensor
     expected: Tensor
     passes_zeros: bool
+    is_elementwise: bool
+    in_fp32: str  # the first step before it that kept its roundings to fp32, if any did
 
 
 @contextlib.contextmanager
-def _aside(off: RoundingsOff) -> Iterator[None]:
+def _aside(off: TellingLosses) -> Iterator[None]:
     """What is computed in this block is no part of the test."""
-    known = len(off.unfollowed)
+    known = len(off.losses)
     with dispatching.paused(), following.unwatched(), torch.no_grad():
         yield
-    del off.unfollowed[known:]
+    del off.losses[known:]
 
 
 @contextlib.contextmanager
@@ -166,29 +199,31 @@ def _passes_zeros(claim: Claim, sides: Sides) -> bool:
     return bool(claim.holds_for and (expected != 0).any() and claim.holds_for(*zeros_in_its_place))
 
 
-def rerun(exercise: Exercise, ordinary: Ordinary, off: RoundingsOff, take: Callable[[Key, WideSides], None]) -> str:
+def rerun(exercise: Exercise, ordinary: Ordinary, off: TellingLosses, take: Callable[[Key, WideSides], None]) -> str:
     """Gives `take` each comparison that could be followed, and returns why any other could not."""
 
     def listen(claim: Claim, sides: Sides) -> Callable[[bool], None]:
-        if any(side.is_complex() for side in claim.sides):
-            off.lose("complex numbers")
-        values = [] if off.unfollowed else [off.value(side) for side in sides.ordered(claim.sides)]
-        if off.unfollowed:
+        off.forgive(claim.sides if claim.is_of_arrays else ())
+        for side in filter(torch.is_complex, claim.sides):
+            off.lose("complex numbers", side)
+        values = [] if off.coarse_loss else [off.value(side) for side in _real(sides.ordered(claim.sides))]
+        if off.coarse_loss:
             return lambda held: None
+        known, in_fp32 = len(off.losses), off.losses[0].what if off.losses else ""
         with _aside(off):
-            wide = WideSides(sides, values[0], values[1], off.nudge is None and _passes_zeros(claim, sides))
+            passes_zeros = off.nudge is None and _passes_zeros(claim, sides)
 
         def finish(held: bool) -> None:
-            off.unfollowed.clear()  # what the comparison did to judge, such as `tolist`, reaches no later one
+            del off.losses[known:]  # what the comparison did to judge, such as `tolist`, reaches no later one
             with _aside(off):
-                take(claim.key, wide)
+                take(claim.key, WideSides(sides, values[0], values[1], passes_zeros, claim.is_elementwise, in_fp32))
 
         return finish
 
     with off.active(), _repeating(exercise, ordinary, listen):
         failure = exercise.run()
-    if off.unfollowed:
-        return f"emulation cannot follow {off.unfollowed[0]}"
+    if off.coarse_loss:
+        return f"emulation cannot follow {off.coarse_loss}"
     return f"with roundings off the test {f'ends early: {failure}' if failure else 'takes another path'}"
 
 

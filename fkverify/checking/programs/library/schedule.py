@@ -1,7 +1,8 @@
 """In what order a library's tests run, and which are left out.
 
 Tests were sized for a GPU, and most repeat their neighbours. So the cheapest test of every function runs first, then
-those that bring a new kind of parameter, and the rest only while they still reach new code.
+those that bring a new kind of parameter, and the rest only while they still reach new code. A test that leaves a
+kernel without a verdict is followed up at once, by a few others of its file.
 """
 
 from __future__ import annotations
@@ -15,9 +16,10 @@ from typing import Any
 
 import torch
 
-from fkverify.checking.programs.library.events import Left, Ran, RunStatus, WhyLeft, function_of
+from fkverify.checking.programs.library.events import Left, OutOfTurn, Ran, RunStatus, WhyLeft, function_of
 
 _PATIENCE = 3  # tests of one function in a row that reach nothing new
+_FOLLOW_UPS = 4  # in one file: some kernels are compared by no test at all
 _LARGEST_COUNT = 8  # up to here a number is more likely a mode, an axis or a count of heads than a size
 _TILE = 64
 
@@ -63,13 +65,17 @@ class Forecast:
         return Forecast(test, sum(map(math.log2, sizes.values())), frozenset((path, _kind(x)) for path, x in leaves))
 
 
+def _file_of(test: str) -> str:
+    return test.partition("::")[0]
+
+
 def _places_in_files(by_function: Mapping[str, list[Forecast]]) -> dict[str, int]:
     """A file's main test mostly stands first and takes sizes. One that takes none often has a vast size of its own."""
     places, counts = {}, Counter[str]()
     for function in sorted(by_function, key=lambda function: not any(each.cost for each in by_function[function])):
-        file = function.partition("::")[0]
-        places[function] = counts[file]
-        counts[file] += 1
+        file, has_sizes = _file_of(function), any(each.cost for each in by_function[function])
+        places[function] = max(counts[file], not has_sizes)
+        counts[file] = places[function] + 1
     return places
 
 
@@ -105,8 +111,16 @@ class Schedule:
         self._forecasts = {forecast.test: forecast for forecast in forecasts}
         self._reached: defaultdict[str, _Reached] = defaultdict(_Reached)
         self.functions = len(set(map(function_of, self._forecasts)))
+        self._waiting: defaultdict[str, dict[str, None]] = defaultdict(dict)  # by file, in the order of their turns
+        for test, _ in sorted(ranks(forecasts).items(), key=lambda item: item[1]):
+            self._waiting[_file_of(test)][test] = None
+        self._follow_ups = Counter[str]()  # by file
 
     def add(self, event: object) -> None:
+        if isinstance(event, Ran | Left | OutOfTurn):
+            self._waiting[_file_of(event.test)].pop(event.test, None)
+        if isinstance(event, OutOfTurn) and event.reports is None:
+            self._follow_ups[_file_of(event.test)] += 1
         if not isinstance(event, Ran | Left) or not (forecast := self._forecasts.get(event.test)):
             return
         reached = self._reached[function_of(event.test)]
@@ -122,3 +136,15 @@ class Schedule:
         if forecast.cost >= reached.too_costly and forecast.cost:
             return WhyLeft.TOO_LARGE
         return WhyLeft.NOTHING_NEW if reached.barren >= _PATIENCE and forecast.traits <= reached.traits else None
+
+    def follow_up(self, test: str, does_compare: bool) -> str | None:
+        """The test that is likeliest to judge a kernel that this one launched and did not judge.
+
+        If this one compares results at all, it was probably too small, and the next of its function comes first.
+        """
+        file, function = _file_of(test), function_of(test)
+        if self._follow_ups[file] >= _FOLLOW_UPS:
+            return None
+        waiting = [each for each in self._waiting[file] if not self.why_to_leave(each)]
+        alike = (each for each in waiting if (function_of(each) == function) == does_compare)
+        return next(alike, next(iter(waiting), None))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,12 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fkverify.checking.programs import agreement
 from fkverify.checking.programs.agreement import Distance
 from fkverify.checking.programs.library import reruns
 from fkverify.checking.programs.library.comparisons import Key
 from fkverify.checking.programs.library.events import Sharpened, Sharpness
-from fkverify.checking.programs.library.reruns import Exercise, Ordinary, WideSides
-from fkverify.emulation.unrounded import RoundingsOff
+from fkverify.checking.programs.library.losses import TellingLosses
+from fkverify.checking.programs.library.reruns import Exercise, Ordinary, RoundedSides, WideSides
 from fkverify.emulation.unrounded.torch_ops import TorchCall
 from fkverify.hooks import following
 from fkverify.hooks.fake_device import dispatching
@@ -32,10 +34,13 @@ _LOOSEST = 1e-3  # a limit past this is no sharper than a test in fp16, so a pas
 _GROSS = 1e-4  # without a measure of conditioning, only this is a finding: it leaves room for a factor of 400
 # What a rounding of an input may cost: 64 epsilons, as the formula may enlarge it, and at most this.
 _MOST_FROM_OLDER_INPUTS = 2.0**-5
+# Where the exact result is 0, float64 leaves 2**-29 of what fp32's roundings left. This allows 32 times that.
+_FLOAT64_NOISE = 2.0**-24
+_COARSER = 4  # `compare` too allows a kernel about so many times the rounding errors of torch's ops
 _SECONDS_TO_LOCATE = 10  # of CPU, in the search for a wrong constant
 
 
-class _WithFp32Steps(RoundingsOff):
+class _WithFp32Steps(TellingLosses):
     """Kernels' constants are nudged, and each result of torch's ops is rounded to fp32."""
 
     def settle(self, call: TorchCall, args: Any, exact: list[Any], returned: Any) -> Any:
@@ -46,14 +51,29 @@ class _WithFp32Steps(RoundingsOff):
         return super().settle(call, args, list(map(rounded, exact)), returned)
 
 
-def _verdict(claim: Sharpened, values: WideSides, distance: Distance) -> Sharpened:
+def _is_reference_as_coarse(rounded: RoundedSides, values: WideSides) -> bool:
+    if rounded.failed is None or rounded.failed[0].shape != values.got.shape:
+        return False
+    errors = (side - exact for side, exact in zip(rounded.failed, (values.got, values.expected), strict=True))
+    ours, theirs = (agreement.rms(error[values.expected.isfinite()]) for error in errors)
+    return ours <= _COARSER * theirs
+
+
+def _verdict(claim: Sharpened, rounded: RoundedSides, values: WideSides, distance: Distance) -> Sharpened:
     claim = replace(claim, kernels=values.sides.kernels, passes_zeros=values.passes_zeros, elements=distance.elements)
     ours, theirs = values.sides.lineages
 
     def undecided(why: str, off_by: float = 0.0) -> Sharpened:
         return replace(claim, result=Sharpness.NOT_FOLLOWED, message=why, distance=off_by)
 
+    if nans := rounded.has_stray_nans and int((values.got.isnan() & values.expected.isfinite()).sum()):
+        where = f"NaN in {nans} of {values.got.numel()} elements, where the other side is finite"
+        if values.is_elementwise:
+            return undecided(f"the test may leave out the {where}", math.inf)
+        return replace(claim, result=Sharpness.DISAGREES, message=where, distance=math.inf)
     if not distance.is_within_limit:
+        if values.in_fp32:
+            return undecided(f"emulation cannot follow {values.in_fp32}", distance.relative)
         epsilon = max((epsilon for _, epsilon in ours.older ^ theirs.older), default=0.0)
         if distance.relative <= min(64 * epsilon, _MOST_FROM_OLDER_INPUTS):
             return undecided("its sides start from different tensors, rounded before the test began", distance.relative)
@@ -66,6 +86,7 @@ def _verdict(claim: Sharpened, values: WideSides, distance: Distance) -> Sharpen
         return undecided("both sides are one constant, or not finite")
     if distance.limit > _LOOSEST:
         return undecided("fp32's own roundings leave too few of its digits")
+    claim = replace(claim, is_reference_as_coarse=_is_reference_as_coarse(rounded, values))
     return replace(claim, result=Sharpness.AGREES, distance=distance.relative, limit=distance.limit)
 
 
@@ -79,11 +100,12 @@ class Sharpening:
 
     def _judge(self, key: Key, values: WideSides, shifts: Sequence[Tensor] = (), allowed: float = 0.0) -> bool:
         with following.unwatched():
-            distance = Distance(values.got, values.expected, shifts, allowed=max(allowed, self._approximates))
-            self._verdicts[key] = _verdict(self._ordinary.claims[key], values, distance)
+            rounded, allowed = self._ordinary.rounded[key], max(allowed, self._approximates)
+            distance = Distance(values.got, values.expected, shifts, _FLOAT64_NOISE * rounded.apart, allowed)
+            self._verdicts[key] = _verdict(self._ordinary.claims[key], rounded, values, distance)
             return distance.is_within_limit
 
-    def _doubtful_in(self, off: RoundingsOff) -> dict[Key, WideSides]:
+    def _doubtful_in(self, off: TellingLosses) -> dict[Key, WideSides]:
         found: dict[Key, WideSides] = {}
 
         def take(key: Key, values: WideSides) -> None:
@@ -101,12 +123,12 @@ class Sharpening:
                 self._doubtful[key] = values
             waiting.discard(key)
 
-        why = reruns.rerun(self._exercise, self._ordinary, RoundingsOff(()), take) if waiting else ""
+        why = reruns.rerun(self._exercise, self._ordinary, TellingLosses(), take) if waiting else ""
         self._verdicts |= {key: replace(self._verdicts[key], message=why) for key in waiting}
 
     def _allow_for_conditioning(self) -> None:
-        nudged = [self._doubtful_in(_WithFp32Steps((), nudge)) for nudge in _NUDGES]
-        repeated = functools.cache(lambda: self._doubtful_in(RoundingsOff(())))
+        nudged = [self._doubtful_in(_WithFp32Steps(nudge)) for nudge in _NUDGES]
+        repeated = functools.cache(lambda: self._doubtful_in(TellingLosses()))
 
         def is_within(limit: float, other: WideSides | None, values: WideSides) -> bool:
             with following.unwatched():
@@ -136,6 +158,8 @@ class Sharpening:
         from fkverify.analysis.explaining import mistakes  # it loads Hypothesis, which pytest must load first
 
         key = next(key for key, verdict in self._verdicts.items() if verdict is wrong)
+        if key not in self._doubtful:  # only its NaNs are wrong
+            return []
         calls, deadline = itertools.count(), time.process_time() + _SECONDS_TO_LOCATE
 
         def call() -> Tensor | None:

@@ -14,6 +14,7 @@ from fkverify.records.runs import Run
 
 _LONGEST_PATH = 40  # of a kernel outside the project, as in a cache of generated code
 _MOST_LINES = 40  # of one list. The run file has them all.
+_LISTED_APART = (verdicts.NO_VERDICT, verdicts.UNCOMPARED, verdicts.NEVER_LAUNCHED, verdicts.NEVER_RAN, verdicts.LEFT)
 
 
 def _cells(kernel: KernelVerdict) -> list[str]:
@@ -30,6 +31,7 @@ def _cells(kernel: KernelVerdict) -> list[str]:
     elif kernel.has_verdict:
         lost = sum(each.result is Sharpness.NOT_FOLLOWED for each in kernel.comparisons)
         verdict, how = "verified", how + [f"{lost} could not be followed or judged"] * bool(lost)
+        how += [f"never compared: {', '.join(kernel.uncompared)}"] * bool(kernel.uncompared)
     else:
         verdict, how = "no verdict", [kernel.why_none]
     source = f"...{kernel.source[-_LONGEST_PATH:]}" if kernel.home == verdicts.ELSEWHERE else kernel.source
@@ -75,9 +77,11 @@ def _verdict(run: Run, kernels: list[KernelVerdict]) -> str:
 
 def closing_text(gathered: LibraryVerdicts, kernels: list[KernelVerdict], run: Run, path: str | None) -> str:
     gaps = defaultdict(list)
+    overrides = (pair.run for pair in gathered.paired.values() if pair.run is not None and not pair.is_named)
+    of_overrides = {(gap.op, gap.target) for each in overrides for gap in each.not_covered}
     for gap in run.not_covered:
-        is_listed_apart = gap.what in (verdicts.NO_VERDICT, verdicts.NEVER_LAUNCHED, verdicts.NEVER_RAN, verdicts.LEFT)
-        gaps[gap.what if is_listed_apart else ""].append(gap)
+        if gap.blocking or (gap.op, gap.target) not in of_overrides:  # there are hundreds, and the run file has them
+            gaps[gap.what if gap.what in _LISTED_APART else ""].append(gap)
     cells = [_cells(kernel) for kernel in kernels]
     sections = [
         *text.findings(run.findings, path),

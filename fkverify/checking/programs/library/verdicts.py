@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections import Counter, defaultdict
@@ -34,10 +35,11 @@ from fkverify.records.text import count
 
 OUTPUT, DTYPE = "logic", "any"  # of the row that a kernel's sharpened comparisons make
 NO_VERDICT, NEVER_LAUNCHED, NEVER_RAN, LEFT = "its logic", "all of it", "some of its lines", "some tests"
-ELSEWHERE = "elsewhere"
-_ONLY_ROUNDING = (
-    "with roundings off its two sides agree: the kernel's rounding is past the tolerance, or that of torch's ops is, "
-    "which sum in the CPU's order here"
+UNCOMPARED, ELSEWHERE = "some of its results", "elsewhere"
+_ONLY_ROUNDING = "with roundings off its two sides agree, so it is the kernel's rounding that is past the tolerance"
+_EITHER_ROUNDING = (
+    "it fails by rounding alone, and the other side, which torch sums in the CPU's order here, is about as far from "
+    "exact as the kernel's: only a GPU can tell whether it passes"
 )
 _LIMIT = Limit(max_ulp=0.51, rms=agreement.RMS_MARGIN, cond=agreement.ELEMENT_MARGIN, bias=0, arithmetic=MEASURED)
 
@@ -83,6 +85,7 @@ class KernelVerdict:
     paired: list[str] = field(default_factory=list)  # the pairs that passed `compare` and launched it
     failures: list[str] = field(default_factory=list)  # the kinds of its findings
     is_suspect: bool = False  # whether it is one of several kernels behind a finding that names another
+    results: set[str] = field(default_factory=set)  # the parameters that it writes
 
     @property
     def agreeing(self) -> list[Sharpened]:
@@ -92,6 +95,12 @@ class KernelVerdict:
     def doubts(self) -> list[Sharpened]:
         """Comparisons that are off for what may be a harmless reason. Others that agree do not outweigh them."""
         return [each for each in self.comparisons if each.result is Sharpness.NOT_FOLLOWED and each.distance]
+
+    @property
+    def uncompared(self) -> list[str]:
+        """Its results that reach no comparison that agreed."""
+        reached = {x.parameter for each in self.agreeing for x in each.results if x.kernel.name == self.name}
+        return [] if self.paired else sorted(self.results - reached)
 
     @property
     def has_logic_verdict(self) -> bool:
@@ -107,6 +116,8 @@ class KernelVerdict:
             return shortened(f"the comparison at {doubt.where} is {doubt.distance:.0e} off, but {doubt.message}")
         if lost := [each for each in self.comparisons if each.result is Sharpness.NOT_FOLLOWED]:
             return shortened(f"{count(len(lost), 'comparison')} could not be followed or judged: {lost[0].message}")
+        if any(each.result is Sharpness.DISAGREES for each in self.comparisons):
+            return "it is behind a comparison that another kernel has made wrong"
         if self.comparisons:
             return "the tests compare it only with itself"
         return "no test compares its results with others" if self.was_tested else "no test of it ran to its end"
@@ -164,6 +175,7 @@ class LibraryVerdicts:
     def kernels(self) -> list[KernelVerdict]:
         verdicts: dict[tuple[str, str], KernelVerdict] = {}
 
+        @functools.cache
         def of(kernel: KernelId) -> KernelVerdict:
             home = home_of(kernel)
             return verdicts.setdefault((home, kernel.name), KernelVerdict(kernel.name, home, shortened(kernel.source)))
@@ -175,6 +187,8 @@ class LibraryVerdicts:
         ended = (each for each in self.ran if each.status is RunStatus.PASSED and each.test not in stopped)
         for kernel in {kernel for each in ended for kernel in each.kernels}:
             of(kernel).was_tested = True
+        for result in {result for each in self.ran for result in each.results}:
+            of(result.kernel).results.add(result.parameter)
         for each in self.sharpened:
             for kernel in each.kernels:
                 of(kernel).comparisons.append(each)
@@ -190,6 +204,11 @@ class LibraryVerdicts:
                 of(kernel).failures += [finding.kind for finding in pair.run.findings]  # type: ignore[union-attr]
                 of(kernel).paired += [pair.name] if pair.run else []
         return [verdicts[key] for key in sorted(verdicts)]
+
+    def lacks_a_verdict(self, kernels: Sequence[KernelId]) -> bool:
+        """Whether any of them does, and is not accepted without one."""
+        named = {(x.name, shortened(x.source)) for x in kernels if x.name not in self.settings.project.unverified}
+        return any((each.name, each.source) in named and not each.has_verdict for each in self.kernels())
 
     def progress(self) -> str:
         kernels = self.kernels()
@@ -224,9 +243,13 @@ class LibraryVerdicts:
                 notes = [count(fault.times, "time") + (f", first in {fault.test}" if fault.test else "")]
                 yield self._finding(fault.kind.finding, fault.kernel, fault.message, notes, fault.test or "")
 
+    def _failed_by_either_sides_rounding(self) -> set[str]:
+        return {each.test for each in self.sharpened if each.is_reference_as_coarse}
+
     def _failed_tests(self) -> Iterator[Finding]:
         """One for each function. A test that fails where the logic is wrong is that finding's."""
         explained = {each.test for each in self.sharpened if each.result is Sharpness.DISAGREES}
+        explained |= self._failed_by_either_sides_rounding()
         only_rounded = {each.test for each in self.sharpened if each.result is Sharpness.AGREES and not each.held}
         groups = defaultdict(list)
         for each in sorted(self.ran, key=lambda each: each.test):
@@ -267,6 +290,8 @@ class LibraryVerdicts:
         for each in self.ran:
             if each.status is RunStatus.UNUSABLE:
                 yield self._gap(function_of(each.test), "", "its tests", each.message, blocking=True)
+        for test in sorted(self._failed_by_either_sides_rounding()):
+            yield self._gap(function_of(test), "", "its tolerance", _EITHER_ROUNDING, blocking=True)
         has_failed_tests = any(each.status not in (RunStatus.PASSED, RunStatus.SKIPPED) for each in self.ran)
         if self.report.failure and (self.report.inconclusive or not has_failed_tests):
             yield self._gap("the program", "", "its tests", f"it {self.report.failure}", blocking=True)
@@ -281,10 +306,13 @@ class LibraryVerdicts:
         for each in kernels:
             if not each.has_verdict:
                 yield self._gap(each.name, each.home, NO_VERDICT, each.why_none, each.name not in accepted)
+            elif each.agreeing and each.uncompared:
+                yield self._gap(each.name, each.home, UNCOMPARED, f"no comparison has {', '.join(each.uncompared)}")
             if each.untried:
                 why = f"{each.untried} were not tried, as no launch was small enough or --configuration was given"
                 yield self._gap(each.name, each.home, "its other autotune configurations", why)
-        never_launched = inventory.never_launched(self.report.kernels)
+        lines = {line for each in self.ran for line in each.lines}
+        never_launched = inventory.never_launched(self.report.kernels, lines)
         unreached = {function_of(each.test) for each in self.left} - {
             function_of(each.test) for each in self.ran if each.status is not RunStatus.SKIPPED
         }
@@ -295,7 +323,7 @@ class LibraryVerdicts:
             yield self._gap(
                 kernel.name, home_of(kernel), NEVER_LAUNCHED, f"no test that ran launches it ({kernel.source})"
             )
-        for (file, name), branches in inventory.never_ran({line for each in self.ran for line in each.lines}).items():
+        for (file, name), branches in inventory.never_ran(lines).items():
             spans = ", ".join(str(each[0]) + f"-{each[-1]}" * (len(each) > 1) for each in branches)
             if (home := home_of(KernelId(name, f"{file}:0"))) != ELSEWHERE:
                 yield self._gap(name, home, NEVER_RAN, f"{spans} never ran")

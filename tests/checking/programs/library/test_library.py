@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fkverify import Run
-from fkverify.checking.programs.library import schedule
+from fkverify.checking.programs.library import inventory, schedule
 from fkverify.checking.programs.library.events import Left, Ran, RunStatus, Sharpened, Sharpness, WhyLeft
 from fkverify.checking.programs.library.verdicts import LibraryVerdicts
 from fkverify.checking.programs.report import KernelId, KernelUse
@@ -174,6 +174,39 @@ def test_the_action_takes_the_command_and_nothing_passes_when_the_time_is_up(lib
     environment = ENVIRONMENT | {"PATH": path, "FK_COMPARE": "true", "FK_TIME": "0.001", "FK_TESTS": "test_ops.py"}
     done = subprocess.run(["bash", script], cwd=library, env=environment, capture_output=True, text=True)
     assert done.returncode == 2 and "36 left: the time was up" in done.stderr and "could not verify" in done.stdout
+
+
+FILE = """\
+import pytest, torch
+from mylib.ops import relu
+pytestmark = pytest.mark.parametrize("n", [50])
+
+@pytest.fixture
+def x(n, request):
+    print(request.function.__name__, file=open("order", "a"))
+    return torch.linspace(-1, 1, n, device="cuda")
+"""
+
+
+def test_a_kernel_without_a_verdict_is_followed_up_at_once_and_what_torch_refuses_is_no_finding(library, tmp_path):
+    (tmp_path / "test_a.py").write_text(
+        FILE + "def test_shape(x): assert relu(x).shape\ndef test_values(x): assert torch.equal(relu(x), x.relu())"
+    )
+    (tmp_path / "test_b.py").write_text(FILE + "def test_half(x): torch.linalg.eigvals(x.diag().half())")
+    command = [sys.executable, "-m", "fkverify", "run", "--compare", "--time", "9", "-m", "pytest"]
+    environment = ENVIRONMENT | {"PYTHONPATH": f"{library}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (tmp_path / "order").read_text().split() == ["test_shape", "test_values", "test_values", "test_half"]
+    assert done.returncode == 2 and "1 failed, 2 passed" in done.stdout
+    assert "test_half    its tests: torch, which runs on the CPU here, raised" in done.stderr
+
+
+def test_a_kernel_that_is_named_after_its_launcher_is_known_by_its_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "class A:\n    @cute.kernel\n    def kernel(self, x):\n        x[0] = 1\n"
+    (file := tmp_path / "ops.py").write_text(text * 2)
+    launched = [KernelId("A.__call__", f"{file}:1")]
+    assert inventory.never_launched(launched, {(str(file), 4)}) == [KernelId("kernel", f"{file}:7")]
 
 
 def forecasts(function, **axes):

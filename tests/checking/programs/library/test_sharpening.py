@@ -20,6 +20,8 @@ def softplus_kernel(x, out, n, WRONG: tl.constexpr):
         result += 20.002 * values - values * 20.0
     elif WRONG == "last":
         result = tl.where(at == n - 1, result + 1e-4, result)
+    elif WRONG == "nan":
+        result = tl.where(at == 7, float("nan"), result)
     elif WRONG == "cancels":
         result -= values
     tl.store(out + at, result, at < (0 if WRONG == "idle" else n))
@@ -56,6 +58,8 @@ WAYS = {
     "in a dict": "torch.testing.assert_close({'y': expected}, {'y': softplus(x)}, atol=1e-2, rtol=1e-2)",
     "allclose": "assert torch.allclose(expected.cpu(), softplus(x).cpu().view(-1), atol=0.05)",
     "isclose": "assert softplus(x).float().isclose(expected.float(), atol=0.05).all()",
+    "numpy": "import numpy; numpy.testing.assert_allclose(softplus(x).float().cpu().numpy(), "
+    "expected.float().cpu().numpy(), atol=0.05)",
     "difference": "assert (softplus(x) - expected).abs().max() < 0.05",
 }
 
@@ -65,7 +69,7 @@ def test_a_fault_that_the_tests_tolerance_passes_is_found_with_its_line_and_kern
     code, said, stored = run(WAYS[way], "factor")
     (finding,) = stored.findings
     assert code == 1 and (finding.kind, finding.op) == ("logic", "softplus_kernel")
-    assert "compared at program.py:24" in said and "a constant factor, 1.00002" in said
+    assert "compared at program.py:26" in said and "a constant factor, 1.00002" in said
     code, said, stored = run(WAYS[way])
     assert code == 0 and stored.ok and "verified  1 sharpened comparison" in said and not stored.warnings
 
@@ -104,6 +108,64 @@ def test_a_test_that_fails_for_rounding_alone_says_so(run):
     assert code == 1 and "with roundings off its two sides agree" in said
 
 
+def test_a_failure_that_the_references_rounding_may_cause_is_neither_a_finding_nor_a_pass(run):
+    code, said, stored = run("assert torch.equal(softplus(x), (x.exp() + 1).log())")
+    assert code == 2 and not stored.findings and "only a GPU can tell" in said
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = torch.view_as_complex(softplus(x).float().view(-1, 2)) * 1j\n"
+        "torch.testing.assert_close(y, torch.view_as_complex(expected.float().view(-1, 2)) * 1j, atol=0.1, rtol=0)",
+        "import math; wanted = torch.tensor([math.log1p(math.exp(each)) for each in x.tolist()], device='cuda')\n"
+        "assert torch.allclose(softplus(x).float(), wanted, atol=0.1)",
+    ],
+)
+def test_steps_that_stay_in_fp32_cost_no_verdict_and_hide_no_fault(run, body):
+    assert run(body)[0] == 0
+    code, said, _ = run(body, "factor")
+    assert code == 2 and "is 2e-05 off, but emulation cannot follow" in said
+
+
+def test_elements_that_a_failing_test_only_counts_are_no_logic_finding(run):
+    stored = run("assert torch.isclose(softplus(x), expected * (x > 0)).sum() > 150")[2]
+    assert [each.kind for each in stored.findings] == ["test"]
+
+
+def test_a_nan_that_the_test_lets_through_is_no_pass(run):
+    code, said, _ = run("assert not ((softplus(x) - expected).abs() > 0.05).any()", "nan")
+    assert code == 2 and "NaN in 1 of 200 elements" in said
+
+
+def test_sides_whose_exact_value_is_zero_do_not_disagree(run):
+    body = "y = softplus(x.float()); e = torch.nn.functional.softplus(x.float())\n"
+    code, said, _ = run(body + "assert torch.allclose(y / 3 * 3 - y, e / 7 * 7 - e, atol=1e-5)")
+    assert code == 2 and "too few of its digits" in said
+
+
+def test_a_race_costs_no_other_kernel_its_verdict_and_a_result_that_nothing_compares_is_named(run):
+    body = """
+        @triton.jit
+        def reverse(x):
+            at = tl.arange(0, 128)
+            tl.store(x + 127 - at, tl.load(x + at))
+
+        @triton.jit
+        def double(x, out, half):
+            at = tl.arange(0, 128)
+            tl.store(out + at, 2 * tl.load(x + at))
+            tl.store(half + at, 3 * tl.load(x + at))
+
+        reverse[(1,)](x := torch.randn(128, device="cuda"))
+        double[(1,)](x, out := torch.empty_like(x), torch.empty_like(x))
+        assert torch.allclose(out, 2 * x)
+        """
+    code, said, stored = run(body)
+    assert code == 1 and [(each.kind, each.op) for each in stored.findings] == [("race", "reverse")]
+    assert "verified  1 sharpened comparison within 0; never compared: half" in said
+
+
 def test_a_fault_in_one_element_is_found(run):
     code, said, _ = run(WAYS["assert_close"], "last")
     assert code == 1 and "only the last tile is wrong" in said
@@ -137,7 +199,7 @@ def test_inputs_that_differ_in_each_run_hide_no_gross_fault(run):
 
 NO_VERDICT = {
     "assert torch.equal(softplus(x), softplus(x.clone()))": "compares this kernel with itself",
-    "y = softplus(x); x.tolist(); assert torch.allclose(y, expected, atol=0.05)": "values that leave torch",
+    "y = softplus(x); y.tolist(); assert torch.allclose(y, expected, atol=0.05)": "values that leave torch",
     "assert softplus(x).shape == x.shape": "no test compares its results",
     "assert not torch.allclose(softplus(x), x)": "no test compares its results",
     "assert (softplus(x) - expected * 1.02).abs().max() > 0": "no test compares its results",
