@@ -6,10 +6,12 @@ They add no rows, so they are no part of a baseline's cases.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from fkverify.checking.problems import Outcome
 from fkverify.checking.search import Search
-from fkverify.declaring.cases import Listing
+from fkverify.checking.trials import Trials
+from fkverify.declaring.cases import Ladder, Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.generating.space import Space, layout_axis
 from fkverify.records.cases import GIVEN, PERMUTED
@@ -17,6 +19,7 @@ from fkverify.running.storing.recording import Progress
 
 _LAYOUTS = ("sliced", "transposed", PERMUTED)  # other row strides, other column strides, and other strides of heads
 _MOST_RETRIES = 8
+_SHARE_OF_A_RUNG, _RUNS = 1 / 4, 2  # of the budget of work. A case runs as on a GPU, and with its roundings off.
 
 
 def _layouts(space: Space) -> Iterator[AxisValues]:
@@ -54,16 +57,75 @@ def _in_place_of(space: Space, declined: Choice) -> list[AxisValues]:
     return [{name: 2 * space.axes[name].base} for name in declined if space.axes[name].kind == "shape"]
 
 
-def explore(search: Search, space: Space, progress: Progress) -> None:
-    listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else Listing([], {})
-    space.left_out.update(listing.left_out)
-    for what, reason in listing.missed.items():
-        search.gap(what, reason, blocking=True)
-    waiting = [*listing.choices, *map(Choice, filter(None, _layouts(space)))]
-    tried: set[str] = set()
-    for done, changes in enumerate(waiting):  # which grows on the way
-        progress(f"{space.op.name} {space.dtype}, beyond the example", done, len(waiting))
-        if repr(changes) not in tried:
-            tried.add(repr(changes))
-            if not search.visit_beyond(changes):
-                waiting += map(Choice, _in_place_of(space, changes)[:_MOST_RETRIES])
+class Exploration:
+    """The cases beyond the example, for one dtype.
+
+    One of each kind always runs. The long sizes, and then the profile's further cases, run while its budget lasts.
+    """
+
+    def __init__(self, search: Search, space: Space, trials: Trials, progress: Progress) -> None:
+        self._search, self._space, self._trials, self._progress = search, space, trials, progress
+        self._listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else Listing([], {})
+        self._first = [*self._listing.choices, *map(Choice, filter(None, _layouts(space)))]
+        self._tried: dict[str, Choice] = {}
+        self._total = len(self._first) + len(self._listing.ladders) + len(self._listing.further)
+        self._spent = 0.0
+
+    def _expect(self, choices: Iterable[Choice]) -> None:
+        self._trials.expect(self._space, map(self._search.beyond, choices))
+
+    def expect(self) -> None:
+        self._expect(self._first)
+
+    def _outcome(self, changes: Choice) -> Outcome:
+        """That of a case which has been visited, or else an empty one."""
+        return self._trials.known(self._space, self._search.beyond(changes)) or Outcome()
+
+    def _visit(self, choices: Sequence[Choice]) -> None:
+        waiting = list(choices)
+        self._expect(waiting)
+        for changes in waiting:  # which grows on the way
+            if repr(changes) not in self._tried:
+                done, self._tried[repr(changes)] = len(self._tried), changes
+                self._progress(f"{self._space.op.name} {self._space.dtype}, beyond the example", done, self._total)
+                if not self._search.visit_beyond(changes):
+                    waiting += map(Choice, _in_place_of(self._space, changes)[:_MOST_RETRIES])
+                self._spent += self._trials.work_of(self._space, self._search.beyond(changes))
+            self._total = max(self._total, len(self._tried) + 1)
+
+    def _next_rung(self, ladder: Ladder, last: Choice) -> Choice | None:
+        """The rung to run after `last`, which is empty at first. `quick` skips to the highest that is cheap.
+
+        At worst, the work that the foot does not have grows with the size. That says little of the example, whose other
+        sizes are larger, so the lowest rung always runs.
+        """
+        size = last.get(ladder.axis, self._space.axes[ladder.axis].base)
+        least, known = (self._outcome(each).work_of_a_run for each in (ladder.foot, last))
+        most = min(_SHARE_OF_A_RUNG * self._space.profile.work, self._space.profile.work - self._spent) / _RUNS
+        higher = [rung for rung in ladder.rungs if rung[ladder.axis] > size]
+        cheap = [rung for rung in higher if least + max(known - least, 0) * rung[ladder.axis] / size <= most]
+        allowed = cheap or higher[: not last]
+        return allowed[-1 if self._space.profile.abridged else 0] if allowed else None
+
+    def _climb(self) -> None:
+        ladders = [(ladder, Choice({})) for ladder in self._listing.ladders]
+        while ladders := [(ladder, rung) for ladder, last in ladders if (rung := self._next_rung(ladder, last))]:
+            self._visit([rung for _, rung in ladders])
+
+    def run(self) -> None:
+        listing, profile = self._listing, self._space.profile
+        self._space.left_out.update(listing.left_out)
+        for what, reason in listing.missed.items():
+            self._search.gap(what, reason, blocking=True)
+        self._visit(self._first)
+        self._climb()
+        self._expect(listing.further if self._spent < profile.work else ())
+        for done, changes in enumerate(listing.further):
+            if self._spent >= profile.work:
+                left = f"{len(listing.further) - done} of {len(self._tried) + len(listing.further) - done} did not run"
+                self._search.gap(
+                    "some cases beyond the example", f"{left}: {profile.name} has spent its budget of work"
+                )
+                break
+            self._visit([changes])
+        self._space.left_out.update(listing.left_out_by(list(self._tried.values())))

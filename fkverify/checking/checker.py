@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fkverify.checking import batches, beyond, interleaving, offsets, promises, variants
+from fkverify.checking import batches, interleaving, offsets, promises, variants
+from fkverify.checking.beyond import Exploration
 from fkverify.checking.findings import finding
 from fkverify.checking.plan import Part, Plan
 from fkverify.checking.search import Search
@@ -15,12 +16,17 @@ from fkverify.checking.trials import CannotGoOn, Trials
 from fkverify.declaring.choice import Choice
 from fkverify.errors import CannotVerify, EmulationUnsupported
 from fkverify.generating.space import Space
+from fkverify.hooks import shape_rules
+from fkverify.records.cases import Case
 from fkverify.records.results import NO_LOGIC, Finding, Gap
 from fkverify.records.runs import Run
-from fkverify.running import fallbacks, precompile
+from fkverify.running import cores, fallbacks, precompile
 from fkverify.running.devices import Device
+from fkverify.running.lookahead import Lookahead
 from fkverify.running.storing import journal
 from fkverify.running.storing.recording import Progress
+
+_WORTH_FORKS = 4  # seconds of work, if each case took as much as the first, which is the costliest of its size
 
 
 class Checker:
@@ -30,6 +36,10 @@ class Checker:
         self.plan, self.judge, self.run, self.progress = plan, plan.judge, run, progress
         self.trials = Trials(plan.judge, run)
         self._has_checked_offsets = False  # one dtype stands for all
+        self._offsets = Lookahead(self._search_offsets, min(1, cores.available() - 1))
+
+    def close(self) -> None:
+        self._offsets.close()
 
     def gap(self, what: str, reason: str, **where: Any) -> None:
         self.run.add_gap(Gap(self.judge.op.name, self.judge.target.name, what, reason, **where))
@@ -60,7 +70,21 @@ class Checker:
                     taken.append(dtype)
         return taken
 
-    def search_further(self, space: Space, search: Search) -> None:
+    def _search_offsets(self, case: Case) -> Run:
+        offsets.check(self.judge, self.plan.declaration, case, found := Run())
+        return found
+
+    def start_exploring(self, space: Space, search: Search) -> Exploration | None:
+        """None if the usual case is wrong, since other cases would only show the same fault again."""
+        if not search.is_right_on_the_usual_case():
+            return None
+        if not self._has_checked_offsets and offsets.are_tried(self.judge, self.plan.declaration):
+            shape_rules.load()  # once, and not in each fork
+            self._offsets.expect({(case := space.case(space.usual())).digest(): case})
+        (exploration := Exploration(search, space, self.trials, self.progress)).expect()
+        return exploration
+
+    def search_further(self, space: Space, search: Search, exploration: Exploration | None) -> None:
         """The cases that add no rows: several calls, empty tensors, batches, and what lies beyond an example."""
         several = interleaving.SeveralCalls(self.judge, space, self.trials)
         self.run.findings += several.findings()
@@ -69,13 +93,20 @@ class Checker:
         self.warn(empty.warnings)
         for what, reason in (several.not_covered | empty.not_covered).items():
             self.gap(what, reason)
-        if search.is_right_on_the_usual_case():
-            beyond.explore(search, space, self.progress)
+        if exploration:
+            exploration.run()
             if self.judge.contract.batch_invariant:
                 self.check_batches(space)
             if not self._has_checked_offsets:
                 self._has_checked_offsets = True
-                offsets.check(self.judge, self.plan.declaration, space.case(space.usual()), self.run)
+                case = space.case(space.usual())
+                found = self._offsets.take(case.digest()) or self._search_offsets(case)
+                self.run.findings += found.findings
+                self.run.warnings += [
+                    one for one in found.warnings if all(one.kind != x.kind for x in self.run.warnings)
+                ]
+                for gap in found.not_covered:
+                    self.run.add_gap(gap)
                 if self.plan.declaration:
                     variants.check(self.plan, space.dtype, self.run)
 
@@ -105,10 +136,16 @@ class Checker:
         for case in part.captured:
             step()
             search.visit_captured(case)
-        for choice in part.choices:
-            visit(choice)
-        if part.choices and self.plan.shard == 0:
-            self.search_further(space, search)
+        if part.choices:
+            visit(part.choices[0])  # before any fork, which then has its kernels and knows if it is wrong
+            is_long = self.trials.work_of(space, part.choices[0]) * len(part.choices) > _WORTH_FORKS
+            with self.trials.on_all_cores() if is_long else contextlib.nullcontext():
+                self.trials.expect(space, part.choices)
+                exploration = self.start_exploring(space, search) if self.plan.shard == 0 else None
+                for choice in part.choices[1:]:
+                    visit(choice)
+                if self.plan.shard == 0:
+                    self.search_further(space, search, exploration)
         if part.choices and searched:
             space.explore(searched, lambda choice: visit(space.promised(space.softened(choice))))
         for what, reason in space.left_out.items():
@@ -165,7 +202,7 @@ class Checker:
                 self.run.checks.append(planned := self.plan.record(part))
                 refused = planned.cases
                 if planned.dtype in taken:
-                    search = Search(self.judge, part.space, self.run, self.trials)
+                    search = Search(self.judge, part.space, self.run, self.trials, self.progress)
                     with self.emulating(planned.dtype):
                         self.search(part, search)
                     refused = search.refused
@@ -188,10 +225,12 @@ def carry_out(
     def step(what: str, done: int, total: int) -> None:
         checkpoint()
         journal.current().keep(run)
-        progress(what, done, total)
+        found = "".join(f"; found {one.kind} in {one.output}" for one in run.findings[:1])
+        progress(what + found, done, total)
 
     for device in places:
         judge = replace(plan.judge, device=device)
         active = device.active() if device != places[0] else contextlib.nullcontext()  # the first is already
         with active, fallbacks.noticed(run, judge.op.name, judge.target.name, function, device):
-            Checker(replace(plan, judge=judge), run, step).check_all()
+            with contextlib.closing(Checker(replace(plan, judge=judge), run, step)) as checker:
+                checker.check_all()

@@ -43,6 +43,12 @@ def _passes_if_narrow(judge: Judge, case: Case, problem: Problem) -> bool:
     return all(other.output != problem.output for other in narrow.problems)
 
 
+def unexplained(judge: Judge, case: Case, problem: Problem) -> Finding:
+    """The finding of a problem, with no notes."""
+    subject = judge.target.name, case.dtype, judge.device.label
+    return Finding(problem.kind, judge.op.name, problem.output, case, problem.message, *subject)
+
+
 def finding(
     judge: Judge,
     case: Case,
@@ -83,16 +89,5 @@ def finding(
     blamed = blame.of(judge, case, problem, outcome) if with_lines and kind != "layout" else blame.Blame()
     if blamed.is_not_rounding:
         notes.append("rounding is not the cause: the error stays with roundings off")
-    return Finding(
-        kind=kind,
-        op=judge.op.name,
-        output=problem.output,
-        case=case,
-        message=problem.message,
-        target=judge.target.name,
-        dtype=case.dtype,
-        device=judge.device.label,
-        notes=notes,
-        needs=[f"{name}: {value}" for name, value in (needs or {}).items()],
-        lines=blamed.lines,
-    )
+    needed = [f"{name}: {value}" for name, value in (needs or {}).items()]
+    return replace(unexplained(judge, case, problem), kind=kind, notes=notes, needs=needed, lines=blamed.lines)

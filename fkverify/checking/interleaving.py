@@ -8,12 +8,11 @@ stale. Two losses make two backward passes, which shows one that overwrites what
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
-from fkverify.checking.problems import Outcome
 from fkverify.checking.substitutes import Substitutes
 from fkverify.checking.trials import Trials
 from fkverify.declaring.choice import AxisValues, Choice
@@ -42,7 +41,7 @@ def _pairs(space: Space, substitutes: Substitutes) -> Iterator[tuple[Choice, Cho
             yield usual, usual | doubled
             break
     with contextlib.suppress(CannotVerify):  # the reference may reject those sizes together
-        if not substitutes.takes(other):
+        if other.by_axis != usual.by_axis and not substitutes.takes(other):
             substitute = substitutes.instead_of(other)
             other = substitute.choice if substitute else usual
         if other.by_axis != usual.by_axis:
@@ -62,25 +61,31 @@ class SeveralCalls:
         self.not_covered: dict[str, str] = {}
 
     def _new_findings(
-        self, case: Case, alone: list[Outcome | None], what: str, needs: AxisValues | None = None
+        self, case: Case, calls: Sequence[Choice], what: str, needs: AxisValues | None = None
     ) -> list[Finding]:
-        if not all(outcome and not outcome.failure for outcome in alone):
+        """The problems of a case that none of its `calls` has alone. Most have none, and only the first is run so."""
+        first = self._trials.of_choice(self._space, calls[0])
+        if not first or first.failure:
             return []
-        known = [problem for outcome in alone if outcome for problem in outcome.problems]
-        unsteady = {problem.output for problem in known if problem.kind == "nondeterministic"}
         outcome = self._trials.of_case(case)
+        is_clean = not outcome.failure and all(problem in first.problems for problem in outcome.problems)
+        alone = [] if is_clean or outcome.fatal else [self._trials.of_choice(self._space, call) for call in calls]
+        if not alone or not all(each and not each.failure for each in alone):
+            return []
+        known = [problem for each in alone if each for problem in each.problems]
+        unsteady = {problem.output for problem in known if problem.kind == "nondeterministic"}
         new = [problem for problem in outcome.problems if problem not in known and problem.output not in unsteady]
         if outcome.failure and outcome.failure.declined and not case.between:
             self.not_covered[what] = f"it declines that: {outcome.failure.reason}"
             return []
-        return [] if outcome.fatal else [finding(self._judge, case, problem, needs, outcome) for problem in new]
+        return [finding(self._judge, case, problem, needs, outcome) for problem in new]
 
     def _interleaved(self) -> list[Finding]:
         """The findings of the first pair of interleaved calls that fails."""
         space = self._space
         for pair in _pairs(space, self._substitutes):
             case = replace(space.case(pair[0]), between=space.case(pair[1]))
-            if found := self._new_findings(case, [self._trials.of_choice(space, choice) for choice in pair], ""):
+            if found := self._new_findings(case, pair, ""):
                 return found
         return []
 
@@ -90,12 +95,12 @@ class SeveralCalls:
         All tensors change at once, and one by one only if that goes wrong.
         """
         space, others = self._space, self._space.op.cases.other_values
-        case, alone = replace(space.case(usual), sample=False), [self._trials.of_choice(space, usual)]
+        case = replace(space.case(usual), sample=False)
 
         def after(earlier: Choice, needs: AxisValues) -> list[Finding]:
             if _forms(before := space.case(earlier)) != _forms(case):
                 return []
-            return self._new_findings(replace(case, before=before), alone, "inputs that change in place", needs)
+            return self._new_findings(replace(case, before=before), [usual], "inputs that change in place", needs)
 
         changes = others() if others else {}
         if not (found := after(usual | changes if others else replace(usual, seed=1), {})):
@@ -110,7 +115,7 @@ class SeveralCalls:
         is_allowed = contracts.SAVED in (self._judge.contract.in_place or ())
         if not case.requires_grad or not alone or is_allowed or {*alone.overwritten} & {*case.tensors, *case.upstream}:
             return []
-        return self._new_findings(replace(case, backward_twice=True, sample=False), [alone], "a second backward pass")
+        return self._new_findings(replace(case, backward_twice=True, sample=False), [usual], "a second backward pass")
 
     def findings(self) -> list[Finding]:
         """State that two calls share would show in all three ways, so only the first is told."""

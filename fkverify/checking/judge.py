@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fkverify import emulation, work
 from fkverify.analysis.explaining import origins
 from fkverify.checking import batches, forms, gross, logic, narrowing
 from fkverify.checking.accuracy import Accuracy
@@ -112,22 +113,29 @@ class Judge:
         """Judges a case that is too large to be run twice, unless one run leaves a doubt."""
         return replace(self, glance=Glance(self.contract, is_for_every_case=True))(case)
 
-    def __call__(self, case: Case, values: dict[str, Tensor] | None = None) -> Outcome:
-        """Judges a case. `values` take the place of the case's own."""
+    def __call__(
+        self, case: Case, values: dict[str, Tensor] | None = None, elsewhere: Callable[[], Outcome | None] | None = None
+    ) -> Outcome:
+        """Judges a case. `values` take the place of the case's own. `elsewhere` may have its outcome from a fork."""
         subject = self.op.name, self.target.name, self.budget.name, self.device.label
         key = *subject, case.digest(), values is None, self.contract.narrow
         known = journal.current().recall(key)
         if isinstance(known, journal.Death):
             problem = Problem("crash", self.op.meaning.output_names[0], known.message, known.variety)
             return Outcome([problem], failure=Failure(Cause.CRASH, known.message), fatal=True)
+        if known is None and elsewhere and (known := elsewhere()):
+            journal.current().note(key, known)
         if known is not None:
             activity.report(known.activity)
+            work.spend(known.work)
             return known
-        with activity.observed() as seen, self._configured(case) as chosen:
+        emulation.seed_order(case.digest())
+        with activity.observed() as seen, self._configured(case) as chosen, work.metered() as meter:
             is_glanced = values is None and self.glance is not None and self.glance.applies(case)
             placed = self._on_device(case, values)
             outcome = (self._at_a_glance(key, case, placed) if is_glanced else None) or self._judge(key, case, placed)
         outcome.activity, outcome.configurations = seen, dict(chosen)
+        outcome.work, outcome.work_of_a_run = meter.seconds, meter.largest_part
         journal.current().note(key, outcome.plain(), start_afresh=outcome.fatal)
         return outcome
 

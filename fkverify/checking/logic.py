@@ -74,13 +74,17 @@ class Unrounded:
 Runner = Callable[[Variation | None], Unrounded]
 
 
+def _largest(values: Tensor) -> float:
+    return float(values.abs().max()) if values.numel() else 0.0
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether its values are of ordinary size, masks and elements that are not finite aside."""
     if not tensor.is_floating_point():
         return True
     values = tensor.double()
-    values = values[values.isfinite() & (values > -(_LARGEST**2))]
-    largest = float(values.abs().max()) if values.numel() else 0.0
+    if not (largest := _largest(values)) <= _LARGEST:
+        largest = _largest(values := values[values.isfinite() & (values > -(_LARGEST**2))])
     return largest <= _LARGEST and (not largest or float(values.square().mean().sqrt()) >= _SMALLEST_RMS)
 
 
@@ -229,6 +233,8 @@ class _LogicTest:
     def disagreements(self, results: dict[str, Tensor]) -> list[Problem]:
         """The results that differ from the reference by more than fp32 steps would make them."""
         if self._accuracy.op.meaning.plain:
+            if self._accuracy.measuring.is_within_one_rounding(results, self._limit):
+                return []
             self._exacts = self._accuracy.measuring.of_constants(results, self._limit, self._approximates)
         else:
             self._exacts = _by_hand(self._accuracy, results, self._approximates)

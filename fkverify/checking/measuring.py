@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fkverify import work
 from fkverify.declaring import plain as plain_form
 from fkverify.declaring.derived.reference import ORDINARY
 from fkverify.declaring.meaning import Call, Meaning, Plain
@@ -16,7 +17,7 @@ from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.yardstick.limits import MeasuredLimits, as_rows
-from fkverify.numerics.yardstick.spread import Spread
+from fkverify.numerics.yardstick.spread import Spread, least_usual
 from fkverify.numerics.yardstick.steps import Rounded, Shaken
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import dtypes
@@ -78,7 +79,10 @@ class Measuring:
         return Measuring(op.meaning, plain, call, device, narrow)
 
     def _run(self, mode: Wide) -> dict[str, Tensor]:
-        return plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
+        results = plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
+        seconds = mode.steps * work.REFERENCE_STEP + mode.elements * work.REFERENCE_ELEMENT
+        work.spend(seconds if mode is self._wide else seconds * work.ROUNDED_STEP)
+        return results
 
     @cached_property
     def exact(self) -> dict[str, Tensor]:
@@ -196,9 +200,12 @@ class Measuring:
         fewest_draws: int = 0,
     ) -> dict[str, Exact]:
         spreads, found, drawn = {name: Spread(self.exact[name]) for name in results}, {}, 0
+        if self._wide.steps > _LONG:
+            rounds = tuple(each for each in rounds if each[0] <= _DRAWS_WHEN_LONG)
+        fewest_draws = min(fewest_draws, rounds[-1][0])
         for draws, pointless in rounds:
-            if draws > _DRAWS_WHEN_LONG and self._wide.steps > _LONG:
-                break
+            if draws < fewest_draws and self.known_wrong.isdisjoint(results):
+                continue
             for number in range(drawn, draws):
                 drawn_results = draw(number)
                 for name, spread in spreads.items():
@@ -230,6 +237,17 @@ class Measuring:
         results = {name: self._call.results[name] for name in limits}
         fewest = _DRAWS_OF_A_SAMPLE if is_sample else 0
         return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS, fewest)
+
+    def is_within_one_rounding(self, unrounded: Mapping[str, Tensor], limit: Limit) -> bool:
+        """Whether results with their roundings off pass even the least limits that `of_constants` could give."""
+
+        def is_within(got: Tensor, exact: Tensor) -> bool:
+            if is_quantised(got) or not got.numel():
+                return False
+            allowed = limit.rms * least_usual(exact.double(), torch.float32)
+            return bool(((as_rows(got - exact).abs_() <= allowed) & (allowed < ORDINARY)).all())
+
+        return all(is_within(got, self.exact[name]) for name, got in unrounded.items())
 
     def of_constants(self, unrounded: Mapping[str, Tensor], limit: Limit, approximates: float) -> dict[str, Exact]:
         """The limits on results with their roundings off. What fp32 steps would lose bounds what fp32 constants do."""

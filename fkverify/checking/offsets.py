@@ -182,6 +182,12 @@ def _message(attempt: _Attempt, usual: VastCall) -> str:
     return f"a 32-bit offset wraps at {', '.join(places[:_MOST_NAMED])}{more}, when {when}; compute it in 64 bits"
 
 
+def are_tried(judge: Judge, declaration: Declaration | None) -> bool:
+    """A benchmark's problem fixes its sizes."""
+    huge = judge.contract.huge
+    return not (declaration and declaration.subject.is_benchmark) if huge is None else huge
+
+
 def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -> None:
     """Adds a warning or a finding to the run, or what was not covered. On a host with a GPU too, this is emulated.
 
@@ -190,7 +196,7 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
     op, target, huge, device = judge.op.name, judge.target.name, judge.contract.huge, judge.device
     if huge is False:
         return run.add_gap(Gap(op, target, NOT_COVERED, "the contract says huge=False"))
-    if declaration and declaration.subject.is_benchmark and not huge:  # its problem fixes its sizes
+    if not are_tried(judge, declaration):
         return None
     shape_rules.load()  # once, and not in each fork
     if declaration:
@@ -210,7 +216,7 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
         if huge or is_allowed:
             notes = ["`sizes` allow this case"] if is_allowed else []
             run.findings.append(replace(found, case=case, needs=["size: past 2**31 elements"], notes=notes))
-        elif all(known.kind != KIND for known in run.warnings):
+        else:
             advice = "if it never gets so large a tensor, say Contract(huge=False)"
             run.warnings.append(replace(found, message=f"{message}; {advice}"))
     elif unfinished := [call.unfinished for call in tried if call.unfinished]:

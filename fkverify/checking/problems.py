@@ -44,6 +44,8 @@ class Outcome:
     configurations: dict[str, str] = field(default_factory=dict)  # of the autotuned kernels, as they ran
     overwritten: list[str] = field(default_factory=list)  # inputs, outputs and upstream gradients, even if allowed
     had_logic_test: bool = False
+    work: float = 0.0  # as `fkverify.work` counts it
+    work_of_a_run: float = 0.0  # of the costliest call of the target
 
     def plain(self) -> Outcome:
         """A copy without the exception, which keeps its frames' tensors alive and cannot be sent to another process."""

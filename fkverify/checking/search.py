@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from fkverify import work
 from fkverify.checking import shortfall
-from fkverify.checking.findings import finding
+from fkverify.checking.findings import finding, unexplained
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.checking.substitutes import Substitute, Substitutes
@@ -21,8 +25,12 @@ from fkverify.records.cases import FAR, Case
 from fkverify.records.results import Finding, Gap
 from fkverify.records.runs import Run
 from fkverify.running.refusals import Cause, Failure
+from fkverify.running.storing.recording import Progress
 
 _MOST_SHRUNK = 12  # for one kind of problem; later cases are reported as they are, if they differ from all of those
+_SHARE_OF_EXPLAINING = (
+    1 / 2
+)  # of the profile's budget of work, besides which it comes. The first finding gets its lines.
 _APART = ("input-modified", "alias", "narrowed", "nondeterministic", "stream", "budget")  # faults that hide no other
 
 
@@ -33,8 +41,11 @@ def _without_crash(problems: list[Problem]) -> list[Problem]:
 class Search:
     """Visits the cases of one dtype of a check, and reports what they show."""
 
-    def __init__(self, judge: Judge, space: Space, run: Run, trials: Trials | None = None) -> None:
+    def __init__(
+        self, judge: Judge, space: Space, run: Run, trials: Trials | None = None, progress: Progress | None = None
+    ) -> None:
         self.judge, self.space, self.run = judge, space, run
+        self._progress = progress or (lambda what, done, total: None)
         self._trials = trials or Trials(judge, run)
         self._substitutes = Substitutes(space, self._trials)
         self._smallest: dict[Problem, list[Choice]] = defaultdict(list)
@@ -120,11 +131,15 @@ class Search:
         outcome = self._trials.of_choice(self.space, usual) if usual else None
         return bool(outcome and not outcome.failure and all(one.kind in _APART for one in outcome.problems))
 
+    def beyond(self, changes: Choice) -> Choice:
+        """The usual choice with these changes."""
+        return replace((self._substitutes.usual or self.space.usual()) | changes, extent=changes.extent)
+
     def visit_beyond(self, changes: Choice) -> bool:
         """Checks the usual case with these changes, for its findings alone. Says whether the target took it."""
-        choice = (self._substitutes.usual or self.space.usual()) | changes
+        choice = self.beyond(changes)
         if any(self.space.axes[name].kind == "size" for name in changes):  # the user's own, which are as any other
-            self.visit(replace(choice, extent=changes.extent), adds_rows=False)
+            self.visit(choice, adds_rows=False)
             return True
         try:
             outcome = self._outcome(choice)
@@ -222,12 +237,35 @@ class Search:
             return []
         return outcome.problems if outcome and not outcome.fatal else []
 
+    def _may_explain(self) -> bool:
+        return self._trials.explaining < _SHARE_OF_EXPLAINING * self.space.profile.work
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        with work.metered() as meter:
+            yield
+        self._trials.explaining += meter.seconds
+
+    def _still_fails(self, problem: Problem, simpler: Choice) -> bool:
+        """Once the share of work is spent, shrinking has only the cases that have run."""
+        if not (self._may_explain() or self._trials.known(self.space, simpler)):
+            return False
+        with self._explaining():
+            return problem in self._problems(simpler)
+
+    def _announce(self, choice: Choice, problem: Problem) -> None:
+        """Shows a finding before it is shrunk and explained, and has it saved in case the run ends there."""
+        self.run.findings.append(unexplained(self.judge, self.space.case(choice), problem))
+        self._progress(f"{self.space.op.name} {self.space.dtype}, shrinking", 0, 1)
+        self.run.findings.pop()
+
     def _report(self, choice: Choice, outcome: Outcome, problem: Problem) -> None:
         known = self._smallest[problem]
         if any(shrink.contains(self.space, choice, smallest) for smallest in known):
             return
+        self._announce(choice, problem)
         if len(known) < _MOST_SHRUNK and choice.extent is not Extent.HUGE:
-            choice = shrink.shrink(self.space, choice, lambda simpler: problem in self._problems(simpler))
+            choice = shrink.shrink(self.space, choice, partial(self._still_fails, problem))
             outcome = self._trials.of_case(self.space.case(choice))
             problem = next(same for same in outcome.problems if same == problem)
         repeated = any(shrink.contains(self.space, choice, smallest, any_size=True) for smallest in known)
@@ -239,9 +277,10 @@ class Search:
                 self.run.findings.remove(earlier)
         # Finding the line of a wrong formula takes seconds, and its other outputs and dtypes would show the same.
         is_located = problem.kind == "logic" and any(one.kind == "logic" for one in self.run.findings)
-        found = finding(
-            self.judge, self.space.case(choice), problem, shrink.needs(self.space, choice), outcome, not is_located
-        )
+        with_lines = not is_located and (self._may_explain() or not self.run.findings)
+        with self._explaining():
+            needs = shrink.needs(self.space, choice)
+            found = finding(self.judge, self.space.case(choice), problem, needs, outcome, with_lines)
         self.run.findings.append(found)
         self._told[problem].append((choice, found))
 

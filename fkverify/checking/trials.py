@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome, Problem
 from fkverify.declaring.choice import AxisValues, Choice
+from fkverify.errors import CannotVerify, Rejected
 from fkverify.generating.space import Space
 from fkverify.records.cases import Case
 from fkverify.records.runs import Run
+from fkverify.running import cores
+from fkverify.running.lookahead import Lookahead
 
 _MOST_DEATHS = 8  # each costs a new worker, and a hang its timeout
 
@@ -50,6 +56,29 @@ class Trials:
         self._outcomes: dict[int, Outcome] = {}
         self._lethal: list[_Lethal] = []
         self._deaths: list[Problem] = []
+        self._ahead = Lookahead(self._in_a_fork, 0)
+        self.explaining = 0.0  # the work that has gone into shrinking and explaining its findings
+
+    def _in_a_fork(self, case: Case) -> Outcome | None:
+        """A call that raised is left to the check's own process, since the fork may be the cause."""
+        outcome = self._judge(case).plain()
+        return None if outcome.failure else outcome
+
+    @contextlib.contextmanager
+    def on_all_cores(self) -> Iterator[None]:
+        """In this block, the cases that are expected run in forks. A fork cannot use a GPU."""
+        count = cores.available() if self._judge.device.emulated and not self._deaths else 1
+        with contextlib.closing(Lookahead(self._in_a_fork, count if count > 1 else 0)) as self._ahead:
+            yield
+
+    def expect(self, space: Space, choices: Iterable[Choice]) -> None:
+        """Says which cases will be asked for next."""
+        cases: dict[Hashable, Case] = {}
+        for choice in choices if self._ahead.has_forks else ():
+            with contextlib.suppress(CannotVerify):
+                if (digest := (case := space.case(choice)).digest()) not in self._outcomes:
+                    cases[digest] = case
+        self._ahead.expect(cases)
 
     @property
     def configurations(self) -> int:
@@ -74,11 +103,21 @@ class Trials:
             if problem.kind != "nondeterministic" or not outcome.problems
         ]
 
+    def known(self, space: Space, choice: Choice) -> Outcome | None:
+        """The outcome of a choice that has run."""
+        with contextlib.suppress(Rejected):
+            return self._outcomes.get(space.case(choice).digest())
+        return None
+
+    def work_of(self, space: Space, choice: Choice) -> float:
+        return outcome.work if (outcome := self.known(space, choice)) else 0.0
+
     def of_case(self, case: Case) -> Outcome:
         """A case's outcome. A death is reported here and not shrunk, once for each way of dying."""
         digest = case.digest()
         if digest not in self._outcomes:
-            outcome = self._outcomes[digest] = self._judge(case).plain()
+            outcome = self._judge(case, elsewhere=partial(self._ahead.take, digest))
+            outcome = self._outcomes[digest] = outcome.plain()
             if outcome.fatal:
                 self._died(case, outcome)
         return self._outcomes[digest]

@@ -17,6 +17,7 @@ from fkverify.records import runs, text
 from fkverify.records.files import disk
 from fkverify.records.results import NO_KERNEL, Gap
 from fkverify.records.runs import Run
+from fkverify.running import cores
 from fkverify.running.storing.recording import recorded
 
 _NUMBERED = re.compile(r"level_(\d+)_problem_(\d+)")  # as KernelBench names what a model wrote
@@ -75,7 +76,8 @@ def _compared(solution: Path, problems: Path, flags: dict[str, Any]) -> Run:
         words = [f"--{name}={value}" for name, values in listed.items() for value in values if value is not None]
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "fkverify", "compare", *words, f"--json={folder}/run.json"]
-            done = subprocess.run([*command, "--", solution, problem], capture_output=True, text=True, errors="replace")
+            command, one_core = [*command, "--", str(solution), str(problem)], os.environ | {cores.VARIABLE: "1"}
+            done = subprocess.run(command, env=one_core, capture_output=True, text=True, errors="replace")
             if not (run := Run.load(f"{folder}/run.json")).complete and not run.findings:
                 raise CannotVerify(done.stderr.strip().rpartition("\n")[2].removeprefix("fkverify: "))
             return run

@@ -17,9 +17,23 @@ from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import architecture, fake_device, tensors
 from fkverify.hooks.launches import intercept
 
+_orders: list[np.random.Generator] = []  # of programs, for each open block of emulation
 
-def _launching_on(gpu: architecture.Architecture) -> contextlib.AbstractContextManager[object]:
-    return intercept(partial(launcher.run, order=np.random.default_rng(0), gpu=gpu), gpu.target, warmups=True)
+
+@contextlib.contextmanager
+def _launching_on(gpu: architecture.Architecture) -> Iterator[None]:
+    _orders.append(order := np.random.default_rng(0))
+    try:
+        with intercept(partial(launcher.run, order=order, gpu=gpu), gpu.target, warmups=True):
+            yield
+    finally:
+        _orders.pop()
+
+
+def seed_order(seed: int) -> None:
+    """Seeds the order in which programs are shuffled, so that it does not depend on what ran before."""
+    for order in _orders[-1:]:
+        order.bit_generator.state = np.random.PCG64(seed).state
 
 
 @cache

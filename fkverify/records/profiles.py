@@ -14,14 +14,15 @@ class Profile:
     name: str
     elements: int  # rows are dropped from a case until its tensors have no more than this
     drawn: int  # cases that Hypothesis draws for each dtype
+    work: float = 20  # seconds as `fkverify.work` counts them, for cases that add no rows. Shrinking gets half as much.
     searched: int = 0  # further cases, in which it climbs toward the largest error
     abridged: bool = False  # whether long lists of cases are cut short, or shared out among the dtypes
 
 
 PROFILES = {
     "quick": Profile("quick", elements=1 << 16, drawn=3, abridged=True),
-    "ci": Profile("ci", elements=1 << 18, drawn=120),
-    "deep": Profile("deep", elements=1 << 20, drawn=120, searched=1000),
+    "ci": Profile("ci", elements=1 << 18, drawn=120, work=60),
+    "deep": Profile("deep", elements=1 << 20, drawn=120, work=1200, searched=1000),
 }
 DEFAULT = "ci"
 

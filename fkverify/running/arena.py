@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from fkverify.hooks.following import unwatched
 from fkverify.records.cases import FAR, HUGE, Recipe
 
 POISONS = (0xFF, 0x7B)  # bytes: a NaN in every float dtype, and a huge finite number
@@ -44,20 +45,28 @@ class Arena:
         self._poison, self._sparse = poison, like.layout in (FAR, HUGE)
         self.filled: Any = slice(-1, None) if like.layout == HUGE else ...
         self._size = like.span * dtype.itemsize
-        whole = _REAL["empty"](_ALIGNMENT + 2 * _GUARD + self._size + slack, dtype=torch.uint8, device=device)
-        start = -whole.data_ptr() % _ALIGNMENT
-        self._bytes = whole[start:]
-        if not self._sparse:  # pages that are never touched cost no memory
-            self._bytes.fill_(poison)
+        with unwatched():
+            whole = _REAL["empty"](_ALIGNMENT + 2 * _GUARD + self._size + slack, dtype=torch.uint8, device=device)
+            start = -whole.data_ptr() % _ALIGNMENT
+            self._bytes = whole[start:]
+            if not self._sparse:  # pages that are never touched cost no memory
+                self._bytes.fill_(poison)
+            empty = _REAL["empty"](0, dtype=dtype, device=device)
         storage = whole.untyped_storage()[start + _GUARD : start + _GUARD + self._size]
-        self.tensor = _REAL["empty"](0, dtype=dtype, device=device).set_(storage, like.offset, like.shape, like.strides)
+        self.tensor = empty.set_(storage, like.offset, like.shape, like.strides)
 
     def _distinct(self, tensor: Tensor) -> Tensor:
         """An expanded tensor cannot be written, but its first row can."""
-        return tensor[tuple(slice(None) if stride else slice(1) for stride in self.tensor.stride())]
+        strides = self.tensor.stride()
+        return tensor if all(strides) else tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
 
     def write(self, values: Tensor) -> None:
-        self._distinct(self.tensor.data[self.filled]).copy_(self._distinct(values[self.filled]))
+        with unwatched():
+            place, values = self._distinct(self.tensor.data[self.filled]), self._distinct(values[self.filled])
+        place.copy_(values)
+
+    def holds(self, values: Tensor) -> bool:
+        return torch.equal(bits(self.tensor[self.filled]), bits(values[self.filled].to(self.tensor.dtype)))
 
     def spilled(self, gaps_too: bool) -> bool:
         """Whether anything outside the tensor was written. Looking at the gaps between its elements erases it."""

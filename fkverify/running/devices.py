@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from fkverify.records import architectures
 from fkverify.records.results import EMULATED, emulated_arch, emulated_label
 
 TorchDevice = torch.device
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,18 @@ class Device:
 
         With one CPU thread: cases are small, and beside other workers torch's threads mostly wait for each other.
         """
-        threads = torch.get_num_threads()
+        threads, thresholds = torch.get_num_threads(), gc.get_threshold()
         torch.set_num_threads(1)
+        if (
+            self.emulated
+        ):  # the collector would spend a tenth of the time on torch's objects. A GPU's memory is scarcer.
+            gc.set_threshold(max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS) if thresholds[0] else 0)
         try:
             with as_on_a_gpu(self.arch) if self.emulated else torch.cuda.device(self.torch):
                 yield
         finally:
             torch.set_num_threads(threads)
+            gc.set_threshold(*thresholds)
             if not self.emulated and not self.lost():
                 torch.cuda.empty_cache()  # other workers may share this GPU
 

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fkverify import work
 from fkverify.declaring.meaning import Role
 from fkverify.declaring.op import Op
 from fkverify.declaring.target import Target
 from fkverify.emulation.core import launches
 from fkverify.errors import CannotVerify
 from fkverify.hooks import activity, fake_device, streams
+from fkverify.hooks.following import unwatched
 from fkverify.records.cases import Case, Recipe
 from fkverify.running.arena import Arena, bits, guarded_allocations
 from fkverify.running.devices import Device
@@ -59,13 +61,8 @@ class _Inputs:
         torch.autograd.graph.increment_version(tensor)
 
     def modified(self) -> list[str]:
-        return [
-            name
-            for name, arena in self.arenas.items()
-            if not torch.equal(
-                bits(arena.tensor[arena.filled]), bits(self._values[name][arena.filled].to(arena.tensor.dtype))
-            )
-        ]
+        with unwatched():
+            return [name for name, arena in self.arenas.items() if not arena.holds(self._values[name])]
 
 
 def _snapshot(results: dict[str, Any]) -> dict[str, Any]:
@@ -177,7 +174,9 @@ def execute(
 
     Each pass of the case between follows this case's, as in a pipeline.
     """
-    run = _execute(op, target, case, values, device, poison, other)
+    with work.metered():
+        work.spend(work.CALL)
+        run = _execute(op, target, case, values, device, poison, other)
     if not (op.meaning.backward_optional and case.requires_grad) or target.ours:
         return run
     if _refused_gradients(run.error):
@@ -222,13 +221,16 @@ def _execute(
         run.error, run.raised_after_a_launch = error, activity.launches() > launched
         return run
 
-    changed = call.changed_outputs(run.results) if case.is_one_call else []
-    run.modified = dict.fromkeys([*call.inputs.modified(), *changed], "backward") | run.modified
-    run.results |= _snapshot(call.gradients)
-    run.spilled = [f"`{name}`" for name, arena in call.inputs.arenas.items() if arena.spilled(gaps_too=True)]
-    run.spilled += [
-        f"a tensor of shape {list(arena.tensor.shape)} that it allocated"
-        for arena in allocated
-        if arena.spilled(gaps_too=False)
-    ]
+    gradients = _snapshot(call.gradients)
+    with unwatched():
+        if case.requires_grad:
+            changed = call.changed_outputs(run.results) if case.is_one_call else []
+            run.modified = dict.fromkeys([*call.inputs.modified(), *changed], "backward") | run.modified
+        run.spilled = [f"`{name}`" for name, arena in call.inputs.arenas.items() if arena.spilled(gaps_too=True)]
+        run.spilled += [
+            f"a tensor of shape {list(arena.tensor.shape)} that it allocated"
+            for arena in allocated
+            if arena.spilled(gaps_too=False)
+        ]
+    run.results |= gradients
     return run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import resource
@@ -10,9 +11,10 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from fkverify.errors import one_line
 
@@ -31,23 +33,40 @@ def _resident_bytes(process: int) -> int:
     return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def _serve(function: Callable[[], object], pipe: Connection) -> NoReturn:
-    """Sends the function's result, and ends the fork.
-
-    It prints nothing, and leaves without the parent's cleaning up.
-    """
-    try:
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        signal.signal(signal.SIGPROF, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+def start(serve: Callable[[Connection], None]) -> tuple[int, Connection]:
+    """Runs `serve` in a fork, which leaves without the parent's cleaning up. Gives its id, and a pipe to it."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
-            pipe.send((function(), None))
-        except Exception as error:
-            pipe.send((None, f"it raised {one_line(error)}"))
-    finally:
-        os._exit(0)
+            process = os.fork()  # not `multiprocessing`'s, which a daemon may not use
+        except OSError as error:
+            ours.close()
+            raise ForkFailed(f"no process could be started: {error}") from None
+        if not process:
+            try:
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                serve(theirs)
+            finally:
+                os._exit(0)
+    return process, ours
+
+
+def end(process: int) -> None:
+    os.kill(process, signal.SIGKILL)
+    os.waitpid(process, 0)
+
+
+def _serve(function: Callable[[], object], pipe: Connection) -> None:
+    """Sends the function's result. It prints nothing."""
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+    gc.freeze()  # or the collector would copy every page of the parent's objects
+    try:
+        pipe.send((function(), None))
+    except Exception as error:
+        pipe.send((None, f"it raised {one_line(error)}"))
 
 
 def _answer(process: int, pipe: Connection) -> tuple[object, str | None]:
@@ -64,20 +83,12 @@ def _answer(process: int, pipe: Connection) -> tuple[object, str | None]:
 
 def in_a_fork(function: Callable[[], Returned]) -> Returned:
     """What the function returns, which must be picklable. It may not touch a GPU."""
-    reading, writing = multiprocessing.Pipe(duplex=False)
-    with reading:
-        with writing, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            try:
-                process = os.fork()  # not `multiprocessing`'s, which a daemon may not use
-            except OSError as error:
-                raise ForkFailed(f"no process could be started: {error}") from None
-            if not process:
-                _serve(function, writing)
+    process, pipe = start(partial(_serve, function))
+    with pipe:
         try:
-            returned, failure = _answer(process, reading)
+            returned, failure = _answer(process, pipe)
         finally:
-            os.kill(process, signal.SIGKILL)
-            os.waitpid(process, 0)
+            end(process)
     if failure:
         raise ForkFailed(failure)
     return returned  # type: ignore[return-value]

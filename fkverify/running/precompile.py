@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import signal
 import time
 import warnings
@@ -20,16 +19,14 @@ from fkverify.declaring.target import Target
 from fkverify.hooks.compiler import current_target
 from fkverify.hooks.launches import Specialised
 from fkverify.records.cases import Case
-from fkverify.running import dry_run
+from fkverify.running import cores, dry_run
 
-_MOST_PROCESSES = 12  # each is a fork of torch, and a check has only a few dozen kernels
 _PATIENCE = 30  # seconds; a fork can inherit a lock that another thread held
 
 
 def processes() -> int:
-    """How many processes may compile. xdist fills the cores by itself, and a daemon may have no children."""
-    alone = "PYTEST_XDIST_WORKER" in os.environ or multiprocessing.current_process().daemon
-    return 1 if alone else min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    """How many processes may compile. A daemon may have no children."""
+    return 1 if multiprocessing.current_process().daemon else cores.available()
 
 
 def distinct_kernels(op: Op, target: Target, cases: Iterable[Case], gpu: object) -> list[Specialised]:

@@ -15,7 +15,7 @@ from fkverify import ops
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
-    ("_version", "errors", "kernels", "references"),
+    ("_version", "errors", "work", "kernels", "references"),
     ("records",),
     ("reporting", "hooks"),
     ("numerics",),

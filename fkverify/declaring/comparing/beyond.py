@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from fkverify.declaring import regimes
-from fkverify.declaring.cases import MANY_ROWS, Listing
+from fkverify.declaring.cases import MANY_ROWS, Ladder, Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.declaring.comparing import integers, usage, values
 from fkverify.declaring.comparing.calls import CPU, Calls
@@ -88,43 +90,46 @@ class Beyond:
             taken |= {name: size} if self._inputs.accepts(taken | {name: size}, limit) else {}
         return taken
 
-    def _long(self, name: str, smallest: AxisValues, profile: Profile) -> Iterator[AxisValues]:
-        """The settings in which one size is long, and the others as small as they go.
-
-        The last is the longest that can be afforded.
-        """
+    def _long(self, name: str, smallest: AxisValues, profile: Profile) -> Iterator[Choice]:
+        """The rungs of a size's ladder, as far as the reference is cheap."""
         size, step = self._inputs.shapes[name], integers.alignment(self._inputs.shapes[name])
         for length in _LONG[:3] if profile.abridged else _LONG:
             limit = self._limit(profile, _LOGIC_ELEMENTS if profile.abridged else profile.elements * 4)
             if length > size:
                 if not self._inputs.accepts(settings := {**smallest, name: _aligned(length, step)}, limit):
                     return
-                yield settings
+                yield Choice(settings)
+
+    def _limit_of_sizes(self, profile: Profile) -> Cost:
+        times = 4 if self._survey.resizing.inner_ones else 2
+        return self._limit(profile, _LOGIC_ELEMENTS).at_least(self._inputs.run({}).cost, times)
+
+    def _least(self) -> dict[str, int]:
+        return {name: self._survey.resizing.least(size) for name, size in self._free_sizes().items()}
+
+    def _ladders(self, profile: Profile) -> list[Ladder]:
+        foot = self._at_once(self._least(), self._limit_of_sizes(profile))
+        return [Ladder(name, Choice(foot), list(self._long(name, foot, profile))) for name in self._free_sizes()]
 
     def _of_sizes(self, profile: Profile) -> Iterator[AxisValues]:
-        """The least, each side of a tile, and long ones. `quick` changes all sizes at once."""
+        """The least, and each side of a tile. `quick` changes all sizes at once."""
         free, resizing = self._free_sizes(), self._survey.resizing
         steps = {name: integers.alignment(size) for name, size in free.items()}
         # Counts of batches and heads have no tile, and would only cost.
         tiles = {
             name: 1 << (size - 1).bit_length() if size >= _SMALLEST_TILE // 2 else 0 for name, size in free.items()
         }
-        least = {name: resizing.least(size) for name, size in free.items()}
         past = {name: _aligned(tiles[name] or size + (size == 1), steps[name]) for name, size in free.items()}
         # One batch and one head grow together, so 2 of each are enough.
         has_heads = bool(resizing.inner_ones)
         past |= {name: 2 for name, size in free.items() if size == 1 and has_heads}
         whole = {name: 2 * tile if tile == free[name] else tile for name, tile in tiles.items() if tile}
         short = {name: tile - steps[name] for name, tile in tiles.items() if tile > steps[name]}
-        limit = self._limit(profile, _LOGIC_ELEMENTS).at_least(self._inputs.run({}).cost, 4 if has_heads else 2)
-        yield (smallest := self._at_once(least, limit))
-        yield from (self._at_once(sizes, limit) for sizes in (past, whole))
-        for name in free:
-            long = list(self._long(name, smallest, profile))
-            yield from long[-1:] if profile.abridged else long
-            if not profile.abridged:
-                alone = ({name: sizes[name]} for sizes in (least, steps, past, whole, short) if name in sizes)
-                yield from (self._at_once(sizes, limit) for sizes in alone)
+        least, limit = self._least(), self._limit_of_sizes(profile)
+        yield from (self._at_once(sizes, limit) for sizes in (least, past, whole))
+        for name in () if profile.abridged else free:
+            alone = ({name: sizes[name]} for sizes in (least, steps, past, whole, short) if name in sizes)
+            yield from (self._at_once(sizes, limit) for sizes in alone)
 
     def _both_signs(self) -> AxisValues:
         """The settings that give every tensor both signs, or none if the example's own cases have such values."""
@@ -160,6 +165,7 @@ class Beyond:
             return False
         return scores.are_far and all(bool(output.double().isfinite().all()) for output in outputs)
 
+    @cached_property
     def _far_scores(self) -> AxisValues:
         """Scores that all lie past a finite stand-in for an infinity: one tensor's values, or the products of two."""
         uses, wider = self._survey.usage.of, self._filling.wider
@@ -214,11 +220,11 @@ class Beyond:
         tied = ((one, other) for (one, size), (other, same) in pairs if size == same and size in free)
         return " and ".join(f"{name}.shape[{axis}]" for axis in next(tied, ()))
 
-    def _sizes_left_out(self, found: list[AxisValues]) -> dict[str, str]:
+    def _sizes_left_out(self, found: Sequence[Choice]) -> dict[str, str]:
         """How far each free size of a plain example went, and the multiple that it kept."""
         told = []
         for name, size in self._free_sizes().items() if self._inputs.shapes else ():
-            largest, step = max(size, *(settings.get(name, 0) for settings in found)), integers.alignment(size)
+            largest, step = max([size, *(settings.get(name, 0) for settings in found)]), integers.alignment(size)
             told.append(f"{name} was tried up to {largest}" + (f" in multiples of {step}" if step > 1 else ""))
         return {"further sizes": f"{', '.join(told)}; for others, give a function and `sizes`"} if told else {}
 
@@ -242,13 +248,25 @@ class Beyond:
             )
         return left_out
 
-    def listing(self, profile: Profile, costly: Listing) -> Listing:
-        """The cases beyond the example. `costly` has the user's own sizes that the profile left out."""
+    def _choices(self, profile: Profile) -> dict[str, Choice]:
         found = [*(self._of_sizes(profile) if self._inputs.shapes else ()), *self._of_structures()]
         if not self._contract.like_example:
-            found += [self._both_signs(), *self._wide(profile), far_scores := self._far_scores()]
-            found += [self._with_padding(far_scores, profile)]
+            found += [self._both_signs(), *self._wide(profile), self._far_scores]
+            found += [self._with_padding(self._far_scores, profile)]
             found += [] if self._is_benchmark else self._of_scalars(profile)
-        distinct = {repr(settings): Choice(settings) for settings in found if settings}
-        left_out = {**costly.left_out, **self._sizes_left_out(found), **self._left_out()}
-        return Listing([*costly.choices, *distinct.values()], left_out)
+        return {repr(settings): Choice(settings) for settings in found if settings}
+
+    def listing(self, profile: Profile, costly: Listing) -> Listing:
+        """The cases beyond the example. `costly` has the user's own sizes that the profile left out.
+
+        One of each kind always runs, as under `quick`.
+        """
+        first = self._choices(replace(profile, abridged=True))
+        others = {} if profile.abridged else self._choices(profile)
+        return Listing(
+            [*costly.choices, *first.values()],
+            {**costly.left_out, **self._left_out()},
+            ladders=self._ladders(profile) if self._inputs.shapes else (),
+            further=[choice for key, choice in others.items() if key not in first],
+            left_out_by=self._sizes_left_out,
+        )

@@ -46,7 +46,7 @@ def _tiled(tensor: Tensor, shape: list[int]) -> Tensor:
     is_contiguous, dtype = tensor.is_contiguous(), tensor.dtype
     if tensor.element_size() == 1:  # torch has few ops for fp8
         tensor = tensor.view(torch.uint8)
-    for axis, size in enumerate(shape):
+    for axis, size in sorted(enumerate(shape), key=lambda each: each[1] > tensor.shape[each[0]]):  # the cuts first
         if size != tensor.shape[axis]:
             tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
     if not is_contiguous:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from fkverify import work
 from fkverify.emulation.ptx import events, workspace
 from fkverify.emulation.ptx.engine.state import Request, Stop
 from fkverify.emulation.ptx.followers import TaintFollower
@@ -18,7 +19,7 @@ from fkverify.errors import EmulationUnsupported, KernelFault
 
 def _to_the_end(run: LaunchRun) -> None:
     request, steps, m = run.request, run.program.steps, run.machine
-    unit_calls = 0
+    unit_calls, executed = 0, m.executed
     while (event := request(Request.ADVANCE, 0, 0)) != Stop.FINISHED:
         if event == Stop.UNIT:
             if (unit_calls := unit_calls + 1) > run.job.most_unit_calls:
@@ -29,6 +30,7 @@ def _to_the_end(run: LaunchRun) -> None:
             UnitCall.cluster_ended(run, run.residents[m.current])
         else:
             events.handle(run, event)
+    work.spend((m.executed - executed) * work.WARP_INSTRUCTION + unit_calls * work.UNIT_CALL)
     for tensor in run.reachable.tensors:
         if tensor.record.is_writable and tensor.tags is not None:
             run.follower.keep(tensor, tensor.tags)

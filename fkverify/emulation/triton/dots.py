@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fkverify import work
 from fkverify.emulation.arithmetic import tensor_core
 from fkverify.emulation.arithmetic.formats import Array, Function, expand, round_to, smallest_normal, stored, unsigned
 from fkverify.emulation.arithmetic.tensor_core import Operand
@@ -72,7 +73,13 @@ def dot(op: Operation, hardware: HardwareModel, lowering: Lowering) -> Function:
         product = partial(_in_stretches, product, -(-limit // _FP8_STEP) * _FP8_STEP)
     fed_as = "f16" if is_fp8 and a_type.element not in core.fp8_formats else a_type.element
     as_fed = partial(_as_fed, element_bytes=stored(fed_as).itemsize, run=_run(op, hardware, lowering))
-    return lambda a, b, accumulator: product(*as_fed(expand(a, a_type), expand(b, b_type)), accumulator)
+
+    def multiply(a: Array, b: Array, accumulator: Array) -> Array:
+        total = product(*as_fed(expand(a, a_type), expand(b, b_type)), accumulator)
+        work.spend(total.size * a_type.shape[-1] * work.TILE_PRODUCT)
+        return total
+
+    return multiply
 
 
 class Scaled(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fkverify import work
 from fkverify.emulation.arithmetic.formats import Array, expand, fma, held
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.ir.ttir import Block, Module, Operation, Region, entry
@@ -157,6 +158,7 @@ class Machine:
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
         self._memory, self._entered = memory, set[int]()
+        self._operations = self._elements = 0  # that have been computed
         memory.where = lambda: self.module.where(self._running)
         self._forget_earlier_launches(order)
         count = math.prod(grid)
@@ -176,6 +178,7 @@ class Machine:
             self._hints.launch(memory, run)
         else:
             run()
+        work.spend(self._operations * work.TILE_OPERATION + self._elements * work.TILE_ELEMENT)
         self._may_race = self._may_race or (not self._may_wait and memory.was_updated_in_place())
 
     def _forget_earlier_launches(self, order: np.random.Generator) -> None:
@@ -217,6 +220,7 @@ class Machine:
     def _run(self, region: Region, frame: Frame, block: Block | None = None) -> Values:
         block = block or entry(region)
         self._note_lines(block)
+        self._operations += len(block.operations)
         for op in block.operations:
             args = [frame[name] for name in op.operands]
             if op.name in _RETURNS:
@@ -231,6 +235,7 @@ class Machine:
                 frame.bind(op.results, results)
             elif op.results:
                 frame[op.results[0]] = results
+                self._elements += results.size
             for name in op.dead:
                 del frame[name]
         return []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fkverify.numerics import metrics
 from fkverify.numerics.inequality import Tolerance
 from fkverify.records.budgets import Limit
 from fkverify.references.model import U
@@ -57,11 +58,13 @@ class MeasuredLimits:
             times = (squares.sum(axes).reshape(-1) / count).sqrt_()
             share, at = (times / (self._multiple * (1 + _CHANCE / count.sqrt()))).max(0)
             if float(share) > worst.share:
-                index = [int(position) for position in torch.unravel_index(at, places)] if places else []
+                index = metrics.locate(int(at), places, ())
                 worst = Excess(float(share), float(times[at]), f"{part} {index}" if index else "")
             if worst.share > 1:
                 break
         return worst
 
     def fail(self, error: Tensor) -> bool:
+        if bool((error.abs() <= self._tolerance.scale * (self._multiple * U)).all()):  # so no RMS is over either
+            return False
         return self.worst(error).share > 1

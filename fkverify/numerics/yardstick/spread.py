@@ -16,6 +16,12 @@ _FLUSHED = torch.finfo(torch.float32).tiny
 _STANDS_OUT = 2
 
 
+def least_usual(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """A lower bound of `Spread.usual`, for each row: a ULP is over eps / 2 of its value."""
+    rms = torch.linalg.vector_norm(rows := as_rows(exact), dim=1, keepdim=True) / math.sqrt(rows.shape[1])
+    return rms * (_UNIFORM_RMS * torch.finfo(dtype).eps / 2)
+
+
 def _pooled(squares: Tensor) -> Tensor:
     """The RMS of an element's row, and more in a column that is worse than the others."""
     table = as_rows(squares)

@@ -60,7 +60,7 @@ class Wide(TorchDispatchMode):
         super().__init__()
         self.device, self.nominal = device, nominal
         self.casts: set[torch.dtype] = set()  # what the reference has cast to, other than float64
-        self.steps = 0
+        self.steps = self.elements = 0  # of their results
         self.has_product = False  # of matrices
 
     def take(self, tensor: Tensor) -> Tensor:
@@ -82,9 +82,12 @@ class Wide(TorchDispatchMode):
         if name_of(op) == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
                 return _scaled_product(*args[:5])
-        self.steps += not op.is_view
         self.has_product |= name_of(op) in tables.MATRIX_PRODUCTS
-        return self.step(op, args, kwargs)
+        result = self.step(op, args, kwargs)
+        if not op.is_view:
+            self.steps += 1
+            self.elements += result.numel() if isinstance(result, Tensor) else 0
+        return result
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, int | float):  # most are
