@@ -74,6 +74,14 @@ class Checker:
         offsets.check(self.judge, self.plan.declaration, case, found := Run())
         return found
 
+    def check_offsets(self, case: Case) -> None:
+        self._has_checked_offsets, found = True, self._offsets.take(case.digest()) or self._search_offsets(case)
+        self.run.findings += found.findings
+        if all(known.kind != offsets.KIND for known in self.run.warnings):
+            self.run.warnings += found.warnings
+        for gap in found.not_covered:
+            self.run.add_gap(gap)
+
     def start_exploring(self, space: Space, search: Search) -> Exploration | None:
         """None if the usual case is wrong, since other cases would only show the same fault again."""
         if not search.is_right_on_the_usual_case():
@@ -98,15 +106,7 @@ class Checker:
             if self.judge.contract.batch_invariant:
                 self.check_batches(space)
             if not self._has_checked_offsets:
-                self._has_checked_offsets = True
-                case = space.case(space.usual())
-                found = self._offsets.take(case.digest()) or self._search_offsets(case)
-                self.run.findings += found.findings
-                self.run.warnings += [
-                    one for one in found.warnings if all(one.kind != x.kind for x in self.run.warnings)
-                ]
-                for gap in found.not_covered:
-                    self.run.add_gap(gap)
+                self.check_offsets(space.case(space.usual()))
                 if self.plan.declaration:
                     variants.check(self.plan, space.dtype, self.run)
 
@@ -231,6 +231,6 @@ def carry_out(
     for device in places:
         judge = replace(plan.judge, device=device)
         active = device.active() if device != places[0] else contextlib.nullcontext()  # the first is already
-        with active, fallbacks.noticed(run, judge.op.name, judge.target.name, function, device):
-            with contextlib.closing(Checker(replace(plan, judge=judge), run, step)) as checker:
-                checker.check_all()
+        noticing = fallbacks.noticed(run, judge.op.name, judge.target.name, function, device)
+        with active, noticing, contextlib.closing(Checker(replace(plan, judge=judge), run, step)) as checker:
+            checker.check_all()

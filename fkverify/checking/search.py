@@ -28,9 +28,7 @@ from fkverify.running.refusals import Cause, Failure
 from fkverify.running.storing.recording import Progress
 
 _MOST_SHRUNK = 12  # for one kind of problem; later cases are reported as they are, if they differ from all of those
-_SHARE_OF_EXPLAINING = (
-    1 / 2
-)  # of the profile's budget of work, besides which it comes. The first finding gets its lines.
+_SHARE_OF_EXPLAINING = 1 / 2  # of the profile's budget of work, and on top of it
 _APART = ("input-modified", "alias", "narrowed", "nondeterministic", "stream", "budget")  # faults that hide no other
 
 

@@ -1,5 +1,6 @@
 """torch's private means of watching ops and of walking nested arguments. If a release moves one, this import fails."""
 
+import functools
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "true_device",
     "unwatched_tolist",
     "writes_in_place",
 ]
@@ -33,12 +35,17 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
+# A tensor's device, without the cost of the fake device's look at who asks.
+true_device = vars(torch._C.TensorBase)["device"].__get__
+
+
 def unwatched_tolist(tensor: torch.Tensor) -> Any:
     """`tolist` with all dispatch modes off. It reads its copy as host memory, wherever a mode would have put it."""
     with _disable_current_modes():
         return torch._C.TensorBase.tolist(tensor)
 
 
+@functools.cache
 def writes_in_place(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 

@@ -58,6 +58,15 @@ def _surroundings(kernel: Any, constants: dict[tuple[int, ...], Any]) -> tuple[A
     return (*files, triton.knobs.language.fp32_default, triton.knobs.compilation.disable_line_info)
 
 
+def cached(name: str, make: Callable[[], str], *identity: object) -> str:
+    """A text that is kept in Triton's own cache. Triton's key would hash the whole compiler first."""
+    cache = get_cache_manager(hashlib.sha256(repr((triton.__version__, *identity)).encode()).hexdigest())
+    if stored := cache.get_file(name):
+        return Path(stored).read_text()
+    cache.put(text := make(), name, binary=False)
+    return text
+
+
 class Source(ASTSource):
     def hash(self) -> str:
         with FRONT_END:
@@ -136,13 +145,7 @@ class Specialised:
 
     def ttir(self) -> str:
         """Triton's first intermediate form: typed and inlined, with no layouts yet. Kept in Triton's own cache."""
-        identity = repr((triton.__version__, self.target, self.key(), descriptors.MISALIGNED_BASE))
-        cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
-        if stored := cache.get_file("emulated.ttir"):
-            return Path(stored).read_text()
-        text = self.fresh_ttir()
-        cache.put(text, "emulated.ttir", binary=False)
-        return text
+        return cached("emulated.ttir", self.fresh_ttir, self.target, self.key(), descriptors.MISALIGNED_BASE)
 
     def fresh_ttir(self) -> str:
         backend, context = backend_of(self.target), ir.context()

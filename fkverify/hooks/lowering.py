@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import re
 import tempfile
@@ -13,10 +12,9 @@ from typing import Any, NamedTuple
 import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import Language
-from triton.runtime.cache import get_cache_manager
 
 from fkverify.hooks import architecture
-from fkverify.hooks.launches import FRONT_END, Specialised, backend_of
+from fkverify.hooks.launches import FRONT_END, Specialised, backend_of, cached
 
 KERNEL = "one_operation"
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -30,10 +28,10 @@ _COLLECTIVE, _PRODUCT = "place of a collective", "place of a product"  # each st
 
 def _lowered(ttir: str, target: Any, options: Any, *stages: str) -> str:
     """The text of the last stage's result. Kept in Triton's own cache."""
-    identity = repr((triton.__version__, target, options, stages, ttir))
-    cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
-    if stored := cache.get_file("lowered.txt"):
-        return Path(stored).read_text()
+    return cached("lowered.txt", lambda: _lower(ttir, target, options, stages), target, options, stages, ttir)
+
+
+def _lower(ttir: str, target: Any, options: Any, stages: tuple[str, ...]) -> str:
     backend, context, passes = backend_of(target), ir.context(), dict[str, Callable[..., Any]]()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -44,9 +42,7 @@ def _lowered(ttir: str, target: Any, options: Any, *stages: str) -> str:
         module.context = context
         for stage in stages:
             module = passes[stage](module, {})
-        text = str(module)
-    cache.put(text, "lowered.txt", binary=False)
-    return text
+        return str(module)
 
 
 def ptx_of(operation: str, operands: tuple[str, ...], result: str, arch: str, fuses: bool) -> str:

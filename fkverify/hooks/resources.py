@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import triton
 from triton._C import libtriton
 from triton.runtime import _allocation
-from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
 from fkverify.errors import LaunchRefused
-from fkverify.hooks.launches import FRONT_END, Source, Specialised, backend_of
+from fkverify.hooks.launches import FRONT_END, Source, Specialised, backend_of, cached
 
 _DESCRIPTOR_BYTES = 128  # of a CUtensorMap, which is also its alignment
 
@@ -58,13 +54,8 @@ def _allocate(kernel: Specialised) -> Needs:
 
 def needs(kernel: Specialised) -> Needs:
     """The resources that a kernel needs, which are kept in Triton's own cache."""
-    identity = repr((triton.__version__, kernel.target, kernel.key(), kernel.hints))
-    cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
-    if stored := cache.get_file("needs.json"):
-        return Needs(*json.loads(Path(stored).read_text()))
-    found = _allocate(kernel)
-    cache.put(json.dumps(found), "needs.json", binary=False)
-    return found
+    text = cached("needs.json", lambda: json.dumps(_allocate(kernel)), kernel.target, kernel.key(), kernel.hints)
+    return Needs(*json.loads(text))
 
 
 def aligned(kernel: Specialised) -> Specialised:

@@ -40,9 +40,7 @@ class Device:
         """
         threads, thresholds = torch.get_num_threads(), gc.get_threshold()
         torch.set_num_threads(1)
-        if (
-            self.emulated
-        ):  # the collector would spend a tenth of the time on torch's objects. A GPU's memory is scarcer.
+        if self.emulated:  # collecting takes a tenth of the time. On a GPU, garbage may hold scarce memory.
             gc.set_threshold(max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS) if thresholds[0] else 0)
         try:
             with as_on_a_gpu(self.arch) if self.emulated else torch.cuda.device(self.torch):

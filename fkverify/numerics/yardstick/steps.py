@@ -6,6 +6,7 @@ gives further draws, in which each rounding is a random error of the same size.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import weakref
@@ -18,7 +19,7 @@ from torch import Tensor
 from fkverify.hooks.decompositions import decomposition
 from fkverify.hooks.dispatch import tree_map_only, writes_in_place
 from fkverify.numerics.bounds import tables
-from fkverify.numerics.yardstick.wide import Wide, name_of
+from fkverify.numerics.yardstick.wide import Wide, has_tag, name_of
 
 _FP32 = torch.finfo(torch.float32)
 # Fused ops that are taken as their steps, so that what cancels inside them shows.
@@ -51,16 +52,31 @@ def _eps(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps * (16 if dtype == torch.float64 else 1)
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    if isinstance(values, Tensor):
-        yield values
-    elif isinstance(values, list | tuple):
-        for value in values:
-            yield from _tensors(value)
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, (list, tuple)):
+        return [tensor for value in values if type(value) is not int for tensor in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
 
 
 def _on_floats(change: Callable[[Tensor], Tensor], args: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: change(tensor) if tensor.dtype == torch.float64 else tensor, args)
+    if isinstance(args, (list, tuple)):
+        return [_on_floats(change, argument) for argument in args]
+    return change(args) if isinstance(args, Tensor) and args.dtype == torch.float64 else args
+
+
+@functools.cache
+def _is_a_function(op: Any) -> bool:
+    """Whether it is elementwise and has steps of its own, as `gelu` is."""
+    return has_tag(op, "pointwise") and name_of(op) not in tables.ROUNDINGS and name_of(op) not in _EXACT
+
+
+@functools.cache
+def _steps_of(op: Any) -> Callable[..., Any] | None:
+    """Its definition, if it is to be taken apart."""
+    name, is_primitive = name_of(op), op.namespace == "prims"
+    if writes_in_place(op) or name == "convert_element_type" or (is_primitive and _is_a_function(op)):
+        return None
+    return decomposition(op) if _is_a_function(op) or is_primitive or _FUSED.search(name) else None
 
 
 def _only_moves(name: str, args: list[Any]) -> bool:
@@ -99,28 +115,25 @@ class _Steps(Wide):
         raise NotImplementedError
 
     def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if op.is_view or torch.Tag.inplace_view in op.tags:
+        if op.is_view or has_tag(op, "inplace_view"):
             return op(*args, **kwargs)
         is_narrow = any(tensor.untyped_storage() in self._narrow for tensor in _tensors(args))
         dtype = self._dtype if is_narrow and not self._inside_a_function else self._full
-        name = name_of(op)
-        result = self._taken_apart(name, op, args, kwargs, dtype)
+        result = self._taken_apart(op, args, kwargs, dtype)
         if result is NotImplemented:
-            result = self.compute(name, op, args, kwargs, dtype)
+            result = self.compute(name_of(op), op, args, kwargs, dtype)
         if is_narrow:
             self._narrow.update(tensor.untyped_storage() for tensor in _tensors(result))
         return result
 
-    def _taken_apart(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    def _taken_apart(self, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         """An elementwise function such as `gelu` is one step, which has fp32 steps inside it."""
-        is_function = torch.Tag.pointwise in op.tags and name not in tables.ROUNDINGS and name not in _EXACT
-        if not (is_function or _FUSED.search(name) or op.namespace == "prims") or writes_in_place(op):
+        if (steps := _steps_of(op)) is None or op in self._open:
             return NotImplemented
-        if not any(tensor.dtype == torch.float64 for tensor in _tensors(args)) or name == "convert_element_type":
-            return NotImplemented
-        if op in self._open or (steps := decomposition(op)) is None or (op.namespace == "prims" and is_function):
+        if not any(tensor.dtype == torch.float64 for tensor in _tensors(args)):
             return NotImplemented
         self._open.add(op)
+        is_function = _is_a_function(op)
         outer, self._inside_a_function = self._inside_a_function, self._inside_a_function or is_function
         try:
             with self:  # torch leaves a mode while the mode handles an op
@@ -161,10 +174,10 @@ class Rounded(_Steps):
         return tree_map_only(Tensor, self._argument, op(*on_cpu, **kwargs))
 
     def lose(self, result: Tensor, dtype: torch.dtype) -> None:
-        rounded = result.to(dtype).double()
+        rounded = result.to(dtype)
         if dtype == torch.float16 and bool((overflowed := rounded.isinf()).any()):
             fraction, exponent = result.float().double().frexp()
-            rounded = torch.where(overflowed, fraction.half().double().ldexp(exponent), rounded)
+            rounded = torch.where(overflowed, fraction.half().double().ldexp(exponent), rounded.double())
         result.copy_(rounded)
 
 
@@ -193,7 +206,7 @@ class Shaken(_Steps):
 
     def _noise(self, like: Tensor) -> Tensor:
         """Uniform, of width 1."""
-        return torch.rand(like.shape, generator=self._random, dtype=torch.float64, device=like.device).sub_(0.5)
+        return torch.rand(like.shape, generator=self._random, dtype=torch.float64, device=self.device).sub_(0.5)
 
     def _untied(self, tensor: Tensor) -> Tensor:
         return tensor * self._noise(tensor).mul_(_TIE_BREAK).add_(1)
@@ -205,7 +218,8 @@ class Shaken(_Steps):
 
     def _shake(self, result: Tensor, width: Tensor) -> None:
         result.addcmul_(self._noise(result), width.nan_to_num_(0.0, 0.0))
-        result.copy_(torch.where(result.abs() > _FP32.max, result * math.inf, result))
+        if result.is_cuda or (result.numel() and not float(result.abs().max()) <= _FP32.max):  # a GPU would wait
+            result.copy_(torch.where(result.abs() > _FP32.max, result * math.inf, result))
 
     @staticmethod
     def _ulp(size: Tensor, dtype: torch.dtype) -> Tensor:
@@ -239,7 +253,7 @@ class Shaken(_Steps):
             return op(*args, **kwargs)
         if name in _SUMS and not any(tensor.is_complex() for tensor in _tensors(args)):
             return self._sum(name, op, args, kwargs, dtype)
-        is_elementwise = torch.Tag.pointwise in op.tags
+        is_elementwise = has_tag(op, "pointwise")
         if not is_elementwise and not writes_in_place(op):  # its own steps are unseen, but cost about this
             args = _on_floats(lambda x: x + self._noise(x) * self._ulp(x.abs(), dtype).nan_to_num_(0.0, 0.0), args)
         operands = _on_floats(Tensor.clone, args) if writes_in_place(op) else args

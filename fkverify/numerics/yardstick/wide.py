@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fkverify.errors import CannotVerify
-from fkverify.hooks.dispatch import TorchDispatchMode, unwatched_tolist
+from fkverify.hooks.dispatch import TorchDispatchMode, true_device, unwatched_tolist
 from fkverify.numerics.bounds import tables
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
     **dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
 }  # a cast to fp8 or to an integer is an op's meaning, and stays
+_VIEW_AS_DTYPE = torch.ops.aten.view.dtype
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -30,6 +31,11 @@ def widened(tensor: Tensor) -> Tensor:
 def name_of(op: Any) -> str:
     """An op's name in aten, without the underscore that ends an in-place op."""
     return str(op.overloadpacket.__name__).removesuffix("_")
+
+
+@functools.cache
+def has_tag(op: Any, tag: str) -> bool:
+    return getattr(torch.Tag, tag) in op.tags
 
 
 @contextlib.contextmanager
@@ -71,18 +77,18 @@ class Wide(TorchDispatchMode):
         return op(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.view.dtype:
+        if op is _VIEW_AS_DTYPE:
             return self._reinterpreted(*args)
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if has_tag(op, "nondeterministic_seeded"):
             raise CannotVerify(f"the reference draws random numbers ({op}): pass them in, or call .eval() on a module")
         args = [self._argument(argument) for argument in args]
-        kwargs = {name: self._argument(argument) for name, argument in (kwargs or {}).items()}
-        if name_of(op) in tables.CASTS:
+        kwargs = {key: self._argument(argument) for key, argument in kwargs.items()} if kwargs else {}
+        if (name := name_of(op)) in tables.CASTS:
             self.casts.add(kwargs.get("dtype") or args[0].dtype)
-        if name_of(op) == "_scaled_mm":
+        if name == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
                 return _scaled_product(*args[:5])
-        self.has_product |= name_of(op) in tables.MATRIX_PRODUCTS
+        self.has_product |= name in tables.MATRIX_PRODUCTS
         result = self.step(op, args, kwargs)
         if not op.is_view:
             self.steps += 1
@@ -90,11 +96,11 @@ class Wide(TorchDispatchMode):
         return result
 
     def _argument(self, value: Any) -> Any:
-        if isinstance(value, int | float):  # most are
+        if type(value) is int:  # most are
             return value
         if isinstance(value, Tensor):
-            return widened(value if value.device == self.device else value.to(self.device))
-        if isinstance(value, list | tuple):
+            return widened(value if true_device(value) == self.device else value.to(self.device))
+        if isinstance(value, (list, tuple)):
             return [self._argument(item) for item in value]
         if isinstance(value, torch.dtype):
             return _WIDER.get(value, value)
