@@ -67,7 +67,8 @@ class Exploration:
         self._search, self._space, self._trials, self._progress = search, space, trials, progress
         self._listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else Listing([], {})
         self._first = [*self._listing.choices, *map(Choice, filter(None, _layouts(space)))]
-        self._tried: dict[str, Choice] = {}
+        self._tried: set[str] = set()
+        self._taken: list[Choice] = []
         self._total = len(self._first) + len(self._listing.ladders) + len(self._listing.further)
         self._spent = 0.0
 
@@ -86,9 +87,12 @@ class Exploration:
         self._expect(waiting)
         for changes in waiting:  # which grows on the way
             if repr(changes) not in self._tried:
-                done, self._tried[repr(changes)] = len(self._tried), changes
+                done = len(self._tried)
+                self._tried.add(repr(changes))
                 self._progress(f"{self._space.op.name} {self._space.dtype}, beyond the example", done, self._total)
-                if not self._search.visit_beyond(changes):
+                if self._search.visit_beyond(changes):
+                    self._taken.append(changes)
+                else:
                     waiting += map(Choice, _in_place_of(self._space, changes)[:_MOST_RETRIES])
                 self._spent += self._trials.work_of(self._space, self._search.beyond(changes))
             self._total = max(self._total, len(self._tried) + 1)
@@ -128,4 +132,4 @@ class Exploration:
                 )
                 break
             self._visit([changes])
-        self._space.left_out.update(listing.left_out_by(list(self._tried.values())))
+        self._space.left_out.update(listing.left_out_by(self._taken))

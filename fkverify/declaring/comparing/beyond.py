@@ -36,7 +36,7 @@ _STEP_COST, _STEPS, _STEPS_WHEN_ABRIDGED = 8, 2048, 256
 _MOST_TENSORS, _MOST_TENSORS_WHEN_ABRIDGED = 8, 3  # that get wide values by themselves
 _PAST_A_LIMIT, _ORDINARY_LIMIT = 4, 30  # `values.WIDE` passes any limit up to the second by the first's factor
 # How many other values are tried, under `quick` and otherwise. Each value of an integer may be a kernel to compile.
-_VALUES_OF_A_SCALAR = {bool: (1, 1), int: (1, 3), float: (4, 6), str: (3, 3)}
+_VALUES_OF_A_SCALAR = {bool: (1, 1), int: (1, 3), float: (5, 7), str: (3, 3)}
 _FAR_ENOUGH = 2e4
 
 

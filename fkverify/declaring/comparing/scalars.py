@@ -90,8 +90,18 @@ class ScalarArguments:
         """Whether the reference takes the value, and gives the same outputs in the same dtypes."""
         return self._with(name, value) is not None
 
+    def _with_the_other_sign(self, name: str) -> list[float]:
+        """Only for a factor or a term of the results. A negative cap or temperature is no real call."""
+        if type(value := self.given[name]) is not float or not _SMALL <= abs(value) < math.inf:
+            return []
+        zero, opposite = self._with(name, 0.0), self._with(name, -value)
+        if not (zero and opposite and [one.shape for one in opposite] == [one.shape for one in zero]):
+            return []
+        mirrored = (2 * middle.double() - other.double() for middle, other in zip(zero, opposite, strict=True))
+        return [] if any(map(differs, mirrored, self._usual)) else [-value]
+
     def others(self, name: str) -> Iterator[Any]:
-        for value in _candidates(self.given[name], self._sizes, self._labels):
+        for value in [*self._with_the_other_sign(name), *_candidates(self.given[name], self._sizes, self._labels)]:
             results = self._with(name, value)
             if results and any(map(differs, results, self._usual)) and self._has_no_new_nan(results):
                 yield value

@@ -59,6 +59,13 @@ WRONG = {
     "a tile's edge": (whole_tiles, lambda x: 2 * x, lambda: [randn(4, 16)], "other_sizes"),
     "one row": (lambda x: x.squeeze().sum(-1), lambda x: x.sum(-1), lambda: [randn(8, 20)], "other_sizes"),
     "a second batch": (lambda x: x[:1].expand_as(x) * 2, lambda x: x * 2, lambda: [randn(1, 5, 9)], "other_sizes"),
+    "a capped grid": (
+        lambda x: F.pad(x[:4096], (0, 0, 0, max(len(x) - 4096, 0))),
+        lambda x: x + 0,
+        lambda: [randn(4, 300)],
+        "other_sizes",
+    ),
+    "a factor's sign": (lambda x, a: F.relu(a * x), lambda x, a: a * F.relu(x), lambda: [randn(8, 20), 0.5], "keep"),
     "a long row": (lambda x: x[:, :2048].sum(-1), lambda x: x.sum(-1), lambda: [randn(4, 30)], "other_sizes"),
     "the other sign": (lambda x: x + 0, F.relu, lambda: [torch.rand(8, 20)], "like_example"),
     "a weight's sign": (lambda x, w: x * w.abs(), torch.mul, lambda: [randn(8, 20), torch.ones(20)], "like_example"),
