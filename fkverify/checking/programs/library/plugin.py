@@ -40,6 +40,7 @@ _TURNS = 4  # under `--time`, a test may take so many times its function's even 
 _SHARPENING = 4  # times that, for each piece of the work after it: a run with the roundings off takes about three
 _WAITING = 5  # times its CPU time, for a test that sleeps or waits for a compiler
 _SHARE_OF_MEMORY = 0.4  # of the machine's, for all workers together
+_SHARE_OF_FOLLOW_UPS = 0.2  # of the time so far, after which none begins
 _PROGRESS_SECONDS = 30
 
 
@@ -68,6 +69,7 @@ class LibraryPlugin:
         self._out_of_turn: dict[str, OutOfTurn] = {}
         self._seconds_taken = [0.0, 0.0]  # by each test that ran, on the clock
         self._most_usual_seconds = 0.0  # that nine tests in ten take
+        self._seconds_on_follow_ups = 0.0
         self._verdicts, self._shown_at = LibraryVerdicts(self._settings), time.monotonic()
 
     def _serve(self, request: ExaminationRequest | None, send: Send) -> None:
@@ -141,19 +143,23 @@ class LibraryPlugin:
         self._read_events()
         return reports
 
+    def _has_time_for_a_follow_up(self) -> bool:
+        return self._seconds_on_follow_ups <= _SHARE_OF_FOLLOW_UPS * (time.time() - self._settings.started)
+
     def _follow_up(self, test: str) -> None:
         """While a kernel that the test launched has no verdict, runs others now, whose turns may never come."""
         gathered, config = self._verdicts, self._config
         passed = (each for each in gathered.ran if each.test == test and each.status is RunStatus.PASSED)
         kernels = [kernel for each in passed for kernel in each.kernels]
         does_compare = any(x.test == test and x.result is not Sharpness.WITH_ITSELF for x in gathered.sharpened)
-        while kernels and gathered.lacks_a_verdict(kernels):
+        while kernels and self._has_time_for_a_follow_up() and gathered.lacks_a_verdict(kernels):
             if not (other := self._schedule.follow_up(test, does_compare)) or self._why_to_leave(other):
                 return
             self._log.add(OutOfTurn(other))
             reports = self._examine(self._items[other])
             kept = [config.hook.pytest_report_to_serializable(config=config, report=each) for each in reports]
             self._log.add(OutOfTurn(other, kept))
+            self._seconds_on_follow_ups += self._seconds_taken[-1]
             does_compare = False
 
     def _reports_of(self, item: pytest.Item) -> list[pytest.TestReport]:

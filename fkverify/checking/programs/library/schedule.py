@@ -20,6 +20,7 @@ from fkverify.checking.programs.library.events import Left, OutOfTurn, Ran, RunS
 
 _PATIENCE = 3  # tests of one function in a row that reach nothing new
 _FOLLOW_UPS = 4  # in one file: some kernels are compared by no test at all
+_DEARER = 4  # a follow-up may be 2**4 times as large as the test that it follows
 _LARGEST_COUNT = 8  # up to here a number is more likely a mode, an axis or a count of heads than a size
 _TILE = 64
 
@@ -145,6 +146,8 @@ class Schedule:
         file, function = _file_of(test), function_of(test)
         if self._follow_ups[file] >= _FOLLOW_UPS:
             return None
-        waiting = [each for each in self._waiting[file] if not self.why_to_leave(each)]
-        alike = (each for each in waiting if (function_of(each) == function) == does_compare)
-        return next(alike, next(iter(waiting), None))
+        most = self._forecasts[test].cost + _DEARER
+        cheap = [each for each in self._waiting[file] if self._forecasts[each].cost <= most]
+        own = [each for each in cheap if does_compare and function_of(each) == function]
+        others = [each for each in cheap if function_of(each) != function]
+        return next((each for each in own + others if not self.why_to_leave(each)), None)

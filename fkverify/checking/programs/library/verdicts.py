@@ -206,9 +206,10 @@ class LibraryVerdicts:
         return [verdicts[key] for key in sorted(verdicts)]
 
     def lacks_a_verdict(self, kernels: Sequence[KernelId]) -> bool:
-        """Whether any of them does, and is not accepted without one."""
+        """Whether any of them does that another test may give one, and is not accepted without."""
         named = {(x.name, shortened(x.source)) for x in kernels if x.name not in self.settings.project.unverified}
-        return any((each.name, each.source) in named and not each.has_verdict for each in self.kernels())
+        lacking = (each for each in self.kernels() if (each.name, each.source) in named and not each.has_verdict)
+        return any(all(x.result is not Sharpness.DISAGREES for x in each.comparisons) for each in lacking)
 
     def progress(self) -> str:
         kernels = self.kernels()
