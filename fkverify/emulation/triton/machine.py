@@ -154,11 +154,12 @@ class Machine:
         self._not_started: Iterator[Frame] = iter(())  # the batches of the running launch
         self._tries_hints = any(op.hints for op in module.operations())
         self._hints: HintTrial | None = None  # of the running launch
+        self._operations = self._elements = 0  # that it has computed
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
         self._memory, self._entered = memory, set[int]()
-        self._operations = self._elements = 0  # that have been computed
+        self._operations = self._elements = 0
         memory.where = lambda: self.module.where(self._running)
         self._forget_earlier_launches(order)
         count = math.prod(grid)
