@@ -154,12 +154,12 @@ class Machine:
         self._not_started: Iterator[Frame] = iter(())  # the batches of the running launch
         self._tries_hints = any(op.hints for op in module.operations())
         self._hints: HintTrial | None = None  # of the running launch
-        self._operations = self._elements = 0  # that it has computed
+        self._operations_run = self._elements_made = 0  # that it has computed
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
         self._memory, self._entered = memory, set[int]()
-        self._operations = self._elements = 0
+        self._operations_run = self._elements_made = 0
         memory.where = lambda: self.module.where(self._running)
         self._forget_earlier_launches(order)
         count = math.prod(grid)
@@ -179,7 +179,7 @@ class Machine:
             self._hints.launch(memory, run)
         else:
             run()
-        work.spend(self._operations * work.TILE_OPERATION + self._elements * work.TILE_ELEMENT)
+        work.spend(self._operations_run * work.TILE_OPERATION + self._elements_made * work.TILE_ELEMENT)
         self._may_race = self._may_race or (not self._may_wait and memory.was_updated_in_place())
 
     def _forget_earlier_launches(self, order: np.random.Generator) -> None:
@@ -221,7 +221,7 @@ class Machine:
     def _run(self, region: Region, frame: Frame, block: Block | None = None) -> Values:
         block = block or entry(region)
         self._note_lines(block)
-        self._operations += len(block.operations)
+        self._operations_run += len(block.operations)
         for op in block.operations:
             args = [frame[name] for name in op.operands]
             if op.name in _RETURNS:
@@ -236,7 +236,7 @@ class Machine:
                 frame.bind(op.results, results)
             elif op.results:
                 frame[op.results[0]] = results
-                self._elements += results.size
+                self._elements_made += results.size
             for name in op.dead:
                 del frame[name]
         return []
