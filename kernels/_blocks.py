@@ -37,6 +37,17 @@ def load_rows(
 
 
 @triton.jit
+def add_product(sums: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    if left.dtype == tl.float32:
+        # A step has a sum of its own. In one chain the roundings of equal terms, as of repeated tokens, all go one way.
+        # Triton would fold a plain addition back into the chain.
+        sums = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, sums)
+    else:
+        sums = tl.dot(left, right, sums)
+    return sums
+
+
+@triton.jit
 def halves(block: tl.tensor) -> tl.tuple:
     """The left and the right half. Both stay in the registers that held them."""
     return block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()

@@ -49,6 +49,11 @@ def _binary(on_integers: Callable[[Any, Any], Any], on_floats: str = "") -> Call
     return apply
 
 
+def _unsigned(division: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Scalar]:
+    """For integers that are not negative, on which Triton, Python and the DSL's releases agree."""
+    return _binary(lambda a, b: Int32(division(Uint32(a), Uint32(b))))
+
+
 class Scalar:
     """One of the DSL's numbers, with the operators of a Triton tensor."""
 
@@ -59,7 +64,9 @@ class Scalar:
     __and__, __or__, __lshift__, __rshift__ = map(
         _binary, (operator.and_, operator.or_, operator.lshift, operator.rshift)
     )
-    __lt__, __gt__, __eq__ = map(_binary, (operator.lt, operator.gt, operator.eq))  # type: ignore[assignment]
+    __floordiv__, __mod__ = _unsigned(operator.floordiv), _unsigned(operator.mod)
+    __lt__, __le__, __gt__ = map(_binary, (operator.lt, operator.le, operator.gt))
+    __eq__ = _binary(operator.eq)  # type: ignore[assignment]
 
     def __mul__(self, other: Any) -> Scalar:
         return self if isinstance(other, float) and other == 1 else _binary(operator.mul, "mul.rn")(self, other)
@@ -108,6 +115,10 @@ minimum, fma, divide = _binary(cutlass.min, "min"), partial(_instruction, "fma.r
 absolute = partial(_instruction, "abs")
 
 
+def ceil_div(a: Scalar, b: Any) -> Scalar:
+    return (a + (b - 1)) // b
+
+
 def across_lanes(combine: Callable[[Any, Any], Scalar], x: Scalar, lanes: int = WARP) -> Scalar:
     """Every one of `lanes` neighbours gets the same bits."""
     for step in range(lanes.bit_length() - 1):
@@ -126,6 +137,7 @@ _LANGUAGE = SimpleNamespace(
     maximum=maximum,
     minimum=minimum,
     clamp=lambda x, low, high: minimum(maximum(x, low), high),
+    cdiv=ceil_div,
     fma=fma,
     div_rn=divide,
     abs=absolute,

@@ -25,6 +25,7 @@ _OLDEST_CUTE = (4, 7)  # as the `cute` extra in pyproject.toml
 _NOTHING = nullcontext()
 _FP32 = torch.finfo(torch.float32)
 
+LIBRARY = torch.library.Library("fkverify", "FRAGMENT")
 plans = _launcher.BoundedCache()  # launches that are ready but for their tensors, by all that went into them
 new_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
@@ -112,6 +113,30 @@ def graph_is_kept() -> bool:
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, less the Python around it that serves `torch.func`: microseconds of a small call."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def define_op(name: str, function: Any, fake: Any) -> Any:
+    """The wrappers of `custom_op` would take as long as the function, in each layer of a compiled model."""
+    LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.fkverify, name).default
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+    return op
+
+
+def without_derivative(op: str, backward_op: Any) -> Callable[..., Any]:
+    """The backward pass of a `define_op`, for `create_graph=True`."""
+
+    class LastDerivative(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+            return tuple(backward_op(*inputs))
+
+        @staticmethod
+        def backward(ctx: Any, *upstreams: torch.Tensor) -> None:
+            raise RuntimeError(f"{op} has no second derivative")
+
+    return LastDerivative.apply
 
 
 def spread_out(gradients: Iterable[torch.Tensor], needs: Iterable[bool]) -> list[torch.Tensor | None]:

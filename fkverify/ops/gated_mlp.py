@@ -59,11 +59,15 @@ OP = Op(
     ),
     catalogue=Catalogue(
         targets={
-            "triton": "fkverify.kernels.mlp:gated_mlp",
+            "triton": "fkverify.targets.ours:gated_mlp_triton",
+            "cute": "fkverify.targets.ours:gated_mlp_cute",
             "torch": "fkverify.targets.pytorch:gated_mlp",
             "torch-compile": "fkverify.targets.pytorch:gated_mlp_compiled",
             "liger": "fkverify.targets.liger:gated_mlp",
         },
-        ours=("triton",),
+        ours=("triton", "cute"),
+        cute={"cute": "fkverify.targets.ours_cute:gated_mlp"},
+        cute_architectures=("sm_90",),
+        target_dtypes={"cute": ("bf16", "fp16")},
     ),
 )

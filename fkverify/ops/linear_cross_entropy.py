@@ -97,11 +97,15 @@ OP = Op(
     ),
     catalogue=Catalogue(
         targets={
-            "triton": "fkverify.kernels.cross_entropy:linear_cross_entropy",
+            "triton": "fkverify.targets.ours:linear_cross_entropy_triton",
+            "cute": "fkverify.targets.ours:linear_cross_entropy_cute",
             "torch": "fkverify.targets.pytorch:linear_cross_entropy",
             "torch-compile": "fkverify.targets.pytorch:linear_cross_entropy_compiled",
             "liger": "fkverify.targets.liger:linear_cross_entropy",
         },
-        ours=("triton",),
+        ours=("triton", "cute"),
+        cute={"cute": "fkverify.targets.ours_cute:linear_cross_entropy"},
+        cute_architectures=("sm_90",),
+        target_dtypes={"cute": ("bf16", "fp16")},
     ),
 )

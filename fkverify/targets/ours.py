@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fkverify.kernels import _host, norm
-from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad
+from fkverify.kernels.cross_entropy import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
+from fkverify.kernels.mlp import gated_mlp
 from fkverify.kernels.router import router_logits
 from fkverify.kernels.swiglu import swiglu
 
@@ -18,10 +19,29 @@ swiglu_triton = functools.partial(swiglu, backend="triton")
 swiglu_cute = functools.partial(swiglu, backend="cute")
 cross_entropy_triton = functools.partial(cross_entropy, backend="triton")
 cross_entropy_cute = functools.partial(cross_entropy, backend="cute")
+linear_cross_entropy_triton = functools.partial(linear_cross_entropy, backend="triton")
+gated_mlp_triton = functools.partial(gated_mlp, backend="triton")
+gated_mlp_cute = functools.partial(gated_mlp, backend="cute")
 router_triton = functools.partial(router_logits, terms=3, backend="triton")
 router_triton_2 = functools.partial(router_logits, terms=2, backend="triton")
 router_cute = functools.partial(router_logits, terms=3, backend="cute")
 router_cute_2 = functools.partial(router_logits, terms=2, backend="cute")
+
+
+def linear_cross_entropy_cute(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    lse_square_scale: float = 0.0,
+) -> Tensor:
+    """It lacks the options with which the logits are left to Triton."""
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "backend": "cute"}
+    return linear_cross_entropy(
+        input, linear_weight, target, weight=weight, lse_square_scale=lse_square_scale, **options
+    )
 
 
 def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:

@@ -15,6 +15,7 @@ from typing import Any
 
 from fkverify.errors import CannotVerify
 from fkverify.kernels._host import FLOATS, cute_module
+from fkverify.kernels._product import CUTE_FUSED, CUTE_PLAIN, ProductForm
 from fkverify.kernels.router import _dispatch
 
 
@@ -26,6 +27,7 @@ def _kernels_of(folder: str) -> Any:
 
 
 _cross_entropy, _router, _swiglu = map(_kernels_of, ("cross_entropy", "router", "swiglu"))
+_product, _mlp, _linear = map(_kernels_of, ("_product", "mlp", "cross_entropy._linear"))
 
 
 def _assembled(build: Callable[[str], Any], architecture: str) -> tuple[str, bytes]:
@@ -50,6 +52,36 @@ def cross_entropy(architecture: str) -> Iterator[tuple[str, str, bytes]]:
         for dtype, capped, smoothing in (all_off, all_on, *between):
             variant = _cross_entropy.LossVariant(dtype, capped, *smoothing)
             yield "cross_entropy_row", *_assembled(partial(_cross_entropy.build, variant), architecture)
+
+
+def _products(architecture: str, *kinds: tuple[Any, ...]) -> Iterator[tuple[str, str, bytes]]:
+    """Each of `kinds` is the fields of a `ProductVariant` after the dtype. Other architectures use Triton's."""
+    for dtype, kind in itertools.product(FLOATS[1:], kinds) if architecture == "sm_90" else ():
+        yield "product", *_assembled(partial(_product.build, _product.ProductVariant(dtype, *kind)), architecture)
+
+
+def gated_mlp(architecture: str) -> Iterator[tuple[str, str, bytes]]:
+    """Without the projections or the activations, an epilogue only omits their stores."""
+    transposed = ProductForm(b_transposed=True)
+    return _products(
+        architecture,
+        (ProductForm(paired=True), CUTE_FUSED, 1, _mlp.StoreActivations(keeps=True)),
+        (transposed, CUTE_FUSED, 1, _mlp.StoreGradients(activates=True)),
+        (transposed, CUTE_PLAIN, 2, _product.RoundedStore()),
+        (ProductForm(), CUTE_PLAIN, 1, _product.RoundedStore()),
+        (ProductForm(a_transposed=True, b_transposed=True), CUTE_PLAIN, 1, _product.RoundedStore()),
+    )
+
+
+def linear_cross_entropy(architecture: str) -> Iterator[tuple[str, str, bytes]]:
+    logits = ProductForm(counted="rows"), CUTE_FUSED, 1
+    return _products(
+        architecture,
+        (*logits, _linear.ScanLogits(keeps=True)),
+        (ProductForm(a_transposed=True, b_transposed=True, counted="rows"), CUTE_PLAIN, 1, _product.WideStore()),
+        (*logits, _linear.DifferentiateLogits()),
+        (ProductForm(b_transposed=True, counted="depth"), CUTE_PLAIN, 1, _product.RoundedStore()),
+    )
 
 
 def _router_gemm(terms: int, architecture: str) -> Iterator[tuple[str, str, bytes]]:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fkverify.kernels._blocks import column_pieces
+from fkverify.kernels._blocks import add_product, column_pieces
 
-_BAND = tl.constexpr(16)  # rows of tiles that go across the product together, and share its operands in the L2 cache
+_BAND_ROWS = tl.constexpr(2048)  # whose tiles cross the product together, and share its operands in the L2 cache
 _STEPS_AHEAD = tl.constexpr(16)  # of a tile's end, at which its epilogue may prefetch: about 12 us on Hopper
 _MOST_SLICES = tl.constexpr(8)  # of a tile: more would save less than it takes to add them
 _SIZES = ["rows", "columns", "depth"]
@@ -28,11 +28,12 @@ class Corner(NamedTuple):
 
 
 @triton.jit
-def _corner_of(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Corner:
+def corner_of(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Corner:
     """Tiles go down a band, and then across it."""
+    BAND: tl.constexpr = _BAND_ROWS // ROWS
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, WIDTH)
-    band_start, in_band = tile // (across * _BAND) * _BAND, tile % (across * _BAND)
-    height = tl.minimum(down - band_start, _BAND)
+    band_start, in_band = tile // (across * BAND) * BAND, tile % (across * BAND)
+    height = tl.minimum(down - band_start, BAND)
     return Corner((band_start + in_band % height) * ROWS, in_band // height * WIDTH, rows, columns)
 
 
@@ -46,7 +47,7 @@ def _counted(count: tl.tensor, rows: tl.tensor, depth: tl.tensor, FORM: tl.const
 
 
 @triton.jit
-def _tail_of(tiles: tl.tensor, programs: tl.tensor) -> tl.tuple:
+def tail_of(tiles: tl.tensor, programs: tl.tensor) -> tl.tuple:
     """The tiles of the tail, which are 0 if the last round is over half full, and the slices of each."""
     rest = tiles % programs
     return tl.where(2 * rest <= programs, rest, 0), tl.minimum(programs // tl.maximum(rest, 1), _MOST_SLICES)
@@ -72,13 +73,7 @@ def _add_step(
         right_block = right.load([0, column, k]).reshape(sums.shape[1], DEPTH).T
     else:
         right_block = right.load([k, column]) if FORM.b_transposed else right.load([column, k]).T
-    if left_block.dtype == tl.float32:
-        # A step has a sum of its own. In one chain the roundings of equal terms, as of repeated tokens, all go one way.
-        # Triton would fold a plain addition back into the chain.
-        sums = tl.fma(tl.dot(left_block, right_block, input_precision="ieee"), 1.0, sums)
-    else:
-        sums = tl.dot(left_block, right_block, sums)
-    return sums
+    return add_product(sums, left_block, right_block)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -109,7 +104,7 @@ def product_kernel(
     tiles, first_steps = tl.cdiv(rows, ROWS) * tl.cdiv(columns, WIDTH), tl.cdiv(depth, DEPTH)
     steps = first_steps if second_a is None else 2 * first_steps
     if LEAVES_TAIL:
-        tiles -= _tail_of(tiles, tl.num_programs(0))[0]
+        tiles -= tail_of(tiles, tl.num_programs(0))[0]
     own_tiles = tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0))
 
     # One loop takes all steps of all tiles, so that a tile's first loads are under way during the last one's epilogue.
@@ -117,15 +112,15 @@ def product_kernel(
     loading, finishing = tl.program_id(0), tl.program_id(0)  # tiles: the loads run ahead, and so count by themselves
     for _ in range(own_tiles * steps):
         if step == 0:
-            next_corner = _corner_of(loading, rows, columns, ROWS, WIDTH)
+            next_corner = corner_of(loading, rows, columns, ROWS, WIDTH)
             row, column = next_corner.row, next_corner.column
             loading += tl.num_programs(0)
         sums = _add_step(sums, (a, b, second_a, second_b), row, column, step, first_steps, DEPTH, FORM)
         if AHEAD is not None:  # noqa: SIM102 (likewise)
             if step == tl.maximum(steps - _STEPS_AHEAD, 0):
-                AHEAD(_corner_of(finishing, rows, columns, ROWS, WIDTH), extras, BLOCKING)
+                AHEAD(corner_of(finishing, rows, columns, ROWS, WIDTH), extras, BLOCKING)
         if step == steps - 1:
-            corner = _corner_of(finishing, rows, columns, ROWS, WIDTH)
+            corner = corner_of(finishing, rows, columns, ROWS, WIDTH)
             EPILOGUE(sums, corner, (first_out, second_out), extras, BLOCKING)
             sums = tl.zeros_like(sums)
             finishing += tl.num_programs(0)
@@ -166,9 +161,9 @@ def tail_kernel(
     tiles, first_steps = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS), tl.cdiv(depth, BLOCKING.depth)
     steps = first_steps if second_a is None else 2 * first_steps
     program = tl.program_id(0)
-    tail, slices = _tail_of(tiles, tl.num_programs(0))
+    tail, slices = tail_of(tiles, tl.num_programs(0))
     if program < tail * slices:
-        corner = _corner_of(tiles - tail + program % tail, rows, columns, ROWS, COLUMNS)
+        corner = corner_of(tiles - tail + program % tail, rows, columns, ROWS, COLUMNS)
         sums, factors, own = tl.zeros((ROWS, COLUMNS), tl.float32), (a, b, second_a, second_b), program // tail
         for step in range(own * steps // slices, (own + 1) * steps // slices):
             sums = _add_step(sums, factors, corner.row, corner.column, step, first_steps, BLOCKING.depth, FORM)
@@ -203,11 +198,11 @@ def add_slices_kernel(
     PIECE: tl.constexpr = BLOCKING.piece
     rows, in_tail, piece = _counted(count, rows, depth, FORM)[0], tl.program_id(0), tl.program_id(1)
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
-    tail, slices = _tail_of(tiles, programs)
+    tail, slices = tail_of(tiles, programs)
     if in_tail < tail:
         sums = tl.zeros((ROWS, PIECE), tl.float32)
         for program in range(in_tail, tail * slices, tail):
             sums += tl.load(slice_sums + _in_slice_sums(program, piece, BLOCKING))
-        tile = _corner_of(tiles - tail + in_tail, rows, columns, ROWS, COLUMNS)
+        tile = corner_of(tiles - tail + in_tail, rows, columns, ROWS, COLUMNS)
         corner = Corner(tile.row, tile.column + piece * PIECE, rows, columns)
         store(sums, corner, (first_out, second_out), extras, BLOCKING)

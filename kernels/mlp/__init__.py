@@ -17,12 +17,13 @@ _NAME = "gated_mlp"
 _FEW_ROWS = 128  # as in decoding, where cuBLAS splits the sum among the multiprocessors
 
 
-def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, backend: str = "auto") -> Tensor:
     """`(silu(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T` for `x[..., H]`, two weights [I, H], and `w_down` [H, I].
 
     The activations are computed from the fp32 sums, and rounded once. For the backward pass only the gate and up
     projections are kept, in the dtype of `x`. Under autocast all four tensors are cast, as by `F.linear`.
     """
+    _host.require_backend(_NAME, backend)
     named = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}
     for name, tensor in named.items():
         _host.require_tensor(_NAME, name, tensor)
@@ -39,8 +40,8 @@ def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor
         raise ValueError(f"{_NAME}: x must have fewer than 2**31 rows, and has shape {list(x.shape)}")
     trains = _host.needs_gradient(*tensors)
     if _host.is_traced(*tensors):
-        return _op.forward_op(_host.as_rows(x), w_gate, w_up, w_down, trains)[0].view(x.shape)
-    return _op.with_autograd(*tensors) if trains else _op.forward(x, w_gate, w_up, w_down, trains)[0]
+        return _op.forward_op(_host.as_rows(x), w_gate, w_up, w_down, trains, backend)[0].view(x.shape)
+    return _op.with_autograd(*tensors, backend) if trains else _op.forward(x, w_gate, w_up, w_down, trains, backend)[0]
 
 
 def fusable_weights(mlp: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:

@@ -35,7 +35,7 @@ sizes = st.integers(1, 3000)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.integers(1, 300_000), sizes, sizes, st.none() | st.integers(0, 2**34))
+@given(st.integers(1, 300_000), sizes, sizes, st.integers(0, 2**34))
 def test_no_step_overwrites_terms_that_are_still_needed(classes, hidden, pitch, buffer):
     ranges = Ranges.of(classes, 8 * hidden, 16 * pitch, 256, True, buffer)
     parts = [*ranges.steps(), *ranges.after_lodged()]

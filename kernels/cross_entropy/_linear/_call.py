@@ -46,6 +46,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     lse_square_scale: float = 0.0,
     buffer_bytes: int | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, ...)` in fp32, with no tensor of logits.
 
@@ -53,8 +54,9 @@ def linear_cross_entropy(
     `ignore_index` is -100 by default. The logits reach the softmax in fp32, and each gradient is summed in fp32 and
     rounded once. Ignored rows are neither read nor multiplied. Under autocast the operands are cast as by `F.linear`.
 
-    Beside the gradients it takes a buffer of about `buffer_bytes`, by default the weight's size. The backward pass
-    computes the logits again that do not fit, at two bytes each, in that and in the memory of the weight's gradient.
+    Beside the gradients it takes a buffer of about `buffer_bytes`, by default at most the size of the weight and the
+    input. The backward pass computes the logits again that do not fit, at two bytes each, in that and in the memory of
+    the weight's gradient.
     """
     named = {"input": input, "linear_weight": linear_weight, "target": target, "linear_bias": linear_bias}
     for name, tensor in named.items():
@@ -68,7 +70,8 @@ def linear_cross_entropy(
     if weight is not None:
         check_class_weight(_NAME, weight, linear_weight.shape[0], "input", input)
     ignored = -100 if ignore_index is None else ignore_index
-    options = CallOptions(ignored, reduction, label_smoothing, softcap, lse_square_scale, "triton")
+    options = CallOptions(ignored, reduction, label_smoothing, softcap, lse_square_scale, backend)
+    _host.require_backend(_NAME, backend)
     options.check_types()
     if buffer_bytes is not None and not (isinstance(buffer_bytes, int | torch.SymInt) and buffer_bytes >= 0):
         raise ValueError(f"{_NAME}: buffer_bytes must be None or an int from 0 up, not {buffer_bytes!r}")

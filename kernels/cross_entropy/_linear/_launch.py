@@ -14,7 +14,8 @@ from fkverify.kernels.cross_entropy._linear import _rows, _tiles
 from fkverify.kernels.cross_entropy._linear._ranges import Ranges
 from fkverify.kernels.cross_entropy._options import CallOptions
 
-_TILE_ROWS, _TILE_CLASSES = 128, 256  # multiples of every `Blocking`'s, so that no size depends on the GPU
+_TILE_ROWS = 128  # a multiple of every `Blocking`'s
+_SLICE_BYTES = 17 << 20  # that a sliced product takes on Hopper
 _SERIAL_ROWS = 2048  # in one step of a kernel that has one program: 8 for each of its threads
 _CONCLUDED = (32, 32)  # tiles and rows in one step of `conclude_kernel`
 _MOVED = (4, 512)  # rows and columns of a program of `move_rows_kernel`
@@ -47,32 +48,45 @@ def _keeps_terms(dtype: torch.dtype, options: CallOptions) -> bool:
     return dtype != torch.float32 and not (options.softcap is not None and options.label_smoothing > 0)
 
 
-def _ranges(x: Tensor, weight: Tensor, options: CallOptions, buffer_bytes: int | None, weight_learns: bool) -> Ranges:
-    (rows, hidden), may_lodge = x.shape, weight_learns and _keeps_terms(x.dtype, options)
-    buffer = None if buffer_bytes is None else buffer_bytes // x.element_size()
-    return Ranges.of(weight.shape[0], _padding.size(hidden), _host.round_up(rows, 16), _TILE_CLASSES, may_lodge, buffer)
-
-
 def _pitch(x: Tensor) -> int:
     return _host.round_up(x.shape[0], _TILE_ROWS)
 
 
-def _blocking(x: Tensor, weight: Tensor) -> Blocking:
+def _blocking(inputs: LinearLossInputs) -> Blocking:
     """The blocking of the logits. The backward pass must find the very same ones, and each tile's maximum."""
-    return _product.blocking_for(x, x.shape[0], weight.shape[0])
+    options = inputs.options
+    is_usual = inputs.bias is None and options.softcap is None and not options.label_smoothing
+    sizes = inputs.x.shape[0], inputs.weight.shape[0]
+    return _product.blocking_for(inputs.x, *sizes, options.backend if is_usual else "triton")
 
 
-def _fields(options: CallOptions) -> int:
-    return 4 if options.label_smoothing else 2
+def _parts(inputs: LinearLossInputs) -> int:
+    """How many numbers the tiles leave."""
+    tiles = _host.ceil_div(inputs.weight.shape[0], _blocking(inputs).columns)
+    return tiles * (4 if inputs.options.label_smoothing else 2) * _pitch(inputs.x)
 
 
-def new_kept(x: Tensor, weight: Tensor, options: CallOptions, buffer_bytes: int | None, needs: list[bool]) -> Kept:
-    ranges, pitch, trains = _ranges(x, weight, options, buffer_bytes, weight_learns=needs[1]), _pitch(x), any(needs)
-    tiles = _host.ceil_div(ranges.classes, _blocking(x, weight).columns)
+def _ranges(inputs: LinearLossInputs, weight_learns: bool) -> Ranges:
+    """By default, the whole takes twice the weight's size and four times the input's, as Liger takes half of that.
+
+    The gradient of the weight, the input in order and its gradient in fp32 leave one of each for the rest.
+    """
+    (rows, hidden), classes, size = inputs.x.shape, inputs.weight.shape[0], inputs.x.element_size()
+    hidden, buffer_bytes = _padding.size(hidden), inputs.buffer_bytes
+    if buffer_bytes is None:
+        left = (classes + rows) * hidden * size - _parts(inputs) * torch.float32.itemsize - _SLICE_BYTES
+        buffer_bytes = max(left, classes * hidden * size // 2)
+    may_lodge, tile = weight_learns and _keeps_terms(inputs.x.dtype, inputs.options), _blocking(inputs).columns
+    return Ranges.of(classes, hidden, _host.round_up(rows, 16), tile, may_lodge, buffer_bytes // size)
+
+
+def new_kept(inputs: LinearLossInputs, needs: list[bool]) -> Kept:
+    x, options, trains = inputs.x, inputs.options, any(needs)
+    ranges, pitch = _ranges(inputs, weight_learns=needs[1]), _pitch(x)
     return Kept(
         order=x.new_empty(_rows.ROW_AT.value + 2 * pitch, dtype=torch.int32),
         state=x.new_empty(plain.state_size(x.shape[0]), dtype=torch.float32),
-        parts=x.new_empty(tiles * _fields(options) * pitch, dtype=torch.float32),
+        parts=x.new_empty(_parts(inputs), dtype=torch.float32),
         lodging=x.new_empty((ranges.classes if trains and ranges.lodged else 0, ranges.hidden)),
         own=x.new_empty((ranges.own if trains and _keeps_terms(x.dtype, options) else 0, ranges.pitch)),
     )
@@ -95,7 +109,7 @@ class _Pass:
     """What the launches of one pass share."""
 
     def __init__(self, inputs: LinearLossInputs, kept: Kept) -> None:
-        self.inputs, self.kept, self.blocking = inputs, kept, _blocking(inputs.x, inputs.weight)
+        self.inputs, self.kept, self.blocking = inputs, kept, _blocking(inputs)
         (self.rows, hidden), self.classes, self.pitch = inputs.x.shape, inputs.weight.shape[0], _pitch(inputs.x)
         self.cap, self.smoothing = inputs.options.scalars(self.classes)
         self.is_smooth = inputs.options.label_smoothing > 0
@@ -109,18 +123,24 @@ class _Pass:
         return first_class, self.labels, self.inputs.bias, weights, self.pitch, self.cap, per_class
 
     def over_logits(self, classes: slice, epilogue: Any, out: Tensor | None, *extras: Tensor) -> None:
-        outs = () if out is None else (blocks(out, self.blocking.piece, self.blocking.rows),)
-        factors, fields = ((self.x,), (self.weight[classes],)), (self.logits(classes.start), *extras)
-        _product.launch(*factors, ProductForm(counted="rows"), self.blocking, epilogue, outs, fields, self.kept.order)
+        """`epilogue` is one of `_tiles`."""
+        product = (self.x,), (self.weight[classes],), ProductForm(counted="rows"), self.blocking
+        if self.blocking.is_cute:
+            twin = _product.cute("cross_entropy._linear").twin_of(epilogue, has_out=out is not None)
+            numbers = classes.start, self.labels.data_ptr(), self.pitch, *map(Tensor.data_ptr, extras)
+            _product.cute().launch(*product, twin, () if out is None else (out,), numbers, self.kept.order)
+        else:
+            outs = () if out is None else (blocks(out, self.blocking.piece, self.blocking.rows),)
+            _product.launch(*product, epilogue, outs, (self.logits(classes.start), *extras), self.kept.order)
 
 
 def forward(inputs: LinearLossInputs, kept: Kept, loss: Tensor) -> None:
-    x, weight, target, _, class_weight, options, buffer_bytes = inputs
+    x, weight, target, _, class_weight, options, _ = inputs
     (rows, classes), pitch = (x.shape[0], weight.shape[0]), _pitch(x)
     arguments: tuple[Any, ...] = target, kept.order, rows, pitch, classes, options.ignore_index, _SERIAL_ROWS
     _host.launch(_rows.order_kernel, (1,), x, arguments, num_warps=8, sanitize_overflow=False)
 
-    shared, ranges = _Pass(inputs, kept), _ranges(x, weight, options, buffer_bytes, weight_learns=len(kept.lodging) > 0)
+    shared, ranges = _Pass(inputs, kept), _ranges(inputs, weight_learns=len(kept.lodging) > 0)
     target_logits, done = kept.state.new_empty(pitch), 0
     for terms in (_lodged(kept.lodging, ranges) if ranges.lodged else None, kept.own):
         if terms is not None and len(terms):
@@ -163,18 +183,15 @@ class _Backward(_Pass):
         _host.launch(_tiles.from_terms_kernel, grid, terms, (*tensors, width, pitch, self.blocking.columns, *_FINISHED))
 
     def add_to_d_x(self, gradient: Tensor, classes: slice) -> None:
-        is_first, blocking = self.d_x is None, _product.blocking_for(self.x, *self.x.shape)
-        blocking = blocking._replace(piece=blocking.piece // 2)  # as the sums are stored in fp32
+        adds, form = self.d_x is not None, ProductForm(a_transposed=True, b_transposed=True, counted="rows")
         self.d_x = torch.empty_like(self.x, dtype=torch.float32) if self.d_x is None else self.d_x
-        out = blocks(self.d_x, blocking.rows, blocking.piece)
-        form, outs = ProductForm(a_transposed=True, b_transposed=True, counted="rows"), (out, None if is_first else out)
-        _product.launch((gradient,), (self.weight[classes],), form, blocking, _product.store, outs, (), self.kept.order)
+        factors, backend = ((gradient[:, : self.rows],), (self.weight[classes],)), self.inputs.options.backend
+        _product.multiply(*factors, form, self.d_x, backend, count=self.kept.order, adds=adds)
 
     def write_d_weight(self, gradient: Tensor, d_weight: Tensor) -> None:
-        blocking, form = _product.blocking_for(self.x, *d_weight.shape), ProductForm(b_transposed=True, counted="depth")
-        outs, extras = (blocks(d_weight, blocking.rows, blocking.piece),), (self.unscale,)
-        factors = (gradient[:, : self.rows],), (self.x,)
-        _product.launch(*factors, form, blocking, _product.store, outs, extras, self.kept.order)
+        backend = self.inputs.options.backend
+        factors, form = ((gradient[:, : self.rows],), (self.x,)), ProductForm(b_transposed=True, counted="depth")
+        _product.multiply(*factors, form, d_weight, backend, count=self.kept.order, factor=self.unscale)
 
     def write_d_bias(self, gradient: Tensor, d_bias: Tensor) -> None:
         arguments = gradient, self.kept.order, self.unscale, d_bias, *gradient.shape, *_SUMMED
@@ -186,7 +203,7 @@ def backward(
 ) -> list[Tensor]:
     """The needed gradients among those of the input, the weight and the bias. The last is in fp32."""
     x, weight, (needs_x, needs_weight, needs_bias) = inputs.x, inputs.weight, needs
-    ranges = _ranges(x, weight, inputs.options, inputs.buffer_bytes, weight_learns=len(kept.lodging) > 0)
+    ranges = _ranges(inputs, weight_learns=len(kept.lodging) > 0)
     shared = _Backward(inputs, kept, d_loss)
     is_last = not _host.graph_is_kept()  # or the terms must stay as they are
     d_bias = kept.state.new_empty(ranges.classes) if needs_bias else None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fkverify.kernels import _host
+from fkverify.kernels import _host, _product
 from fkverify.kernels._host import as_rows
 from fkverify.kernels.cross_entropy import _op as plain
 from fkverify.kernels.cross_entropy._linear import _launch
@@ -24,8 +24,9 @@ def _inputs(tensors: Tensors, options: _Settings) -> LinearLossInputs:
 
 
 def _new_results(tensors: Tensors, needs: list[bool], options: _Settings) -> tuple[Tensor, Kept]:
-    x, weight = tensors[:2]
-    return plain.new_loss(x, options[0].reduction), _launch.new_kept(as_rows(x), weight, *options, needs)
+    x, weight, bias, target, class_weight = tensors
+    inputs = LinearLossInputs(as_rows(x), weight, target, bias, class_weight, *options)  # only their sizes count
+    return plain.new_loss(x, options[0].reduction), _launch.new_kept(inputs, needs)
 
 
 def forward(tensors: Tensors, needs: list[bool], options: _Settings) -> tuple[Tensor, Kept]:
@@ -35,6 +36,7 @@ def forward(tensors: Tensors, needs: list[bool], options: _Settings) -> tuple[Te
     """
     x, weight, _, target, _ = tensors
     plain.check_call("linear_cross_entropy", x, target, weight.shape[0], options[0])
+    _product.require_backend("linear_cross_entropy", options[0].backend, x)
     loss, kept = _new_results(tensors, needs, options)
     if target.numel():
         _launch.forward(_inputs(tensors, options), kept, loss)

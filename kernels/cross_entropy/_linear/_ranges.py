@@ -3,8 +3,7 @@
 A range's terms, and then its gradient, are a matrix [classes, rows]. There are two places for one:
 
     lodged    the first classes, at the end of the memory that becomes the weight's gradient
-    own       the next classes, in a buffer that is as large as the weight, by default; later each of the ranges that
-    remain
+    own       the next classes, in a buffer; later each of the ranges that remain
 
 The lodged classes' gradient is written from the start of the same memory, in steps. Each step fills what lies before
 the first terms that are still needed. A class frees more than it fills, so the steps grow.
@@ -17,7 +16,7 @@ from typing import NamedTuple
 
 from fkverify.kernels import _host
 
-# One part in this many of the gradient's memory is left free, for the first step. The buffer makes up for it.
+# One part in this many of the gradient's memory is left free, for the first step.
 _HEADROOM = 64
 # A narrower range would leave multiprocessors idle, and go over the fp32 d_input too often. Yet a range that is wider
 # than the buffer allows has at most one part in `_FEWEST_RANGES` of the classes.
@@ -32,11 +31,10 @@ class Ranges(NamedTuple):
     own: int  # classes
 
     @staticmethod
-    def of(classes: int, hidden: int, pitch: int, tile: int, may_lodge: bool, buffer: int | None) -> Ranges:
+    def of(classes: int, hidden: int, pitch: int, tile: int, may_lodge: bool, buffer: int) -> Ranges:
         """Splits the classes into ranges. Each range starts at a multiple of `tile`. `buffer` is in elements."""
         pitch = max(pitch, 1)  # of no rows
-        headroom = _host.ceil_div(classes, _HEADROOM)
-        fitting = ((classes + headroom) * hidden if buffer is None else buffer) // pitch
+        headroom, fitting = _host.ceil_div(classes, _HEADROOM), buffer // pitch
         own = min(classes, _host.round_up(max(fitting, min(_NARROWEST, classes // _FEWEST_RANGES), 1), tile))
         room = (classes - headroom) * hidden // pitch // tile * tile
         lodged = min(room, _host.round_up(classes - own, tile)) if may_lodge and pitch > hidden else 0

@@ -22,7 +22,7 @@ from fkverify.kernels.cross_entropy import _formulas as formulas
 TOP, OTHERS, MASS, SPREAD = (tl.constexpr(field) for field in range(4))  # of a tile's part of a row
 # The planes that `_rows.factors_kernel` writes. An entry's gradient is exp(z - base) * factor - taken * share.
 BASE, FACTOR, TAKEN, AT_TARGET = (tl.constexpr(plane) for plane in range(4))
-_KEPT_SCALE = tl.constexpr(2.0**15)
+KEPT_SCALE = tl.constexpr(2.0**15)
 
 
 class Logits(NamedTuple):
@@ -39,7 +39,7 @@ class Logits(NamedTuple):
 
 
 @triton.jit
-def _exp(x: tl.tensor) -> tl.tensor:
+def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2E_HIGH)
 
 
@@ -85,10 +85,10 @@ def scan(sums: tl.tensor, corner: Corner, outs: tl.tuple, extras: tl.tuple, BLOC
 
     others, mass, spread = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
     for at in tl.static_range(len(pieces)):
-        term = _exp(rivals[at] - top[:, None])
+        term = exp(rivals[at] - top[:, None])
         others += tl.sum(term, 1)
         if outs[0] is not None:
-            kept = (term * (slopes[at] * _KEPT_SCALE)).to(tl.float16)
+            kept = (term * (slopes[at] * KEPT_SCALE)).to(tl.float16)
             outs[0].store([corner.column + at * BLOCKING.piece, corner.row], kept.T)
         if logits.per_class is not None:
             column = first + at * BLOCKING.piece + tl.arange(0, BLOCKING.piece)[None, :]
@@ -131,7 +131,7 @@ def differentiate(sums: tl.tensor, corner: Corner, outs: tl.tuple, extras: tl.tu
     for at in tl.static_range(len(pieces)):
         column, stored = _piece(logits, pieces, at, corner)
         z, slope = formulas.capped(stored, None if logits.cap is None else cap_of(logits.cap))
-        gradient = _finished(_exp(z - row_factors[BASE]) * row_factors[FACTOR], slope, logits, column, row_factors)
+        gradient = _finished(exp(z - row_factors[BASE]) * row_factors[FACTOR], slope, logits, column, row_factors)
         outs[0].store([corner.column + at * BLOCKING.piece, corner.row], gradient.to(outs[0].dtype).T)
 
 
@@ -160,7 +160,7 @@ def from_terms_kernel(
         FIELDS: tl.constexpr = 2 if logits.per_class is None else 4
         part = (logits.first_class + first_in_range) // TILE * FIELDS + TOP
         top = tl.load(parts + part * logits.pitch + row, row_factors[4] >= 0, other=0.0)
-        repulsion = term * (1 / _KEPT_SCALE) * (_exp(top - row_factors[BASE]) * row_factors[FACTOR])
+        repulsion = term * (1 / KEPT_SCALE) * (exp(top - row_factors[BASE]) * row_factors[FACTOR])
         column = logits.first_class + in_range
         tl.store(gradient + at, _finished(repulsion, 1.0, logits, column, row_factors), inside)
 

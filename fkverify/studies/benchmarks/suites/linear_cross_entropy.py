@@ -48,6 +48,7 @@ def workload(rows: int, hidden: int, classes: int, ignored: float = 0.0) -> Work
     tensors = {"input": normal(rows, hidden), "linear_weight": weight, "target": target}
     functions: dict[str, Any] = {
         "ours": linear_cross_entropy,
+        "ours, Triton alone": "fkverify.targets.ours:linear_cross_entropy_triton",
         "torch.compile": freshly_compiled(pytorch.linear_cross_entropy),
         "liger": "fkverify.targets.liger:linear_cross_entropy",
         "quack": _quack,

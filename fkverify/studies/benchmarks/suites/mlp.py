@@ -53,6 +53,7 @@ def workload(tokens: int, hidden: int, inner: int) -> Workload:
 
     functions: dict[str, Any] = {
         "ours": gated_mlp,
+        "ours, Triton alone": "fkverify.targets.ours:gated_mlp_triton",
         "ours, not fused": _unfused,
         "eager": pytorch.gated_mlp,
         "torch.compile": freshly_compiled(pytorch.gated_mlp),
