@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fkverify.kernels import _host
-from fkverify.kernels._blocks import Matrix, load_rows
+from fkverify.kernels._blocks import Matrix, add_product, load_rows
 from fkverify.kernels._math import in_vectors
 from fkverify.kernels.moe._routing import BAND
 from fkverify.kernels.moe._tiles import Tile
@@ -96,7 +96,7 @@ def weight_gradient_kernel(
                 block = by_row.load([first_row + count, TILE.depth - count, first_column]).reshape(TILE.depth, COLUMNS)
             else:
                 block = load_rows(Matrix(by_row, columns, 1, columns), rows, rows < end, first_column, COLUMNS, True)
-            total = tl.dot(gathered.T, block, total, "ieee")
+            total = add_product(total, gathered.T, block)
             token = next_token
 
         if TILE.tma and HIDDEN_FIRST:
