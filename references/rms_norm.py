@@ -72,9 +72,13 @@ def evaluate(
     *,
     d_out: Tensor | None = None,
     d_total: Tensor | None = None,
+    d_out_scale: Tensor | None = None,
     arithmetic: Arithmetic = FP32,
 ) -> Iterator[Piece]:
-    """`out` and, given `d_out`, `d_input` and `d_weight`; with a residual also `total` and `d_residual`."""
+    """`out` and, given `d_out`, `d_input` and `d_weight`; with a residual also `total` and `d_residual`.
+
+    `d_out_scale` is the error of a `d_out` that was itself computed.
+    """
     dtype, step, w, has_sum = input.dtype, arithmetic.step, weight.double(), residual is not None
     h = input.double() if residual is None else input.double() + residual.double()
     rows = _Normalised(h, eps, has_sum * (1 + step), arithmetic)
@@ -89,6 +93,9 @@ def evaluate(
     if has_sum:
         rows = _Normalised(h, eps, 1 + torch.finfo(dtype).eps / 2 / U, arithmetic)
     d_h, scale = _d_h(rows, d_out.double() * w, arithmetic)
+    if d_out_scale is not None:
+        of_g = d_out_scale * w.abs()
+        scale += rows.r * (of_g + rows.n.abs() * (of_g * rows.n.abs()).mean(1, keepdim=True))
     if d_total is not None:
         d_h, scale = d_h + d_total.double(), scale + (1 + step) * d_h.abs() + (d_h + d_total.double()).abs()
     for name in ("d_input", "d_residual")[: 1 + has_sum]:
@@ -98,6 +105,8 @@ def evaluate(
     # The rows' r may all err to one side. Their other roundings are independent, but for equal values.
     scale = sums.scale(arithmetic) + (terms * rows.r_error).sum(0) + arithmetic.floor * d_out.double().abs().sum(0)
     errors = terms.T * (2 + 2 * step + rows.h_error)
+    if d_out_scale is not None:
+        errors = errors + (d_out_scale * rows.n.abs()).T
     scale += products.independent(errors, h.new_ones(1, len(h)), alike=terms.T)[:, 0]
     yield Piece("d_weight", (), _finished(sums.value, scale, weight.dtype, sums.value))
 

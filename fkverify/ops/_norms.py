@@ -20,6 +20,11 @@ EPS = 1e-6
 # Heads, models' hidden sizes, each side of what a warp and a program hold, and some that fit nothing.
 _SIZES = (1, 2, 7, 64, 128, 129, 256, 257, 1000, 1024, 4096, 5120, 8200, 16384, 16385)
 _VALUES = ("normal", "ties", "large", "tiny", "near eps", "outliers", "zero rows", "one sign", "not finite")
+AXES = {"weights": Axis("values", ("near 1", "any", "fp32")), "eps": Axis("option", (EPS, 1e-5, 0.3, 0.0))}
+
+
+def weight_of(choice: Choice, dtype: str) -> Recipe:
+    return Recipe.of([choice["size"]], "fp32" if choice["weights"] == "fp32" else dtype, choice["weights"])
 
 
 def _draft(has_residual: bool, choice: Choice, dtype: str, most: int) -> Draft:
@@ -27,7 +32,7 @@ def _draft(has_residual: bool, choice: Choice, dtype: str, most: int) -> Draft:
     shape = [min(choice["rows"], max(2, most // size)), size]
     inputs, outputs = (("input", "residual"), ("out", "total")) if has_residual else (("input",), ("out",))
     tensors = {name: Recipe.of(shape, dtype, choice["values"]) for name in inputs}
-    tensors["weight"] = Recipe.of([size], "fp32" if choice["weights"] == "fp32" else dtype, choice["weights"])
+    tensors["weight"] = weight_of(choice, dtype)
     return Draft(tensors, dict.fromkeys(outputs, shape), {"eps": choice["eps"]})
 
 
@@ -47,10 +52,13 @@ def _rows(recipe: Recipe, rng: np.random.RandomState) -> Array:
     return regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype)
 
 
+def draw_weight(recipe: Recipe, rng: np.random.RandomState) -> Array:
+    noise = rng.standard_normal(recipe.shape)
+    return regimes.sprinkle(rng, 3 * noise, [0.0], 0.2) if recipe.values == "any" else 1 + noise / 4
+
+
 def _fill(case: Case, rng: np.random.RandomState) -> dict[str, Array]:
-    weight = case.tensors["weight"]
-    noise = rng.standard_normal(weight.shape)
-    weights = regimes.sprinkle(rng, 3 * noise, [0.0], 0.2) if weight.values == "any" else 1 + noise / 4
+    weights = draw_weight(case.tensors["weight"], rng)
     return {name: weights if name == "weight" else _rows(recipe, rng) for name, recipe in case.tensors.items()}
 
 
@@ -65,8 +73,7 @@ def cases(has_residual: bool) -> Cases:
             "rows": Axis("size", (1, 0, 2, 7, 17, 33, 257), usual=7, any_size=True),
             "size": Axis("size", _SIZES, usual=129, any_size=True),
             "values": Axis("values", _VALUES),
-            "weights": Axis("values", ("near 1", "any", "fp32")),
-            "eps": Axis("option", (EPS, 1e-5, 0.3, 0.0)),
+            **AXES,
         },
         draft=partial(_draft, has_residual),
         fill=_fill,

@@ -77,6 +77,12 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     return rotated(q), rotated(k)
 
 
+def rms_norm_rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    return rope(rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps), cos, sin)
+
+
 def router_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     """The logits, in TF32 if torch's global flag says so."""
     return F.linear(hidden.float(), weight)

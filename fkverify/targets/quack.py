@@ -9,6 +9,7 @@ from fkverify.errors import CannotVerify
 try:
     from quack.cross_entropy import cross_entropy as _cross_entropy
     from quack.rmsnorm import rmsnorm
+    from quack.rotary import apply_rotary_emb
 except ModuleNotFoundError as error:
     raise CannotVerify(f"the target quack needs `pip install quack-kernels`: {error}") from None
 
@@ -25,3 +26,10 @@ def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
 def add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
     return rmsnorm(input, weight, residual=residual, eps=eps, prenorm=True)
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """For tables that the batch shares, and whose halves are equal. It takes a launch for each of `q` and `k`."""
+    tables = [table[0, :, : table.shape[-1] // 2] for table in (cos, sin)]
+    q_out, k_out = (apply_rotary_emb(x.transpose(1, 2), *tables).transpose(1, 2) for x in (q, k))
+    return q_out, k_out

@@ -20,6 +20,7 @@ _VECTOR = 8  # elements of a block for each thread
 _MOST_BLOCKS, _FEWEST_WARPS = 5, 4  # of a program
 _NARROW_BLOCK = 2048  # elements
 _NARROW_FORWARD, _NARROW_BACKWARD = 256, 2048  # elements of a row
+_WIDEST_EARLY = 1024  # elements of a row that is so short that waiting for the weight shows
 _STAGES = 3  # rows whose loads are under way at once in the backward pass
 _PREFETCH_BYTES = 192 << 10  # of a multiprocessor's shared memory, on Hopper
 
@@ -53,7 +54,9 @@ def _row_sums(tensors: tuple[Any, ...], strides: tuple[int, ...], rows: int, siz
 def _plan_forward(like: Tensor, strides: tuple[int, ...], rows: int, size: int, eps: float) -> Callable[..., None]:
     (height, width, count), warps = _blocks(size, _NARROW_FORWARD)
     grid = _host.ceil_div(rows, height), _host.ceil_div(size, width * count)
-    complete = _host.followed_by(*strides, rows, size, eps, height, width, count)
+    complete = _host.followed_by(
+        *strides, rows, size, eps, height, width, count, _NARROW_FORWARD < size <= _WIDEST_EARLY
+    )
     return _host.prepare(_triton.forward_kernel, grid, like, complete, num_warps=warps)
 
 
@@ -85,8 +88,12 @@ def _plan_backward(
         stages = min(_STAGES, 1 + _PREFETCH_BYTES // stage_bytes)
     complete = _host.followed_by(*strides, rows, size, eps, height, width, count, stages, twice)
     differentiate = _host.prepare(_triton.backward_kernel, (programs, across), like, complete, num_warps=warps)
+    return programs, differentiate, plan_adding_parts(like, programs, size)
+
+
+def plan_adding_parts(like: Tensor, programs: int, size: int) -> Callable[..., None]:
     grid, complete = (_host.ceil_div(size, _PARTS_BLOCK[1]),), _host.followed_by(programs, size, *_PARTS_BLOCK)
-    return programs, differentiate, _host.prepare(_triton.add_parts_kernel, grid, like, complete, num_warps=8)
+    return _host.prepare(_triton.add_parts_kernel, grid, like, complete, num_warps=8)
 
 
 def backward(

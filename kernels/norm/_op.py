@@ -10,6 +10,12 @@ from fkverify.kernels._host import new_like
 from fkverify.kernels.norm import _launch
 
 
+def check_eps(op: str, eps: float) -> None:
+    if not eps >= 0:
+        raise ValueError(f"{op}: eps must be 0 or more, not {eps}")
+    _host.require_fp32_range(op, "eps", eps)
+
+
 def _new_results(x: Tensor, residual: Tensor | None, *_: Any) -> list[Tensor]:
     return [new_like(x)] if residual is None else [new_like(x), new_like(x)]
 
@@ -17,9 +23,7 @@ def _new_results(x: Tensor, residual: Tensor | None, *_: Any) -> list[Tensor]:
 def forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, size: int, eps: float) -> list[Tensor]:
     """The normalised rows and, with a residual, the sum."""
     _host.require_gpu("rms_norm", x)
-    if not eps >= 0:
-        raise ValueError(f"rms_norm: eps must be 0 or more, not {eps}")
-    _host.require_fp32_range("rms_norm", "eps", eps)
+    check_eps("rms_norm", eps)
     results = _new_results(x, residual)
     if x.numel():
         total = None if residual is None else results[1]

@@ -52,14 +52,14 @@ def _weighted(values: tl.tensor, weight: tl.tensor, block: _RowBlock, AGAIN: tl.
 
 
 @triton.jit
-def _inverse_rms(squares: tl.tensor, size: tl.tensor, eps: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+def inverse_rms(squares: tl.tensor, size: tl.tensor, eps: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
     """The approximate instructions are good to 7 u together, which only an fp32 result would show."""
     count, eps = tl.cast(size, tl.float32), tl.cast(eps, tl.float32)
     return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(squares, count) + eps)) if FINE else tl.rsqrt(squares / count + eps)
 
 
 @triton.jit
-def _add_pairs(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tensor) -> tl.tuple:
+def add_pairs(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tensor) -> tl.tuple:
     return a + other_a, b + other_b
 
 
@@ -108,9 +108,12 @@ def forward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    """The weight is loaded after the sum, so that it takes no registers for long, or else EARLY."""
     first = 0 if sums is None else tl.program_id(1).to(tl.int64) * BLOCKS
     held: tl.tuple = ()
+    scales: tl.tuple = ()
     squares = tl.zeros((ROWS, COLUMNS), tl.float32)
     for at in tl.static_range(BLOCKS):
         block = _block(tl.program_id(0), first + at, rows, size, ROWS, COLUMNS)
@@ -118,12 +121,15 @@ def forward_kernel(
         if residual is not None:
             h += _load(residual, residual_stride, block)
         held += (h,)
+        if EARLY and weight is not None:
+            scales += (_load(weight, 0, block),)
         squares = tl.fma(h, h, squares)
     squares = tl.sum(squares, 1, keep_dims=True) if sums is None else tl.load(sums + 2 * block.row)
-    r = _inverse_rms(squares, size, eps, out.dtype.element_ty == tl.float32)
+    r = inverse_rms(squares, size, eps, out.dtype.element_ty == tl.float32)
     for at in tl.static_range(BLOCKS):
         block = _block(tl.program_id(0), first + at, rows, size, ROWS, COLUMNS)
-        tl.store(out + block.row * size + block.column, _weighted(held[at] * r, weight, block), block.inside)
+        result = held[at] * r * scales[at] if len(scales) else _weighted(held[at] * r, weight, block)
+        tl.store(out + block.row * size + block.column, result, block.inside)
         if residual is not None:
             tl.store(total + block.row * size + block.column, held[at], block.inside)
 
@@ -173,10 +179,10 @@ def backward_kernel(
             held += ((h, upstream, g),)
             squares, products = tl.fma(h, h, squares), tl.fma(g, h, products)
         if sums is None:
-            row_squares, row_products = tl.reduce((squares, products), 1, _add_pairs, keep_dims=True)
+            row_squares, row_products = tl.reduce((squares, products), 1, add_pairs, keep_dims=True)
         else:
             row_squares, row_products = tl.load(sums + 2 * block.row), tl.load(sums + 2 * block.row + 1)
-        r = _inverse_rms(row_squares, size, eps, h_rows.dtype.element_ty == tl.float32)
+        r = inverse_rms(row_squares, size, eps, h_rows.dtype.element_ty == tl.float32)
         r = tl.where(block.row < rows, r, 0.0)  # with no eps, that of an absent row is infinite
         against = row_products * r * tl.div_rn(-1.0, tl.cast(size, tl.float32))
 

@@ -6,6 +6,12 @@
 The product of two 16-bit numbers is exact in fp32. So each result is rounded once to fp32 and once by its store,
 however much its two terms cancel. With an fp32 factor, what one product loses is added back (Kahan), which is good to
 1.5 ULP.
+
+A head may first be normalised, as `norm._triton` does it. It then reaches the rotation in fp32, and the backward pass
+hands the norm its upstream gradient in fp32.
+
+A tile has consecutive heads of consecutive tokens, which is how attention's projections lie in memory. So it also has
+few tokens, whose tables stay in the L1 cache.
 """
 
 from typing import NamedTuple
@@ -14,56 +20,120 @@ import triton
 import triton.language as tl
 
 from fkverify.kernels._math import in_vectors, negated
+from fkverify.kernels.norm._triton import add_pairs, inverse_rms
 
 
 class Tiles(NamedTuple):
     """A program's part of q or of k."""
 
-    tokens: int
     heads: int
     columns: int  # of each half
     aligned: bool  # whether a half is a multiple of 8, where Triton would notice only multiples of 16
-    backward: bool
+    is_huge: bool  # whether heads must be counted in 64 bits, whose division is slow
+
+
+class _Place(NamedTuple):
+    """Where each element of a tile's first half is."""
+
+    batch: tl.tensor
+    token: tl.tensor
+    head: tl.tensor
+    column: tl.tensor
+    half: tl.tensor
+    inside: tl.tensor
 
 
 @triton.jit
-def _two_products(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+def _tiles(sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    batch = sizes[0].to(tl.int64) if TILES.is_huge else sizes[0]
+    return tl.cdiv(batch * sizes[1] * heads, TILES.heads)
+
+
+@triton.jit
+def _place(tile: tl.tensor, sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> _Place:
+    batches, tokens, half = sizes[0], sizes[1], in_vectors(sizes[2], TILES.aligned)
+    UNSIGNED: tl.constexpr = tl.uint64 if TILES.is_huge else tl.uint32
+    index = tile.to(UNSIGNED) * TILES.heads + tl.arange(0, TILES.heads)[:, None].to(UNSIGNED)
+    position, head = index // heads.to(UNSIGNED), index % heads.to(UNSIGNED)
+    batch, token = (position // tokens.to(UNSIGNED)).to(tl.int64), (position % tokens.to(UNSIGNED)).to(tl.int64)
+    column = tl.program_id(1).to(tl.int64) * TILES.columns + tl.arange(0, TILES.columns)[None, :]
+    return _Place(batch, token, head.to(tl.int64), column, half, (batch < batches) & (column < half))
+
+
+@triton.jit
+def _first_half(tensor: tl.tuple, place: _Place) -> tl.tensor:
+    """A `tensor` is its start, and its strides along the batch, the tokens and the heads."""
+    return tensor[0] + place.batch * tensor[1] + place.token * tensor[2] + place.head * tensor[3] + place.column
+
+
+@triton.jit
+def _load(tensor: tl.tuple, place: _Place, ONCE: tl.constexpr = False) -> tl.tuple:
+    """What is read only ONCE leaves the L2 cache first. On an H200 that helps the norm's backward pass alone, by 7%."""
+    POLICY: tl.constexpr = "evict_first" if ONCE else ""
+    first = _first_half(tensor, place)
+    x1 = tl.load(first, place.inside, other=0.0, eviction_policy=POLICY)
+    x2 = tl.load(first + place.half, place.inside, other=0.0, eviction_policy=POLICY)
+    return x1.to(tl.float32), x2.to(tl.float32)
+
+
+@triton.jit
+def _store(tensor: tl.tuple, place: _Place, halves: tl.tuple) -> None:
+    tl.store(_first_half(tensor, place), halves[0], place.inside)
+    tl.store(_first_half(tensor, place) + place.half, halves[1], place.inside)
+
+
+@triton.jit
+def _two_products(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, KAHAN: tl.constexpr) -> tl.tensor:
     """a * b + c * d."""
     second = c * d
     result = tl.fma(a, b, second)
-    if not EXACT:
+    if KAHAN:
         result += tl.where(tl.abs(second) < float("inf"), tl.fma(c, d, negated(second)), 0.0)
     return result
 
 
 @triton.jit
-def _load_halves(tensor: tl.tensor, strides: tl.tuple, place: tl.tuple, half: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    batch, token, head, column = place
-    first = tensor + batch * strides[0] + token * strides[1] + head * strides[2] + column
-    return tl.load(first, inside).to(tl.float32), tl.load(first + half, inside).to(tl.float32)
+def _rotated(x: tl.tuple, tables: tl.tuple, place: _Place, BACKWARD: tl.constexpr, KAHAN: tl.constexpr) -> tl.tuple:
+    cos, sin = _load(tables[0], place), _load(tables[1], place)
+    if BACKWARD:
+        from_second, from_first = sin[1], negated(sin[0])
+    else:
+        from_second, from_first = negated(sin[0]), sin[1]
+    return _two_products(x[0], cos[0], x[1], from_second, KAHAN), _two_products(x[1], cos[1], x[0], from_first, KAHAN)
 
 
 @triton.jit
-def _rotate(tensors: tl.tuple, strides: tl.tuple, place: tl.tuple, sizes: tl.tuple, BACKWARD: tl.constexpr) -> None:
-    x, out, cos, sin = tensors
-    batch, token, head, column = place
-    tokens, half = sizes
-    inside = (token < tokens) & (column < half)
-    in_table = batch, token, head * 0, column  # of the tile's shape, so that it is loaded by the threads that use it
-    x1, x2 = _load_halves(x, strides[0], place, half, inside)
-    cos1, cos2 = _load_halves(cos, strides[2], in_table, half, inside)
-    sin1, sin2 = _load_halves(sin, strides[3], in_table, half, inside)
-    if BACKWARD:
-        from_second, from_first = sin2, negated(sin1)
-    else:
-        from_second, from_first = negated(sin1), sin2
-    EXACT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth + sin.dtype.element_ty.primitive_bitwidth == 32
-    first = out + batch * strides[1][0] + token * strides[1][1] + head * strides[1][2] + column
-    tl.store(first, _two_products(x1, cos1, x2, from_second, EXACT), inside)
-    tl.store(first + half, _two_products(x2, cos2, x1, from_first, EXACT), inside)
+def _rotate(
+    x: tl.tuple,
+    out: tl.tuple,
+    weight: tl.tensor,
+    tables: tl.tuple,
+    place: _Place,
+    eps: tl.tensor,
+    BACKWARD: tl.constexpr,
+) -> None:
+    halves = _load(x, place)
+    BITS: tl.constexpr = x[0].dtype.element_ty.primitive_bitwidth
+    if weight is not None:
+        squares = tl.sum(tl.fma(halves[0], halves[0], halves[1] * halves[1]), 1, keep_dims=True)
+        r, scales = inverse_rms(squares, 2 * place.half, eps, BITS == 32), _load((weight, 0, 0, 0), place)
+        halves = halves[0] * r * scales[0], halves[1] * r * scales[1]
+    KAHAN: tl.constexpr = weight is None and BITS + tables[0][0].dtype.element_ty.primitive_bitwidth > 32
+    _store(out, place, _rotated(halves, tables, place, BACKWARD, KAHAN))
 
 
-@triton.jit(do_not_specialize=["tokens", "q_heads", "k_heads"])
+@triton.jit
+def _strided(tensors: tl.tuple, strides: tl.tuple) -> tl.tuple:
+    each: tl.tuple = ()
+    for at in tl.static_range(len(tensors)):
+        each += ((tensors[at], strides[3 * at], strides[3 * at + 1], strides[3 * at + 2]),)
+    return each
+
+
+_COUNTS = ["batches", "tokens", "q_heads", "k_heads"]
+
+
+@triton.jit(do_not_specialize=_COUNTS)
 def rope_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -71,31 +141,90 @@ def rope_kernel(
     sin: tl.tensor,
     q_out: tl.tensor,
     k_out: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
     strides: tl.tuple,
+    batches: tl.tensor,
     tokens: tl.tensor,
     q_heads: tl.tensor,
     k_heads: tl.tensor,
     half: tl.tensor,
+    eps: tl.tensor,
+    TILES: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> None:
+    """Rotates q and k, after normalising them if there are weights. `strides` has three for each other tensor."""
+    tensors, sizes, tile = _strided((q, k, cos, sin, q_out, k_out), strides), (batches, tokens, half), tl.program_id(0)
+    q_tiles = _tiles(sizes, q_heads, TILES)
+    if tile < q_tiles:
+        _rotate(tensors[0], tensors[4], q_weight, tensors[2:4], _place(tile, sizes, q_heads, TILES), eps, BACKWARD)
+    else:
+        place = _place(tile - q_tiles, sizes, k_heads, TILES)
+        _rotate(tensors[1], tensors[5], k_weight, tensors[2:4], place, eps, BACKWARD)
+
+
+@triton.jit
+def _differentiate(
+    tensors: tl.tuple,
+    weight: tl.tensor,
+    tables: tl.tuple,
+    part: tl.tensor,
+    first_tile: tl.tensor,
+    sizes: tl.tuple,
+    heads: tl.tensor,
+    eps: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
-    """Rotates q and k.
+    """This program's tiles of q or of k, and their `part` of the weight's gradient."""
+    x, d_out, d_x = tensors
+    half, column = in_vectors(sizes[2], TILES.aligned), tl.arange(0, TILES.columns)[None, :]
+    scales = _load((weight, 0, 0, 0), _Place(0, 0, 0, column, half, column < half))
+    HEADS: tl.constexpr = TILES.heads
+    COLUMNS: tl.constexpr = TILES.columns
+    first_sums, second_sums = tl.zeros((HEADS, COLUMNS), tl.float32), tl.zeros((HEADS, COLUMNS), tl.float32)
+    for tile in range(first_tile, _tiles(sizes, heads, TILES), tl.num_programs(0)):
+        place = _place(tile, sizes, heads, TILES)
+        h1, h2 = _load(x, place, True)
+        upstream = _rotated(_load(d_out, place, True), tables, place, True, False)
+        g1, g2 = upstream[0] * scales[0], upstream[1] * scales[1]
+        terms = tl.fma(h1, h1, h2 * h2), tl.fma(g1, h1, g2 * h2)
+        squares, products = tl.reduce(terms, 1, add_pairs, keep_dims=True)
+        r = inverse_rms(squares, 2 * half, eps, x[0].dtype.element_ty == tl.float32)
+        r = tl.where(place.batch < sizes[0], r, 0.0)  # with no eps, that of an absent head is infinite
+        against, n1, n2 = products * r * tl.div_rn(-0.5, tl.cast(half, tl.float32)), h1 * r, h2 * r
+        _store(d_x, place, (tl.fma(n1, against, g1) * r, tl.fma(n2, against, g2) * r))
+        first_sums, second_sums = tl.fma(upstream[0], n1, first_sums), tl.fma(upstream[1], n2, second_sums)
+    tl.store(part + column, tl.sum(first_sums, 0, keep_dims=True), column < half)
+    tl.store(part + half + column, tl.sum(second_sums, 0, keep_dims=True), column < half)
 
-    `strides` has those along the batch, the tokens and the heads, for each tensor in turn.
 
-    Neighbouring programs take the heads of the same tokens, first those of q, and so share the tables in the cache.
-    """
-    q_groups, down = tl.cdiv(q_heads, TILES.heads), tl.cdiv(tokens, TILES.tokens)
-    groups, half = q_groups + tl.cdiv(k_heads, TILES.heads), in_vectors(half, TILES.aligned)
-    group, tile = tl.program_id(0) % groups, tl.program_id(0) // groups
-    batch = (tile // down).to(tl.int64)
-    token = (tile % down).to(tl.int64) * TILES.tokens + tl.arange(0, TILES.tokens)[:, None, None]
-    column = tl.program_id(1).to(tl.int64) * TILES.columns + tl.arange(0, TILES.columns)[None, None, :]
-    in_group = tl.arange(0, TILES.heads)[None, :, None].to(tl.int64)
-    of_q, of_k, of_cos, of_sin = strides[0:3], strides[3:6], strides[6:9], strides[9:12]
-    if group < q_groups:
-        in_q, q_strides = (batch, token, group * TILES.heads + in_group, column), (of_q, strides[12:15], of_cos, of_sin)
-        _rotate((q, q_out, cos, sin), q_strides, in_q, (tokens, half), TILES.backward)
-    else:
-        in_k = batch, token, (group - q_groups) * TILES.heads + in_group, column
-        k_strides = of_k, strides[15:18], of_cos, of_sin
-        _rotate((k, k_out, cos, sin), k_strides, in_k, (tokens, half), TILES.backward)
+@triton.jit(do_not_specialize=_COUNTS)
+def normed_backward_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    d_q_out: tl.tensor,
+    d_k_out: tl.tensor,
+    d_q: tl.tensor,
+    d_k: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    parts: tl.tensor,
+    strides: tl.tuple,
+    batches: tl.tensor,
+    tokens: tl.tensor,
+    q_heads: tl.tensor,
+    k_heads: tl.tensor,
+    half: tl.tensor,
+    eps: tl.tensor,
+    TILES: tl.constexpr,
+) -> None:
+    """`parts` has a row for each program: its sums for the gradient of q's weight, and then of k's."""
+    tensors, sizes = _strided((q, k, cos, sin, d_q_out, d_k_out, d_q, d_k), strides), (batches, tokens, half)
+    program, tables = tl.program_id(0), tensors[2:4]
+    part = parts + program.to(tl.int64) * 4 * half
+    _differentiate((tensors[0], tensors[4], tensors[6]), q_weight, tables, part, program, sizes, q_heads, eps, TILES)
+    last_first = tl.num_programs(0) - 1 - program  # so that the odd tiles of q and of k go to different programs
+    of_k, part = (tensors[1], tensors[5], tensors[7]), part + 2 * tl.cast(half, tl.int64)
+    _differentiate(of_k, k_weight, tables, part, last_first, sizes, k_heads, eps, TILES)

@@ -16,6 +16,7 @@ from fkverify.references import (
     moe,
     moe_gradients,
     rms_norm,
+    rms_norm_rope,
     rope,
     route,
     router_logits,
@@ -220,3 +221,13 @@ def test_rope(operands):
     upstream = dict.fromkeys(("q_out", "k_out"), d_out[None])
     pieces = rope.evaluate(q[None], q[None], cos, sin, upstream=upstream, arithmetic=model.Arithmetic("compensated"))
     assert_close([piece for piece in pieces if "q" in piece.output], rope.twin(*operands))
+
+
+@few
+@given(st.tuples(*[matrix(2, 4, ordinary)] * 5), st.sampled_from([1e-6, 0.3]))
+def test_rms_norm_rope(operands, eps):
+    q, cos, sin, d_out, weights = (each[None] for each in floats(*operands))
+    upstream, weight = dict.fromkeys(("q_out", "k_out"), d_out[None]), weights[0, 0]
+    pieces = rms_norm_rope.evaluate(q[None], q[None], cos, sin, weight, weight, eps, upstream=upstream)
+    twin = rms_norm_rope.twin(*operands[:3], operands[4][0], eps, operands[3])
+    assert_close([piece for piece in pieces if "q" in piece.output], twin)
