@@ -16,7 +16,7 @@ try:
 except ImportError as error:
     raise ImportError(f"fkverify.kernels.transformers needs transformers 5 or later ({error})") from error
 
-from fkverify.kernels.transformers import _forwards, _loss, _replacements
+from fkverify.kernels.transformers import _attention, _decoder, _forwards, _loss, _replacements
 
 __all__ = ["Patched", "patch"]
 
@@ -44,9 +44,12 @@ class Patched:
         return "\n".join(lines) or "found nothing to replace"
 
 
-def _why_not_forward(module: nn.Module, suffix: str, kind: type | None = None) -> str | None:
-    """A subclass or a copy of the library's class may compute anything."""
-    kind = kind or type(module)
+def _why_not_forward(module: nn.Module, suffix: str) -> str | None:
+    """A subclass or a copy of the library's class may compute anything. FSDP makes one of a whole model, so there
+    the class that counts is the one whose `forward` runs."""
+    kind = type(module)
+    if isinstance(module, PreTrainedModel):
+        kind = next(each for each in kind.__mro__ if "forward" in vars(each))
     if not (kind.__module__.startswith("transformers.models.") and kind.__name__.removesuffix(suffix) in _FAMILIES):
         return f"{kind.__name__} is not one of the library's classes for {', '.join(_FAMILIES)}"
     if "forward" in vars(module) and not _forwards.ours(module):
@@ -71,9 +74,9 @@ def _patch_forwards(model: nn.Module, report: Patched) -> None:
         elif kind.endswith("RMSNorm"):
             kernel, forward, reason = "rms_norm", _replacements.norm, _why_not_forward(module, "RMSNorm")
         elif kind.endswith("Attention"):
-            kernel, forward = "rope", _replacements.attention
+            kernel, forward = "rope", _attention.attention
             if not (reason := _why_not_forward(module, "Attention") or _why_not_rope(module)):
-                _replacements.attention_forward(type(module))  # made now, as torch.compile could not
+                kernel = _attention.prepare(module)
         elif kind.endswith("Router"):
             kernel, forward = "router_logits and route", _replacements.router
             reason = _why_not_forward(module, "TopKRouter")
@@ -111,13 +114,18 @@ def _patch_loss(name: str, owner: PreTrainedModel, report: Patched) -> None:
     else:
         owner.loss_function = _loss.causal_lm_loss
         report.replaced[name] = "cross_entropy"
-        # FSDP makes a subclass, so the class that counts is the one whose `forward` runs.
-        running = next(kind for kind in type(owner).__mro__ if "forward" in vars(kind))
-        if reason := _why_not_forward(owner, "ForCausalLM", running):
+        if reason := _why_not_forward(owner, "ForCausalLM"):
             report.left[head] = reason
         else:
             _forwards.replace(owner, _loss.causal_lm)
             report.replaced[head] = "linear_cross_entropy"
+
+
+def _patch_decoder(owner: PreTrainedModel) -> None:
+    """It computes nothing differently, so the report does not name it."""
+    if not _why_not_forward(owner, "Model"):
+        _decoder.prepare(type(owner))
+        _forwards.replace(owner, _decoder.decoder)
 
 
 def patch(model: nn.Module) -> Patched:
@@ -133,5 +141,7 @@ def patch(model: nn.Module) -> Patched:
     report = Patched()
     _patch_forwards(model, report)
     _patch_experts(model, report)
+    for owner in owners.values():
+        _patch_decoder(owner)
     _patch_loss(*next(iter(owners.items())), report)  # the outermost computes the loss
     return report

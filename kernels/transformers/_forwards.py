@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -56,15 +56,19 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
-def with_global(function: Any, name: str, replacement: Callable[[Any], Any]) -> Any:
-    """A copy of `function`, and of its decorators, to which the global `name` means `replacement(its value)`."""
-    names, cells = function.__globals__, function.__closure__
+def with_globals(function: Any, changes: Mapping[str, Callable[[Any], Any]], renamed: Mapping[str, str]) -> Any:
+    """A copy of `function`, and of its decorators, that sees its globals through `changes`, by their names.
+
+    In place of each attribute in `renamed`, it reads the other.
+    """
+    names, cells, code = function.__globals__, function.__closure__, function.__code__.replace()
     if inner := getattr(function, "__wrapped__", None):
-        changed = CellType(with_global(inner, name, replacement))
+        changed = CellType(with_globals(inner, changes, renamed))
         cells = tuple(changed if cell.cell_contents is inner else cell for cell in cells)
     else:
-        names = {**names, name: replacement(names[name])}
+        names = names | {name: change(names[name]) for name, change in changes.items() if name in names}
         del names["__name__"]  # by which torch.compile would look the globals up in the module
-    copy = FunctionType(function.__code__.replace(), names, function.__name__, function.__defaults__, cells)
+        code = code.replace(co_names=tuple(renamed.get(each, each) for each in code.co_names))
+    copy = FunctionType(code, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

@@ -1,4 +1,4 @@
-"""What takes the place of the library's MLP, norm, attention, router and experts, with the same signatures."""
+"""What takes the place of the library's MLP, norm, router and experts, with the same signatures."""
 
 from __future__ import annotations
 
@@ -13,10 +13,8 @@ from fkverify.kernels._modules import is_observed
 from fkverify.kernels.mlp import fusable_weights, gated_mlp
 from fkverify.kernels.moe import moe
 from fkverify.kernels.norm import rms_norm
-from fkverify.kernels.rope import rope
 from fkverify.kernels.router import route, router_logits
 from fkverify.kernels.swiglu import swiglu
-from fkverify.kernels.transformers import _forwards
 from transformers.integrations.moe import _default_apply_gate
 
 
@@ -56,36 +54,14 @@ def mlp(module: Any, x: Tensor) -> Tensor:
 
 
 def norm(module: Any, hidden_states: Tensor) -> Tensor:
-    """Sharded tensors are left to the library. So are norms and RoPE under `torch.compile`, which computes them in
-    fp32 too, fuses them with their neighbours, and spends less of the host's time."""
+    """Sharded tensors are left to the library. So are norms under `torch.compile`, which computes them in fp32 too,
+    fuses them with their neighbours, and spends less of the host's time."""
     weight = module.weight
     if _host.is_traced(weight, hidden_states):
         return type(module).forward(module, hidden_states)
     if weight.dtype != hidden_states.dtype:  # the library's result has the wider of the two
         hidden_states = hidden_states.to(torch.promote_types(weight.dtype, hidden_states.dtype))
     return rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon)
-
-
-def _rotation(original: Any) -> Any:
-    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        is_ours = q.dtype == k.dtype and not (_host.is_traced(q) or _host.needs_gradient(cos, sin))
-        return (rope if is_ours else original)(q, k, cos, sin)
-
-    return rotate
-
-
-_attention_forwards: dict[type, Any] = {}
-
-
-def attention_forward(kind: Any) -> Any:
-    """The class's own `forward`, in which the library's function for RoPE is ours."""
-    if kind not in _attention_forwards:
-        _attention_forwards[kind] = _forwards.with_global(kind.forward, "apply_rotary_pos_emb", _rotation)
-    return _attention_forwards[kind]
-
-
-def attention(module: Any, *args: Any, **kwargs: Any) -> Any:
-    return attention_forward(type(module))(module, *args, **kwargs)
 
 
 def returns_probabilities(module: Any) -> bool:

@@ -15,7 +15,7 @@ from fkverify.kernels.swiglu import swiglu
 
 transformers = pytest.importorskip("transformers")
 
-from fkverify.kernels.transformers import _loss, _replacements, patch  # noqa: E402
+from fkverify.kernels.transformers import _attention, _loss, _replacements, patch  # noqa: E402
 
 SIZES = {
     "num_hidden_layers": 1,
@@ -27,13 +27,14 @@ SIZES = {
 QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "output_router_logits": True}
 EVERY = {"rms_norm", "rope", "cross_entropy", "linear_cross_entropy"}
 DENSE, SPARSE = EVERY | {"gated_mlp"}, EVERY | {"router_logits and route", "moe"}
+NORMED = {"rope", "rms_norm_rope"}  # Qwen3 has the second in place of the first
 FAMILIES = {
     "Llama": ({}, DENSE),
     "Qwen2": ({}, DENSE),
-    "Qwen3": ({}, DENSE),
+    "Qwen3": ({}, DENSE ^ NORMED),
     "Mixtral": ({"num_local_experts": 4, "output_router_logits": True}, SPARSE),
     "Qwen2Moe": ({**QWEN_MOE, "shared_expert_intermediate_size": 24}, DENSE | SPARSE),
-    "Qwen3Moe": ({**QWEN_MOE, "norm_topk_prob": True}, SPARSE),
+    "Qwen3Moe": ({**QWEN_MOE, "norm_topk_prob": True}, SPARSE ^ NORMED),
 }
 
 
@@ -74,8 +75,8 @@ def assert_same(got, wanted):
 def called(monkeypatch):
     """The names of the kernels that patched models call."""
     names = set()
-    for home in (_replacements, _loss):
-        for name in {"swiglu", "route", *DENSE, *SPARSE} & vars(home).keys():
+    for home in (_attention, _replacements, _loss):
+        for name in {"swiglu", "route", *NORMED, *DENSE, *SPARSE} & vars(home).keys():
             kernel = getattr(home, name)
             monkeypatch.setattr(home, name, lambda *a, n=name, k=kernel, **kw: names.add(n) or k(*a, **kw))
     return names
@@ -102,7 +103,7 @@ def test_in_bf16_the_gradients_are_nearer_to_fp32s_than_the_librarys(device, cal
         torch.cat([(result[name] - exact[name]).flatten() for name in exact if name.endswith("weight")]).norm()
         for result in (step(patched, device, 64), step(original, device, 64))
     )
-    assert ours < theirs and called == DENSE - {"cross_entropy"}
+    assert ours < theirs and called == FAMILIES["Qwen3"][1] - {"cross_entropy"}
 
 
 def test_hooks_still_see_the_projections_and_the_last_layer(device, called):
@@ -173,6 +174,34 @@ def test_a_loss_of_the_users_gets_real_logits_and_a_compiled_one_of_ours_is_stil
     assert_same(step(patched, device)["loss"], 2 * fused)
 
 
+def test_only_the_users_positions_are_searched_for_packed_sequences(device, monkeypatch):
+    """The search waits for the GPU."""
+    (patched, original), searches = both("Qwen3", device, use_cache=False), []
+    search = transformers.masking_utils.find_packed_sequence_indices
+    monkeypatch.setattr(transformers.masking_utils, search.__name__, lambda ids: searches.append(ids) or search(ids))
+    plain = step(patched, device)
+    assert not searches
+    packed = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]], device=device)
+    assert_same(step(patched, device, position_ids=packed), step(original, device, position_ids=packed))
+    assert_same(plain, step(original, device))
+    assert len(searches) == 3
+
+
+@pytest.mark.parametrize("change", ["hook", "forward", "eps"])
+def test_a_norm_of_the_heads_that_was_changed_is_called(device, called, change):
+    models = both("Qwen3", device)
+    for model in models:
+        norm = model.model.layers[0].self_attn.k_norm
+        if change == "hook":
+            norm.register_forward_hook(lambda module, inputs, output: 2 * output)
+        elif change == "forward":
+            norm.forward = functools.partial(torch.mul, norm.weight)
+        else:
+            norm.variance_epsilon = 0.5
+    assert_same(*(step(model, device) for model in models))
+    assert "rope" in called
+
+
 def test_the_model_keeps_its_signature():
     patched, original = both("Llama", "cpu")
     assert inspect.signature(patched.forward) == inspect.signature(original.forward)
@@ -238,7 +267,7 @@ def test_fsdp2(device, process_group, called, patched_first):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     assert not patch(sharded).left
     got = {name: each.to_local() if hasattr(each, "to_local") else each for name, each in step(sharded, device).items()}
-    assert called == DENSE - {"cross_entropy"}
+    assert called == FAMILIES["Qwen3"][1] - {"cross_entropy"}
     assert_same(got, step(unsharded, device))
 
 
@@ -254,7 +283,7 @@ def test_a_compiled_model_is_one_graph_for_all_layers(device, whole):
     for module in [patched] if whole else patched.model.layers:
         module.compile(fullgraph=True, backend=record)
     torch.testing.assert_close(step(patched, device), wanted, rtol=0.05, atol=0.01)
-    assert len(graphs) == 1 and "fkverify.gated_mlp" in graphs[0]
+    assert len(graphs) == 1 and "fkverify.gated_mlp" in graphs[0] and "fkverify.rms_norm_rope" in graphs[0]
 
 
 def test_a_model_that_is_compiled_whole_still_defers_its_logits(device):
