@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from fkverify.checking.problems import Outcome
 from fkverify.checking.search import Search
 from fkverify.checking.trials import Trials
-from fkverify.declaring.cases import Ladder, Listing
+from fkverify.declaring.cases import Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.generating.space import Space, layout_axis
 from fkverify.records.cases import GIVEN, PERMUTED
@@ -57,6 +58,14 @@ def _in_place_of(space: Space, declined: Choice) -> list[AxisValues]:
     return [{name: 2 * space.axes[name].base} for name in declined if space.axes[name].kind == "shape"]
 
 
+@dataclass
+class _Ladder:
+    """The long values of one size."""
+
+    rungs: list[int]
+    reached: int = 0
+
+
 class Exploration:
     """The cases beyond the example, for one dtype.
 
@@ -67,9 +76,8 @@ class Exploration:
         self._search, self._space, self._trials, self._progress = search, space, trials, progress
         self._listing = space.op.cases.beyond(space.profile) if space.op.cases.beyond else Listing([], {})
         self._first = [*self._listing.choices, *map(Choice, filter(None, _layouts(space)))]
-        self._tried: set[str] = set()
+        self._is_taken: dict[str, bool] = {}  # of each case that has been tried
         self._taken: list[Choice] = []
-        self._total = len(self._first) + len(self._listing.ladders) + len(self._listing.further)
         self._spent = 0.0
 
     def _expect(self, choices: Iterable[Choice]) -> None:
@@ -82,39 +90,59 @@ class Exploration:
         """That of a case which has been visited, or else an empty one."""
         return self._trials.known(self._space, self._search.beyond(changes)) or Outcome()
 
+    def _takes(self, changes: Choice) -> bool:
+        """Visits a case once, and says whether the target took it."""
+        if (key := repr(changes)) not in self._is_taken:
+            done = len(self._is_taken)
+            self._progress(f"{self._space.op.name} {self._space.dtype}, beyond the example", done, self._total(done))
+            self._is_taken[key] = self._search.visit_beyond(changes)
+            self._taken += [changes] if self._is_taken[key] else []
+            self._spent += self._outcome(changes).work
+        return self._is_taken[key]
+
+    def _total(self, done: int) -> int:
+        return max(done + 1, len(self._first) + len(self._listing.smallest) + len(self._listing.further))
+
     def _visit(self, choices: Sequence[Choice]) -> None:
         waiting = list(choices)
-        self._expect(waiting)
         for changes in waiting:  # which grows on the way
-            if repr(changes) not in self._tried:
-                done = len(self._tried)
-                self._tried.add(repr(changes))
-                self._progress(f"{self._space.op.name} {self._space.dtype}, beyond the example", done, self._total)
-                if self._search.visit_beyond(changes):
-                    self._taken.append(changes)
-                else:
-                    waiting += map(Choice, _in_place_of(self._space, changes)[:_MOST_RETRIES])
-                self._spent += self._trials.work_of(self._space, self._search.beyond(changes))
-            self._total = max(self._total, len(self._tried) + 1)
+            if repr(changes) not in self._is_taken and not self._takes(changes):
+                waiting += map(Choice, _in_place_of(self._space, changes)[:_MOST_RETRIES])
 
-    def _next_rung(self, ladder: Ladder, last: Choice) -> Choice | None:
-        """The rung to run after `last`, which is empty at first. `quick` skips to the highest that is cheap.
+    def _foot(self) -> Choice:
+        """The sizes at their least, as far as the target takes that."""
+        if self._is_taken.get(repr(smallest := self._listing.smallest)):
+            return smallest
+        alone = Choice({name: size for name, size in smallest.items() if Choice({name: size}) in self._taken})
+        return alone if not alone or self._takes(alone) else Choice({})
+
+    def _next_rung(self, foot: Choice, axis: str, ladder: _Ladder) -> int | None:
+        """`quick` skips to the longest size that is cheap.
 
         At worst, the work that the foot does not have grows with the size. That says little of the example, whose other
         sizes are larger, so the lowest rung always runs.
         """
-        size = last.get(ladder.axis, self._space.axes[ladder.axis].base)
-        least, known = (self._outcome(each).work_of_a_run for each in (ladder.foot, last))
-        most = min(_SHARE_OF_A_RUNG * self._space.profile.work, self._space.profile.work - self._spent) / _RUNS
-        higher = [rung for rung in ladder.rungs if rung[ladder.axis] > size]
-        cheap = [rung for rung in higher if least + max(known - least, 0) * rung[ladder.axis] / size <= most]
-        allowed = cheap or higher[: not last]
-        return allowed[-1 if self._space.profile.abridged else 0] if allowed else None
+        size, profile = ladder.reached or self._space.axes[axis].base, self._space.profile
+        last = foot | {axis: size} if ladder.reached else Choice({})
+        least, known = (self._outcome(each).work_of_a_run for each in (foot, last))
+        most = min(_SHARE_OF_A_RUNG * profile.work, profile.work - self._spent) / _RUNS
+        higher = sorted(rung for rung in ladder.rungs if rung > size)
+        cheap = [rung for rung in higher if least + max(known - least, 0) * rung / size <= most]
+        allowed = cheap or ([] if ladder.reached else higher[:1])
+        return allowed[-1 if profile.abridged else 0] if allowed else None
 
     def _climb(self) -> None:
-        ladders = [(ladder, Choice({})) for ladder in self._listing.ladders]
-        while ladders := [(ladder, rung) for ladder, last in ladders if (rung := self._next_rung(ladder, last))]:
-            self._visit([rung for _, rung in ladders])
+        """Makes each size long in turn, with the others small. If that is declined, a power of two takes its place."""
+        foot = self._foot()
+        ladders = {axis: _Ladder(list(rungs)) for axis, rungs in self._listing.long_sizes(foot).items()}
+        while rungs := {axis: rung for axis in ladders if (rung := self._next_rung(foot, axis, ladders[axis]))}:
+            self._expect(foot | {axis: rung} for axis, rung in rungs.items())
+            for axis, rung in rungs.items():
+                if self._takes(foot | {axis: rung}):
+                    ladders[axis].reached = rung
+                else:
+                    powers = (1 << (other.bit_length() - 1) for other in ladders[axis].rungs)
+                    ladders[axis].rungs = [power for power in powers if rung.bit_count() > 1 or power < rung]
 
     def run(self) -> None:
         listing, profile = self._listing, self._space.profile
@@ -126,10 +154,8 @@ class Exploration:
         self._expect(listing.further if self._spent < profile.work else ())
         for done, changes in enumerate(listing.further):
             if self._spent >= profile.work:
-                left = f"{len(listing.further) - done} of {len(self._tried) + len(listing.further) - done} did not run"
-                self._search.gap(
-                    "some cases beyond the example", f"{left}: {profile.name} has spent its budget of work"
-                )
+                why = f"{len(listing.further) - done} did not run: {profile.name} has spent its budget of work"
+                self._search.gap("some cases beyond the example", why)
                 break
             self._visit([changes])
         self._space.left_out.update(listing.left_out_by(self._taken))

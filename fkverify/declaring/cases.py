@@ -50,22 +50,15 @@ class Draft(NamedTuple):
     beyond: str | None = None  # as in `Case`
 
 
-class Ladder(NamedTuple):
-    """Cases in which one size grows, while the others are as small as they go."""
-
-    axis: str
-    foot: Choice  # in which all are
-    rungs: list[Choice]  # the shortest first
-
-
 class Listing(NamedTuple):
     """The cases that an op picks itself for one profile."""
 
     choices: list[Choice]  # each with only the axes that are not usual
     left_out: Mapping[str, str]  # what, and why
     missed: Mapping[str, str] = {}  # the same, of what the user asked for, so that the run cannot pass
-    # These two run as far as the profile's budget of work goes.
-    ladders: Sequence[Ladder] = ()
+    smallest: Choice = Choice({})  # each size at its least, which is among the choices
+    # These two run as far as the profile's budget of work goes. The first gives each size's long values, beside others.
+    long_sizes: Callable[[AxisValues], Mapping[str, Sequence[int]]] = lambda others: {}
     further: Sequence[Choice] = ()
     left_out_by: Callable[[Sequence[Choice]], Mapping[str, str]] = lambda ran: {}  # the choices that ran
 

@@ -47,8 +47,9 @@ class _Inputs:
 
     def __init__(self, case: Case, values: dict[str, Tensor], device: torch.device, poison: int) -> None:
         self._values, self._device, self._poison, self.arenas = values, device, poison, dict[str, Arena]()
-        # A target that ignores a shape or a stride then reads poison, and does not fault.
-        self._slack = max(math.prod(recipe.filled_shape) for recipe in case.tensors.values()) * 4
+        # A target that ignores a shape or a stride then reads poison, and does not fault. Emulation would stop it.
+        largest = max(math.prod(recipe.filled_shape) for recipe in case.tensors.values())
+        self._slack = 0 if device.type == "cpu" else 4 * largest
 
     def place(self, name: str, recipe: Recipe, dtype: torch.dtype) -> Tensor:
         self.arenas[name] = Arena(recipe, dtype, self._device, self._poison, self._slack)

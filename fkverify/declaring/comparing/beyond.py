@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fkverify.declaring import regimes
-from fkverify.declaring.cases import MANY_ROWS, Ladder, Listing
+from fkverify.declaring.cases import MANY_ROWS, Listing
 from fkverify.declaring.choice import AxisValues, Choice
 from fkverify.declaring.comparing import integers, usage, values
 from fkverify.declaring.comparing.calls import CPU, Calls
@@ -90,15 +90,12 @@ class Beyond:
             taken |= {name: size} if self._inputs.accepts(taken | {name: size}, limit) else {}
         return taken
 
-    def _long(self, name: str, smallest: AxisValues, profile: Profile) -> Iterator[Choice]:
-        """The rungs of a size's ladder, as far as the reference is cheap."""
+    def _long(self, name: str, others: AxisValues, profile: Profile) -> list[int]:
+        """The long values of one size, as far as the reference is cheap beside the others."""
         size, step = self._inputs.shapes[name], integers.alignment(self._inputs.shapes[name])
-        for length in _LONG[:3] if profile.abridged else _LONG:
-            limit = self._limit(profile, _LOGIC_ELEMENTS if profile.abridged else profile.elements * 4)
-            if length > size:
-                if not self._inputs.accepts(settings := {**smallest, name: _aligned(length, step)}, limit):
-                    return
-                yield Choice(settings)
+        limit = self._limit(profile, _LOGIC_ELEMENTS if profile.abridged else profile.elements * 4)
+        longer = (_aligned(length, step) for length in (_LONG[:3] if profile.abridged else _LONG) if length > size)
+        return list(itertools.takewhile(lambda long: self._inputs.accepts({**others, name: long}, limit), longer))
 
     def _limit_of_sizes(self, profile: Profile) -> Cost:
         times = 4 if self._survey.resizing.inner_ones else 2
@@ -106,10 +103,6 @@ class Beyond:
 
     def _least(self) -> dict[str, int]:
         return {name: self._survey.resizing.least(size) for name, size in self._free_sizes().items()}
-
-    def _ladders(self, profile: Profile) -> list[Ladder]:
-        foot = self._at_once(self._least(), self._limit_of_sizes(profile))
-        return [Ladder(name, Choice(foot), list(self._long(name, foot, profile))) for name in self._free_sizes()]
 
     def _of_sizes(self, profile: Profile) -> Iterator[AxisValues]:
         """The least, and each side of a tile. `quick` changes all sizes at once."""
@@ -266,7 +259,8 @@ class Beyond:
         return Listing(
             [*costly.choices, *first.values()],
             {**costly.left_out, **self._left_out()},
-            ladders=self._ladders(profile) if self._inputs.shapes else (),
+            smallest=Choice(self._at_once(self._least(), self._limit_of_sizes(profile))),
+            long_sizes=lambda others: {name: self._long(name, others, profile) for name in self._free_sizes()},
             further=[choice for key, choice in others.items() if key not in first],
             left_out_by=self._sizes_left_out,
         )

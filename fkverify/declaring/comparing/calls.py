@@ -15,12 +15,14 @@ from fkverify.declaring.comparing import returns
 from fkverify.declaring.comparing.examples import TRAINING, Examples
 from fkverify.declaring.comparing.modules import Modules
 from fkverify.declaring.comparing.subject import Subject
+from fkverify.declaring.costs import CostLimit
 from fkverify.declaring.meaning import free_name
 from fkverify.declaring.plain import under
 from fkverify.errors import CannotVerify, Rejected, one_line
 from fkverify.hooks import activity
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import dtypes
+from fkverify.references.model import chunks
 
 CPU = torch.device("cpu")
 
@@ -42,8 +44,10 @@ def after(name: str) -> str:
 
 
 def _is_the_same(copy: Tensor, tensor: Tensor) -> bool:
-    copy, tensor = copy.double(), tensor.double()
-    return torch.equal(copy, tensor) or torch.equal(copy.nan_to_num(), tensor.nan_to_num())
+    parts = ((copy[where].double(), tensor[where].double()) for where in chunks(tensor.shape, CPU))
+    return copy.shape == tensor.shape and all(
+        torch.equal(one, other) or torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in parts
+    )
 
 
 def _as_tensor(number: Any, like: Tensor) -> Tensor:
@@ -74,6 +78,7 @@ class Calls:
         if not self.tensors:
             raise CannotVerify("the example has no tensor: give the kernel's arguments as a tuple, such as (x, weight)")
         self.requires_grad = [] if subject.is_inference else examples.usual.requires_grad + self.modules.requires_grad
+        self.cost = CostLimit()  # of the reference on the example
         self.written, self._expected = self._first_run()
         self._returned = self._named(returned_tensors(self._expected))
         numbers = [_as_tensor(number, torch.empty(0)) for number in returned_numbers(self._expected)]
@@ -102,7 +107,7 @@ class Calls:
         tensors = self.tensors
         mode = Wide(CPU, dtypes.torch_dtype(narrowest(tensors.values())))
         copies = {name: mode.take(tensor) for name, tensor in tensors.items()}
-        with under(mode), activity.observed() as seen:
+        with self.cost, under(mode), activity.observed() as seen:
             returned = self._reference(copies)
         if seen.launches:
             raise CannotVerify("the reference launches a GPU kernel: it must be plain PyTorch, and comes second")

@@ -69,7 +69,10 @@ class ExampleInputs:
             **{name: Axis("shape", [size]) for name, size in self.shapes.items()},
             **{name: Axis("scalar", [value]) for name, value in self.scalars.items() if value == value},
         }
-        self._runs: dict[str, ReferenceRun] = {}
+        elements, spent = max(tensor.numel() for tensor in calls.tensors.values()), calls.cost
+        cost = Cost(elements, max(elements, spent.largest), spent.steps, spent.products)
+        usual = ReferenceRun([list(output.shape) for output in calls.outputs.values()], cost)
+        self._runs = {repr(self.options({})): usual}
         self._resized = functools.lru_cache(maxsize=2)(lambda sizes: survey.resizing.tensors(dict(sizes)))
 
     def _other_sizes(self, settings: AxisValues) -> dict[int, int]:
@@ -108,7 +111,7 @@ class ExampleInputs:
 
         It raises `TooCostly` past the limit, and `Rejected` if the reference does not take the settings.
         """
-        options = self.options(settings)
+        options = self.options({name: value for name, value in settings.items() if value != self.shapes.get(name)})
         if (key := repr(options)) not in self._runs:
             with CostLimit(_SCRATCH * limit.inputs):
                 tensors = self.tensors(options)

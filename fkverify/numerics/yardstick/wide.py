@@ -71,7 +71,7 @@ class Wide(TorchDispatchMode):
 
     def take(self, tensor: Tensor) -> Tensor:
         """An input's copy, for the reference to run on."""
-        return widened(tensor.detach().to(self.device)).clone()
+        return tensor.detach().to(self.device, _WIDER.get(tensor.dtype, tensor.dtype), copy=True)
 
     def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
