@@ -14,6 +14,7 @@ BY_CONSTANT = "byConstant"  # an attribute of ours, on a division
 _WIDENINGS = {"arith.fptosi": ("arith.extsi", "arith.sitofp"), "arith.fptoui": ("arith.extui", "arith.uitofp")}
 _REPLACED = ("arith.mulf", "arith.divf", *_WIDENINGS)
 _MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans")  # no instruction comes of them
+_FREE = (*_MOVES, "arith.negf")
 _ANCHORED = ("tt.load", "tt.reduce", "tt.scan", "tt.dot", "scf.for", "scf.if", "scf.while")
 
 
@@ -26,11 +27,12 @@ def parse(text: str, contract: bool = False, hardware: HardwareModel | None = No
     is_nvidias = hardware is not None and not hardware.is_amd
     for body in module.functions.values():
         uses, ranks = Counter(name for op in walk(body) for name in op.operands), _ranks(body)
+        negations = {op.results[0] for op in walk(body) if op.name == "arith.negf"}
         _mark_constant_divisors(body)
         for block in _blocks(body):
             if contract:
                 _multiply_after_moving(block, uses)
-                _contract(block, uses, ranks, quotients_too=is_nvidias)
+                _contract(block, uses, ranks, negations, quotients_too=is_nvidias)
             if is_nvidias:
                 _skip_wrapping(block)
         _drop_unused(body)
@@ -50,7 +52,7 @@ def _ranks(body: Region) -> Counter[str]:
         if op.name in _ANCHORED:
             rank = anchors = anchors + 1
         else:
-            rank = max((ranks[name] for name in op.operands), default=0) + (bool(op.operands) and op.name not in _MOVES)
+            rank = max((ranks[name] for name in op.operands), default=0) + (bool(op.operands) and op.name not in _FREE)
         ranks.update(dict.fromkeys([*op.results, *op.bound], rank))
     return ranks
 
@@ -84,7 +86,18 @@ def _is_sum(reduction: Operation) -> bool:
     return [op.name for op in walk(reduction.regions[0])] == ["arith.addf", "tt.reduce.return"]
 
 
-def _contract(block: Block, uses: Counter[str], ranks: Counter[str], quotients_too: bool) -> None:
+def _as_llvm_orders(
+    op: Operation, factors: dict[str, list[str]], ranks: Counter[str], negations: set[str]
+) -> list[str]:
+    """A sum's terms. A product's negated factor becomes the term's sign, and a term that is subtracted comes last."""
+    left, right = (len(negations.intersection(factors.get(name, ()))) == 1 for name in op.operands)
+    right ^= op.name == "arith.subf"
+    if left or right:
+        return op.operands if right else op.operands[::-1]
+    return sorted(op.operands, key=ranks.__getitem__)
+
+
+def _contract(block: Block, uses: Counter[str], ranks: Counter[str], negations: set[str], quotients_too: bool) -> None:
     """Turns `x * y + z` into one fused multiply-add, as the GPU's compiler does, with the less used product.
 
     Three names are ours: `fused.sub` is `x * y - z`, `fused.negated` is `z - x * y`, and `fused.quotient` is a sum
@@ -102,8 +115,10 @@ def _contract(block: Block, uses: Counter[str], ranks: Counter[str], quotients_t
         if op.name not in ("arith.addf", "arith.subf"):
             continue
         subtracts = op.name == "arith.subf"
-        terms = op.operands if subtracts else sorted(op.operands, key=ranks.__getitem__)
-        if candidates := [name for name in terms if name in factors] or [name for name in terms if name in quotients]:
+        terms, ordered = op.operands, _as_llvm_orders(op, factors, ranks, negations)
+        if candidates := [name for name in ordered if name in factors] or [
+            each for each in ordered if each in quotients
+        ]:
             at = terms.index(min(candidates, key=uses.__getitem__))
             if terms[at] in factors:
                 op.name = ("fused.sub", "fused.negated")[at] if subtracts else "math.fma"

@@ -146,6 +146,13 @@ def test_the_compilers_own_stores_of_a_fused_sum_are_no_race(emulated):
     assert len(reruns) == 1
 
 
+def test_of_two_products_the_one_with_a_negated_factor_is_not_fused(emulated):
+    body = "i = tl.arange(0, 64)\nx, y, z = tl.load(xs + i), tl.load(ys + i), tl.load(zs + i)\n"
+    trial, reruns = Trial("rope", body + "tl.store(out + i, -x * y + z * x)", ("float32",), "float32", "normal"), []
+    with as_ptx.checking_threads(reruns.append):
+        assert digest(trial.run("cpu")) == digest(reruns[0].by_ptx["out"].numpy())
+
+
 @pytest.mark.parametrize(
     ("group", "name", "arch"),
     [
