@@ -106,12 +106,14 @@ def study(subject: str | None, show: Show) -> bool:
         raise CannotVerify(f"{name} is no folder, and an {unknown('group', name, GROUPS)}")
     groups = [name] if name in GROUPS else [] if name else GROUPS
     parts = [_of_a_group(group, chosen) for group in groups] or [_of_a_folder(Path(name), chosen)]
-    counts = defaultdict[str, Counter[str]](Counter)
+    counts, compared = defaultdict[str, Counter[str]](Counter), set[str]()
     for title, arch, (count, words) in itertools.chain(*parts):
         counts[arch] += count
+        compared.update([title] * count["launches"])
         if words:
             show(f"{title}, {arch}: {words}")
     total = sum(counts.values(), Counter[str]())
     rows = [*((arch, counts[arch]) for arch in _NVIDIA if arch in counts), ("all", total)]
     show(text.table(("", *_COLUMNS), [[arch, *(str(row[each]) for each in _COLUMNS)] for arch, row in rows], left=1))
+    show(f"The launches are those of {len(compared)} trials or programs.")
     return total["the same"] >= _CLAIM * total["results"] > 0

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fkverify.records.contracts import Contract
 from fkverify.studies._cuda import formulas
 from fkverify.studies._cuda.entry import CudaKernel, SourceEdit, without
 from fkverify.studies._cuda.formulas import EPS
@@ -172,6 +173,8 @@ _FLASHINFERS = [
         "flashinfer:single_decode_with_kv_cache",
         _decoded,
         lambda: (normal(2, 64, dtype=_FP16), normal(100, 2, 64, dtype=_FP16), normal(100, 2, 64, dtype=_FP16)),
+        fault="at head size 72 it sums nine lanes by a butterfly, which needs a power of 2",
+        contract=Contract(other_sizes=False),
     ),
 ]
 _SGLANGS = [

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fkverify.records.contracts import Contract
 from fkverify.studies._cuda import formulas, pipeline_bugs
 from fkverify.studies._cuda.entry import CudaKernel, SourceEdit, without
 from fkverify.studies._cuda.formulas import EPS
@@ -102,7 +103,8 @@ def _flash_attention(arch: str) -> CudaKernel:
         adapt=lambda attend: lambda q, k, v: attend(q, k, v, causal=True)[0],
         arch=arch,
         fault="q's gradient is wrong at head size 72: one kernel pads it to 80, the next to 96" * (arch == "sm_90"),
-        false_alarm="a cubic stands for some of its exponentials, on purpose" * (arch == "sm_100"),
+        limit="a cubic stands for some of its exponentials, on purpose" * (arch == "sm_100"),
+        contract=Contract(other_sizes=False) if arch == "sm_90" else Contract(approximates=1e-4),
         bugs=pipeline_bugs.IN_ATTENTION[arch],
     )
 
@@ -131,13 +133,18 @@ _QUACK = [
         bugs=(without("no wait for cp.async", "quack/rmsnorm.py", "cute.arch.cp_async_wait_group(0)", 0),),
     ),
     _kernel("quack softmax", "quack.softmax:softmax", formulas.softmax, lambda: (trained(5, 1000),)),
-    _kernel(
-        "quack cluster softmax",
-        "quack.softmax:softmax",
-        formulas.softmax,
-        lambda: (normal(2, 65536, dtype=_FP32),),
-        fault="a row gives NaN if all of one warp's share of it is -inf",
-        bugs=pipeline_bugs.IN_CLUSTER_SOFTMAX,
+    *(
+        _kernel(
+            f"quack cluster softmax {arch}",
+            "quack.softmax:softmax",
+            formulas.softmax,
+            lambda: (normal(2, 65536, dtype=_FP32),),
+            arch=arch,
+            fault="a row gives NaN if all of one warp's share of it is -inf",
+            contract=Contract(like_example=True),
+            bugs=pipeline_bugs.IN_CLUSTER_SOFTMAX if arch == "sm_90" else (),
+        )
+        for arch in ("sm_90", "sm_100")
     ),
     _kernel(
         "quack cross-entropy",

@@ -31,6 +31,7 @@ from fkverify.studies._outside import reading, running
 class LocatedVerdict(NamedTuple):
     verdict: running.Verdict
     names_the_line: bool = False  # whether a race or a deadlock names a statement that the planted bug blames
+    settled: running.Verdict | None = None  # under the kernel's contract, if it has one: with nothing left to compile
 
 
 def _link_or_copy(source: str, goal: str) -> None:
@@ -85,10 +86,10 @@ def _seconds_of_cpu() -> float:
     return sum(os.times()[:4])
 
 
-def _compared(function: Callable[..., Any], kernel: CudaKernel, bug: SourceEdit | None) -> LocatedVerdict:
-    """Many of these are compiled anew for each size, so a bug must show at the example's."""
-    start, contract = _seconds_of_cpu(), Contract(other_sizes=not bug)
-    example = running.example_of(kernel)
+def _under(
+    contract: Contract, function: Callable[..., Any], kernel: CudaKernel, bug: SourceEdit | None
+) -> LocatedVerdict:
+    start, example = _seconds_of_cpu(), running.example_of(kernel)
     run = verify.compare(function, kernel.reference, example, contract=contract, profile="quick", arch=kernel.arch)
     print(run)
     found = [f"{each.kind} in {each.output}, {', '.join(each.needs) or 'the example'}" for each in run.findings]
@@ -97,6 +98,14 @@ def _compared(function: Callable[..., Any], kernel: CudaKernel, bug: SourceEdit 
     messages = " ".join(each.message for each in run.findings if each.kind in ("race", "deadlock"))
     blamed = bug.blames if bug else ()
     return LocatedVerdict(verdict, any(part in named for named in _statements_named(messages) for part in blamed))
+
+
+def _compared(function: Callable[..., Any], kernel: CudaKernel, bug: SourceEdit | None) -> LocatedVerdict:
+    """Many of these are compiled anew for each size, so a bug must show at the example's."""
+    found = _under(Contract(other_sizes=not bug), function, kernel, bug)
+    if bug or not kernel.contract:
+        return found
+    return found._replace(settled=_under(kernel.contract, function, kernel, None).verdict)
 
 
 def main(saved: str, folder: str, name: str, bug: str, task: str) -> None:
