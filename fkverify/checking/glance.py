@@ -30,10 +30,12 @@ def _as_one_plain_call(case: Case) -> int:
     return replace(case.made_plain(), between=None, before=None, backward_twice=None, sample=False).digest()
 
 
-def _is_near(got: Tensor, exact: Tensor, most_error: float) -> bool:
+def _is_near(got: Tensor, exact: Tensor, most_error: float, leaves_out_nans: bool) -> bool:
     """`most_error` limits the relative RMS error of each chunk."""
     typical = float(exact.double().norm()) / math.sqrt(max(exact.numel(), 1))
     for part, right in zip(got.flatten().split(_CHUNK), exact.flatten().split(_CHUNK), strict=True):
+        if leaves_out_nans:
+            part, right = part[is_known := ~part.isnan()], right[is_known]
         error = (part.double() - right.double()).abs()
         allowed = 0.0 if is_quantised(got) else _GROSS * right.abs().clamp_min(typical)
         if not bool((error <= allowed).all()) or (got.element_size() > 1 and bool(is_poison(part, POISONS[0]).any())):
@@ -77,13 +79,14 @@ class Glance:
 
     @staticmethod
     @torch.no_grad()
-    def is_near(accuracy: Accuracy) -> bool:
+    def is_near(accuracy: Accuracy, leaves_out_nans: bool = False) -> bool:
         """Whether every element is written and has no gross error, and on ordinary values has its usual digits."""
         info = torch.finfo(torch_dtype(accuracy.case.dtype))
         usual = info.eps * (_USUAL_IN_16_BITS if info.bits <= 16 else _USUAL)
         beyond, outputs = accuracy.case.beyond, accuracy.op.meaning.output_names
         for name, got in accuracy.results.items():
             has_its_digits = beyond is None or (beyond == SIZES and name in outputs)
-            if not _is_near(got, accuracy.measuring.exact[name], usual if has_its_digits else math.inf):
+            most_error = usual if has_its_digits else math.inf
+            if not _is_near(got, accuracy.measuring.exact[name], most_error, leaves_out_nans):
                 return False
         return True

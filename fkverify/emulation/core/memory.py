@@ -137,6 +137,9 @@ class Memory:
             self.on_load(name, tensor, elements.take(indices), self.where)
         return [_Access(slice(None), elements, indices)]
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [argument.tensor for argument in self._arguments]
+
     def largest_storage(self) -> int:
         """The size of the largest argument's storage, in bytes."""
         return max((argument.bytes.size for argument in self._arguments), default=0)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from dataclasses import dataclass
 
-import numpy as np
-
+from fkverify.emulation.core import chosen_blocks
 from fkverify.emulation.core.mode import Mode
 from fkverify.emulation.core.sites import SourceLine
-
-_BETWEEN_THE_CORNERS = 6  # programs, for kernels that reorder their tiles or load their offsets
 
 
 @dataclass(frozen=True)
@@ -34,10 +29,5 @@ class WrapSearch(Mode):
         self.runs_programs = True  # or else the launches are only looked at
 
     def sample(self, grid: tuple[int, int, int]) -> list[int]:
-        """The numbers of the programs to run, with x the fastest axis: the grid's corners, and a few between."""
-        if not (self.runs_programs and (count := math.prod(grid))):
-            return []
-        corners = itertools.product(*((size - 1, 0) for size in grid))
-        numbers = [x + grid[0] * (y + grid[1] * z) for x, y, z in corners]
-        between = np.random.default_rng(0).random(_BETWEEN_THE_CORNERS) * count
-        return list(dict.fromkeys([*numbers, *map(int, between)]))
+        """The numbers of the programs to run."""
+        return chosen_blocks.of(grid) if self.runs_programs else []

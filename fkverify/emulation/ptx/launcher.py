@@ -7,6 +7,7 @@ import gc
 import math
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fkverify.emulation.core import launches
 from fkverify.emulation.core import mode as modes
+from fkverify.emulation.core.chosen_blocks import ChosenBlocks
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.core.ptx_launch import NO_HABITS, CompilerHabits, Dim3, PtxLaunch
 from fkverify.emulation.core.wraps import WrapSearch
@@ -189,6 +191,14 @@ def prepare(launch: PtxLaunch, gpu: GpuSpec) -> LaunchJob:
     return _job(launch, program, geometry, gpu)
 
 
+def _run_chosen(job: LaunchJob, mode: ChosenBlocks) -> None:
+    if job.program.has_atomics and job.program.may_wait:
+        raise EmulationUnsupported("its blocks may wait for each other")
+    tensors = [each.tensor for each in job.reachable.tensors]
+    grid, has_atomics = _dim3(job.geometry.clusters), job.program.has_atomics
+    mode.launch(grid, tensors, lambda clusters: execute(replace(job, clusters=clusters)), has_atomics)
+
+
 def run(launch: PtxLaunch, gpu: GpuSpec) -> None:
     """Runs a launch to its end, for those who watch launches."""
     name = launch.name or launch.entry
@@ -204,6 +214,8 @@ def run(launch: PtxLaunch, gpu: GpuSpec) -> None:
             now.written_bytes = memory.written_bytes
             if isinstance(mode := modes.current(), WrapSearch):
                 return wrapping.search(now, mode)
+            if isinstance(mode, ChosenBlocks):
+                return _run_chosen(now, mode)
             ended = execute(now)
         if not is_trial:
             last_launch.note(name, ended.uses())

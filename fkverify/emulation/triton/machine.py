@@ -14,6 +14,8 @@ import numpy as np
 
 from fkverify import work
 from fkverify.emulation.arithmetic.formats import Array, expand, fma, held
+from fkverify.emulation.core import mode as modes
+from fkverify.emulation.core.chosen_blocks import ChosenBlocks
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.ir.ttir import Block, Module, Operation, Region, entry
 from fkverify.emulation.triton import collectives, operations
@@ -145,7 +147,7 @@ class Machine:
         may_wait = any(op.name in ("scf.while", "tt.atomic_poll") for op in module.operations())
         self._batch = _batch_size(module, atomics, may_wait)
         self._shuffles = bool(atomics) and not may_wait  # a program that waits needs the earlier ones to have run
-        self._may_wait = may_wait
+        self._may_wait, self._has_atomics = may_wait, bool(atomics)
         self.follows_pointers = any(op.name == "tt.int_to_ptr" for op in module.operations())
         # Whether a launch has read what it also wrote. Each block of emulation has an `order`, and starts afresh.
         self._may_race, self._order = False, np.random.default_rng(0)
@@ -157,14 +159,24 @@ class Machine:
         self._operations_run = self._elements_made = 0  # that it has computed
 
     def launch(self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator) -> None:
+        if not isinstance(mode := modes.current(), ChosenBlocks):
+            return self._launch(grid, arguments, memory, order, np.arange(math.prod(grid)))
+        if self._may_wait and self._has_atomics:
+            raise EmulationUnsupported("its blocks may wait for each other")
+        run = partial(self._launch, grid, arguments, memory, order)
+        return mode.launch(grid, memory.tensors(), run, self._has_atomics, self._batch)
+
+    def _launch(
+        self, grid: tuple[int, int, int], arguments: Values, memory: Memory, order: np.random.Generator, programs: Array
+    ) -> None:
         """Programs that use atomics run one at a time and, as on a GPU, in no fixed order."""
         self._memory, self._entered = memory, set[int]()
         self._operations_run = self._elements_made = 0
         memory.where = lambda: self.module.where(self._running)
         self._forget_earlier_launches(order)
-        count = math.prod(grid)
+        count = len(programs)
         staggers = _STAGGERED.is_set() and self._may_race
-        programs = order.permutation(count) if self._shuffles or staggers else np.arange(count)
+        programs = order.permutation(programs) if self._shuffles or staggers else programs
         batch = min(self._batch, max(1, count // 2)) if staggers else self._batch
 
         def run() -> None:

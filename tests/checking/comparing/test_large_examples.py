@@ -5,10 +5,15 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
 import fkverify
 from fkverify import Contract
+from fkverify.checking import large_examples as whole_example
 from fkverify.declaring.comparing import large_examples
+from fkverify.emulation.core import chosen_blocks
+from fkverify.emulation.triton import launcher, machine
 from fkverify.records import profiles
 
 FEW_CASES = Contract(strided=False, like_example=True, empty=False, huge=False)
@@ -39,6 +44,37 @@ def test_a_width_that_the_kernel_insists_on_stays(large):
 
     run = large(kernel, lambda x: x * 2, torch.randn(64, 256))
     assert run.ok and "(x.shape[0] 64 to 16)" in str(run)
+
+
+@triton.jit
+def _product(A, B, C, rows, most_rows):
+    down, across = tl.program_id(0) * 16 + tl.arange(0, 16), tl.arange(0, 16)
+    a = tl.load(A + (down % most_rows)[:, None] * 16 + across, down[:, None] < rows, 0)
+    c = tl.dot(a, tl.load(B + across[:, None] * 16 + across))
+    tl.store(C + down[:, None] * 16 + across, c, down[:, None] < rows)
+
+
+@pytest.mark.parametrize(
+    ("most_rows", "after", "fate"),
+    [
+        (1 << 20, lambda c: c, "ran on its first, last and a few other blocks"),
+        (1000, lambda c: c, "ran once, whole"),  # the last block is wrong, and the whole launch confirms it
+        (1 << 20, torch.nan_to_num, "ran once, whole"),  # which also clears a doubt
+    ],
+)
+def test_a_costly_launch_runs_on_chosen_blocks(quick, large, monkeypatch, most_rows, after, fate):
+    def kernel(a, b):
+        assert b.shape == (16, 16)
+        _product[(triton.cdiv(len(a), 16),)](a, b, c := torch.empty_like(a), len(a), most_rows)
+        return after(c)
+
+    monkeypatch.setattr(whole_example, "_PRODUCTS_PER_ELEMENT", 1)
+    monkeypatch.setattr(chosen_blocks, "_CHEAP", 0)
+    monkeypatch.setattr(machine, "_ELEMENTS_PER_BATCH", 1 << 10)
+    monkeypatch.setattr(launcher, "_machines", {})
+    example = torch.randn(1024, 16).half(), torch.randn(16, 16).half()
+    run = quick(kernel, torch.mm, example, contract=FEW_CASES, device="cpu")
+    assert f"the example itself {fate}" in str(run) and bool(run.findings) == (most_rows == 1000)
 
 
 def test_an_example_past_the_limit_is_refused_before_it_is_computed(quick):
