@@ -132,7 +132,10 @@ class Exploration:
         return allowed[-1 if profile.abridged else 0] if allowed else None
 
     def _climb(self) -> None:
-        """Makes each size long in turn, with the others small. If that is declined, a power of two takes its place."""
+        """Makes each size long in turn, with the others small.
+
+        If that is declined, the example's size is doubled instead, which keeps any multiple, and a power of two.
+        """
         foot = self._foot()
         ladders = {axis: _Ladder(list(rungs)) for axis, rungs in self._listing.long_sizes(foot).items()}
         while rungs := {axis: rung for axis in ladders if (rung := self._next_rung(foot, axis, ladders[axis]))}:
@@ -141,8 +144,9 @@ class Exploration:
                 if self._takes(foot | {axis: rung}):
                     ladders[axis].reached = rung
                 else:
-                    powers = (1 << (other.bit_length() - 1) for other in ladders[axis].rungs)
-                    ladders[axis].rungs = [power for power in powers if rung.bit_count() > 1 or power < rung]
+                    size = self._space.axes[axis].base
+                    doubled = {size << ((other // size).bit_length() - 1) for other in ladders[axis].rungs}
+                    ladders[axis].rungs = [other for other in doubled if rung not in doubled or other < rung]
 
     def run(self) -> None:
         listing, profile = self._listing, self._space.profile

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fkverify.checking.accuracy import Accuracy
 from fkverify.checking.measuring import is_quantised
-from fkverify.records.cases import SIZES, Case
+from fkverify.records.cases import SCALARS, SIZES, Case
 from fkverify.records.contracts import Contract
 from fkverify.records.dtypes import torch_dtype
 from fkverify.running.arena import POISONS, differing_bits, is_poison
@@ -85,7 +85,7 @@ class Glance:
         usual = info.eps * (_USUAL_IN_16_BITS if info.bits <= 16 else _USUAL)
         beyond, outputs = accuracy.case.beyond, accuracy.op.meaning.output_names
         for name, got in accuracy.results.items():
-            has_its_digits = beyond is None or (beyond == SIZES and name in outputs)
+            has_its_digits = beyond is None or (beyond in (SIZES, SCALARS) and name in outputs)
             most_error = usual if has_its_digits else math.inf
             if not _is_near(got, accuracy.measuring.exact[name], most_error, leaves_out_nans):
                 return False

@@ -83,8 +83,10 @@ def _counts(problem: Problem, accuracy: Accuracy, outcome: Outcome, unrounded: M
         return True
     is_an_output = problem.output in accuracy.op.meaning.output_names
     is_rounding = all(other.kind != "logic" for other in outcome.problems)
-    if is_an_output and is_rounding and problem.times >= _A_NARROWER_FORMAT and _is_lost_to_size(problem, accuracy):
-        return True
+    if is_an_output and is_rounding and problem.times >= _A_NARROWER_FORMAT:
+        is_of_a_scalar = accuracy.case.beyond == cases.SCALARS and accuracy.measuring.is_well_conditioned()
+        if is_of_a_scalar or _is_lost_to_size(problem, accuracy):
+            return True
     if outcome.had_logic_test and problem.variety not in (SMALL, SECOND_RUN):  # it has said what is no rounding
         return False
     return problem.is_gross and accuracy.measuring.is_well_conditioned()

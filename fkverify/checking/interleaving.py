@@ -100,7 +100,9 @@ class SeveralCalls:
         def after(earlier: Choice, needs: AxisValues) -> list[Finding]:
             if _forms(before := space.case(earlier)) != _forms(case):
                 return []
-            return self._new_findings(replace(case, before=before), [usual], "inputs that change in place", needs)
+            return self._new_findings(
+                replace(case, before=before), [usual, earlier], "inputs that change in place", needs
+            )
 
         changes = others() if others else {}
         if not (found := after(usual | changes if others else replace(usual, seed=1), {})):

@@ -202,7 +202,10 @@ def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | No
     wrong = torch.where(error == 0, right, got.double())
     usual = _usual_error(tolerance, limit, is_measured)
     distance, within = relative_rms(wrong, right), relative_rms(right + usual, right)
-    if distance > 2 * within:
+    if not got.is_floating_point():
+        at = int(over.flatten().byte().argmax())
+        size = f"{int(got.flatten()[at])} in place of {int(exact.value.flatten()[at])} in one element"
+    elif distance > 2 * within:
         size = f"{distance:.1e} from the reference, where a right kernel is within {within:.0e}"
     else:  # the fault is in a few elements, or the reference is 0
         at = (error.abs() / usual).nan_to_num_(0.0).argmax()

@@ -44,6 +44,11 @@ class _Attempt:
     sizes: Sizes = field(default_factory=dict)
     call: VastCall = field(default_factory=VastCall)
 
+    @property
+    def is_owed(self) -> bool:
+        """Of one at the user's own sizes: whether they reach 2**31 elements, and the search could not be made."""
+        return bool(self.call.unfinished) and self.call.largest >= 2**31
+
 
 def _leads(before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
     """Whether a size counts rows, batches or the like. One that is only ever innermost is a width."""
@@ -113,12 +118,11 @@ class _Growth:
 
         If the target declines that, all but one.
         """
-        corners = [self.allowed, *({**self.allowed, name: self.usual[name]} for name in self.allowed)]
-        for sizes in corners if len(self.allowed) > 1 else corners[:1]:
-            attempt = _Attempt(sizes, self.call(sizes))
-            if attempt.call.wraps or (sizes is self.allowed and not (attempt.call.declined or attempt.call.unfinished)):
-                break
-        return attempt
+        corners = [{**self.allowed, name: self.usual[name]} for name in self.allowed]
+        whole = _Attempt(self.allowed, self.call(self.allowed))
+        has_stopped = not whole.call.wraps and (whole.call.declined or whole.call.unfinished)
+        others = (_Attempt(sizes, self.call(sizes)) for sizes in corners if has_stopped and len(corners) > 1)
+        return next((attempt for attempt in others if attempt.call.wraps), whole)
 
     def is_allowed(self, sizes: Sizes) -> bool:
         return bool(self.allowed) and all(size <= self.allowed[name] for name, size in sizes.items())
@@ -137,13 +141,14 @@ def _attempts(growth: _Growth) -> Iterator[_Attempt]:
         growth.at_usual, leading = in_a_fork(growth.survey)
     except ForkFailed as failure:
         growth.at_usual, leading = VastCall(unfinished=str(failure)), []
-    if failure_at_usual := growth.at_usual.unfinished or growth.at_usual.declined:
+    failure_at_usual = growth.at_usual.unfinished or growth.at_usual.declined
+    if not (failure_at_usual or growth.at_usual.launches):
+        return
+    if growth.allowed and ((largest := _forked(growth.at_the_largest_allowed)).call.wraps or largest.is_owed):
+        yield largest
+    if failure_at_usual:
         yield _Attempt(call=VastCall(unfinished=failure_at_usual))
         return
-    if not growth.at_usual.launches:
-        return
-    if growth.allowed and (largest := _forked(growth.at_the_largest_allowed)).call.wraps:
-        yield largest
     if not leading:
         why = "none of `sizes` counts rows" if growth.allowed else "no size of the example may grow; give `sizes`"
         yield _Attempt(call=VastCall(unfinished=why))
@@ -207,7 +212,7 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
     with contextlib.nullcontext() if device.emulated else devices.load("cpu").active():
         for attempt in _attempts(growth):
             tried.append(attempt.call)
-            if attempt.call.wraps:
+            if attempt.call.wraps or (attempt.is_owed and growth.is_allowed(attempt.sizes)):
                 break
     if tried and tried[-1].wraps:
         is_allowed, wraps = growth.is_allowed(attempt.sizes), attempt.call.wraps[:_MOST_NAMED]
@@ -219,6 +224,9 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
         else:
             advice = "if it never gets so large a tensor, say Contract(huge=False)"
             run.warnings.append(replace(found, message=f"{message}; {advice}"))
+    elif tried and attempt.is_owed and growth.is_allowed(attempt.sizes):
+        why = f"`sizes` reach that far, but {attempt.call.unfinished}; to do without, say Contract(huge=False)"
+        run.add_gap(Gap(op, target, NOT_COVERED, why, blocking=True))
     elif unfinished := [call.unfinished for call in tried if call.unfinished]:
         is_untried = len(unfinished) == len(tried)
         run.add_gap(Gap(op, target, NOT_COVERED, unfinished[0], blocking=bool(huge) and is_untried))

@@ -14,7 +14,7 @@ def _factor(got: Tensor, exact: Tensor, wrong: Tensor) -> str | None:
     if int((exact != 0).sum()) < 2 or 2 * int(wrong.sum()) < int((exact != 0).sum()):
         return None
     slope = (error * exact).sum() / exact.square().sum()
-    if (error - slope * exact).square().sum() > (1 - _EXPLAINED) * error.square().sum():
+    if (error - slope * exact).square().sum() > (1 - _EXPLAINED) * min(error.square().sum(), got.square().sum()):
         return None
     return f"it is the reference times a constant factor, {1 + float(slope):.7g}"
 

@@ -145,3 +145,12 @@ def test_inputs_that_must_take_memory_are_not_covered_and_block_a_promise(monkey
 
     (gap,) = checked(lambda x: doubled(x), inputs, huge=True, sizes={"rows": [8]}).not_covered
     assert gap.blocking and "memory" in gap.reason.lower()
+
+
+def test_sizes_that_reach_it_and_cannot_be_searched_block_a_pass():
+    def in_chunks(x):
+        return torch.cat([doubled(x[at : at + 8], wide=True) for at in range(0, len(x), 8)])
+
+    run = checked(in_chunks, lambda m, n: (torch.randn(m, n),), sizes={"m": [4, 16385], "n": [9, 131072]})
+    (gap,) = run.not_covered
+    assert gap.blocking and "over 100 launches" in gap.reason

@@ -19,7 +19,7 @@ from fkverify.declaring.comparing.calls import CPU, Calls
 from fkverify.declaring.comparing.domains import Domain
 from fkverify.declaring.comparing.filling import Filling
 from fkverify.declaring.comparing.inputs import Cost, ExampleInputs
-from fkverify.declaring.comparing.scalars import MOST_SCALARS
+from fkverify.declaring.comparing.scalars import MOST_SCALARS, is_an_epsilon
 from fkverify.declaring.comparing.survey import ReferenceSurvey
 from fkverify.errors import Rejected
 from fkverify.numerics.yardstick.wide import Wide, name_of
@@ -36,7 +36,8 @@ _STEP_COST, _STEPS, _STEPS_WHEN_ABRIDGED = 8, 2048, 256
 _MOST_TENSORS, _MOST_TENSORS_WHEN_ABRIDGED = 8, 3  # that get wide values by themselves
 _PAST_A_LIMIT, _ORDINARY_LIMIT = 4, 30  # `values.WIDE` passes any limit up to the second by the first's factor
 # How many other values are tried, under `quick` and otherwise. Each value of an integer may be a kernel to compile.
-_VALUES_OF_A_SCALAR = {bool: (1, 1), int: (1, 3), float: (5, 7), str: (3, 3)}
+_VALUES_OF_A_SCALAR = {bool: (1, 1), int: (2, 4), float: (5, 7), str: (3, 3)}
+_MOST_PAIRS_WHEN_ABRIDGED = 3
 _FAR_ENOUGH = 2e4
 
 
@@ -56,6 +57,11 @@ class _ScoreWatch(Wide):
 def _aligned(size: int, step: int) -> int:
     """The first multiple of `step` past `size`."""
     return (size // step + 1) * step
+
+
+def _tile(size: int) -> int:
+    """The least that holds it. Counts of batches and heads have none, and would only cost."""
+    return 1 << (size - 1).bit_length() if size >= _SMALLEST_TILE // 2 else 0
 
 
 class Beyond:
@@ -104,18 +110,19 @@ class Beyond:
     def _least(self) -> dict[str, int]:
         return {name: self._survey.resizing.least(size) for name, size in self._free_sizes().items()}
 
+    def _past_a_tile(self) -> dict[str, int]:
+        free = self._free_sizes()
+        past = {
+            name: _aligned(_tile(size) or size + (size == 1), integers.alignment(size)) for name, size in free.items()
+        }
+        # One batch and one head grow together, so 2 of each are enough.
+        return past | {name: 2 for name, size in free.items() if size == 1 and self._survey.resizing.inner_ones}
+
     def _of_sizes(self, profile: Profile) -> Iterator[AxisValues]:
         """The least, and each side of a tile. `quick` changes all sizes at once."""
-        free, resizing = self._free_sizes(), self._survey.resizing
+        free, past = self._free_sizes(), self._past_a_tile()
         steps = {name: integers.alignment(size) for name, size in free.items()}
-        # Counts of batches and heads have no tile, and would only cost.
-        tiles = {
-            name: 1 << (size - 1).bit_length() if size >= _SMALLEST_TILE // 2 else 0 for name, size in free.items()
-        }
-        past = {name: _aligned(tiles[name] or size + (size == 1), steps[name]) for name, size in free.items()}
-        # One batch and one head grow together, so 2 of each are enough.
-        has_heads = bool(resizing.inner_ones)
-        past |= {name: 2 for name, size in free.items() if size == 1 and has_heads}
+        tiles = {name: _tile(size) for name, size in free.items()}
         whole = {name: 2 * tile if tile == free[name] else tile for name, tile in tiles.items() if tile}
         short = {name: tile - steps[name] for name, tile in tiles.items() if tile > steps[name]}
         least, limit = self._least(), self._limit_of_sizes(profile)
@@ -196,6 +203,20 @@ class Beyond:
             )
             yield from ({name: value} for value in others)
 
+    def _of_pairs(self, profile: Profile) -> Iterator[AxisValues]:
+        """A flag's other branch with part of a tile over, and a number's other value among large values."""
+        others: dict[str, Any] = {}
+        for changed in self._of_scalars(profile):
+            others |= {name: value for name, value in changed.items() if name not in others}
+        wide = next(self._wide(profile), {})
+        is_curved = any(use.is_curved for use in self._survey.usage.of.values())
+        for name, value in list(others.items())[: _MOST_PAIRS_WHEN_ABRIDGED if profile.abridged else None]:
+            if not isinstance(value, float):
+                past = self._at_once(self._past_a_tile(), self._limit_of_sizes(profile)) if self._inputs.shapes else {}
+                yield {name: value, **past}
+            elif is_curved and not is_an_epsilon(self._inputs.scalars[name]):
+                yield {name: value, **wide}
+
     def other_values(self) -> AxisValues:
         """Settings with the example's shapes, in which each tensor that may vary does."""
         settings: dict[str, Any] = {}
@@ -227,6 +248,7 @@ class Beyond:
             left_out["other sizes"] = "the contract says other_sizes=False"
         elif fixed := [name for name in self._inputs.shapes if name not in self._free_sizes()]:
             why = "the reference splits, slices or reshapes it, or a parameter, a table or a pattern fixes it"
+            why += ", or a tensor that the contract keeps has it" if contract.keep else ""
             left_out[f"other values of {', '.join(fixed)}"] = f"{why}; to try it, give a function and `sizes`"
         if self._inputs.shapes and (tied := self._tied_axes()):
             left_out[f"{tied} apart"] = "they are equal in the example, and so stay equal; give one where they differ"
@@ -239,6 +261,10 @@ class Beyond:
             left_out[f"other values of {', '.join(stay)}"] = (
                 "patterns, and integers of unknown use, stay as in the example"
             )
+        for name, structure in self._survey.structures.items():
+            if isinstance(structure, integers.Mask) and self._calls.tensors[name].is_floating_point():
+                what = f"other values of {name} than {structure.low:g} and {structure.high:g}"
+                left_out[what] = "it is taken for a mask; to try others, give them in the example"
         return left_out
 
     def _choices(self, profile: Profile) -> dict[str, Choice]:
@@ -246,7 +272,7 @@ class Beyond:
         if not self._contract.like_example:
             found += [self._both_signs(), *self._wide(profile), self._far_scores]
             found += [self._with_padding(self._far_scores, profile)]
-            found += [] if self._is_benchmark else self._of_scalars(profile)
+            found += [] if self._is_benchmark else [*self._of_scalars(profile), *self._of_pairs(profile)]
         return {repr(settings): Choice(settings) for settings in found if settings}
 
     def listing(self, profile: Profile, costly: Listing) -> Listing:

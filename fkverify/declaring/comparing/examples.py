@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import random
 from collections.abc import Iterator
@@ -71,6 +72,7 @@ class Examples:
     def __init__(self, subject: Subject, seed: int) -> None:
         self._subject, self._seed = subject, seed
         self._cached = functools.lru_cache(maxsize=4)(self._made)
+        self._forms: dict[tuple[int, ...], Example] = {}  # with no tensors, so that a call never makes one again
         self.size_axes = {name: sizes.axis(allowed, name in subject.listed) for name, allowed in subject.sizes.items()}
         self.usual = self.at({})
         defaults, (args, kwargs) = _shared_defaults(subject, self.usual), self.usual.call_with(self.usual.tensors)
@@ -99,7 +101,8 @@ class Examples:
     def call(self, arguments: AxisValues) -> Arguments:
         """The arguments of a call, from a case's tensors and options."""
         given = {name: value for name, value in arguments.items() if name not in self.size_axes}
-        args, kwargs = self.at(arguments).call_with(given)
+        form = self._forms.get(tuple(self.options(arguments).values())) or self.at(arguments)
+        args, kwargs = form.call_with(given)
         return args, kwargs | {name: given[name] for name in self._defaults if given.get(name) is not None}
 
     def _made(self, *options: int) -> Example:
@@ -117,6 +120,8 @@ class Examples:
         )
         if is_empty:
             _drop_rows(example)
+        self._forms[options] = copy.copy(example)
+        self._forms[options].tensors = {}
         return example
 
     def empty(self) -> list[AxisValues]:

@@ -18,14 +18,16 @@ from fkverify.errors import Rejected
 REPEATS, ENDS, IGNORED = "repeats", "the first and last index", "some ignored"
 OTHER_LENGTHS, EMPTY_SEGMENT = "other lengths", "an empty segment"
 OTHER_MASK, HIGH_ROW, LOW_ROW = "another mask", "a row that is all on", "a row that is all off"
+SOFT_LABELS = "between 0 and 1"
 OTHER_INTEGERS, LARGE_INTEGERS = "other integers", "large integers"
 REGIMES = (
     *(REPEATS, ENDS, IGNORED, OTHER_LENGTHS, EMPTY_SEGMENT),
-    *(OTHER_MASK, HIGH_ROW, LOW_ROW, OTHER_INTEGERS, LARGE_INTEGERS),
+    *(OTHER_MASK, HIGH_ROW, LOW_ROW, SOFT_LABELS, OTHER_INTEGERS, LARGE_INTEGERS),
 )
 WITHIN_RANGE = (REPEATS, OTHER_MASK)  # the regimes that `like_example` allows
 _WIDEST_ALIGNMENT = 8
 _LARGE = {torch.int32: 2**26, torch.int64: 2**40}  # past the whole numbers that fp32 holds, and past int32
+_ONE_IN = 16  # of the integers are a constant that the reference looks for
 _BY_CHANCE = 0.2  # rows of distinct indices that chance gives less often than this are meant to be so
 
 
@@ -191,6 +193,18 @@ class Mask(Structure):
             yield _like(np.where(changed, self.high, self.low), example)
 
 
+class Probabilities(Structure):
+    """Labels that the example has as 0 and 1 alone."""
+
+    regimes = (SOFT_LABELS,)
+
+    def fixed_sizes(self, example: Tensor) -> Collection[int]:
+        return ()
+
+    def candidates(self, regime: str, example: Tensor, rng: Random) -> Iterator[Tensor]:
+        yield _like(rng.uniform(size=example.numel()), example)
+
+
 @dataclass
 class Numbers(Structure):
     """Integers that are data, such as quantised weights or positions."""
@@ -198,6 +212,7 @@ class Numbers(Structure):
     low: int
     high: int
     large: int | None = None  # how far they also go, if the reference keeps them exact
+    tested: Collection[int] = ()  # the constants that the reference looks for
 
     def __post_init__(self) -> None:
         self.regimes = (OTHER_INTEGERS, LARGE_INTEGERS) if self.large else (OTHER_INTEGERS,)
@@ -208,6 +223,8 @@ class Numbers(Structure):
     def candidates(self, regime: str, example: Tensor, rng: Random) -> Iterator[Tensor]:
         low, high = (-self.large, self.large) if self.large and regime == LARGE_INTEGERS else (self.low, self.high)
         drawn = rng.randint(low, high + 1, example.numel(), dtype=np.int64)
+        for value in sorted(self.tested):
+            drawn[rng.randint(len(drawn), size=1 + len(drawn) // _ONE_IN)] = value
         drawn[0], drawn[-1] = low, high
         yield _like(drawn, example)
         yield _like(np.where(drawn == 0, 1, drawn), example)  # it may be a divisor
@@ -240,7 +257,9 @@ def _numbers(example: Tensor, use: TensorUse) -> Numbers:
         return Numbers(limits.min, limits.max)
     low = 0 if use.is_cast_to_float and int(example.min()) >= 0 else -reach
     is_exact = not (use.is_cast_to_float or use.is_a_count) and use.is_returned
-    return Numbers(max(low, limits.min), min(reach, limits.max - 1), _LARGE.get(example.dtype) if is_exact else None)
+    tested = [int(one) for one in use.equals if limits.min <= one <= limits.max] if len(use.equals) < _ONE_IN else []
+    large = _LARGE.get(example.dtype) if is_exact else None
+    return Numbers(max(low, limits.min), min(reach, limits.max - 1), large, tested)
 
 
 def _of_integers(example: Tensor, use: TensorUse, usage: Usage, sizes: set[int]) -> Structure:
@@ -282,7 +301,7 @@ def structures(tensors: Mapping[str, Tensor], usage: Usage, has_hints: bool) -> 
             has_ops = tensor.dtype.is_signed or tensor.dtype == torch.uint8  # torch has few for the wider unsigned
             found[name] = _of_integers(tensor, usage.of[name], usage, sizes) if has_ops else Structure()
         elif tensor.numel() > 3 and has_two_values(tensor) and not (values := tensor.double().unique()).isnan().any():
-            found[name] = Mask(*values.tolist())
+            found[name] = Probabilities() if usage.of[name].is_a_probability else Mask(*values.tolist())
     # Lengths and offsets may have to agree with each other, or with a tensor that only the kernel reads.
     cuts = [name for name, structure in found.items() if isinstance(structure, Lengths | Segments)]
     unknown = [name for name, structure in found.items() if type(structure) is Structure]

@@ -21,6 +21,10 @@ _SMALL, _IN_PLACE_OF_SMALL = 1e-3, 0.125  # an epsilon shows only if it is near 
 _MATTERS = 1e-4  # a relative change of the results that no rounding of the logic test hides
 
 
+def is_an_epsilon(value: float) -> bool:
+    return 0 < abs(value) < _SMALL
+
+
 def _candidates(value: Any, sizes: set[int], labels: list[int]) -> list[Any]:
     """Other values, from the most usual. A size is not passed, and a negative number may be a label to ignore."""
     if isinstance(value, bool):
@@ -30,11 +34,11 @@ def _candidates(value: Any, sizes: set[int], labels: list[int]) -> list[Any]:
     if isinstance(value, int):
         smaller = [value // 2, value - 1] if value % 8 == 0 else [value - 1, value // 2]
         larger = [] if value in sizes else [value + 1, 2 * value]
-        near = [*smaller, *larger, 1] if value > 0 else [value + 1, value - 1, 0, 1, *labels]
-        return [other for other in dict.fromkeys(near) if other != value and (other > 0 or value <= 1)]
+        near = [smaller[0], 0, smaller[1], *larger, 1] if value > 0 else [value + 1, value - 1, 0, 1, *labels]
+        return [other for other in dict.fromkeys(near) if other != value]
     if not math.isfinite(value):
         return [math.copysign(1.5, value)]
-    if 0 < abs(value) < _SMALL:
+    if is_an_epsilon(value):
         return [_IN_PLACE_OF_SMALL]
     scaled = [float(f"{factor * value:.4g}") for factor in (0.7, 2.5, 0.1, 0.01)] if value else [_IN_PLACE_OF_SMALL]
     # A kernel may take a short cut at 0 or at 1, or count on the side of 1 that the example has.
@@ -57,6 +61,12 @@ def differs(got: Tensor, usual: Tensor) -> bool:
         return True
     got, usual = (tensor.double().nan_to_num(0.0, 0.0, 0.0) for tensor in (got, usual))
     return bool((got - usual).norm() > _MATTERS * usual.norm())
+
+
+def _has_numbers(got: Tensor, usual: Tensor) -> bool:
+    """Whether it is neither empty nor NaN, unless the usual result is."""
+    is_newly_empty = usual.numel() > 0 and not got.numel()
+    return not is_newly_empty and (bool(usual.double().isnan().any()) or not got.double().isnan().any())
 
 
 class ScalarArguments:
@@ -103,12 +113,8 @@ class ScalarArguments:
     def others(self, name: str) -> Iterator[Any]:
         for value in [*self._with_the_other_sign(name), *_candidates(self.given[name], self._sizes, self._labels)]:
             results = self._with(name, value)
-            if results and any(map(differs, results, self._usual)) and self._has_no_new_nan(results):
+            if results and any(map(differs, results, self._usual)) and all(map(_has_numbers, results, self._usual)):
                 yield value
-
-    def _has_no_new_nan(self, results: list[Tensor]) -> bool:
-        pairs = zip(results, self._usual, strict=True)
-        return all(bool(usual.double().isnan().any()) or not got.double().isnan().any() for got, usual in pairs)
 
     def is_a_hint(self, name: str) -> bool:
         """Whether it is a whole number that the reference ignores, and so tells the kernel something of the others."""

@@ -63,6 +63,7 @@ class TensorUse:
     is_score: bool = False  # it meets a softmax, a maximum or a minimum
     largest_limit: float = 0.0  # among the constants that it is clamped to, or compared with
     is_cast_to_integer: bool = False
+    is_a_probability: bool = False  # it is the target of a binary cross-entropy
     # As integers:
     bounds: set[int] = field(default_factory=set)  # the sizes that it indexes
     must_be_distinct: bool = False  # it says where to write
@@ -260,6 +261,8 @@ class _Tracing(Wide):
                     use.lengths_of.add(int(other.max()) + 1)
 
     def _note_floats(self, name: str, op: Any, args: list[Any]) -> None:
+        for use in self._uses(self.origins(args[1]).unchanged) if name.startswith("binary_cross_entropy") else ():
+            use.is_a_probability = True
         is_score = name in SEEK_THE_LARGEST or name in SEEK_THE_SMALLEST
         if not (is_score or name in _LIMITS or (torch.Tag.pointwise in op.tags and name not in _LINEAR)):
             return

@@ -1,10 +1,14 @@
 """A comparison's run is an ordinary one."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import fkverify
+from fkverify.declaring.comparing import coverage
 from fkverify.records import text
 
 SOURCE = """
@@ -81,3 +85,9 @@ def test_the_verdict_says_that_the_logic_was_not_tested_unless_it_was_in_fp32(qu
         through_numpy, lambda x: x / 3, (torch.randn(8, 16).half(),), contract=fkverify.Contract(other_sizes=False)
     )
     assert run.ok and ("logic was not tested" in text.verdict(run)) != takes_fp32
+
+
+def test_a_wide_range_of_sizes_makes_no_example_inside_the_reference(quick):
+    sizes, contract = {"rows": range(1, 2**20)}, fkverify.Contract(strided=False, huge=False)
+    with mock.patch.object(coverage, "_UTMOST", dataclasses.replace(coverage._UTMOST, inputs=1 << 14)):
+        assert quick(torch.exp, torch.exp, lambda rows: torch.rand(rows, 128), sizes=sizes, contract=contract).ok

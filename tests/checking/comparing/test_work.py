@@ -86,13 +86,13 @@ def test_a_size_grows_as_far_as_is_cheap(quick, budget):
 
 def test_long_rows_are_tried_beside_the_sizes_that_a_kernel_insists_on(quick):
     def kernel(x):
-        assert x.shape[1] == 32 and len(x).bit_count() == 1
+        assert x.shape[1] == 32 and len(x) % 12 == 0
         shapes.append(x.shape)
-        return x * (2 if len(x) < 1000 else 3)
+        return x * (2 if len(x) < 700 else 3)
 
     shapes = []
-    run = quick(kernel, lambda x: x * 2, (torch.randn(4, 32),), contract=SIZES_ALONE)
-    assert run.findings and max(shape.numel() for shape in shapes) == 1024 * 32
+    run = quick(kernel, lambda x: x * 2, (torch.randn(12, 32),), contract=SIZES_ALONE)
+    assert run.findings and max(shape.numel() for shape in shapes) == 768 * 32
 
 
 def test_with_no_budget_one_case_of_each_kind_still_runs(budget):
