@@ -14,10 +14,10 @@ accuracy: $(VENV)/installed
 	$(PYTEST) -m accuracy
 
 # Many tests start a Python of their own, which would compile the package anew where PYTHONDONTWRITEBYTECODE is set.
-# Of the checks of our own kernels it takes one shard of two. `make accuracy` takes both, at the `ci` profile.
+# Of the checks of our own kernels it takes the first shard. `make accuracy` takes all, at the `ci` profile.
 test: lint
 	$(BIN)/python -m compileall -q fkverify kernels references
-	$(PYTEST) --fk-profile quick properties tests -k "not shard1"
+	$(PYTEST) --fk-profile quick properties tests -k "shard0 or not shard"
 
 # The verifier's core, for the loop of editing and testing.
 quick: $(VENV)/installed

@@ -18,6 +18,12 @@ KERNELS_BY_DTYPE = [
 ]
 
 
+def marks(op: str, target: str, dtype: str | None = None) -> list[pytest.MarkDecorator]:
+    """CuTe DSL keeps no compiled kernel for another worker, so one takes all the tests that share a kernel."""
+    source = ops.load(op).catalogue.cute.get(target)
+    return [pytest.mark.xdist_group(f"{source.rpartition(':')[2]}-{dtype}")] if source else []
+
+
 def require_runnable(op: str, target: str, compile_only: bool = False) -> None:
     """On one of the devices at least. A skip goes into the run file as not covered."""
     architectures: Sequence[str | None] = [None] if compile_only else context.architectures or [devices.load().arch]

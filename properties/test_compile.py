@@ -12,14 +12,14 @@ from fkverify.generating.tensors import materialise
 from fkverify.hooks import unlisted
 from fkverify.hooks.architecture import ARCHITECTURES
 from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves, tree_map_only
-from fkverify.properties.subjects import KERNELS, require_runnable
+from fkverify.properties.subjects import KERNELS, marks, require_runnable
 from fkverify.records import profiles
 from fkverify.running import devices, dry_run
 from fkverify.running.arena import zeroed_allocations
 from fkverify.running.storing import context
 
 pytestmark = pytest.mark.accuracy
-each_kernel = pytest.mark.parametrize(("op", "target"), KERNELS)
+each_kernel = pytest.mark.parametrize(("op", "target"), [pytest.param(*each, marks=marks(*each)) for each in KERNELS])
 
 
 @pytest.fixture
@@ -40,6 +40,7 @@ def calls(op, target, device):
     for step in range(3):
         sizes = {name: axis.base + 3 * step for name, axis in space.axes.items() if axis.kind == "size"}
         options = {name: axis.values[1:] for name, axis in space.axes.items() if axis.kind == "option"}
+        options = {name: values for name, values in options.items() if values}  # which the target takes
         floats = {name: values[step % len(values)] for name, values in options.items() if isinstance(values[0], float)}
         case = space.case(space.usual({**space.option_combinations()[-1], **sizes, **floats}))
         values = {name: tensor.to(device) for name, tensor in materialise(op, case).items()}

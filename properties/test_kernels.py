@@ -3,8 +3,7 @@
 import pytest
 
 import fkverify
-from fkverify import ops
-from fkverify.properties.subjects import KERNELS, KERNELS_BY_DTYPE, require_runnable
+from fkverify.properties.subjects import KERNELS, KERNELS_BY_DTYPE, marks, require_runnable
 from fkverify.running.storing import context
 
 pytestmark = pytest.mark.accuracy
@@ -15,22 +14,23 @@ CHECKS = [(*kernel, None) for kernel in KERNELS] if context.profile == "quick" e
 each_shard = pytest.mark.parametrize("shard", range(SHARDS), ids="shard{}".format)
 
 
-def marks(op, target, dtype):
-    """CuTe DSL keeps no compiled kernel for another worker, so one takes all the tests that share a kernel."""
-    source = ops.load(op).catalogue.cute.get(target)
-    return [pytest.mark.xdist_group(f"{source.rpartition(':')[2]}-{dtype}")] if source else []
+def shards_of(op, target):
+    """Emulating even the smallest call of a dense product in CuTe DSL takes a second, and CI takes one shard."""
+    return 12 if target == "cute" and op in ("gated_mlp", "linear_cross_entropy") else SHARDS
 
 
-# A kernel's shards are far apart, so that the later one finds it compiled.
-@pytest.mark.parametrize(
-    ("op", "target", "dtype"),
-    [pytest.param(*each, marks=marks(*each)) for each in CHECKS],
-    ids=lambda value: "all" if value is None else None,
-)
-@each_shard
+def shards():
+    """A kernel's shards are far apart, so that the later one finds it compiled."""
+    each = [(shard, *check) for check in CHECKS for shard in range(shards_of(*check[:2]))]
+    for shard, op, target, dtype in sorted(each, key=lambda entry: entry[0]):
+        name = f"shard{shard}-{op}-{target}-{dtype or 'all'}"
+        yield pytest.param(op, target, dtype, shard, marks=marks(op, target, dtype), id=name)
+
+
+@pytest.mark.parametrize(("op", "target", "dtype", "shard"), list(shards()))
 def test_within_budget(op, target, dtype, shard):
     require_runnable(op, target)
-    fkverify.check(op, target, dtypes=dtype, shard=(shard, SHARDS)).assert_ok()
+    fkverify.check(op, target, dtypes=dtype, shard=(shard, shards_of(op, target))).assert_ok()
 
 
 if not context.architectures:  # or else the run has named its GPUs

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from cutlass import BFloat16, Float16, Float32, Int16, Int32, Int64, cute
+from cutlass import AddressSpace, BFloat16, Float16, Float32, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.cutlass_dsl import LoopUnroll, for_generate, if_generate, yield_out
 
@@ -49,7 +49,7 @@ def counting(stop: Int32, start: Any = 0, step: Any = 1) -> Iterator[Int32]:
 
 
 def in_shared_memory(address: Int32, element: Any, alignment: int = 8) -> Any:
-    return cute.make_ptr(element, address, cute.AddressSpace.smem, assumed_align=alignment)
+    return cute.make_ptr(element, address, AddressSpace.smem, assumed_align=alignment)
 
 
 class Box(NamedTuple):
@@ -71,7 +71,7 @@ class Box(NamedTuple):
 
     def describe(self, address: Int64, rows: Int64, columns: Int64, stride: Int64) -> tuple[Any, Any]:
         """Runs on the host. The result is the TMA atom, and the matrix as TMA sees it."""
-        start = cute.make_ptr(self.element, address, cute.AddressSpace.gmem, assumed_align=_CHUNK)
+        start = cute.make_ptr(self.element, address, AddressSpace.gmem, assumed_align=_CHUNK)
         layout = cute.make_layout((Int32(rows), Int32(columns)), stride=(cute.assume(stride, divby=8), 1))
         ways = {
             "in": cpasync.CopyBulkTensorTileG2SOp,

@@ -35,7 +35,7 @@ def _tiling(like: Tensor, shapes: _Shapes, strides: _Strides, heads_at: int) -> 
 
     columns = min(WIDEST_TILE, max(8, _host.next_power_of_2(half)))
     rows = _TILE_BYTES // like.element_size() // columns
-    tiles = _triton.Tiles(rows, columns, aligned=half % 8 == 0, is_huge=batch * tokens * max(heads) >= 1 << 30)
+    tiles = _triton.Tiles(rows, columns, aligned=half % 8 == 0)
     grid = sum(_host.ceil_div(batch * tokens * each, rows) for each in heads), _host.ceil_div(half, columns)
     return grid, (tuple(flat), batch, tokens, *heads, half), _host.constant(tiles)
 

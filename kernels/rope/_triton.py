@@ -29,7 +29,6 @@ class Tiles(NamedTuple):
     heads: int
     columns: int  # of each half
     aligned: bool  # whether a half is a multiple of 8, where Triton would notice only multiples of 16
-    is_huge: bool  # whether heads must be counted in 64 bits, whose division is slow
 
 
 class _Place(NamedTuple):
@@ -45,19 +44,17 @@ class _Place(NamedTuple):
 
 @triton.jit
 def _tiles(sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    batch = sizes[0].to(tl.int64) if TILES.is_huge else sizes[0]
-    return tl.cdiv(batch * sizes[1] * heads, TILES.heads)
+    return tl.cdiv(sizes[0].to(tl.int64) * sizes[1] * heads, TILES.heads)
 
 
 @triton.jit
 def _place(tile: tl.tensor, sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> _Place:
     batches, tokens, half = sizes[0], sizes[1], in_vectors(sizes[2], TILES.aligned)
-    UNSIGNED: tl.constexpr = tl.uint64 if TILES.is_huge else tl.uint32
-    index = tile.to(UNSIGNED) * TILES.heads + tl.arange(0, TILES.heads)[:, None].to(UNSIGNED)
-    position, head = index // heads.to(UNSIGNED), index % heads.to(UNSIGNED)
-    batch, token = (position // tokens.to(UNSIGNED)).to(tl.int64), (position % tokens.to(UNSIGNED)).to(tl.int64)
+    index = tile.to(tl.int64) * TILES.heads + tl.arange(0, TILES.heads)[:, None]
+    position, head = index // heads, index % heads
+    batch, token = position // tokens, position % tokens
     column = tl.program_id(1).to(tl.int64) * TILES.columns + tl.arange(0, TILES.columns)[None, :]
-    return _Place(batch, token, head.to(tl.int64), column, half, (batch < batches) & (column < half))
+    return _Place(batch, token, head, column, half, (batch < batches) & (column < half))
 
 
 @triton.jit
@@ -182,7 +179,7 @@ def _differentiate(
     HEADS: tl.constexpr = TILES.heads
     COLUMNS: tl.constexpr = TILES.columns
     first_sums, second_sums = tl.zeros((HEADS, COLUMNS), tl.float32), tl.zeros((HEADS, COLUMNS), tl.float32)
-    for tile in range(first_tile, _tiles(sizes, heads, TILES), tl.num_programs(0)):
+    for tile in range(first_tile.to(tl.int64), _tiles(sizes, heads, TILES), tl.num_programs(0)):
         place = _place(tile, sizes, heads, TILES)
         h1, h2 = _load(x, place, True)
         upstream = _rotated(_load(d_out, place, True), tables, place, True, False)

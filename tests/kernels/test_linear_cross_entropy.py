@@ -150,6 +150,7 @@ def test_autocast(device):
         ({"reduction": "max"}, "reduction must be"),
         ({"label_smoothing": 2}, "label_smoothing must be between 0 and 1"),
         ({"buffer_bytes": -1}, "buffer_bytes must be None or an int"),
+        ({"backend": "cuda"}, "linear_cross_entropy: backend must be one of"),
     ],
 )
 def test_bad_input(emulated, change, words):

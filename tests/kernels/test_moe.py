@@ -381,3 +381,14 @@ def test_a_new_module_learns_and_calls_its_shared_experts_hooks(device):
     module.shared_expert.up_proj.register_forward_hook(lambda module, inputs, output: 0 * output)
     hooked, module.shared_expert = module(x), None
     assert torch.equal(hooked, module(x)) and not torch.equal(hooked, plain)
+
+
+def test_in_fp32_the_roundings_of_repeated_tokens_do_not_pile_up(device):
+    """In one chain of 512 equal terms, the worst of these sums is wrong by over 100 u."""
+    x, w1, w2, index, weights = problem(device, tokens=1, experts=1, hidden=8, inner=8, top_k=1, dtype=torch.float32)
+    one, many = (
+        results(moe, (x.expand(tokens, 8), w1, w2, index.expand(tokens, 1), weights.expand(tokens, 1)), (1, 2))[1:]
+        for tokens in (1, 512)
+    )
+    worst = max((summed / single / 512 - 1).abs().max() for single, summed in zip(one, many, strict=True))
+    assert worst < (16 + 32) / 2 * 2**-24

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fkverify.kernels.norm import RMSNorm, rms_norm
-from fkverify.kernels.rope import rope
+from fkverify.kernels.rope import rms_norm_rope, rope
 from fkverify.targets import pytorch
 
 
@@ -76,6 +76,10 @@ X, HEADS, TABLE = torch.zeros(3, 4), torch.zeros(2, 3, 5, 4), torch.zeros(1, 5, 
         (lambda: rope(HEADS, HEADS, TABLE, TABLE[0]), "sin has shape"),
         (lambda: rope(HEADS, HEADS, TABLE, TABLE, 3), "unsqueeze_dim must be 1 or 2"),
         (lambda: rope(HEADS, HEADS, TABLE.clone().requires_grad_(), TABLE), "cos or sin requires a gradient"),
+        (lambda: rms_norm_rope(HEADS, HEADS, TABLE, TABLE, X[0], X), r"k_weight must have shape \[4\]"),
+        (lambda: rms_norm_rope(HEADS, HEADS, TABLE, TABLE, X[0], X[0].half()), "k_weight has dtype torch.float16"),
+        (lambda: rms_norm_rope(HEADS, HEADS, TABLE, TABLE, X[0], X[0], -1), "eps must be 0 or more"),
+        (lambda: rms_norm_rope(*[torch.zeros(1, 1, 1, 1026)] * 2, *torch.zeros(2, 1, 1026), X, X), "at most 1024"),
     ],
 )
 def test_bad_input(emulated, call, words):

@@ -66,6 +66,18 @@ def test_the_tail_follows_the_rows_that_count(device, small_gpu, ignored):
     assert "tail_kernel" in small_gpu
 
 
+@pytest.mark.xdist_group("gated_mlp-None")  # where the accuracy suite has compiled these kernels
+def test_a_cluster_slices_as_a_program_does(device, small_gpu):
+    """Three clusters take four tiles of 256 x 256."""
+    pytest.importorskip("cutlass")
+    if _host.architecture(torch.zeros(1, device=device)) != "sm_90":
+        pytest.skip("the kernel is for Hopper")
+    a, b = operands(device, (260, 136), (264, 136))
+    _product.multiply((a,), (b,), _product.ProductForm(), out := a.new_empty((260, 264)), "cute")
+    torch.testing.assert_close(out, (a.double() @ b.double().T).bfloat16(), rtol=2**-7, atol=1e-5)
+    assert small_gpu == ["add_slices_kernel"]
+
+
 @pytest.mark.gpu
 def test_at_full_size():
     assert mlp_error("cuda", rows=2200, hidden=2056, inner=8200) < MOST

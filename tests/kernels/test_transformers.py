@@ -5,6 +5,8 @@ import functools
 import inspect
 import pickle
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -269,6 +271,11 @@ def test_fsdp2(device, process_group, called, patched_first):
     got = {name: each.to_local() if hasattr(each, "to_local") else each for name, each in step(sharded, device).items()}
     assert called == FAMILIES["Qwen3"][1] - {"cross_entropy"}
     assert_same(got, step(unsharded, device))
+
+
+@pytest.mark.gpu  # it also runs in emulation, but takes too long for CI
+def test_ddp_and_fsdp2_on_two_ranks():
+    subprocess.run([sys.executable, Path(__file__).with_name("two_ranks.py")], check=True, timeout=300)
 
 
 @pytest.mark.parametrize("whole", [False, True])

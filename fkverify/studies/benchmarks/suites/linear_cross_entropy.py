@@ -68,3 +68,5 @@ def workloads(sweep: bool) -> Iterator[Workload]:
     yield workload(8192, 4096, 151936, ignored=0.5)
     yield workload(5000, 3584, 128256)
     yield workload(8192, 1024, 151936)
+    yield workload(6000, 2560, 151936)
+    yield workload(16384, 2048, 128256)

@@ -67,6 +67,6 @@ def workload(tokens: int, hidden: int, inner: int) -> Workload:
 
 
 def workloads(sweep: bool) -> Iterator[Workload]:
-    """The MLPs of Qwen3-8B, Qwen3-0.6B, Qwen2.5-7B and Llama-3.2-1B."""
+    """The MLPs of Qwen3-8B, Qwen3-0.6B, Qwen2.5-7B, Llama-3.2-1B, Qwen3-4B and Llama-2-13B."""
     sizes = (8192, 4096, 12288), (8192, 1024, 3072), (4096, 3584, 18944), (16384, 2048, 8192)
-    return (workload(*each) for each in sizes)
+    return (workload(*each) for each in (*sizes, (6000, 2560, 9728), (3000, 5120, 13824)))

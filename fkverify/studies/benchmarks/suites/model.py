@@ -29,6 +29,7 @@ MODELS = {  # hidden size, intermediate size, heads, layers, sequences and their
     "Qwen3-0.6B": (1024, 3072, 16, 28, 4, 2048),
     "Qwen3-8B, 4 layers": (4096, 12288, 32, 4, 4, 2048),
     "Qwen3-4B, 6 layers": (2560, 9728, 32, 6, 5, 1300),
+    "Qwen3-1.7B, 14 layers": (2048, 6144, 16, 14, 3, 1500),
 }
 _CHECKED = {"model.layers.0.self_attn.q_proj.weight": "d_q_proj", "model.layers.0.mlp.up_proj.weight": "d_up_proj"}
 _CHECKED["lm_head.weight"] = "d_lm_head"

@@ -27,6 +27,14 @@ def workload(rows: int, size: int, trains: bool, has_residual: bool = False) -> 
 
 def workloads(sweep: bool) -> Iterator[Workload]:
     for trains in (False, True):
-        for sizes in ((8192, 4096), (8192, 1024), (131072, 128), (6000, 7168), (4096, 16384)):
+        for sizes in (
+            (8192, 4096),
+            (8192, 1024),
+            (131072, 128),
+            (6000, 7168),
+            (4096, 16384),
+            (11000, 896),
+            (5000, 2560),
+        ):
             yield workload(*sizes, trains)
         yield workload(8192, 4096, trains, has_residual=True)
