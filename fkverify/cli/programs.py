@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import signal
 import sys
 import time
 from dataclasses import replace
@@ -31,7 +32,12 @@ def _verify_library(
         from fkverify.checking.programs import executing
         from fkverify.checking.programs.library import table
 
-        gathered = executing.run_library(program, arguments, is_module=is_module, settings=settings)
+        # A CI's time limit then ends the run as Ctrl-C does, with what has been found.
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            gathered = executing.run_library(program, arguments, is_module=is_module, settings=settings)
+        finally:
+            signal.signal(signal.SIGTERM, usual)
         kernels = gathered.kernels()
         vars(run).update(vars(gathered.run(kernels)), complete=False)
         described = environment.describe(gathered.device)

@@ -83,12 +83,27 @@ class _Written:
         in_order = (values.flatten().sort().values for values in (mine, theirs))
         return self.has_atomics and agreement.Distance(*in_order).is_within_limit  # type: ignore[arg-type]
 
-    def disagreement(self, other: _Written) -> str:
+    def disagreement(self, other: _Written) -> tuple[str, str] | None:
+        """The first tensor in which they differ, and how."""
         for name, expected in self.after.items():
             distance = agreement.Distance(other.after[name], expected, noise=self.noise())
             if not distance.is_within_limit and not self._may_differ(other, name):
-                return f"with roundings off, {other.configuration} against {self.configuration}: `{name}` is {distance}"
-        return ""
+                both = f"{other.configuration} against {self.configuration}"
+                return name, f"with roundings off, {both}: `{name}` is {distance}"
+        return None
+
+
+def _lines_behind(tuning: Tuning, configuration: str, name: str, expected: Tensor) -> str:
+    """Where a configuration comes to differ from the first."""
+    from fkverify.analysis.explaining import mistakes  # it loads Hypothesis, which pytest must load first
+
+    def call() -> Tensor:
+        with tensors.put_back(tuning.tensors.values()):
+            tuning.launches[configuration]()
+            return tuning.tensors[name].detach().clone()
+
+    lines = mistakes.locate(call, expected, name)
+    return "".join(f"; {line.file}:{line.line}: {line.kind}: {line.operation}" for line in lines)
 
 
 class Survey:
@@ -120,9 +135,9 @@ class Survey:
             with contextlib.suppress(_CannotPutBack), launches.previewed(_require_no_tables):
                 # To learn whether a configuration fits the GPU costs seconds, and matters only if it is at fault.
                 with launch_limits.taken_to_fit(), self._rehearsing() as faults:
-                    result = self._survey(tuning)
+                    result = self._survey(tuning, locates=False)
                 if faults or result.disagreement:
-                    result = self._survey(tuning)
+                    result = self._survey(tuning, locates=True)
                 self._tried.add(tuning.kernel)
                 self._done(tuning.kernel, result)
 
@@ -150,12 +165,16 @@ class Survey:
                 return _Written(configuration, before, values(), any("tt.atomic" in text for text in code))
         return None
 
-    def _survey(self, tuning: Tuning) -> SurveyResult:
+    def _survey(self, tuning: Tuning, locates: bool) -> SurveyResult:
         first, compared, disagreement = None, 0, ""
         for configuration in tuning.launches:
             if written := self._launch(tuning, configuration):
                 first, compared = first or written, compared + 1
                 with following.unwatched():
-                    disagreement = disagreement or first.disagreement(written)
+                    found = None if disagreement else first.disagreement(written)
+                if found:
+                    name, disagreement = found
+                    with self._trying(configuration), self._rehearsing():
+                        disagreement += _lines_behind(tuning, configuration, name, first.after[name]) if locates else ""
         summary = f"{len(tuning.launches)} autotune configurations were tried, and the results of {compared} compared"
         return SurveyResult(summary, disagreement=disagreement)

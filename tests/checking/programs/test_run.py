@@ -284,6 +284,7 @@ TUNED = """
         ("stray", [], 1, "in the configuration B=8"),
         ("stray", ["--configuration", "0"], 0, "of 3 autotune configurations it ran B=4"),
         ("logic", [], 1, "`out` is 1.0e-04 away"),
+        ("logic", [], 1, "the gap would close if 1.0001 were 1;"),
     ],
 )
 def test_every_autotune_configuration_is_tried_and_the_program_gets_the_firsts_result(run, fault, flags, code, message):

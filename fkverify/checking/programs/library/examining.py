@@ -58,7 +58,8 @@ class Examiner:
                 began = time.monotonic()
                 pairing.compare(call)
                 self._seconds_on_overrides += 0 if call.is_named else time.monotonic() - began
-        wrong = next((verdict for verdict in verdicts if verdict.result is Sharpness.DISAGREES), None)
+        disagreeing = (verdict for verdict in verdicts if verdict.result is Sharpness.DISAGREES)
+        wrong = min(disagreeing, key=lambda verdict: len(verdict.kernels), default=None)
         if wrong and wrong.where not in self._located:
             starting()
             self._located.add(wrong.where)

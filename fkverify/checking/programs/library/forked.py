@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import math
 import multiprocessing
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 
 Send = Callable[[Any], None]
 _SECONDS_TO_END = 30  # for its last request, which tears down the session's fixtures
+_SET_PARENT_DEATH_SIGNAL = 1  # of Linux's `prctl`
 _POLL_SECONDS = 0.25
 
 
@@ -70,6 +72,8 @@ class Fork:
 
     def _live(self, connection: Connection) -> None:
         os.setpgid(0, 0)  # so that the processes that it starts are stopped with it
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         gc.freeze()  # a collection would copy every page that it visits
         _limit_memory(self._more_bytes)
         with contextlib.suppress(EOFError):
@@ -97,8 +101,13 @@ class Fork:
         with contextlib.suppress(OSError):  # `receive` says how it ended
             self._process[1].send(request)
 
-    def receive(self, cpu_seconds: float, seconds_asleep: float, seconds: float) -> Any:
-        """The next message, if it comes within all three limits. Only the last depends on the machine's load."""
+    def receive(
+        self, cpu_seconds: float, seconds_asleep: float, seconds: float, waiting: Callable[[], None] = lambda: None
+    ) -> Any:
+        """The next message, if it comes within all three limits. Only the last depends on the machine's load.
+
+        `waiting` is called a few times a second.
+        """
         assert self._process
         process, connection = self._process
         most_used, deadline = _cpu_seconds(process) + cpu_seconds, time.monotonic() + seconds
@@ -112,6 +121,7 @@ class Fork:
                 # The pipe does not tell, since its own forks keep that open.
                 if os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT) and not connection.poll():
                     break
+                waiting()
                 seconds_asleep -= _POLL_SECONDS * _is_asleep(process)
                 if time.monotonic() > deadline or seconds_asleep < 0 or _cpu_seconds(process) > most_used:
                     self.stop()

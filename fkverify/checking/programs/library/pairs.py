@@ -128,7 +128,7 @@ def _of_override(call: dispatching.OpCall, contract: Contract) -> PairedCall | N
         return None
     with torch.no_grad():  # autograd is above such a kernel: its gradient is another op
         args, kwargs = _copied((call.args, call.kwargs))
-    return PairedCall(call.op.name(), function, call.op, contract, args, kwargs, is_named=False)
+    return PairedCall(call.op.name(), function, f"torch:ops.{call.op}", contract, args, kwargs, is_named=False)
 
 
 class Pairing:

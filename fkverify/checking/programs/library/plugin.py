@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,7 @@ from fkverify.checking.programs.library.in_the_fork import DONE, OUT_OF_ROOM, Ex
 from fkverify.checking.programs.library.reruns import Exercise, Ordinary
 from fkverify.checking.programs.library.verdicts import LibraryVerdicts
 from fkverify.errors import CannotVerify
+from fkverify.records import text
 
 _MOST_SECONDS, _LEAST_SECONDS = 300, 20  # of CPU, for one test's ordinary run. Compiling alone may take the least.
 _TURNS = 4  # under `--time`, a test may take so many times its function's even share
@@ -128,10 +130,17 @@ class LibraryPlugin:
         share = (self._settings.seconds or float("inf")) * self._workers / max(self._schedule.functions, 1)
         return min(max(_TURNS * share, _LEAST_SECONDS), _MOST_SECONDS)
 
-    def _messages(self) -> Iterator[Any]:
+    def _messages(self, test: str) -> Iterator[Any]:
         """The fork's, up to the end of its work on one test."""
-        seconds = self._seconds_for_a_test()
-        while (message := self._fork.receive(seconds, _WAITING * seconds, self._seconds_left())) != DONE:
+        seconds, began, shown = self._seconds_for_a_test(), time.monotonic(), 0
+
+        def waiting() -> None:
+            nonlocal shown
+            if (minutes := int(time.monotonic() - began) // 60) > shown:  # to stderr, which a worker shares
+                print(f"\nfkverify: {minutes} min in {text.printable(test)}", file=sys.stderr, flush=True)
+                shown = minutes
+
+        while (message := self._fork.receive(seconds, _WAITING * seconds, self._seconds_left(), waiting)) != DONE:
             yield message
             seconds = _SHARPENING * self._seconds_for_a_test()
 
@@ -181,7 +190,7 @@ class LibraryPlugin:
         reports = list[pytest.TestReport]()
         self._fork.ask(ExaminationRequest(item.nodeid, self._seconds_for_a_test(), self._compared))
         try:
-            for message in self._messages():
+            for message in self._messages(item.nodeid):
                 if message == OUT_OF_ROOM:  # earlier tests may have used it up
                     self._fork.stop()
                 if message in (OUT_OF_ROOM, WhyLeft.TOO_LARGE):
@@ -211,6 +220,16 @@ class LibraryPlugin:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Once the time is up, xdist hands out no more: to skip thousands of tests one by one would take minutes."""
+        scheduler: Any = getattr(self._config.pluginmanager.get_plugin("dsession"), "sched", None)
+        if report.skipped and WhyLeft.NO_TIME.value in report.longreprtext and getattr(scheduler, "pending", None):
+            self._read_events()
+            waiting = {at: scheduler.collection[at] for at in scheduler.pending}
+            scheduler.pending[:] = [at for at, test in waiting.items() if test in self._out_of_turn]
+            for test in (test for test in waiting.values() if test not in self._out_of_turn):
+                self._log.add(Left(test, WhyLeft.NO_TIME))
 
     def pytest_runtest_logfinish(self) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")

@@ -12,6 +12,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -88,6 +89,10 @@ def _verdict(claim: Sharpened, rounded: RoundedSides, values: WideSides, distanc
         return undecided("fp32's own roundings leave too few of its digits")
     claim = replace(claim, is_reference_as_coarse=_is_reference_as_coarse(rounded, values))
     return replace(claim, result=Sharpness.AGREES, distance=distance.relative, limit=distance.limit)
+
+
+def _is_not_pytests(place: str) -> bool:
+    return "_pytest" not in PurePath(place).parts
 
 
 class Sharpening:
@@ -168,4 +173,5 @@ class Sharpening:
             return reruns.kernels_side(self._exercise, self._ordinary, key) if has_time else None
 
         with dispatching.paused():
-            return mistakes.locate(call, self._doubtful[key].expected, "")
+            lines = mistakes.locate(call, self._doubtful[key].expected, "")
+        return [replace(line, callers=list(itertools.takewhile(_is_not_pytests, line.callers))) for line in lines]

@@ -120,7 +120,7 @@ class KernelVerdict:
             return "it is behind a comparison that another kernel has made wrong"
         if self.comparisons:
             return "the tests compare it only with itself"
-        return "no test compares its results with others" if self.was_tested else "no test of it ran to its end"
+        return "no test compares its results as tensors" if self.was_tested else "no test of it ran to its end"
 
 
 class LibraryVerdicts:
@@ -155,21 +155,26 @@ class LibraryVerdicts:
     def _disagreements(self) -> Iterator[tuple[Sharpened, list[KernelId]]]:
         """The comparisons that disagree, each with its suspects, the likeliest last.
 
-        What only follows from an earlier one in its test is left out.
+        What only follows from one with fewer kernels in its test is left out.
         """
-        right_in = {(x.test, kernel) for x in self.sharpened if x.result is Sharpness.AGREES for kernel in x.kernels}
-        right_somewhere = {kernel for _, kernel in right_in}
-        first: dict[str, set[KernelId]] = {}
-        for wrong in (each for each in self.sharpened if each.result is Sharpness.DISAGREES):
-            if wrong.test in first and first[wrong.test] <= set(wrong.kernels):
+        agreeing = [each for each in self.sharpened if each.result is Sharpness.AGREES]
+        right_in = {(each.test, result) for each in agreeing for result in each.results}
+        right_somewhere = {kernel for each in agreeing for kernel in each.kernels}
+        suspected: defaultdict[str, list[set[KernelId]]] = defaultdict(list)  # by test
+        disagreeing = (each for each in self.sharpened if each.result is Sharpness.DISAGREES)
+        for wrong in sorted(disagreeing, key=lambda each: len(each.kernels)):
+            if any(earlier <= set(wrong.kernels) for earlier in suspected[wrong.test]):
                 continue
-            # A kernel that the same test found right elsewhere, as a forward pass often is, is cleared.
-            suspects = [kernel for kernel in wrong.kernels if (wrong.test, kernel) not in right_in] or [*wrong.kernels]
+            # A kernel is cleared if the same test found it right, as a forward pass often is; or else these results.
+            cleared = {kernel for each in agreeing if each.test == wrong.test for kernel in each.kernels}
+            uncleared = {result.kernel for result in wrong.results if (wrong.test, result) not in right_in}
+            never_right = [kernel for kernel in wrong.kernels if kernel not in cleared]
+            suspects = never_right or [kernel for kernel in wrong.kernels if kernel in uncleared] or [*wrong.kernels]
             suspects.sort(key=lambda kernel: kernel not in right_somewhere)
             located = self.located.get(wrong.where)
             if located and (culprit := _with_a_wrong_constant(wrong.kernels, located.lines)):
                 suspects = [culprit]
-            first.setdefault(wrong.test, set(suspects))
+            suspected[wrong.test].append(set(suspects))
             yield wrong, suspects
 
     def kernels(self) -> list[KernelVerdict]:
@@ -319,7 +324,7 @@ class LibraryVerdicts:
         }
         if unreached and (not kernels or any(kernel.name not in accepted for kernel in never_launched)):
             why = f"no test of {count(len(unreached), 'function')} ran, and they may launch kernels that no other did"
-            yield self._gap("the tests", "", "all that was left", why, blocking=True)
+            yield self._gap("the run", "", "the tests that were left", why, blocking=True)
         for kernel in never_launched:
             yield self._gap(
                 kernel.name, home_of(kernel), NEVER_LAUNCHED, f"no test that ran launches it ({kernel.source})"

@@ -151,6 +151,12 @@ def test_pairs_and_overrides_get_all_of_compare(whole):
     assert {each.target for each in stored.findings if each.op == "relu"} == {"ops:relu"}
 
 
+def test_the_finding_of_an_override_replays(whole, library):
+    finding = next(each for each in whole[1].findings if each.op == "relu")
+    command = [sys.executable, "-m", "fkverify", "replay", "run.json", "--only", finding.id]
+    assert subprocess.run(command, cwd=library, env=ENVIRONMENT, capture_output=True).returncode == 1
+
+
 def test_the_end_lists_what_was_left_and_what_never_ran(whole):
     said = whole[0].stderr
     assert "test_ops.py::test_square: 26 left: the tests like them reached no new" in said
