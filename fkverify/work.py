@@ -13,6 +13,7 @@ CALL = 1e-2  # of a target, with its guarded memory and the reading of its resul
 TILE_OPERATION, TILE_ELEMENT, TILE_PRODUCT = 1.2e-5, 3e-9, 6e-10
 WARP_INSTRUCTION, UNIT_CALL = 3e-8, 6e-5
 REFERENCE_STEP, REFERENCE_ELEMENT = 3e-5, 2e-9  # in float64
+CASE_ELEMENT = 1.5e-7  # of its inputs, which are drawn and copied, and of the results that are measured
 ROUNDED_STEP = 5  # times as much
 
 _NANOSECONDS = 1e9  # whole ones add up alike in any order

@@ -139,7 +139,7 @@ class Checker:
         if part.choices:
             visit(part.choices[0])  # before any fork, which then has its kernels and knows if it is wrong
             is_long = self.trials.work_of(space, part.choices[0]) * len(part.choices) > _WORTH_FORKS
-            with self.trials.on_all_cores() if is_long else contextlib.nullcontext():
+            with self.trials.on_all_cores(space.case(part.choices[0])) if is_long else contextlib.nullcontext():
                 self.trials.expect(space, part.choices)
                 exploration = self.start_exploring(space, search) if self.plan.shard == 0 else None
                 for choice in part.choices[1:]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -149,6 +150,7 @@ class Judge:
         return autotuning.choosing(case.configuration or 0)
 
     def _on_device(self, case: Case, values: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        work.spend(work.CASE_ELEMENT * sum(math.prod(recipe.filled_shape) for recipe in case.tensors.values()))
         values = {name: each.to(self.device.torch) for name, each in (values or materialise(self.op, case)).items()}
         return values | {name: values[name].expand(recipe.shape) for name, recipe in case.tensors.items()}
 

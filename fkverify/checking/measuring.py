@@ -24,6 +24,7 @@ from fkverify.records import dtypes
 from fkverify.records.budgets import Limit
 from fkverify.records.results import Relative
 from fkverify.references.model import Exact, U
+from fkverify.running import devices
 
 # A result that fails is held against more draws, since a few may have been small by chance. Each entry is a number of
 # draws, and the share of the elements that must be far over their limit for further draws to be pointless.
@@ -31,6 +32,7 @@ _ROUNDS = ((1, math.inf), (4, 0.25), (12, 0.01), (32, 0.0))
 _FAR_OVER, _DRAWS_OF_A_SAMPLE = 2, 12
 # A draw of a recurrence takes a second. Its errors are sums of many roundings, so that a few draws tell their size.
 _LONG, _DRAWS_WHEN_LONG = 1000, 4
+_LARGE = 1 << 25  # elements of all steps, which take as long. Rows and columns then pool many errors in each draw.
 _ONE_DIGIT = 12  # the built-in budget allows one element so many times the usual error
 _FEW = 16  # so many elements may follow from one tie that no draw has broken yet
 # A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
@@ -82,6 +84,7 @@ class Measuring:
         results = plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
         seconds = mode.steps * work.REFERENCE_STEP + mode.elements * work.REFERENCE_ELEMENT
         work.spend(seconds if mode is self._wide else seconds * work.ROUNDED_STEP)
+        devices.free_garbage(mode.elements)
         return results
 
     @cached_property
@@ -200,7 +203,7 @@ class Measuring:
         fewest_draws: int = 0,
     ) -> dict[str, Exact]:
         spreads, found, drawn = {name: Spread(self.exact[name]) for name in results}, {}, 0
-        if self._wide.steps > _LONG:
+        if self._wide.steps > _LONG or self._wide.elements > _LARGE:
             rounds = tuple(each for each in rounds if each[0] <= _DRAWS_WHEN_LONG)
         fewest_draws = min(fewest_draws, rounds[-1][0])
         for draws, pointless in rounds:

@@ -18,6 +18,7 @@ from fkverify.records.runs import Run
 from fkverify.running import cores
 from fkverify.running.lookahead import Lookahead
 
+_BYTES_PER_ELEMENT = 256  # of a case's largest tensor: the reference and its errors hold it many times in float64
 _MOST_DEATHS = 8  # each costs a new worker, and a hang its timeout
 
 
@@ -65,9 +66,10 @@ class Trials:
         return None if outcome.failure else outcome
 
     @contextlib.contextmanager
-    def on_all_cores(self) -> Iterator[None]:
+    def on_all_cores(self, usual: Case) -> Iterator[None]:
         """In this block, the cases that are expected run in forks. A fork cannot use a GPU."""
-        count = cores.available() if self._judge.device.emulated and not self._deaths else 1
+        may_fork = self._judge.device.emulated and not self._deaths
+        count = cores.available(bytes_each=_BYTES_PER_ELEMENT * usual.elements) if may_fork else 1
         with contextlib.closing(Lookahead(self._in_a_fork, count if count > 1 else 0)) as self._ahead:
             yield
 

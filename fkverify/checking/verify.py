@@ -21,7 +21,7 @@ from fkverify.checking.plan import Plan, wanted_dtypes
 from fkverify.checking.replaying import replay as replay
 from fkverify.declaring.comparing import subjects
 from fkverify.declaring.comparing.declaration import Declaration
-from fkverify.declaring.comparing.large_examples import require_affordable, smaller
+from fkverify.declaring.comparing.large_examples import affordable, require_affordable, smaller
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
 from fkverify.generating import captures
@@ -206,7 +206,7 @@ def compare(
         whole = declared(subject)
         small = smaller(whole, effort, places[0].torch)
         declaration = declared(small.subject) if small else whole
-        op = declaration.op
+        op, effort = declaration.op, affordable(declaration, effort)
         limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
         judge = Judge(op, declaration.target, limits, places[0], promised, Glance(promised))
         plan = Plan(

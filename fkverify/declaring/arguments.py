@@ -104,12 +104,15 @@ class Example:
     def call_with(self, given: Mapping[str, Any]) -> Arguments:
         """The arguments, with the `given` tensors and scalars in place of its own, in new lists and dicts."""
 
+        def scalar(name: str, own: Any) -> Any:
+            return own if name not in self.scalars or given.get(name) is None else given[name]
+
         def filled(name: str, leaf: Any) -> Any:
             if isinstance(leaf, _Slot):
                 return _as_given(given[leaf.name], leaf.dtype)
             if isinstance(leaf, torch.Size):
-                return torch.Size(filled(f"{name}[{at}]", size) for at, size in enumerate(leaf))
-            return leaf if name not in self.scalars or given.get(name) is None else given[name]
+                return torch.Size(scalar(f"{name}[{at}]", size) for at, size in enumerate(leaf))
+            return scalar(name, leaf)
 
         values = [
             (name, trees.rebuilt([filled(*named) for named in part.items()], tree))

@@ -246,7 +246,7 @@ class Space:
         self.left_out.update(listing.left_out)
         yield self.usual()
         yield from (replace(self.usual(choice), seed=choice.seed) for choice in listing.choices)
-        yield from map(self.usual, self._of_added_axes())
+        yield from map(self.usual, self._of_added_axes() if self.profile.kinds_of_values is None else ())
         yield from map(self.usual, self.empty() if self.contract.empty else ())
 
     def _systematic(self) -> Iterator[Choice]:

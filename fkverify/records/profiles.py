@@ -17,6 +17,7 @@ class Profile:
     work: float = 20  # seconds as `fkverify.work` counts them, for cases that add no rows. Shrinking gets half as much.
     searched: int = 0  # further cases, in which it climbs toward the largest error
     abridged: bool = False  # whether long lists of cases are cut short, or shared out among the dtypes
+    kinds_of_values: int | None = None  # if cases are so costly that only so many run, and nothing runs past the budget
 
 
 PROFILES = {

@@ -11,12 +11,13 @@ VARIABLE = "FKVERIFY_JOBS"
 _MOST = 12  # each is a fork of torch, and a check has only a few dozen cases or kernels at a time
 
 
-def available() -> int:
-    """Those that the user allows, or else this process's share of the machine's. A worker of a pool gets one."""
+def available(bytes_each: int = 0) -> int:
+    """Those that the user allows, or else the machine's, as far as half its memory goes. A pool's worker gets one."""
     if given := os.environ.get(VARIABLE, "").strip():
         if not given.isdecimal() or int(given) < 1:
             raise CannotVerify(f"{VARIABLE} must be a number of processes, such as 1 or 8, and not {given!r}")
         return int(given)
     if "PYTEST_XDIST_WORKER" in os.environ or multiprocessing.current_process().daemon:
         return 1
-    return min(_MOST, len(os.sched_getaffinity(0)))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(_MOST, len(os.sched_getaffinity(0)), memory // max(2 * bytes_each, 1)))

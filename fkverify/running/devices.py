@@ -15,7 +15,7 @@ from fkverify.records import architectures
 from fkverify.records.results import EMULATED, emulated_arch, emulated_label
 
 TorchDevice = torch.device
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+_OBJECTS_BETWEEN_COLLECTIONS, _ELEMENTS_WORTH_COLLECTING = 20_000, 1 << 19
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,12 @@ class Device:
         except RuntimeError:
             return True
         return False
+
+
+def free_garbage(elements: int) -> None:
+    """After work on tensors of this size. torch's walks of nested arguments leave them in cycles, which are young."""
+    if elements > _ELEMENTS_WORTH_COLLECTING:
+        gc.collect(1)
 
 
 def any_lost() -> bool:

@@ -21,7 +21,7 @@ from fkverify.hooks import activity, fake_device, streams
 from fkverify.hooks.following import unwatched
 from fkverify.records.cases import Case, Recipe
 from fkverify.running.arena import Arena, bits, guarded_allocations
-from fkverify.running.devices import Device
+from fkverify.running.devices import Device, free_garbage
 
 # What torch says of an op with no backward pass, of `out=` and of `.numpy()`, and what kernels say of themselves.
 _NO_BACKWARD = re.compile(r"no autograd formula|derivative for .* not implemented|requires?[ _](a )?grad|inference")
@@ -178,6 +178,7 @@ def execute(
     with work.metered():
         work.spend(work.CALL)
         run = _execute(op, target, case, values, device, poison, other)
+    free_garbage(case.elements)
     if not (op.meaning.backward_optional and case.requires_grad) or target.ours:
         return run
     if _refused_gradients(run.error):

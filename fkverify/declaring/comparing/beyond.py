@@ -38,6 +38,7 @@ _PAST_A_LIMIT, _ORDINARY_LIMIT = 4, 30  # `values.WIDE` passes any limit up to t
 # How many other values are tried, under `quick` and otherwise. Each value of an integer may be a kernel to compile.
 _VALUES_OF_A_SCALAR = {bool: (1, 1), int: (2, 4), float: (5, 7), str: (3, 3)}
 _MOST_PAIRS_WHEN_ABRIDGED = 3
+_FEW = 2  # cases that even a costly example gets. If its sizes are free, they are the least and those past a tile.
 _FAR_ENOUGH = 2e4
 
 
@@ -278,10 +279,11 @@ class Beyond:
     def listing(self, profile: Profile, costly: Listing) -> Listing:
         """The cases beyond the example. `costly` has the user's own sizes that the profile left out.
 
-        One of each kind always runs, as under `quick`.
+        One of each kind always runs, as under `quick`, unless the example is costly.
         """
         first = self._choices(replace(profile, abridged=True))
-        others = {} if profile.abridged else self._choices(profile)
+        others = first if profile.abridged else self._choices(profile)
+        first = first if profile.kinds_of_values is None else dict(itertools.islice(first.items(), _FEW))
         return Listing(
             [*costly.choices, *first.values()],
             {**costly.left_out, **self._left_out()},

@@ -19,6 +19,8 @@ _INPUT_COST, _STEP_COST = 4, 32
 _ELEMENTS_PER_STEP = 64  # so `quick` allows a recurrence 1024 steps
 # The most that the largest of a size, or one that is listed, may cost under any profile: a few GiB, and about a minute.
 _UTMOST = Cost(inputs=1 << 23, largest=1 << 25, steps=1 << 15)
+# The values for the commonest faults: a lost epsilon, an overflow, a sum that cancels, and a 0 / 0.
+_LIKELIEST = ("small", "large", "one offset", "zero rows", "outliers", values.MASKED, values.NORMAL, "ties")
 _ALIKE, _LONG_SUM = "row offsets", 256  # a shorter sum is done in one tile
 _WIDE_ENOUGH = 16  # for the other sizes beside a long one, so that its sums are more than one draw of their error
 
@@ -47,15 +49,25 @@ class Coverage:
     def _allowed(self, regimes: Sequence[str]) -> list[str]:
         return [regime for regime in regimes if regime in self._regimes]
 
+    def _likeliest(self, regimes: list[str]) -> list[str]:
+        """Those of the regimes that a costly example can afford."""
+        if (most := self._profile.kinds_of_values) is None:
+            return regimes
+        return [regime for regime in regimes if regime in self._allowed(_LIKELIEST)[:most]]
+
     def _of_values(self) -> Iterator[AxisValues]:
-        yield from map(self._together, self._allowed(values.TOGETHER))
+        yield from map(self._together, self._likeliest(self._allowed(values.TOGETHER)))
         if "fp64" in self._dtypes:
             yield self._together(values.ALL_BITS)
         if self._profile.abridged:
-            tensors, regimes = self._varied[:1], self._allowed(values.ALONE)
+            tensors, regimes = self._varied[:1], self._likeliest(self._allowed(values.ALONE))
         else:
             tensors, regimes = self._varied[:_MOST_TENSORS_ALONE], self._allowed([*values.ALONE, "large", "zero rows"])
         yield from ({values.axis_of(name): regime} for name in tensors for regime in regimes)
+        if self._profile.kinds_of_values is not None:
+            ran = ", ".join(self._likeliest(self._allowed(_LIKELIEST)))
+            why = f"the example stays large, so quick tried only these values: {ran}; ci tries one case of each kind"
+            self._left_out["most kinds of values, and frozen inputs"] = why
 
     def _is_affordable(self, settings: AxisValues) -> bool:
         elements = self._profile.elements

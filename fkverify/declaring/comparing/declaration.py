@@ -33,6 +33,8 @@ from fkverify.records.cases import GIVEN, LAYOUTS, Case, Recipe
 from fkverify.records.contracts import Contract
 from fkverify.records.results import Comparison
 
+LARGE = 1 << 20  # elements of an input, from which a comparison's dozens of cases take minutes
+
 
 class Declaration:
     """The op and the target of a comparison.
@@ -102,7 +104,8 @@ class Declaration:
 
         def recipe(name: str, tensor: Tensor) -> Recipe:
             regime = choice.get(values.axis_of(name), values.EXAMPLE)
-            if regime == values.EXAMPLE and is_redrawn and name in self._filling.domains:
+            is_a_large_weight = name in self._calls.modules.tensors and tensor.numel() > LARGE
+            if regime == values.EXAMPLE and is_redrawn and name in self._filling.domains and not is_a_large_weight:
                 regime = values.NORMAL
             plain = Recipe.of(list(tensor.shape), self._in(tensor, dtype), regime)
             return plain if tensor.is_contiguous() else replace(plain, strides=list(tensor.stride()), layout=GIVEN)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from fkverify import work
 from fkverify.declaring.comparing import fitting, modules, subjects
-from fkverify.declaring.comparing.declaration import Declaration
+from fkverify.declaring.comparing.declaration import LARGE, Declaration
 from fkverify.declaring.comparing.examples import Examples
 from fkverify.declaring.comparing.fitting import Fitter, Sizes
 from fkverify.declaring.comparing.inputs import Cost
@@ -17,11 +18,11 @@ from fkverify.declaring.costs import CostLimit
 from fkverify.errors import CannotVerify
 from fkverify.records.profiles import Profile
 
-# Elements of an input from which a comparison's dozens of cases take minutes. A step's result may have 8 times as many.
-_LARGE, _STEP_COST = 1 << 20, 8
+_STEP_COST = 8  # a step's result may have so many times the elements of an input
 # The reference runs a few times in float64 on the example itself. At these limits that takes about 8 GiB, or a minute.
 _MOST_ELEMENTS, _MOST_PRODUCTS = 1 << 27, 1 << 38
 _LEAST_SIZE = 16
+_FEWEST_OF_EACH_KIND, _PASSES_WITH_GRADIENTS = 20, 3  # cases that make rows; and a backward pass costs two forward ones
 _META = torch.device("meta")
 
 
@@ -31,7 +32,7 @@ def require_affordable(subject: Subject, seed: int) -> None:
         return
     example = Examples(subject, seed).usual
     tensors = [*example.tensors.values(), *modules.state_of(subject.reference).values()]
-    if (elements := max((tensor.numel() for tensor in tensors), default=0)) <= _LARGE // _STEP_COST:
+    if (elements := max((tensor.numel() for tensor in tensors), default=0)) <= LARGE // _STEP_COST:
         return
     shapes = {name: torch.empty_like(tensor, device=_META) for name, tensor in example.tensors.items()}
     with contextlib.suppress(Exception), torch.no_grad(), _META, (spent := CostLimit()):
@@ -53,6 +54,20 @@ class SmallerExample:
 
     subject: Subject
     changes: str  # of its sizes, in words
+
+
+def affordable(declaration: Declaration, profile: Profile) -> Profile:
+    """The profile, with fewer cases if the example stays large, as for a real layer's weights.
+
+    It goes by the example and the reference alone, so that a change to the kernel leaves a baseline's cases alone.
+    """
+    inputs, passes = declaration.inputs, _PASSES_WITH_GRADIENTS if declaration.op.meaning.gradients else 1
+    cost, elements = inputs.run({}).cost, sum(tensor.numel() for tensor in inputs.tensors({}).values())
+    seconds = passes * ((elements + cost.largest) * work.CASE_ELEMENT + cost.products * work.TILE_PRODUCT)
+    if cost.inputs <= LARGE or profile.searched or _FEWEST_OF_EACH_KIND * seconds <= profile.work:
+        return profile
+    kinds = max(1, int(profile.work / (2 * seconds))) if profile.abridged else None
+    return replace(profile, abridged=True, kinds_of_values=kinds)
 
 
 def _takes(subject: Subject, device: torch.device) -> bool:
@@ -77,7 +92,7 @@ def smaller(declaration: Declaration, profile: Profile, device: torch.device) ->
     def excess(sizes: Sizes) -> float:
         return times(inputs.run(sizes).cost, profile.elements if profile.abridged else profile.elements // 4)
 
-    if not inputs.shapes or times(inputs.run({}).cost, _LARGE) <= 1:
+    if not inputs.shapes or times(inputs.run({}).cost, LARGE) <= 1:
         return None
     widths = {size for tensor in inputs.tensors({}).values() if tensor.dim() > 1 for size in tensor.shape[-1:]}
     for held in (set(), widths):

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 import fkverify
-from fkverify import Contract
+from fkverify import Contract, work
 from fkverify.checking import large_examples as whole_example
 from fkverify.declaring.comparing import large_examples
 from fkverify.emulation.core import chosen_blocks
@@ -21,7 +21,7 @@ FEW_CASES = Contract(strided=False, like_example=True, empty=False, huge=False)
 
 @pytest.fixture
 def large(monkeypatch, quick):
-    monkeypatch.setattr(large_examples, "_LARGE", 1 << 12)
+    monkeypatch.setattr(large_examples, "LARGE", 1 << 12)
     monkeypatch.setitem(profiles.PROFILES, "quick", dataclasses.replace(profiles.PROFILES["quick"], elements=1 << 11))
     return lambda kernel, reference, *example: quick(kernel, reference, example, contract=FEW_CASES)
 
@@ -44,6 +44,20 @@ def test_a_width_that_the_kernel_insists_on_stays(large):
 
     run = large(kernel, lambda x: x * 2, torch.randn(64, 256))
     assert run.ok and "(x.shape[0] 64 to 16)" in str(run)
+
+
+def test_weights_that_stay_large_get_the_likeliest_cases(large, monkeypatch):
+    class Unguarded(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x / x.square().mean(-1, keepdim=True).sqrt())
+
+    class Normed(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(F.rms_norm(x, [128], eps=1e-9))
+
+    monkeypatch.setattr(work, "CASE_ELEMENT", 1e-3)
+    run = large(Unguarded(128, 64), Normed(128, 64), torch.randn(8, 128))
+    assert run.findings and run.checks[0].cases == 2 and "quick tried only these values: small;" in str(run)
 
 
 @triton.jit
