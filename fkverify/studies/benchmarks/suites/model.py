@@ -47,6 +47,11 @@ def _gradients(model: Any, tokens: Tensor) -> Callable[[], dict[str, Tensor]]:
     return step
 
 
+def _sharing_weights(model: Any) -> Any:
+    """A copy of the model. No contender changes a weight."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
 def _compile(model: Any) -> None:
     for layer in model.model.layers:
         layer.compile(dynamic=False)
@@ -57,7 +62,7 @@ def _liger(original: Any, tokens: Tensor) -> Timed:
     """Liger changes the library's own module, so its changes are in force during its own steps alone."""
     from liger_kernel.transformers import apply_liger_kernel_to_qwen3
 
-    model, before = copy.deepcopy(original), dict(vars(modeling_qwen3))
+    model, before = _sharing_weights(original), dict(vars(modeling_qwen3))
     apply_liger_kernel_to_qwen3(model=model)
     changes = {name: value for name, value in vars(modeling_qwen3).items() if value is not before.get(name)}
     vars(modeling_qwen3).update(before)
@@ -72,7 +77,7 @@ def workload(name: str, hidden: int, inner: int, heads: int, layers: int, batch:
         tokens = torch.randint(config.vocab_size, (batch, length))
 
     def changed(*changes: Callable[[Any], object]) -> Timed:
-        model = copy.deepcopy(original) if changes else original
+        model = _sharing_weights(original) if changes else original
         for change in changes:
             change(model)
         return Timed(_gradients(model, tokens))
