@@ -251,6 +251,7 @@ class PlainProduct:
         if not self.is_cute:
             launch(a, b, self.form, self.blocking, _triton.store, *self._ends(out, factor, adds), count)
             return
+        epilogue: tuple[Any, ...]
         if self.is_wide:
             epilogue = cute().WideStore(), (), (out.data_ptr(), out.shape[0], int(adds))
         else:

@@ -61,6 +61,8 @@ _schedule = translated(_triton)
 class Epilogue(Protocol):
     """What becomes of the sums. It is a value, by which a compiled kernel is found again."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def numbers(self) -> int:
         """How many addresses and sizes it takes."""

@@ -82,3 +82,16 @@ def test_a_cluster_slices_as_a_program_does(device, small_gpu):
 def test_at_full_size():
     assert mlp_error("cuda", rows=2200, hidden=2056, inner=8200) < MOST
     assert max(loss_error("cuda", 2200, ignored, hidden=2056, classes=40000) for ignored in (0, 200, 2000)) < MOST
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("counted", [0, 5, 700])
+def test_slices_with_no_steps(counted):
+    """So few rows count that some slices of the weight's gradient are empty."""
+    x, weight = operands("cuda", (8200, 520), (6000, 520))
+    target = torch.randint(6000, (8200,), device="cuda").masked_fill(torch.arange(8200).cuda() >= counted, -100)
+    wide = weight.double().requires_grad_()
+    loss = linear_cross_entropy(x, weight.requires_grad_(), target, reduction="sum", buffer_bytes=1 << 30)
+    (got,) = torch.autograd.grad(loss, weight)
+    (exact,) = torch.autograd.grad(F.cross_entropy(F.linear(x.double(), wide), target, reduction="sum"), wide)
+    assert (got - exact).norm() <= MOST * exact.norm()
