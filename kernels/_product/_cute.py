@@ -34,11 +34,11 @@ from fkverify.kernels._product._cute_tile import (
     ELEMENTS,
     SWIZZLE_ALIGNMENT,
     WARPGROUP,
-    Box,
     BoxedMatrix,
     SumsBlock,
     SumsTile,
-    Warpgroup,
+    TileGroup,
+    TmaBox,
     column_of,
     counting,
     expect,
@@ -67,7 +67,7 @@ class Epilogue(Protocol):
     def numbers(self) -> int:
         """How many addresses and sizes it takes."""
 
-    def boxes(self, element: Any, blocking: Blocking) -> list[Box]:
+    def boxes(self, element: Any, blocking: Blocking) -> list[TmaBox]:
         """Those of the matrices that it takes."""
 
     def start(self, tile: SumsTile) -> None:
@@ -103,8 +103,8 @@ class RoundedStore(NamedTuple):
 
     numbers: int = 1
 
-    def boxes(self, element: Any, blocking: Blocking) -> list[Box]:
-        return [Box(element, BLOCK_ROWS, blocking.piece, "out")]
+    def boxes(self, element: Any, blocking: Blocking) -> list[TmaBox]:
+        return [TmaBox(element, BLOCK_ROWS, blocking.piece, "out")]
 
     def start(self, tile: SumsTile) -> None:
         tile.group.open_ring()
@@ -123,7 +123,7 @@ class WideStore(NamedTuple):
 
     numbers: int = 3
 
-    def boxes(self, element: Any, blocking: Blocking) -> list[Box]:
+    def boxes(self, element: Any, blocking: Blocking) -> list[TmaBox]:
         return []
 
     def start(self, tile: SumsTile) -> None:
@@ -134,7 +134,7 @@ class WideStore(NamedTuple):
         _store_wide(tile, address, Int64(tile.columns), Int32(rows), tile.columns, adds != 0)
 
 
-class _Job(NamedTuple):
+class _TileJob(NamedTuple):
     """A program's tile, or its slice of one."""
 
     row: Int32
@@ -143,7 +143,7 @@ class _Job(NamedTuple):
     steps: Int32
 
 
-class _Jobs:
+class _TileJobs:
     """Those of one program. The last may be a slice."""
 
     def __init__(self, kernel: _ProductKernel, sizes: Sequence[Int32], count: Int64, slice_sums: Int64) -> None:
@@ -166,7 +166,7 @@ class _Jobs:
         self.rank, self.rows, self.columns = (program % CLUSTER).value, rows.value, columns.value
         self.first_steps, self.steps = first_steps.value, self._steps.value
 
-    def __getitem__(self, at: Int32) -> _Job:
+    def __getitem__(self, at: Int32) -> _TileJob:
         tile, first, stop = self._cluster + self._clusters * at, Scalar(Int32(0)), self._steps
         if self.may_slice:
             tail = maximum(self._tail, 1)
@@ -174,7 +174,7 @@ class _Jobs:
             sliced = sliced_tile, own * stop // self._slices, (own + 1) * stop // self._slices
             tile, first, stop = map(partial(where, at < self.whole), (tile, first, stop), sliced)
         row, column, *_ = _schedule.corner_of(tile, *self._geometry)
-        return _Job(row.value + self.rank * self._tile_rows, column.value, first.value, (stop - first).value)
+        return _TileJob(row.value + self.rank * self._tile_rows, column.value, first.value, (stop - first).value)
 
 
 class _ProductKernel:
@@ -190,8 +190,8 @@ class _ProductKernel:
         self.own_bytes = self.own_bytes // _GROUPS // SWIZZLE_ALIGNMENT * SWIZZLE_ALIGNMENT
 
         rows, columns, depth = blocking[:3]
-        a = Box(self.element, depth if form.a_transposed else rows, _SWIZZLED, "in")
-        b = Box(self.element, (depth if form.b_transposed else columns) // CLUSTER, _SWIZZLED, "shared")
+        a = TmaBox(self.element, depth if form.a_transposed else rows, _SWIZZLED, "in")
+        b = TmaBox(self.element, (depth if form.b_transposed else columns) // CLUSTER, _SWIZZLED, "shared")
         self.factors = [a] * products + [b] * (products + form.paired)
         self.boxes = self.factors + epilogue.boxes(self.element, blocking)
 
@@ -213,14 +213,14 @@ class _ProductKernel:
     @cute.kernel
     def product(self, atoms: Any, seen: Any, sizes: Any, count: Int64, slice_sums: Int64, numbers: Any) -> None:
         matrices = [BoxedMatrix(*each) for each in zip(self.boxes, atoms, seen, strict=True)]
-        _Program(self, matrices, _Jobs(self, sizes, count, slice_sums), slice_sums, numbers).run()
+        _ProductProgram(self, matrices, _TileJobs(self, sizes, count, slice_sums), slice_sums, numbers).run()
 
 
-class _Program:
+class _ProductProgram:
     """Shared memory has the stages of `a`, those of `b`, each warpgroup's own part, and the mbarriers."""
 
     def __init__(
-        self, kernel: _ProductKernel, matrices: list[BoxedMatrix], jobs: _Jobs, slice_sums: Int64, numbers: Any
+        self, kernel: _ProductKernel, matrices: list[BoxedMatrix], jobs: _TileJobs, slice_sums: Int64, numbers: Any
     ) -> None:
         self.kernel, self.matrices, self.jobs, self.stages = kernel, matrices, jobs, kernel.blocking.stages
         self.slice_sums, self.numbers = slice_sums, numbers
@@ -278,7 +278,7 @@ class _Program:
         for step in range(self.stages):
             self._free_stage(done + step)
 
-    def _load(self, product: int, job: _Job, step: Int32, stage: Int32) -> None:
+    def _load(self, product: int, job: _TileJob, step: Int32, stage: Int32) -> None:
         kernel, form, rank, full = self.kernel, self.kernel.form, self.jobs.rank, self.full + stage
         a, b = self.matrices[product], self.matrices[kernel.products + product]
         a_stage, b_stage = self.a_start + stage * kernel.a_bytes, self.b_start + stage * kernel.b_bytes
@@ -308,7 +308,7 @@ class _Program:
         kernel, jobs, index = self.kernel, self.jobs, (self.warp >> 2) - 1
         form, blocking, majors = kernel.form, kernel.blocking, cute.nvgpu.OperandMajorMode
         own = self.own_start + index * kernel.own_bytes, kernel.own_bytes, self.own_barriers + index * _OWN_BARRIERS
-        group, share = Warpgroup(index, self.warp & 3, *own), 0 if blocking.alternates else index
+        group, share = TileGroup(index, self.warp & 3, *own), 0 if blocking.alternates else index
         a_major, b_major = (majors.MN if each else majors.K for each in (form.a_transposed, form.b_transposed))
         shape = (kernel.sharers, 1, 1), (BLOCK_ROWS, blocking.columns)
         mma = hopper_helpers.make_trivial_tiled_mma(kernel.element, kernel.element, a_major, b_major, Float32, *shape)
@@ -335,7 +335,7 @@ class _Program:
                 finish()
         group.finish()
 
-    def _multiply(self, mma: Any, sums: Any, a: Any, b: Any, group: Warpgroup, at: Int32, steps: Int32) -> None:
+    def _multiply(self, mma: Any, sums: Any, a: Any, b: Any, group: TileGroup, at: Int32, steps: Int32) -> None:
         alternates, first, both = self.kernel.blocking.alternates, at * self.jobs.steps, _GROUPS * WARPGROUP
 
         def release(step: Int32) -> None:
@@ -363,7 +363,7 @@ class _Program:
         warpgroup.wait_group(0)
         release(first + steps - 1)
 
-    def _store_slice(self, tile: SumsTile, job: _Job) -> None:
+    def _store_slice(self, tile: SumsTile, job: _TileJob) -> None:
         """`slice_sums` has a tile for each program."""
         rows, columns = self.kernel.blocking[:2]
         start = self.slice_sums + Int64(cute.arch.block_idx()[0]) * (rows * columns * memory.WORD)

@@ -52,7 +52,7 @@ def in_shared_memory(address: Int32, element: Any, alignment: int = 8) -> Any:
     return cute.make_ptr(element, address, AddressSpace.smem, assumed_align=alignment)
 
 
-class Box(NamedTuple):
+class TmaBox(NamedTuple):
     """How the copy engine moves a 16-bit matrix: so many rows and columns at a time, and one way."""
 
     element: Any
@@ -86,7 +86,7 @@ class Box(NamedTuple):
 class BoxedMatrix(NamedTuple):
     """A matrix in a kernel. One warp calls these methods."""
 
-    box: Box
+    box: TmaBox
     atom: Any
     seen: Any
 
@@ -127,11 +127,11 @@ def row_of(at: int) -> int:
 
 
 def column_of(at: int) -> int:
-    """The column of a thread's value `at`, less `Warpgroup.column`."""
+    """The column of a thread's value `at`, less `TileGroup.column`."""
     return at // 4 * 8 + at % 2
 
 
-class Warpgroup:
+class TileGroup:
     """The 128 threads that hold a tile, and their own shared memory: `size` bytes from `start`."""
 
     def __init__(self, index: Int32, warp: Int32, start: Int32, size: int, barriers: Any) -> None:
@@ -164,7 +164,7 @@ class Warpgroup:
     def finish(self) -> None:
         self.as_leader(lambda: cute.arch.cp_async_bulk_wait_group(0, read=True))
 
-    def _addresses(self, buffer: Int32, box: Box, transposed: bool) -> list[Int32]:
+    def _addresses(self, buffer: Int32, box: TmaBox, transposed: bool) -> list[Int32]:
         """This lane's row of four 8 x 8 matrices, for each 16 columns of a piece."""
         row_bytes, lane = box.columns * ELEMENT_BYTES, self.lane
         if transposed:
@@ -193,7 +193,7 @@ class Warpgroup:
         self.meet()
         self.as_leader(lambda: out.store(buffer, *((column, row) if transposed else (row, column))))
 
-    def take(self, buffer: Int32, box: Box) -> list[Scalar]:
+    def take(self, buffer: Int32, box: TmaBox) -> list[Scalar]:
         """A piece that the copy engine has brought, in the order of the sums."""
         text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
         words = [word for at in self._addresses(buffer, box, False) for word in ptx(text, "rrrr", at, ordered=True)]
@@ -206,7 +206,7 @@ class Warpgroup:
 class SumsTile(NamedTuple):
     """What an epilogue is given."""
 
-    group: Warpgroup
+    group: TileGroup
     blocks: list[SumsBlock]
     column: Int32  # the first, in a product of so many `columns`
     columns: Int32

@@ -10,7 +10,7 @@ from cutlass import cute
 from fkverify.kernels import _gating
 from fkverify.kernels._cute_formulas import translated
 from fkverify.kernels._product import Blocking
-from fkverify.kernels._product._cute_tile import BLOCK_ROWS, Box, SumsBlock, SumsTile, expect
+from fkverify.kernels._product._cute_tile import BLOCK_ROWS, SumsBlock, SumsTile, TmaBox, expect
 
 _formulas = translated(_gating)
 # Pieces of the two projections that are in shared memory, or on their way there. Asking the L2 cache for the others too
@@ -24,8 +24,8 @@ class StoreActivations(NamedTuple):
     keeps: bool
     numbers: int = 0
 
-    def boxes(self, element: Any, blocking: Blocking) -> list[Box]:
-        return [Box(element, BLOCK_ROWS, blocking.piece, "out")] * (3 if self.keeps else 1)
+    def boxes(self, element: Any, blocking: Blocking) -> list[TmaBox]:
+        return [TmaBox(element, BLOCK_ROWS, blocking.piece, "out")] * (3 if self.keeps else 1)
 
     def start(self, tile: SumsTile) -> None:
         tile.group.open_ring()
@@ -48,9 +48,9 @@ class StoreGradients(NamedTuple):
     activates: bool
     numbers: int = 0
 
-    def boxes(self, element: Any, blocking: Blocking) -> list[Box]:
+    def boxes(self, element: Any, blocking: Blocking) -> list[TmaBox]:
         ways = ["in"] * 2 + ["out"] * (2 + self.activates)
-        return [Box(element, BLOCK_ROWS, blocking.piece, way) for way in ways]
+        return [TmaBox(element, BLOCK_ROWS, blocking.piece, way) for way in ways]
 
     @staticmethod
     def _pieces(tile: SumsTile) -> list[tuple[SumsBlock, int]]:

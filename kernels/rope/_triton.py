@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
     aligned: bool  # whether a half is a multiple of 8, where Triton would notice only multiples of 16
 
 
-class _Place(NamedTuple):
+class _HeadPlace(NamedTuple):
     """Where each element of a tile's first half is."""
 
     batch: tl.tensor
@@ -48,23 +48,23 @@ def _tiles(sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _place(tile: tl.tensor, sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> _Place:
+def _place(tile: tl.tensor, sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> _HeadPlace:
     batches, tokens, half = sizes[0], sizes[1], in_vectors(sizes[2], TILES.aligned)
     index = tile.to(tl.int64) * TILES.heads + tl.arange(0, TILES.heads)[:, None]
     position, head = index // heads, index % heads
     batch, token = position // tokens, position % tokens
     column = tl.program_id(1).to(tl.int64) * TILES.columns + tl.arange(0, TILES.columns)[None, :]
-    return _Place(batch, token, head, column, half, (batch < batches) & (column < half))
+    return _HeadPlace(batch, token, head, column, half, (batch < batches) & (column < half))
 
 
 @triton.jit
-def _first_half(tensor: tl.tuple, place: _Place) -> tl.tensor:
+def _first_half(tensor: tl.tuple, place: _HeadPlace) -> tl.tensor:
     """A `tensor` is its start, and its strides along the batch, the tokens and the heads."""
     return tensor[0] + place.batch * tensor[1] + place.token * tensor[2] + place.head * tensor[3] + place.column
 
 
 @triton.jit
-def _load(tensor: tl.tuple, place: _Place, ONCE: tl.constexpr = False) -> tl.tuple:
+def _load(tensor: tl.tuple, place: _HeadPlace, ONCE: tl.constexpr = False) -> tl.tuple:
     """What is read only ONCE leaves the L2 cache first. On an H200 that helps the norm's backward pass alone, by 7%."""
     POLICY: tl.constexpr = "evict_first" if ONCE else ""
     first = _first_half(tensor, place)
@@ -74,7 +74,7 @@ def _load(tensor: tl.tuple, place: _Place, ONCE: tl.constexpr = False) -> tl.tup
 
 
 @triton.jit
-def _store(tensor: tl.tuple, place: _Place, halves: tl.tuple) -> None:
+def _store(tensor: tl.tuple, place: _HeadPlace, halves: tl.tuple) -> None:
     tl.store(_first_half(tensor, place), halves[0], place.inside)
     tl.store(_first_half(tensor, place) + place.half, halves[1], place.inside)
 
@@ -90,7 +90,7 @@ def _two_products(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, KAHAN:
 
 
 @triton.jit
-def _rotated(x: tl.tuple, tables: tl.tuple, place: _Place, BACKWARD: tl.constexpr, KAHAN: tl.constexpr) -> tl.tuple:
+def _rotated(x: tl.tuple, tables: tl.tuple, place: _HeadPlace, BACKWARD: tl.constexpr, KAHAN: tl.constexpr) -> tl.tuple:
     cos, sin = _load(tables[0], place), _load(tables[1], place)
     if BACKWARD:
         from_second, from_first = sin[1], negated(sin[0])
@@ -105,7 +105,7 @@ def _rotate(
     out: tl.tuple,
     weight: tl.tensor,
     tables: tl.tuple,
-    place: _Place,
+    place: _HeadPlace,
     eps: tl.tensor,
     BACKWARD: tl.constexpr,
 ) -> None:
@@ -175,7 +175,7 @@ def _differentiate(
     """This program's tiles of q or of k, and their `part` of the weight's gradient."""
     x, d_out, d_x = tensors
     half, column = in_vectors(sizes[2], TILES.aligned), tl.arange(0, TILES.columns)[None, :]
-    scales = _load((weight, 0, 0, 0), _Place(0, 0, 0, column, half, column < half))
+    scales = _load((weight, 0, 0, 0), _HeadPlace(0, 0, 0, column, half, column < half))
     HEADS: tl.constexpr = TILES.heads
     COLUMNS: tl.constexpr = TILES.columns
     first_sums, second_sums = tl.zeros((HEADS, COLUMNS), tl.float32), tl.zeros((HEADS, COLUMNS), tl.float32)

@@ -13,7 +13,7 @@ from cutlass import Float16, Float32, Int32, Int64, cute
 from fkverify.kernels import _cute_cluster as memory
 from fkverify.kernels._cute_formulas import Scalar, across_lanes, maximum, translated, where
 from fkverify.kernels._product import Blocking
-from fkverify.kernels._product._cute_tile import BLOCK_ROWS, Box, SumsBlock, SumsTile, column_of, row_of, when
+from fkverify.kernels._product._cute_tile import BLOCK_ROWS, SumsBlock, SumsTile, TmaBox, column_of, row_of, when
 from fkverify.kernels.cross_entropy import _formulas
 from fkverify.kernels.cross_entropy._linear import _tiles
 
@@ -40,8 +40,8 @@ class ScanLogits(NamedTuple):
     keeps: bool
     numbers: int = 5
 
-    def boxes(self, element: Any, blocking: Blocking) -> list[Box]:
-        return [Box(Float16, blocking.piece, BLOCK_ROWS, "out")] * self.keeps
+    def boxes(self, element: Any, blocking: Blocking) -> list[TmaBox]:
+        return [TmaBox(Float16, blocking.piece, BLOCK_ROWS, "out")] * self.keeps
 
     def start(self, tile: SumsTile) -> None:
         if self.keeps:
@@ -92,8 +92,8 @@ class DifferentiateLogits(NamedTuple):
 
     numbers: int = 4
 
-    def boxes(self, element: Any, blocking: Blocking) -> list[Box]:
-        return [Box(element, blocking.piece, BLOCK_ROWS, "out")]
+    def boxes(self, element: Any, blocking: Blocking) -> list[TmaBox]:
+        return [TmaBox(element, blocking.piece, BLOCK_ROWS, "out")]
 
     def start(self, tile: SumsTile) -> None:
         tile.group.open_ring()
