@@ -13,7 +13,7 @@ _FAR = 1 << 40  # an address that is further from every tensor was not made from
 _MOST_SHOWN = 6  # places at which threads wait
 # By the start of an asynchronous instruction's name: what it is, and what shows that it is done.
 _ASYNCHRONOUS = {
-    "cp.async.bulk": ("bulk copy", "a wait on its mbarrier, or `cp.async.bulk.wait_group`"),
+    "cp.async.bulk": ("bulk copy", "`cp.async.bulk.wait_group`"),
     "cp.reduce.async.bulk": ("bulk reduction", "`cp.async.bulk.wait_group`"),
     "cp.async": ("`cp.async`", "`cp.async.wait_group` and then a barrier"),
     "st.async": ("`st.async`", "a wait on its mbarrier"),
@@ -50,18 +50,37 @@ def _who(run: LaunchRun, access: AccessRecord, lane: int) -> str:
     return f"{f'thread {LANES * warp + lane}' if lane >= 0 else f'warp {warp}'} of block {run.block_index(block)}"
 
 
+def _missing_fence(run: LaunchRun, origin: Conflict) -> str:
+    if run.program.habits.authors_barriers is None:
+        space = "global" if run.memory_at(origin.region).record.is_global else "shared"
+        return f"no `fence.proxy.async` that covers {space} memory lies between them"
+    if origin.access.flags & Is.ASYNC_PROXY:
+        return "TMA needs a `fence.proxy.async` after the store, as inline assembly, and then a `tl.debug_barrier`"
+    return "only a barrier that the compiler added for its own ends orders them, and no `tl.debug_barrier`"
+
+
+def _missing_wait(run: LaunchRun, first: AccessRecord, wait: str) -> str:
+    """`wait` is what usually shows that such an operation is done."""
+    opcode = run.program.steps[first.pc].written.opcode
+    if "mbarrier" in opcode:
+        wait = "a wait on its mbarrier"
+    elif "bulk" in opcode and first.flags & Is.WRITE:
+        wait += " without `.read`"
+    last = next((pc for (warp, name), pc in run.last_waits.items() if warp == first.warp and name in wait), None)
+    too_weak = "" if last is None else f" (that warp's last one, at {_line(run, last)}, is not enough)"
+    return f"nothing shows that the first is done, as {wait} would{too_weak}"
+
+
 def _missing(run: LaunchRun, origin: Conflict) -> str:
     first, second = origin.other, origin.access
     if origin.cause == Hazard.NO_FENCE and second.flags & Is.NON_COHERENT:
         return "`__ldg`, or a `const __restrict__` pointer, may read a stale copy of what the same launch writes"
     if first.flags & second.flags & Is.WRITES_BACK:
         return "each follows a load of the old value, and a load and a store are no atomic update, so one may be lost"
-    if origin.cause == Hazard.NO_FENCE and run.program.habits.authors_barriers is not None:
-        return "only a barrier that the compiler added for its own ends orders them, and no `tl.debug_barrier`"
     if origin.cause == Hazard.NO_FENCE:
-        return "no `fence.proxy.async` lies between them"
+        return _missing_fence(run, origin)
     if words := _asynchronous(run, first.pc):
-        return f"nothing shows that the first is done, as {words[1]} would"
+        return _missing_wait(run, first, words[1])
     if first.warp == second.warp:
         return "the lanes of a warp need not move in step, and no barrier or `__syncwarp` lies between them"
     if first.warp // run.geometry.warps == second.warp // run.geometry.warps:

@@ -57,6 +57,7 @@ class LaunchRun:
         self.machine, self.request, self.earlier_name = self.workspace.machine, self.workspace.request, job.earlier.name
         self.residents: list[ClusterStorage] = []
         self.hints: dict[str, None] = {}  # that may explain a race
+        self.last_waits: dict[tuple[int, str], int] = {}  # their steps, by warp and instruction
         self.printed: list[str] = []
         self.awaited: dict[tuple[int, int], Callable[[], str]] = {}  # by warp and step, for those that a unit blocks
         self.blocked: dict[int, tuple[Warp, int]] = {}  # by warp: it, and those lanes

@@ -56,6 +56,26 @@ def test_beside_a_gpu_the_threads_are_checked_in_emulation():
     assert "race" in [finding.kind for finding in compared(False, True, "cuda").findings]
 
 
+@triton.jit
+def _back_by_tma(x, scratch, described, out, FENCE: tl.constexpr):
+    at = tl.arange(0, 16)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(scratch + at, tl.load(x + at))
+    tl.inline_asm_elementwise(FENCE, "=r", [], tl.int32, is_pure=False, pack=1)
+    tl.debug_barrier()
+    tl.store(out + at, described.load([0, 0]))
+
+
+@pytest.mark.parametrize(("space", "is_right"), [(".global", True), (".shared::cta", False)])
+def test_tma_reads_a_threads_store_only_after_a_proxy_fence_for_global_memory(emulated, space, is_right):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    x, scratch, out = torch.rand(16, 64), torch.zeros(16, 64), torch.zeros(16, 64)
+    described = TensorDescriptor.from_tensor(scratch, [16, 64])
+    with as_ptx.checking_threads(), contextlib.nullcontext() if is_right else pytest.raises(Race, match="proxy"):
+        _back_by_tma[(1,)](x, scratch, described, out, f"fence.proxy.async{space}; mov.b32 $0, 0;")
+    assert torch.equal(out, x)
+
+
 @gluon.jit
 def _transposed(x, out):
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])

@@ -33,6 +33,7 @@ from fkverify.emulation.ptx.engine.state import (
     UNITS,
     AccessRecord,
     Conflict,
+    Fence,
     Hazard,
     Is,
     MachineState,
@@ -115,12 +116,15 @@ def _unordered(m: MachineState, w: Warp, record: AccessRecord, lanes: int, lane:
     is_generic_write = record.flags & _WRITE and record.agent >= 0 and record.agent % UNITS == 0
     if access.flags & _NON_COHERENT and not is_in_block and not record.flags & _SILENT:
         return -1
-    if m.trusts_no_compiler:
-        needs_fence = is_in_block and not is_own_warp and region_at(m.checked_region).is_global != 0
-    else:
-        needs_fence = access.flags & _ASYNC_PROXY != 0
-    if needs_fence and is_generic_write and not access.flags & _WRITE:
-        return 0 if ordering.follows(m, record.agent, record.time, 1) else -1
+    if access.flags & _WRITE or not is_generic_write:
+        return 0
+    is_global = region_at(m.checked_region).is_global != 0
+    needs_barrier = m.trusts_no_compiler and is_global and is_in_block and not is_own_warp
+    if needs_barrier and not ordering.follows(m, record.agent, record.time, Fence.AUTHORS_BARRIER.value):
+        return -1
+    if access.flags & _ASYNC_PROXY and (is_global or not m.trusts_no_compiler):
+        fence = Fence.GLOBAL_PROXY.value if is_global else Fence.SHARED_PROXY.value
+        return 0 if ordering.follows(m, record.agent, record.time, fence) else -1
     return 0
 
 

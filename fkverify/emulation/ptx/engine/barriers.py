@@ -17,7 +17,7 @@ from fkverify.emulation.ptx.engine.pointers import (
     warp_at,
     word_of,
 )
-from fkverify.emulation.ptx.engine.state import BARRIERS, LANES, BlockRecord, Is, MachineState, StepRecord, Warp
+from fkverify.emulation.ptx.engine.state import BARRIERS, LANES, BlockRecord, Fence, Is, MachineState, StepRecord, Warp
 
 _FIRST_BARRIER = BlockRecord.barriers.offset
 
@@ -51,7 +51,7 @@ def arrive(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
     barrier = barrier_at(w.block + _FIRST_BARRIER, number)
     ordering.meet(w, mask)
     barrier.node = ordering.release(m, w, 0, barrier.node)
-    node_at(m.nodes.items, barrier.node).is_fence = m.trusts_no_compiler and step.flags & Is.AUTHORS.value != 0
+    node_at(m.nodes.items, barrier.node).fences = (step.flags & Is.AUTHORS.value != 0) << Fence.AUTHORS_BARRIER.value
     barrier.fenced = ordering.join(m, barrier.fenced, w.fenced)  # what one warp has fenced, another may publish
     barrier.arrived, barrier.expected = barrier.arrived + LANES, u32(word_of(w, step, 1))[lane]
     barrier.trues += count_of(lanes_not_zero(word_of(w, step, 2)) & mask) + (count_of(mask) << 16)
@@ -65,7 +65,7 @@ def arrive(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
 def fence(m: MachineState, w: Warp, step: StepRecord, mask: int) -> None:
     node = ordering.release(m, w, mask, 0)
     if step.flags & Is.ASYNC_PROXY.value:
-        node_at(m.nodes.items, node).is_fence = not m.trusts_no_compiler
+        node_at(m.nodes.items, node).fences = step.number
         w.known = node
         return
     w.fenced_in_block = node

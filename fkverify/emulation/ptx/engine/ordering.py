@@ -20,7 +20,7 @@ def new_node(m: MachineState, agent: int, left: int, right: int) -> int:
     number = m.nodes.count
     node = node_at(m.nodes.items, number)
     node.agent, node.left, node.right = agent, left, right
-    node.is_fence = node.visit = node.visit_fenced = 0
+    node.fences = node.visit = node.visit_fenced = 0
     m.nodes.count += 1
     return number
 
@@ -89,21 +89,21 @@ def lanes_not_met(w: Warp, lane: int, others: int, epoch: int) -> int:
 
 
 @inlined
-def _entry(m: MachineState, agent: int, is_fenced: int) -> Any:
+def _entry(m: MachineState, agent: int, fence: int) -> Any:
     """An entry of the cache of what each viewer is known to follow: its key, and the agent's latest node."""
-    key = (m.viewer << 33) + (agent << 1) + is_fenced
+    key = (m.viewer << 34) + (agent << 2) + fence
     return i64(m.cache + 16 * ((key * -0x61C8_8646_80B5_83EB >> 40) & CACHE_ENTRIES - 1)), key
 
 
 @inlined
-def _remember(m: MachineState, agent: int, is_fenced: int, node: int) -> None:
-    entry, key = _entry(m, agent, is_fenced)
+def _remember(m: MachineState, agent: int, fence: int, node: int) -> None:
+    entry, key = _entry(m, agent, fence)
     if entry[0] != key or entry[1] < node:
         entry[0], entry[1] = key, node
 
 
 @compiled
-def _search(m: MachineState, agent: int, time: int, needs_fence: int) -> bool:
+def _search(m: MachineState, agent: int, time: int, fence: int) -> bool:
     """Goes back from `m.known`. A node that is older than the access cannot lead to one that is newer."""
     m.visit += 1
     stack, height = u32(m.stack), 1
@@ -114,15 +114,15 @@ def _search(m: MachineState, agent: int, time: int, needs_fence: int) -> bool:
         if number < time:
             continue
         node = node_at(m.nodes.items, number)
-        is_fenced |= node.is_fence & needs_fence
+        is_fenced |= node.fences >> fence & 1
         if node.visit_fenced == m.visit or (node.visit == m.visit and not is_fenced):
             continue
         node.visit = m.visit
         if is_fenced:
             node.visit_fenced = m.visit
         if node.agent != NOBODY:
-            _remember(m, node.agent, is_fenced, number)
-            if node.agent == agent and is_fenced == needs_fence:
+            _remember(m, node.agent, is_fenced * fence, number)
+            if node.agent == agent and is_fenced * fence == fence:
                 return True
         stack[height], stack[height + 1] = 2 * node.left + is_fenced, 2 * node.right + is_fenced
         height += 2
@@ -130,7 +130,7 @@ def _search(m: MachineState, agent: int, time: int, needs_fence: int) -> bool:
 
 
 @inlined
-def follows(m: MachineState, agent: int, time: int, needs_fence: int) -> bool:
-    """Whether the present access comes after what `agent` did at `time`; with `needs_fence`, by way of a fence."""
-    entry, key = _entry(m, agent, needs_fence)
-    return bool((entry[0] == key and entry[1] >= time) or _search(m, agent, time, needs_fence))
+def follows(m: MachineState, agent: int, time: int, fence: int) -> bool:
+    """Whether the present access comes after what `agent` did at `time`, by way of that `Fence`."""
+    entry, key = _entry(m, agent, fence)
+    return bool((entry[0] == key and entry[1] >= time) or _search(m, agent, time, fence))

@@ -94,6 +94,15 @@ class Unit(IntEnum):
     TENSOR_STORES = 6
 
 
+class Fence(IntEnum):
+    """What may have to lie on the way from a store to a read, besides any order."""
+
+    NONE = 0
+    SHARED_PROXY = 1  # a `fence.proxy.async` that covers shared memory
+    GLOBAL_PROXY = 2
+    AUTHORS_BARRIER = 3
+
+
 UNITS = 8
 NOBODY, EARLIER_LAUNCH = -1, -2  # agents. Those below are single operations, such as a TMA load
 
@@ -188,10 +197,10 @@ class Pool(ctypes.Structure):
 class Node(ctypes.Structure):
     """A point in the order of events. It comes after its two parents, and after all that its agent did before it.
 
-    A fence is `fence.proxy.async`. Where the compiler's barriers are not trusted, it is one of the author's instead.
+    `fences` has a bit for each `Fence` that it is.
     """
 
-    _fields_ = [("agent", I32), *_fields(I32, "left right is_fence visit visit_fenced")]
+    _fields_ = [("agent", I32), *_fields(I32, "left right fences visit visit_fenced")]
 
 
 class Region(ctypes.Structure):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fkverify.emulation.ir import ptx
 from fkverify.emulation.ptx import table
 from fkverify.emulation.ptx.assembling import Address, Assembler
-from fkverify.emulation.ptx.engine.state import RANK_BITS, WINDOW_BITS, Do, Is, StateSpace
+from fkverify.emulation.ptx.engine.state import RANK_BITS, WINDOW_BITS, Do, Fence, Is, StateSpace
 from fkverify.emulation.ptx.opcodes import Opcode, bits_of, is_float
 from fkverify.emulation.ptx.steps import ParameterField, Register, RegisterValue, Word
 
@@ -157,7 +157,9 @@ def _fence(out: Assembler, op: Opcode, *operands: str) -> None:
     op.has(*words)
     if "proxy" in words:
         if any(word.startswith("async") for word in words):
-            out.emit(Do.FENCE, flags=Is.ASYNC_PROXY)
+            shared, tensors = 1 << Fence.SHARED_PROXY, 1 << Fence.GLOBAL_PROXY
+            covered = {StateSpace.GENERIC: shared | tensors, StateSpace.GLOBAL: tensors}.get(space_of(op), shared)
+            out.emit(Do.FENCE, flags=Is.ASYNC_PROXY, number=covered)
     elif "acquire" not in words:  # a strong read acquires by itself here
         out.emit(Do.FENCE, flags=Is.BLOCK_SCOPE * ("cta" in words))
 

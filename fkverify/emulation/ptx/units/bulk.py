@@ -276,6 +276,7 @@ def _commit(call: UnitCall) -> None:
 
 def _wait(left_pending: int, only_for_reads: bool, call: UnitCall) -> None:
     committed = call.state(_BulkGroups, call.index).committed
+    call.run.last_waits[call.warp.number, "cp.async.bulk.wait_group"] = call.pc
     done = [
         each[-1 - left_pending] for lane in lanes_of(call.mask) if len(each := committed.get(lane, [])) > left_pending
     ]

@@ -32,6 +32,7 @@ class Mbarrier:
     node: int = 0  # after all arrivals so far
     seen: dict[int, int] = field(default_factory=dict)  # by warp: how many phases it has seen end
     waiting: list[int] = field(default_factory=list)  # warps
+    last_expectation: tuple[int, InstructionSource] | None = None  # the warp and the line of an `expect_tx`
 
     def count(self, call: UnitCall, arrivals: int, bytes_due: int, node: int, maker: int = -1) -> None:
         if node:
@@ -39,6 +40,10 @@ class Mbarrier:
             self.node = call.join(self.node, node)
         self.pending, self.bytes_due = self.pending - arrivals, self.bytes_due + bytes_due
         call.machine.changes += 1
+        if bytes_due > 0:
+            self.last_expectation = call.warp.number, call.step.written
+        elif bytes_due and self.bytes_due < 0 and (last := self.last_expectation) and last[0] == call.warp.number:
+            call.run.hints[f"the `expect_tx` at {last[1]} may count too few bytes for the copies after it"] = None
         if self.pending < 0:
             what = f"more threads arrive than the {self.expected} that the mbarrier of {self.made_at} expects"
             raise Deadlock(f"{what}, so its phase cannot end as it should {call.ending()}")
@@ -72,7 +77,7 @@ class Mbarrier:
         lacking += [f"{self.bytes_due} bytes"] * (self.bytes_due > 0)
         excess = f", and has had {-self.bytes_due} bytes more than it expects" * (self.bytes_due < 0)
         what = " and ".join(lacking) or "no arrival"
-        return f"phase {self.phase} of the mbarrier of {self.made_at}, which lacks {what}{excess}"
+        return f"phase {self.phase} (parity {self.phase % 2}) of the mbarrier of {self.made_at}, which lacks {what}{excess}"
 
 
 class _Mbarriers(dict[tuple[int, int], Mbarrier]):

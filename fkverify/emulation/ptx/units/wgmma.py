@@ -138,6 +138,7 @@ def _commit(call: UnitCall) -> None:
 def _wait(left_pending: int, call: UnitCall) -> None:
     _, ends = _agent_and_ends(call)
     for warp in call.group():
+        call.run.last_waits[warp.number, "wgmma.wait_group"] = call.pc
         if (done := len(ends) - left_pending) > warp.groups_done:
             warp.groups_done = done
             call.acquire(ends[done - 1], warp)
