@@ -44,7 +44,7 @@ def _probe(inputs: tl.tensor, out: tl.tensor, tiny: tl.tensor, count: tl.tensor)
     tl.store(out + 8, libdevice.log1p(one - 1))
     tl.store(out + 9, tl.inline_asm_elementwise("rcp.approx.f32 $0, $1;", "=f,f", [4 * one], tl.float32, True, 1))
     ones = tl.zeros((16, 16), tl.float32) + one
-    tl.store(out + 10, tl.max(tl.dot(ones + 3 * 2.0**-12, ones)))
+    tl.store(out + 10, tl.max(tl.dot(ones + 3 * 2.0**-12, ones, input_precision="tf32")))
     # Three products of a quarter ULP each: to nearest, 1 and their sum would round up.
     small = (ones * 2.0**-25 * (tl.arange(0, 16) < 3)[None, :]).to(tl.bfloat16)
     tl.store(out + 11, tl.max(tl.dot(small, ones.to(tl.bfloat16), ones)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 
 from fkverify.checking.programs import watching
 from fkverify.checking.programs.library import reruns
@@ -13,6 +14,13 @@ from fkverify.checking.programs.library.reruns import Exercise, Ordinary
 from fkverify.checking.programs.library.sharpening import Sharpening
 
 _SHARE_OF_OVERRIDES = 0.25  # of the time so far, if time is limited: the tests that are still to run come first
+
+
+class Work(Enum):
+    """What follows a test's ordinary run."""
+
+    SHARPENING = auto()
+    PAIR = auto()
 
 
 class Examiner:
@@ -31,7 +39,7 @@ class Examiner:
         exercise: Exercise,
         status_of: Callable[[], RunStatus],
         compared: Sequence[Paired] = (),
-        starting: Callable[[], None] = lambda: None,
+        starting: Callable[[Work], None] = lambda work: None,
     ) -> tuple[Ordinary, list[Sharpened]]:
         """Runs one test, sharpens its comparisons and compares its pairs.
 
@@ -48,20 +56,20 @@ class Examiner:
         features = frozenset({*tracer.features, *tracer.lines, *(key[0] for key in ordinary.claims)})
         reached = tuple(tracer.launched), features, frozenset(tracer.lines), frozenset(tracer.results)
         watcher.log.add(Ran(exercise.name, status, ordinary.failure, *reached))
-        starting()
+        starting(Work.SHARPENING)
         sharpening = Sharpening(exercise, ordinary, settings.project.contract.approximates)
         for verdict in (verdicts := sharpening.verdicts()):
             watcher.log.add(verdict)
         for call in pairing.calls:
             if call.is_named or self._has_time_for_an_override():
-                starting()
+                starting(Work.PAIR)
                 began = time.monotonic()
                 pairing.compare(call)
                 self._seconds_on_overrides += 0 if call.is_named else time.monotonic() - began
         disagreeing = (verdict for verdict in verdicts if verdict.result is Sharpness.DISAGREES)
         wrong = min(disagreeing, key=lambda verdict: len(verdict.kernels), default=None)
         if wrong and wrong.where not in self._located:
-            starting()
+            starting(Work.SHARPENING)
             self._located.add(wrong.where)
             watcher.log.add(Located(exercise.name, wrong.where, sharpening.locate(wrong)))
         return ordinary, verdicts

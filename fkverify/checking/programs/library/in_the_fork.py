@@ -14,7 +14,7 @@ from _pytest.runner import runtestprotocol
 from fkverify.checking.programs import watching
 from fkverify.checking.programs.library import comparisons
 from fkverify.checking.programs.library.events import Paired, RunStatus, WhyLeft
-from fkverify.checking.programs.library.examining import Examiner
+from fkverify.checking.programs.library.examining import Examiner, Work
 from fkverify.checking.programs.library.forked import MoreTime, Send
 from fkverify.checking.programs.library.reruns import Exercise
 from fkverify.emulation.core import launches
@@ -138,8 +138,8 @@ class InTheFork:
         namespaces = [vars(each) for each in (getattr(item, "module", None), getattr(item, "cls", None)) if each]
         exercise = Exercise(item.nodeid, str(item.path), run, comparisons.helpers_in(*namespaces))
         try:
-            ordinary, verdicts = self._examiner.examine(exercise, status_of, request.compared, lambda: self._send(None))
-            self._send(None)
+            ordinary, verdicts = self._examiner.examine(exercise, status_of, request.compared, self._send)
+            self._send(Work.SHARPENING)  # a study may do more of it
             item.ihook.pytest_fkverify_examined(exercise=exercise, ordinary=ordinary, verdicts=verdicts)
         except (_OutOfMemory, MemoryError):
             self._send(OUT_OF_ROOM)

@@ -23,7 +23,7 @@ from fkverify.checking.programs.library.events import Paired
 from fkverify.checking.programs.report import KernelId
 from fkverify.checking.programs.settings import RunSettings
 from fkverify.emulation.core import launches
-from fkverify.errors import CannotVerify
+from fkverify.errors import CannotVerify, one_line
 from fkverify.hooks import dispatch, following, redirecting
 from fkverify.hooks.fake_device import dispatching, overrides
 from fkverify.records.contracts import Contract
@@ -189,4 +189,6 @@ class Pairing:
                 event = replace(event, run=run, kernels=tuple(kernels))
             except CannotVerify as error:
                 event = replace(event, problem=str(error))
+            except Exception as error:  # one of hundreds of ops must not cost the fork its compiled kernels
+                event = replace(event, problem=f"`compare` failed on it: {one_line(error)}")
         watcher.log.add(event)

@@ -30,6 +30,7 @@ from fkverify.checking.programs.library.events import (
     Sharpness,
     WhyLeft,
 )
+from fkverify.checking.programs.library.examining import Work
 from fkverify.checking.programs.library.forked import Died, Fork, Overran, Send
 from fkverify.checking.programs.library.in_the_fork import DONE, OUT_OF_ROOM, ExaminationRequest, InTheFork
 from fkverify.checking.programs.library.reruns import Exercise, Ordinary
@@ -187,7 +188,7 @@ class LibraryPlugin:
         return [self._config.hook.pytest_report_from_serializable(config=self._config, data=x) for x in reports or ()]
 
     def _reports_from_the_fork(self, item: pytest.Item) -> list[pytest.TestReport]:
-        reports = list[pytest.TestReport]()
+        reports, work = list[pytest.TestReport](), None
         self._fork.ask(ExaminationRequest(item.nodeid, self._seconds_for_a_test(), self._compared))
         try:
             for message in self._messages(item.nodeid):
@@ -195,12 +196,17 @@ class LibraryPlugin:
                     self._fork.stop()
                 if message in (OUT_OF_ROOM, WhyLeft.TOO_LARGE):
                     raise Overran
-                reports += self._deserialised(message)
+                if isinstance(message, Work):
+                    work = message
+                else:
+                    reports += self._deserialised(message)
         except Overran:
             reason = WhyLeft.NO_TIME if self._seconds_left() <= 0 else WhyLeft.TOO_LARGE
             self._log.add(Left(item.nodeid, reason, was_stopped=True))
             return reports or _made_up(item, "skipped", reason.value)
         except Died as death:
+            if work is Work.PAIR:  # its own event says so
+                return reports
             why = f"the test's process ended with {death}"
             self._log.add(
                 Ran(
