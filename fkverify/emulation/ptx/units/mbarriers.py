@@ -77,7 +77,8 @@ class Mbarrier:
         lacking += [f"{self.bytes_due} bytes"] * (self.bytes_due > 0)
         excess = f", and has had {-self.bytes_due} bytes more than it expects" * (self.bytes_due < 0)
         what = " and ".join(lacking) or "no arrival"
-        return f"phase {self.phase} (parity {self.phase % 2}) of the mbarrier of {self.made_at}, which lacks {what}{excess}"
+        phase = f"phase {self.phase} (parity {self.phase % 2})"
+        return f"{phase} of the mbarrier of {self.made_at}, which lacks {what}{excess}"
 
 
 class _Mbarriers(dict[tuple[int, int], Mbarrier]):
@@ -169,7 +170,7 @@ def _pending_count(out: Assembler, op: Opcode, result: str, state: str) -> None:
     out.compute("mov.b64", RegisterValue((*out.temporary().pieces, *out.value(result).pieces)), state)
 
 
-class _Answers(Counter[tuple[int, int]]):
+class _PeekCounts(Counter[tuple[int, int]]):
     """How often each warp has had an answer from each wait that is not tried again at once."""
 
 
@@ -180,7 +181,7 @@ def _comes_too_early(call: UnitCall) -> bool:
     """
     if call.step.answer is Answer.RETRIED or not call.machine.is_checked:
         return False
-    return call.step.answer is Answer.DROPPED or (call.state(_Answers)[call.index, call.pc] + call.index) % 2 == 0
+    return call.step.answer is Answer.DROPPED or (call.state(_PeekCounts)[call.index, call.pc] + call.index) % 2 == 0
 
 
 def _wait(call: UnitCall) -> None:
@@ -207,7 +208,7 @@ def _wait(call: UnitCall) -> None:
         call.put(0, has_ended, mask)
         is_answered = True
     if call.step.answer is Answer.USED:
-        call.state(_Answers)[call.index, call.pc] += is_answered
+        call.state(_PeekCounts)[call.index, call.pc] += is_answered
 
 
 @table.lowers("mbarrier.try_wait", "mbarrier.test_wait")
