@@ -41,7 +41,7 @@ IN_HOPPER_GEMM = (
     _bug("no wait for the TMA store before its buffer is refilled", HOPPER_GEMM,
          "c_pipeline.producer_acquire()", "pass", None, "tma_atom_c"),
     _in_mbarrier("a full stage is tested for once, and not waited for", HOPPER_GEMM,
-                 "mainloop_pipeline.consumer_wait(", "(", 1, "cute.gemm("),
+                 "mainloop_pipeline.consumer_wait(", "(", 1, "cute.gemm(", "consumer_try_wait("),
     _in_mbarrier("half of the consumers are counted", HOPPER_GEMM,
                  "mcast_size * num_warps", "mcast_size * num_warps // 2", None, "tma_atom_a", "producer_acquire("),
     _in_mbarrier("the bytes of A alone are expected", HOPPER_GEMM,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fkverify.emulation.core.ptx_launch import PtxLaunch
 from fkverify.emulation.ptx import launcher, symbols, tensor_maps
 from fkverify.emulation.ptx.assembling import Assembler
-from fkverify.errors import EmulationUnsupported
+from fkverify.errors import EmulationUnsupported, UnwrittenRead
 from fkverify.records import architectures
 
 HOPPER = architectures.load("sm_90")
@@ -43,9 +43,9 @@ VARIED = KERNEL.format(
 WORDS = re.findall(r"\s+|[\w%$]+|.", VARIED)
 
 
-def run(body, values=(0, 0, 0, 0), **options):
+def run(body, values=(0, 0, 0, 0), threads=1, **options):
     x = torch.tensor(values, dtype=torch.float32)
-    shape = {"grid": (1, 1, 1), "block": (1, 1, 1), "parameters": (struct.pack("Q", x.data_ptr()),)}
+    shape = {"grid": (1, 1, 1), "block": (threads, 1, 1), "parameters": (struct.pack("Q", x.data_ptr()),)}
     launcher.run(PtxLaunch(ptx=KERNEL.format(body=body), entry="k", tensors={"x": x}, **shape, **options), HOPPER)
     return x[0].item()
 
@@ -87,6 +87,14 @@ def test_what_is_lacking_is_named_with_its_line(instruction):
 )
 def test_a_product_is_fused_where_ptxas_fuses_it(body, contracts, is_fused):
     assert run(body, (1 + 2**-13, 1 - 2**-13, -1, 0), contracts=contracts) == (-(2**-26) if is_fused else 0)
+
+
+def test_an_unwritten_value_spoils_a_reduction_only_among_its_members():
+    body = """mov.u32 %r0, %tid.x; setp.ne.u32 p, %r0, 0; mov.b32 %r1, a; @p ld.shared.b32 %r1, [tile];
+        {members}; redux.sync.or.b32 %r1, %r1, %r2; mov.b32 d, %r1; @p ret;"""
+    assert run(body.format(members="shl.b32 %r2, 1, %r0"), (5, 0, 0, 0), threads=2) == 5
+    with pytest.raises(UnwrittenRead):
+        run(body.format(members="mov.b32 %r2, 3"), threads=2)
 
 
 def test_a_constant_divisor_has_its_exact_reciprocal_in_a_register_too():

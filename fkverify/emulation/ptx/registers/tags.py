@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from fkverify.emulation.ptx.engine.state import LOG_ROWS, MachineState
 from fkverify.emulation.ptx.opcodes import FLOATS, bits_of, is_float
 from fkverify.emulation.ptx.registers.encoding import decoded, encoded
-from fkverify.emulation.ptx.registers.lanes import WIDTH, Lanes, active_mask, has_own_bit, larger, smaller, where
+from fkverify.emulation.ptx.registers.lanes import WIDTH, Lanes, active_mask, larger, smaller, where
 from fkverify.emulation.ptx.registers.semantics import Semantics
 
 _ROW = 4 * WIDTH  # bytes
@@ -119,8 +119,8 @@ class TaintTags(Untagged):
         others = (operand for at, operand in enumerate(operands) if at not in semantics.moves)
         origin = _largest([operands[0].tags[0].like(0), *(tag for operand in others for tag in operand.tags)])
         if semantics.is_collective:
-            origin = where(has_own_bit(active_mask(origin.code)), origin, 0)
-            origin = _largest([origin.of_lane(lane) for lane in range(WIDTH)])
+            members = operands[-1].bits & active_mask(origin.code)  # each lane names its own
+            origin = _largest([where(members & 1 << lane != 0, origin.of_lane(lane), 0) for lane in range(WIDTH)])
         if not semantics.moves:
             return [result._replace(tags=[origin] * bytes_of(result.type)) for result in results]
         tags = (_selected if semantics.selects else self._reached)(semantics, operands, results[0])
