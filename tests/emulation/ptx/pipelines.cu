@@ -40,6 +40,24 @@ KERNEL ring(const float* x, float* out, int count, int fault) {
   }
 }
 
+// One warp copies 20 values and pads them with zeros, and another reads them.
+KERNEL padded(const float* x, float* out, int fault) {
+  __shared__ float tile[32];
+  __shared__ uint64_t full;
+  int t = threadIdx.x;
+  if (t == 0) INIT(&full, 32);
+  __syncthreads();
+  if (t < 32) {
+    if (t < 20) PTX("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(SHARED(tile + t)), "l"(x + t));
+    else if (fault != 1) tile[t] = 0;
+    PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(SHARED(&full)));
+    if (t >= 20 && fault == 1) tile[t] = 0;  // pad late
+  } else {
+    WAIT(&full, 0);
+    out[t - 32] = tile[t - 32];  // read padding
+  }
+}
+
 KERNEL stores(const float* x, float* out, int fault) {
   __shared__ __align__(128) float tile[64];
   for (int k = 0; k < 2; k++) {

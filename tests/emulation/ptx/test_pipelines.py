@@ -19,6 +19,11 @@ def ring(cu, fault):
     return out, x.sum(0)
 
 
+def padded(cu, fault):
+    cu.launch("padded", 1, 64, x := torch.randn(20), out := torch.ones(32), fault)
+    return out, torch.cat([x, torch.zeros(12)])
+
+
 def stores(cu, fault):
     cu.launch("stores", 1, 64, x := torch.randn(128), out := torch.zeros(128), fault)
     return out, 2 * x
@@ -64,6 +69,7 @@ FAULTS = [
     (ring, 9, (Race, UnwrittenRead), "", ["consume"]),
     (ring, 10, Race, "bulk copy", []),
     (ring, 11, Race, "is dropped, and it may fail", []),
+    (padded, 1, Race, "", ["pad late", "read padding"]),
     (stores, 1, Race, "fence.proxy.async", ["stage", "store"]),
     (stores, 2, Race, "cp.async.bulk.wait_group", ["stage", "store"]),
     (product, 1, Race, "fence.proxy.async", ["multiply"]),

@@ -8,7 +8,7 @@ from functools import partial
 
 from fkverify.emulation.ptx import table
 from fkverify.emulation.ptx.assembling import Assembler
-from fkverify.emulation.ptx.engine.state import StateSpace, Unit
+from fkverify.emulation.ptx.engine.state import Request, StateSpace, Unit
 from fkverify.emulation.ptx.lowering import memory
 from fkverify.emulation.ptx.opcodes import Opcode
 from fkverify.emulation.ptx.steps import Answer, InstructionSource, RegisterValue
@@ -218,10 +218,11 @@ def _waiting(out: Assembler, op: Opcode, result: str, place: str, phase: str, *t
 
 
 def _arrive_after_copies(is_counted: bool, call: UnitCall) -> None:
-    call.warp.epoch += 1
+    """The ISA promises only the copies. CUTLASS also publishes plain stores so, where it pads a tile with zeros."""
+    node = call.run.request(Request.NODE, call.agent(Unit.COPIES), call.release())
     for (place,), mask in call.by_value(0).items():
         barrier = at(call, *call.shared(place, is_cluster_wide=False))
-        barrier.count(call, mask.bit_count() * is_counted, 0, call.done(call.agent(Unit.COPIES)))
+        barrier.count(call, mask.bit_count() * is_counted, 0, node)
 
 
 @table.lowers("cp.async.mbarrier.arrive")
