@@ -86,7 +86,9 @@ class _Surveyed(RoundingsOff):
 
     def note_store(self, site: Site, values: Array) -> None:
         if count := int(np.isin(self._fingerprints, values).sum()):
-            self.stores[f"a store of the kernel {site.kernel}", site.lines] += count
+            # The PTX machine knows only which store wrote to the tensor first, and not the kernel's own name.
+            writer = f"a store of the kernel {site.kernel}" if site.kernel else "the kernel's first store to the tensor"
+            self.stores[writer, site.lines] += count
 
     def settle(self, call: TorchCall, args: Values, exact: list[Any], returned: Any) -> Any:
         for result in filter(is_float_tensor, exact):

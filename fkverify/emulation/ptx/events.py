@@ -26,6 +26,8 @@ def _first_write(run: LaunchRun, memory: Bytes) -> None:
                 raise Restart
             run.watch(memory)
         memory.keep_for_a_restart()
+    if isinstance(memory, TensorBytes):
+        memory.first_store = run.machine.pc
     memory.record.is_writable = True
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fkverify.emulation.arithmetic.formats import Array
 from fkverify.emulation.core.formulas import FUNCTIONS
+from fkverify.emulation.core.sites import Site
 from fkverify.emulation.ptx.elements import Elements, dtype_of
 from fkverify.emulation.ptx.engine.state import MachineState
 from fkverify.emulation.ptx.opcodes import FLOATS
@@ -138,6 +139,9 @@ class WideFollower(Follower):
             size = len(data) - len(data) % dtype_of(kind).itemsize
             wide = self.wide(Elements.from_bytes(kind, data[:size], new_tags[:size]))
             self.mode.shadows.of(storage, format).write(slice(None), wide)
+            if memory.first_store is not None:
+                lines = self.program.steps[memory.first_store].written.lines()
+                self.mode.note_store(Site(kernel="", lines=lines, format=format, operand_format=format), wide)
         elif format:
             self.mode.shadows.of(storage, format).write(slice(None))
         else:

@@ -96,6 +96,7 @@ class TensorBytes(Bytes):
         super().__init__(Region(start=span.start, is_global=True), data, self._describe, number)
         self.name, self.tensor = name, tensor
         self.views = [tensor]  # all that the launch has of this storage
+        self.first_store: int | None = None  # the step that first wrote to it
         self._before: list[tuple[Array, Array]] = []  # parts of it, and their bytes before the launch wrote to it
 
     @property

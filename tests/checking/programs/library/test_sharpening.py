@@ -103,6 +103,24 @@ def test_a_finding_names_the_wrong_constant_and_the_store(run):
     assert constant.operation.endswith(" were 20") and constant.line == 11 and "tl.store" in store.text
 
 
+def test_a_finding_names_the_store_of_a_kernel_that_runs_as_ptx(run):
+    body = """
+        from triton.experimental import gluon
+        from triton.experimental.gluon import language as gl
+
+        @gluon.jit
+        def scale(x, right, wrong):
+            at = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+            gl.store(right + at, gl.load(x + at) * 2)
+            gl.store(wrong + at, gl.load(x + at) * 3.0001)
+
+        scale[(1,)](x := torch.randn(128, device="cuda"), torch.empty_like(x), out := torch.empty_like(x))
+        assert torch.allclose(out, 3 * x, atol=0.01)
+        """
+    (store,) = run(body)[2].findings[0].lines
+    assert store.text.startswith("gl.store(wrong")
+
+
 def test_a_test_that_fails_for_rounding_alone_says_so(run):
     code, said, _ = run("assert torch.allclose(softplus(x).float(), torch.nn.functional.softplus(x.float()))")
     assert code == 1 and "with roundings off its two sides agree" in said
