@@ -23,6 +23,9 @@ _FOLLOW_UPS = 4  # in one file: some kernels are compared by no test at all
 _DEARER = 4  # a follow-up may be 2**4 times as large as the test that it follows
 _LARGEST_COUNT = 8  # up to here a number is more likely a mode, an axis or a count of heads than a size
 _TILE = 64
+# Up to sizes whose product is 2**16, a test's time is mostly the compiler's. Past that it doubles with them, and the
+# test is the likelier to be stopped. So each doubling costs it one place.
+_CHEAP = 16
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -89,7 +92,7 @@ def ranks(forecasts: list[Forecast]) -> dict[str, tuple[bool, int, int, float]]:
         seen, turns = set[Hashable](), {False: 0, True: 0}
         for at, forecast in enumerate(sorted(by_function[function], key=lambda forecast: forecast.cost)):
             repeats = at > 0 and forecast.traits <= seen
-            keys[forecast.test] = repeats, turns[repeats], place, forecast.cost
+            keys[forecast.test] = repeats, turns[repeats], place + max(0, int(forecast.cost) - _CHEAP), forecast.cost
             turns[repeats] += 1
             seen |= forecast.traits
     return keys

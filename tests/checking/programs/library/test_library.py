@@ -233,6 +233,12 @@ def test_files_take_turns_and_a_test_without_sizes_is_not_taken_for_the_cheapest
     assert sorted(ranks, key=ranks.get) == ["a.py::main[64]", "b.py::main[99]", "a.py::next[4]", "a.py::vast"]
 
 
+def test_a_large_test_waits_for_the_small_ones_of_other_files():
+    small = forecasts("b.py::main", n=[64]) + forecasts("b.py::next", n=[99])
+    ranks = schedule.ranks(forecasts("a.py::main", n=[1 << 20]) + small)
+    assert sorted(ranks, key=ranks.get)[-1] == "a.py::main[1048576]"
+
+
 @pytest.mark.parametrize(
     ("events", "accepted", "code"),
     [
