@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,6 +86,13 @@ def error_problems(tally: Tally) -> list[Problem]:
     return problems
 
 
+class KnownWrong(NamedTuple):
+    """The results that have a finding on a comparison's example, and so get less work in its other cases."""
+
+    formulas: frozenset[str] = frozenset()  # those that are another function
+    over_budget: frozenset[str] = frozenset()  # those of them that are over their budget too
+
+
 @dataclass
 class Accuracy:
     """Measures `results`, which a target gave for `values`."""
@@ -97,7 +105,7 @@ class Accuracy:
     values: dict[str, Tensor]
     results: dict[str, Tensor]
     narrow: bool = False  # as in the contract
-    known_wrong: frozenset[str] = frozenset()  # the results that have a finding on the example, and get less work
+    known_wrong: KnownWrong = KnownWrong()  # noqa: RUF009
 
     def call(self, arithmetic: str, names: Collection[str]) -> Call:
         backward = any(name not in self.op.meaning.output_names for name in names)
@@ -107,8 +115,7 @@ class Accuracy:
     def measuring(self) -> Measuring:
         device = next(iter(self.values.values())).device
         measuring = Measuring.of(self.op, self.call(MEASURED, self.results), device, self.narrow)
-        if self.case.beyond:  # any other case gives rows, which must replay to the same figures
-            measuring.known_wrong = self.known_wrong
+        measuring.hopeless = self.known_wrong.over_budget
         return measuring
 
     def _empty_row(self, name: str, got: Tensor) -> Row:
@@ -159,7 +166,9 @@ class Accuracy:
                     row.worth = replace(row.worth, lowest_constant=math.inf, highest_constant=-math.inf)
                 if self.case.sample and self.op.plain:
                     row.relative = self.measuring.relative(row.output)
-        return [tally.row() for tally in tallies], problems
+        # A replay would give other figures for these.
+        cut_short = self.measuring.cut_short if self.known_wrong.over_budget else ()
+        return [tally.row() for tally in tallies if tally.row().output not in cut_short], problems
 
     @torch.no_grad()
     def of_small_elements(self) -> list[Problem]:

@@ -58,7 +58,7 @@ def _blame(judge: Judge, case: Case, problem: Problem, worst: Worst | None) -> B
 def of(judge: Judge, case: Case, problem: Problem, outcome: Outcome) -> Blame:
     """The lines behind a problem. No rounding is blamed on a GPU, or beside a wrong formula."""
     is_wrong_formula = any(other.kind == "logic" and other.output == problem.output for other in outcome.problems)
-    is_wrong_formula |= problem.output in judge.known_wrong(case)
+    is_wrong_formula |= problem.output in judge.known_wrong(case).formulas
     is_small = case.elements <= _MOST_ELEMENTS
     may_be_rounding = problem.kind in _KINDS and problem.variety != SECOND_RUN and not is_wrong_formula
     is_logic = problem.kind == "logic" and outcome.had_logic_test

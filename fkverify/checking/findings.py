@@ -59,6 +59,7 @@ def finding(
 ) -> Finding:
     """The finding of a problem. `outcome` is the one that has the problem. Its notes may cost a few more runs."""
     kind, outcome = problem.kind, outcome or Outcome(fatal=judge.device.lost())
+    case = outcome.case or case
     tensors, defaults = materialise(judge.op, case), dict(judge.op.meaning.defaults)
     spelled = {name: _spell(tensor.tolist()) for name, tensor in tensors.items() if 0 < tensor.numel() <= _SPELLED_OUT}
     is_shrunk = case.is_one_call and not (case.file or outcome.fatal)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from fkverify.declaring.plain import under
 from fkverify.errors import CannotVerify
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import contracts
-from fkverify.records.cases import Case
+from fkverify.records.cases import Case, Recipe
 from fkverify.records.dtypes import short_name, torch_dtype
 from fkverify.running.execution import Execution, shared_memory
 
@@ -42,6 +43,17 @@ def malformed(op: Op, case: Case, device: torch.device, name: str, got: Any, not
         notes[f"the dtype of `{name}`"] = f"it is {dtype}, wider than the reference's, and was measured as it is"
         return None
     return Problem("dtype", name, f"dtype {dtype}, expected {' or '.join(dict.fromkeys(allowed))}")
+
+
+def with_its_own_shapes(op: Op, case: Case, values: dict[str, Tensor]) -> Case:
+    """The case, with the shapes that the reference's outputs have on its values."""
+    shapes = op.cases.output_shapes(case, values) or {}
+    changed = {
+        name: Recipe.of(shapes[name], recipe.dtype, recipe.values).laid_out(recipe.layout)
+        for name, recipe in case.upstream.items()
+        if shapes.get(name, recipe.shape) != recipe.shape
+    }
+    return replace(case, upstream=case.upstream | changed) if changed else case
 
 
 class ReferenceForm(NamedTuple):

@@ -6,14 +6,16 @@ A glance never makes a finding: a case that it does not pass is judged in full. 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fkverify.checking.accuracy import Accuracy
+from fkverify.checking.accuracy import Accuracy, KnownWrong
 from fkverify.checking.measuring import is_quantised
+from fkverify.checking.problems import Problem
 from fkverify.records.cases import SCALARS, SIZES, Case
 from fkverify.records.contracts import Contract
 from fkverify.records.dtypes import torch_dtype
@@ -51,14 +53,16 @@ class Glance:
     def __init__(self, contract: Contract, is_for_every_case: bool = False) -> None:
         self._contract, self.is_for_every_case = contract, is_for_every_case
         self._examples: dict[tuple[str, int], dict[str, Tensor]] = {}
-        self._wrong: dict[tuple[str, str], frozenset[str]] = {}  # by device and dtype
+        self._wrong: dict[tuple[str, str], KnownWrong] = {}  # by device and dtype
 
-    def note_wrong(self, device: str, case: Case, output: str) -> None:
-        """Of an output that is another function on the example itself. Later cases need not prove that again."""
-        self._wrong[device, case.dtype] = self.known_wrong(device, case) | {output}
+    def note_wrong(self, device: str, case: Case, problems: Sequence[Problem]) -> None:
+        """Takes the problems of the example itself. Later cases need not prove them again."""
+        wrong = frozenset(problem.output for problem in problems if problem.kind in ("logic", "choice"))
+        over_budget = {problem.output for problem in problems if problem.kind in ("budget", "choice")}
+        self._wrong[device, case.dtype] = KnownWrong(wrong, wrong & over_budget)
 
-    def known_wrong(self, device: str, case: Case) -> frozenset[str]:
-        return self._wrong.get((device, case.dtype), frozenset())
+    def known_wrong(self, device: str, case: Case) -> KnownWrong:
+        return self._wrong.get((device, case.dtype), KnownWrong())
 
     def applies(self, case: Case) -> bool:
         """Whether a case may be passed after one run, as those that add no rows may."""

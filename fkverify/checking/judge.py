@@ -15,7 +15,7 @@ from torch import Tensor
 from fkverify import emulation, work
 from fkverify.analysis.explaining import origins
 from fkverify.checking import batches, forms, gross, logic, narrowing
-from fkverify.checking.accuracy import Accuracy
+from fkverify.checking.accuracy import Accuracy, KnownWrong
 from fkverify.checking.glance import Glance
 from fkverify.checking.problems import SECOND_RUN, Outcome, Problem, first_of
 from fkverify.declaring.meaning import Role
@@ -84,9 +84,8 @@ class Judge:
         subject = self.op, self.target.name, self.budget, self.device.label
         return Accuracy(*subject, case, values, results, self.contract.narrow, self.known_wrong(case))
 
-    def known_wrong(self, case: Case) -> frozenset[str]:
-        """The outputs that a comparison has found to be another function on its example."""
-        return self.glance.known_wrong(self.device.label, case) if self.glance else frozenset()
+    def known_wrong(self, case: Case) -> KnownWrong:
+        return self.glance.known_wrong(self.device.label, case) if self.glance else KnownWrong()
 
     def tally(self, case: Case, values: dict[str, Tensor], results: dict[str, Tensor]) -> list[Tally]:
         """Measures results against the reference."""
@@ -134,8 +133,10 @@ class Judge:
         with activity.observed() as seen, self._configured(case) as chosen, work.metered() as meter:
             is_glanced = values is None and self.glance is not None and self.glance.applies(case)
             placed = self._on_device(case, values)
+            if values is None and (reshaped := forms.with_its_own_shapes(self.op, case, placed)) is not case:
+                case, placed = reshaped, self._on_device(reshaped)
             outcome = (self._at_a_glance(key, case, placed) if is_glanced else None) or self._judge(key, case, placed)
-        outcome.activity, outcome.configurations = seen, dict(chosen)
+        outcome.activity, outcome.configurations, outcome.case = seen, dict(chosen), case
         outcome.work, outcome.work_of_a_run = meter.seconds, meter.largest_part
         journal.current().note(key, outcome.plain(), start_afresh=outcome.fatal)
         return outcome

@@ -108,7 +108,7 @@ def applies(accuracy: Accuracy) -> bool:
     return (
         is_small
         and case.plain
-        and not (accuracy.known_wrong and accuracy.known_wrong.issuperset(accuracy.results))
+        and not (accuracy.results and accuracy.known_wrong.formulas.issuperset(accuracy.results))
         and not (case.between or case.may_refuse)
         and all(result.numel() for result in accuracy.results.values())
         and all(recipe.shape == recipe.filled_shape for recipe in case.tensors.values())
@@ -236,6 +236,7 @@ class _LogicTest:
     def disagreements(self, results: dict[str, Tensor]) -> list[Problem]:
         """The results that differ from the reference by more than fp32 steps would make them."""
         if self._accuracy.op.meaning.plain:
+            results = {name: got for name, got in results.items() if name not in self._accuracy.known_wrong.formulas}
             if self._accuracy.measuring.is_within_one_rounding(results, self._limit):
                 return []
             self._exacts = self._accuracy.measuring.of_constants(results, self._limit, self._approximates)
@@ -244,7 +245,6 @@ class _LogicTest:
         # A formula that overflows even in float64 has its finding already, and near that it loses all its digits.
         overflowed = {problem.output for problem in self._known if problem.kind == "nonfinite"}
         judged = [name for name in self._exacts if name not in overflowed or _is_finite(results[name])]
-        judged = [name for name in judged if name not in self._accuracy.known_wrong]
         found = (_problem(name, results[name], self._exacts[name], self._limit) for name in judged)
         return [problem for problem in found if problem]
 
@@ -265,7 +265,7 @@ class _LogicTest:
             still_wrong = self.disagreements(kept)
             problems = [problem for problem in problems if problem in still_wrong]
         meaning = self._accuracy.op.meaning
-        has_other_gradients = len(self._exacts) > len(meaning.outputs) + 1 and not self._accuracy.known_wrong
+        has_other_gradients = len(self._exacts) > len(meaning.outputs) + 1 and not self._accuracy.known_wrong.formulas
         if len(problems) == 1 and meaning.results[problems[0].output].of and has_other_gradients:
             return [replace(problems[0], message=f"{problems[0].message}; the other gradients are right")]
         return problems

@@ -72,7 +72,8 @@ class Measuring:
         self._dtype = call.arithmetic.storage
         self._steps = _NARROWER.get(self._dtype, self._dtype) if narrow else self._dtype
         self._wide = Wide(device, self._dtype)
-        self.known_wrong = frozenset[str]()  # no further draw would excuse these results
+        self.hopeless = frozenset[str]()  # no further draw would excuse these results
+        self.cut_short: set[str] = set()  # those of them that have had fewer draws for it
 
     @staticmethod
     def of(op: Op, call: Call, device: torch.device, narrow: bool = False) -> Measuring:
@@ -85,7 +86,11 @@ class Measuring:
         seconds = mode.steps * work.REFERENCE_STEP + mode.elements * work.REFERENCE_ELEMENT
         work.spend(seconds if mode is self._wide else seconds * work.ROUNDED_STEP)
         devices.free_garbage(mode.elements)
-        return results
+        return results if mode is self._wide else self._shaped_as_exact(results)
+
+    def _shaped_as_exact(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A result whose shape a rounding has changed, as that of `unique` may, shows no error."""
+        return {name: got if got.shape == self.exact[name].shape else self.exact[name] for name, got in results.items()}
 
     @cached_property
     def exact(self) -> dict[str, Tensor]:
@@ -111,7 +116,8 @@ class Measuring:
     @cached_property
     def as_written(self) -> dict[str, Tensor]:
         try:
-            return plain_form.as_written(self._meaning, self._plain, self._call, self._call.results)
+            results = plain_form.as_written(self._meaning, self._plain, self._call, self._call.results)
+            return self._shaped_as_exact(results)
         except RuntimeError:  # PyTorch lacks some ops in narrow dtypes
             return self._rounded
 
@@ -207,7 +213,7 @@ class Measuring:
             rounds = tuple(each for each in rounds if each[0] <= _DRAWS_WHEN_LONG)
         fewest_draws = min(fewest_draws, rounds[-1][0])
         for draws, pointless in rounds:
-            if draws < fewest_draws and self.known_wrong.isdisjoint(results):
+            if draws < fewest_draws and self.hopeless.isdisjoint(results):
                 continue
             for number in range(drawn, draws):
                 drawn_results = draw(number)
@@ -221,8 +227,10 @@ class Measuring:
                 else:
                     scale = usual(spread, got) / U
                 found[name] = self._exact(name, got, scale)
-                is_hopeless = name in self.known_wrong and draws in (0, _DRAWS_WHEN_LONG)
-                if is_hopeless or (draws >= fewest_draws and _is_settled(found[name], got, limit, pointless)):
+                if draws >= fewest_draws and _is_settled(found[name], got, limit, pointless):
+                    del spreads[name]
+                elif name in self.hopeless:
+                    self.cut_short.add(name)
                     del spreads[name]
             if not spreads:
                 break

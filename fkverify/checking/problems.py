@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fkverify.hooks.activity import Activity
 from fkverify.numerics import metrics
+from fkverify.records.cases import Case
 from fkverify.records.results import Row, Worst
 from fkverify.running.refusals import Failure
 
@@ -44,6 +45,7 @@ class Outcome:
     configurations: dict[str, str] = field(default_factory=dict)  # of the autotuned kernels, as they ran
     overwritten: list[str] = field(default_factory=list)  # inputs, outputs and upstream gradients, even if allowed
     had_logic_test: bool = False
+    case: Case | None = None  # as it ran, with the shapes that its values give the outputs
     work: float = 0.0  # as `fkverify.work` counts it
     work_of_a_run: float = 0.0  # of the costliest call of the target
 

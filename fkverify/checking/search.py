@@ -111,8 +111,7 @@ class Search:
             return 0.0
         self._take(choice, outcome if adds_rows or outcome.problems else replace(outcome, rows=[]))
         if self.judge.glance and len(self._visited) == 1:  # the example itself
-            for problem in (problem for problem in outcome.problems if problem.kind in ("logic", "choice")):
-                self.judge.glance.note_wrong(self.judge.device.label, case, problem.output)
+            self.judge.glance.note_wrong(self.judge.device.label, case, outcome.problems)
         return max((row.budget_used for row in outcome.rows), default=0.0)
 
     def _may_decline(self, choice: Choice, failure: Failure) -> bool:

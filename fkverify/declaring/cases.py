@@ -89,6 +89,8 @@ class Cases:
     # Cases that add no rows: sizes that the profile cannot afford, and calls that leave an example behind.
     beyond: Callable[[Profile], Listing] | None = None
     other_values: Callable[[], AxisValues] | None = None  # for the same shapes; by default, those of another seed
+    # The outputs' shapes for a case's values, or None if they are the draft's for all values.
+    output_shapes: Callable[[Case, Mapping[str, Any]], Mapping[str, list[int]] | None] = lambda case, values: None
     empty: Sequence[AxisValues] | None = None  # cases with no elements; by default each size of 0
     layouts: Sequence[str] = LAYOUTS  # of the inputs, the usual one first
     varies_layouts: bool = True  # whether an example's other layouts are tried where no contract speaks of them

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -118,6 +118,12 @@ class Declaration:
             beyond=beyond,
         )
 
+    def _output_shapes(self, case: Case, values: Mapping[str, Tensor]) -> dict[str, list[int]] | None:
+        if not self._survey.usage.shapes_follow_values:
+            return None
+        outputs = self._calls.in_float64({**case.options, **{name: values[name] for name in case.tensors}})
+        return {name: list(output.shape) for name, output in zip(self._calls.outputs, outputs, strict=True)}
+
     def _formats(self, example: Tensor, case: Case) -> tuple[str, ...]:
         """A reference may leave in fp32 what a kernel stores as it does its inputs. Indices have two usual dtypes."""
         own = self._in(example, case.dtype)
@@ -190,6 +196,7 @@ class Declaration:
             listed=lambda profile: coverage(profile).listing,
             beyond=functools.cache(lambda profile: beyond.listing(profile, coverage(profile).costly())),
             other_values=beyond.other_values,
+            output_shapes=self._output_shapes,
             empty=self._examples.empty(),
             layouts=(GIVEN, *(layout for layout in LAYOUTS if layout != "expanded")),  # which would change the values
             varies_layouts=not self.subject.is_benchmark,

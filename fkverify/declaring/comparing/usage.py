@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from fkverify.declaring.comparing.calls import CPU, Calls
 from fkverify.declaring.plain import under
 from fkverify.hooks.dispatch import tree_leaves, unwatched_tolist
-from fkverify.numerics.yardstick.wide import Wide, name_of
+from fkverify.numerics.yardstick.wide import Wide, has_tag, name_of
 from fkverify.records.dtypes import torch_dtype
 
 # Ops whose result holds the values of their first argument, or some of them.
@@ -85,6 +85,7 @@ class Usage:
     of: dict[str, TensorUse] = field(default_factory=lambda: defaultdict(TensorUse))
     fixed_sizes: set[int] = field(default_factory=set)  # it splits, slices or reshapes them, or a constant has them
     slice_ends: set[int] = field(default_factory=set)
+    shapes_follow_values: bool = False  # as they may after `nonzero`, a mask as an index, or a value that Python reads
 
 
 class _Origins(NamedTuple):
@@ -144,6 +145,7 @@ class _Tracing(Wide):
         return [self.usage.of[name] for name in names]
 
     def read(self, tensor: Tensor) -> None:
+        self.usage.shapes_follow_values = True
         for use in self._uses(self.origins(tensor).by_arithmetic):
             use.is_read = True
         for use in self._uses(self.origins(tensor).all):
@@ -159,6 +161,8 @@ class _Tracing(Wide):
         name, result = name_of(op), op(*args, **kwargs)
         self._note_slices(name, args)
         if not op.is_view:
+            by_mask = name != "index" or any(index is not None and index.dtype == torch.bool for index in args[1])
+            self.usage.shapes_follow_values |= has_tag(op, "dynamic_output_shape") and by_mask
             self._note_indices(name, args, kwargs)
             self._note_comparisons(name, args)
             self._note_floats(name, op, args)

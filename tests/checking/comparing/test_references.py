@@ -107,3 +107,17 @@ def test_a_modules_parameters_are_shared_and_checked(quick):
 def test_bad_usage_names_its_cause(quick, reference, example, words):
     with pytest.raises(CannotVerify, match=words):
         quick(torch.exp, reference, example)
+
+
+def test_a_result_whose_shape_depends_on_the_values(quick):
+    def positive(x):
+        return x[x > 0] * 3
+
+    def lossy(x):
+        return torch.cat([positive(x), x])[: len(positive(example))]
+
+    example = torch.randn(30, requires_grad=True)
+    run = quick(positive, positive, (example,))
+    assert run.ok, str(run)
+    assert [found.kind for found in quick(lossy, positive, (example,)).findings] == ["shape"]
+    assert quick(torch.unique, torch.unique, (example.detach(),)).ok
