@@ -211,7 +211,7 @@ class Assembler:
         text, zero = ptx.items(operand)[0], self.constant(0).words[0]
         if symbol := self.symbol_in(operand):
             own = symbol[0].space
-            return Address(self._address_of(*symbol).words, 0, space if space == StateSpace.CLUSTER else own)
+            return Address([*self._address_of(*symbol).words], 0, space if space == StateSpace.CLUSTER else own)
         match = _OFFSET.fullmatch(text)
         base, offset = (match[1], int(match[2] or "0", 0)) if match else (text, 0)
         return Address([*self._register(base, "b64").words, zero][:2], offset, space)
