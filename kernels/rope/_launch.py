@@ -13,6 +13,7 @@ from fkverify.kernels.norm._launch import plan_adding_parts
 from fkverify.kernels.rope import _triton
 
 WIDEST_TILE = 512  # columns of each half. A head that is normalised must fit in one.
+_HUGE = 1 << 31  # heads
 _WARPS = 4
 _TILE_BYTES = 2048  # of each half of the heads: one 16-byte access a thread
 _RESIDENT = 4  # programs of the backward pass that a multiprocessor has registers for
@@ -35,7 +36,7 @@ def _tiling(like: Tensor, shapes: _Shapes, strides: _Strides, heads_at: int) -> 
 
     columns = min(WIDEST_TILE, max(8, _host.next_power_of_2(half)))
     rows = _TILE_BYTES // like.element_size() // columns
-    tiles = _triton.Tiles(rows, columns, aligned=half % 8 == 0)
+    tiles = _triton.Tiles(rows, columns, aligned=half % 8 == 0, is_huge=batch * tokens * max(heads) >= _HUGE)
     grid = sum(_host.ceil_div(batch * tokens * each, rows) for each in heads), _host.ceil_div(half, columns)
     return grid, (tuple(flat), batch, tokens, *heads, half), _host.constant(tiles)
 

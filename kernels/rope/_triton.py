@@ -29,6 +29,7 @@ class Tiles(NamedTuple):
     heads: int
     columns: int  # of each half
     aligned: bool  # whether a half is a multiple of 8, where Triton would notice only multiples of 16
+    is_huge: bool  # whether the heads are too many to be divided in 32 bits
 
 
 class _HeadPlace(NamedTuple):
@@ -48,11 +49,18 @@ def _tiles(sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _divided(index: tl.tensor, count: tl.tensor, HUGE: tl.constexpr) -> tl.tuple:
+    """The quotient and the remainder, in int64. Dividing in 64 bits would make RoPE 4% slower on an H200."""
+    KIND: tl.constexpr = tl.uint64 if HUGE else tl.uint32
+    return (index.to(KIND) // count.to(KIND)).to(tl.int64), (index.to(KIND) % count.to(KIND)).to(tl.int64)
+
+
+@triton.jit
 def _place(tile: tl.tensor, sizes: tl.tuple, heads: tl.tensor, TILES: tl.constexpr) -> _HeadPlace:
     batches, tokens, half = sizes[0], sizes[1], in_vectors(sizes[2], TILES.aligned)
     index = tile.to(tl.int64) * TILES.heads + tl.arange(0, TILES.heads)[:, None]
-    position, head = index // heads, index % heads
-    batch, token = position // tokens, position % tokens
+    position, head = _divided(index, heads, TILES.is_huge)
+    batch, token = _divided(position, tokens, TILES.is_huge)
     column = tl.program_id(1).to(tl.int64) * TILES.columns + tl.arange(0, TILES.columns)[None, :]
     return _HeadPlace(batch, token, head, column, half, (batch < batches) & (column < half))
 

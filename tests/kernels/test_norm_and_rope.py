@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fkverify.kernels import _host, _launcher
 from fkverify.kernels.norm import RMSNorm, rms_norm
-from fkverify.kernels.rope import rms_norm_rope, rope
+from fkverify.kernels.rope import _launch, rms_norm_rope, rope
 from fkverify.targets import pytorch
 
 
@@ -56,6 +57,14 @@ def test_rope_in_either_order_of_dimensions_and_its_second_derivative(device):
 
     torch.testing.assert_close(second(rope(q, k, cos, sin, unsqueeze_dim=2)), second(wanted), rtol=1e-4, atol=1e-4)
     assert rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)[0].transpose(1, 2).is_contiguous()
+
+
+def test_rope_gives_the_same_bits_when_it_divides_in_64_bits(device, monkeypatch):
+    tensors = leaf(device, 2, 3, 5, 6), leaf(device, 2, 1, 5, 6), *torch.randn(2, 5, 6, device=device)
+    wanted = rope(*tensors)
+    monkeypatch.setattr(_host, "plans", _launcher.BoundedCache())
+    monkeypatch.setattr(_launch, "_HUGE", 1)
+    assert all(map(torch.equal, rope(*tensors), wanted))
 
 
 X, HEADS, TABLE = torch.zeros(3, 4), torch.zeros(2, 3, 5, 4), torch.zeros(1, 5, 4)

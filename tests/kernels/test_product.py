@@ -16,6 +16,7 @@ def small_gpu(monkeypatch):
     """Seven programs take tiles of 64 x 64, and slice any sum. The result lists the kernels that are prepared."""
     names, prepare = [], _host.prepare_ends
     monkeypatch.setattr(_host, "prepare_ends", lambda *a, **kw: names.append(a[0].__name__) or prepare(*a, **kw))
+    monkeypatch.setattr(_host, "is_real_gpu", lambda _: False)  # so that "auto" is Triton
     monkeypatch.setattr(_host, "plans", BoundedCache())
     monkeypatch.setattr(_host, "multiprocessors", lambda _: 7)
     monkeypatch.setattr(_product, "_HOPPER_SMALL", blocking := _product._HOPPER_SMALL._replace(is_persistent=True))
