@@ -11,12 +11,14 @@ pytestmark = pytest.mark.accuracy
 SHARDS = 2  # so that no test is long; more would compile the same kernels side by side
 # `quick` shares its cases out among the dtypes, so it takes them all in one check.
 CHECKS = [(*kernel, None) for kernel in KERNELS] if context.profile == "quick" else KERNELS_BY_DTYPE
+# Emulating even the smallest call of these takes a second, and compiling them 15 s for each dtype. So they have more
+# shards, of which CI takes one, and `quick` takes them in bf16 alone and without the minutes of a search for wraps.
+SLOW = (("gated_mlp", "cute"), ("linear_cross_entropy", "cute"))
 each_shard = pytest.mark.parametrize("shard", range(SHARDS), ids="shard{}".format)
 
 
 def shards_of(op, target):
-    """Emulating even the smallest call of a dense product in CuTe DSL takes a second, and CI takes one shard."""
-    return 12 if target == "cute" and op in ("gated_mlp", "linear_cross_entropy") else SHARDS
+    return 12 if (op, target) in SLOW else SHARDS
 
 
 def shards():
@@ -30,7 +32,10 @@ def shards():
 @pytest.mark.parametrize(("op", "target", "dtype", "shard"), list(shards()))
 def test_within_budget(op, target, dtype, shard):
     require_runnable(op, target)
-    fkverify.check(op, target, dtypes=dtype, shard=(shard, shards_of(op, target))).assert_ok()
+    options = {"dtypes": dtype}
+    if context.profile == "quick" and (op, target) in SLOW:
+        options = {"dtypes": "bf16", "contract": fkverify.Contract(huge=False)}
+    fkverify.check(op, target, shard=(shard, shards_of(op, target)), **options).assert_ok()
 
 
 if not context.architectures:  # or else the run has named its GPUs
