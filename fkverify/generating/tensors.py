@@ -33,8 +33,9 @@ def materialise(op: Op, case: Case) -> dict[str, Tensor]:
     values |= {name: values[other] for name, other in case.aliases.items()}
     for name, recipe in case.upstream.items():
         if recipe.values == "ones":  # with no float64 array, since it may be large
-            upstream = torch.ones((), dtype=torch_dtype(recipe.dtype)).expand(recipe.shape)
+            shape = recipe.shape if case.requires_grad else []  # or else nothing reads it
+            upstream = torch.ones(shape, dtype=torch_dtype(recipe.dtype)).expand(recipe.shape)
         else:
             upstream = _rounded(regimes.draw(recipe.values, rng, recipe.shape, recipe.dtype), recipe)
-        values[op.meaning.name_of_gradient(name)] = upstream.contiguous() if case.requires_grad else upstream
+        values[op.meaning.name_of_gradient(name)] = upstream
     return values
