@@ -151,6 +151,13 @@ class CorrectOps:
         halves = (x.to(self.dtype).chunk(2, -1) for x in (q, k))
         return tuple(torch.cat([a * cos1 - b * sin1, b * cos2 + a * sin2], -1).to(q.dtype) for a, b in halves)
 
+    def rms_norm_rope(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float = 1e-6
+    ) -> tuple[Tensor, ...]:
+        pairs = (q, q_weight), (k, k_weight)
+        wide_q, wide_k = (self._normalised(x.to(self.dtype).flatten(0, 2), w, eps).view(x.shape) for x, w in pairs)
+        return tuple(each.to(q.dtype) for each in self.rope(wide_q, wide_k, cos, sin))
+
     def router_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return _product(self.total, hidden.to(self.dtype), weight.to(self.dtype)).float()
 

@@ -34,12 +34,13 @@ _SHAPES = {
     "rms_norm": {"rows": 33, "size": 1024},
     "add_rms_norm": {"rows": 33, "size": 1024},
     "rope": {"tokens": 33, "size": 64},
+    "rms_norm_rope": {"tokens": 33, "size": 64},
 }
 # (atol, rtol) in fp32 and bf16, from Liger-Kernel's own tests. An op that it lacks gets those of its nearest.
 _LIGER = dict.fromkeys(("swiglu", "gate_up", "gated_mlp"), ((1.0, 1e-5), (1e4, 1e-2)))
 _LIGER |= dict.fromkeys(("cross_entropy", "route"), ((1e-8, 1e-6), (1e-8, 5e-2)))
 _LIGER |= {"linear_cross_entropy": ((1e-5, 5e-4), (5e-3, 5e-2)), "rope": ((1e-5, 1e-5), (1e-1, 1e-5))}
-_LIGER |= dict.fromkeys(("rms_norm", "add_rms_norm"), ((1e-4, 1e-6), (2e-1, 2e-2)))
+_LIGER |= dict.fromkeys(("rms_norm", "add_rms_norm", "rms_norm_rope"), ((1e-4, 1e-6), (2e-1, 2e-2)))
 _LIGER |= dict.fromkeys(("moe", "router_logits"), ((1e-3, 1e-4), (1e-1, 1e-2)))
 
 
