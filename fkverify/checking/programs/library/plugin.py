@@ -34,7 +34,7 @@ from fkverify.checking.programs.library.examining import Work
 from fkverify.checking.programs.library.forked import Died, Fork, Overran, Send
 from fkverify.checking.programs.library.in_the_fork import DONE, OUT_OF_ROOM, ExaminationRequest, InTheFork
 from fkverify.checking.programs.library.reruns import Exercise, Ordinary
-from fkverify.checking.programs.library.verdicts import LibraryVerdicts
+from fkverify.checking.programs.library.verdicts import LibraryVerdicts, shortened
 from fkverify.errors import CannotVerify
 from fkverify.records import text
 
@@ -157,13 +157,16 @@ class LibraryPlugin:
         return self._seconds_on_follow_ups <= _SHARE_OF_FOLLOW_UPS * (time.time() - self._settings.started)
 
     def _follow_up(self, test: str) -> None:
-        """While a kernel that the test launched has no verdict, runs others now, whose turns may never come."""
+        """While a kernel has no verdict after this test, runs others now, whose turns may never come."""
         gathered, config = self._verdicts, self._config
         passed = (each for each in gathered.ran if each.test == test and each.status is RunStatus.PASSED)
-        kernels = [kernel for each in passed for kernel in each.kernels]
+        kernels = {(kernel.name, shortened(kernel.source)) for each in passed for kernel in each.kernels}
         does_compare = any(x.test == test and x.result is not Sharpness.WITH_ITSELF for x in gathered.sharpened)
-        while kernels and self._has_time_for_a_follow_up() and gathered.lacks_a_verdict(kernels):
-            if not (other := self._schedule.follow_up(test, does_compare)) or self._why_to_leave(other):
+        while self._has_time_for_a_follow_up() and (lacking := gathered.lacking_a_verdict()):
+            other = next(filter(None, (self._schedule.named_after(*kernel) for kernel in sorted(lacking))), None)
+            if not other and kernels & lacking:
+                other = self._schedule.follow_up(test, does_compare)
+            if not other or self._why_to_leave(other):
                 return
             self._log.add(OutOfTurn(other))
             reports = self._examine(self._items[other])

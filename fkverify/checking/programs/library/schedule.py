@@ -2,7 +2,7 @@
 
 Tests were sized for a GPU, and most repeat their neighbours. So the cheapest test of every function runs first, then
 those that bring a new kind of parameter, and the rest only while they still reach new code. A test that leaves a
-kernel without a verdict is followed up at once, by a few others of its file.
+kernel without a verdict is followed up at once, by a few others of its file or of one that is named after it.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -71,6 +72,10 @@ class Forecast:
 
 def _file_of(test: str) -> str:
     return test.partition("::")[0]
+
+
+def _words(name: str) -> set[str]:
+    return set(name.lower().split("_")) - {""}
 
 
 def _places_in_files(by_function: Mapping[str, list[Forecast]]) -> dict[str, int]:
@@ -154,3 +159,20 @@ class Schedule:
         own = [each for each in cheap if does_compare and function_of(each) == function]
         others = [each for each in cheap if function_of(each) != function]
         return next((each for each in own + others if not self.why_to_leave(each)), None)
+
+    def named_after(self, kernel: str, source: str) -> str | None:
+        """A cheap test of a function that has not run, if it is named after the kernel and its file after its source.
+
+        So `test_kda.py::test_chunk` is for `chunk_fwd_kernel` in `kda/forward.py`.
+        """
+        path, words = PurePath(source), _words(kernel)
+        candidates = []
+        for file, waiting in self._waiting.items():
+            subject = PurePath(file).stem.removeprefix("test_").partition("_")[0]
+            is_named = len(subject) > 2 and (path.stem.startswith(subject) or path.parent.name == subject)
+            for test in waiting if is_named and self._follow_ups[file] < _FOLLOW_UPS else ():
+                own = _words(function_of(test).rpartition("::")[2]) - {"test"}
+                is_new = not self._reached[function_of(test)].traits
+                if own & words and is_new and self._forecasts[test].cost <= _CHEAP:
+                    candidates.append((len(own - words), test))
+        return min(candidates, key=lambda each: each[0], default=(0, None))[1]

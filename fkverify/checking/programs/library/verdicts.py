@@ -210,11 +210,14 @@ class LibraryVerdicts:
                 of(kernel).paired += [pair.name] if pair.run else []
         return [verdicts[key] for key in sorted(verdicts)]
 
-    def lacks_a_verdict(self, kernels: Sequence[KernelId]) -> bool:
-        """Whether any of them does that another test may give one, and is not accepted without."""
-        named = {(x.name, shortened(x.source)) for x in kernels if x.name not in self.settings.project.unverified}
-        lacking = (each for each in self.kernels() if (each.name, each.source) in named and not each.has_verdict)
-        return any(all(x.result is not Sharpness.DISAGREES for x in each.comparisons) for each in lacking)
+    def lacking_a_verdict(self) -> set[tuple[str, str]]:
+        """The names and sources of the kernels that another test may give one, and that are not accepted without."""
+        lacking = (x for x in self.kernels() if not x.has_verdict and x.name not in self.settings.project.unverified)
+        return {
+            (each.name, each.source)
+            for each in lacking
+            if each.was_tested and all(x.result is not Sharpness.DISAGREES for x in each.comparisons)
+        }
 
     def progress(self) -> str:
         kernels = self.kernels()

@@ -233,6 +233,13 @@ def test_files_take_turns_and_a_test_without_sizes_is_not_taken_for_the_cheapest
     assert sorted(ranks, key=ranks.get) == ["a.py::main[64]", "b.py::main[99]", "a.py::next[4]", "a.py::vast"]
 
 
+def test_a_kernel_without_a_verdict_calls_for_the_small_test_that_is_named_after_it():
+    functions = ("test_gla.py::test_chunk", "test_kda.py::test_chunk_varlen", "test_kda.py::test_chunk")
+    plan = schedule.Schedule([each for function in functions for each in forecasts(function, n=[1 << 20, 64])])
+    assert plan.named_after("chunk_fwd_kernel", "ops/kda/forward.py:3") == "test_kda.py::test_chunk[64]"
+    assert plan.named_after("gate_kernel", "ops/kda/gate.py:3") is None
+
+
 def test_a_large_test_waits_for_the_small_ones_of_other_files():
     small = forecasts("b.py::main", n=[64]) + forecasts("b.py::next", n=[99])
     ranks = schedule.ranks(forecasts("a.py::main", n=[1 << 20]) + small)
