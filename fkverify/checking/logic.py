@@ -203,7 +203,7 @@ def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | No
     usual = _usual_error(tolerance, limit, is_measured)
     distance, within = relative_rms(wrong, right), relative_rms(right + usual, right)
     if not got.is_floating_point():
-        at = int(over.flatten().byte().argmax())
+        at = over.flatten().byte().argmax()
         size = f"{int(got.flatten()[at])} in place of {int(exact.value.flatten()[at])} in one element"
     elif distance > 2 * within:
         size = f"{distance:.1e} from the reference, where a right kernel is within {within:.0e}"

@@ -40,7 +40,7 @@ def as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.from_numpy(np.array(values))
     if dtype.is_floating_point:
         limit = torch.finfo(dtype).max
-        if tensor.numel() and not -limit <= float(tensor.min()) <= float(tensor.max()) <= limit:
+        if not (tensor.numel() and -limit <= float(tensor.min()) <= float(tensor.max()) <= limit):
             tensor = torch.where(tensor.isfinite(), tensor.clamp(-limit, limit), tensor)
         tensor = tensor.float()
     return tensor.to(dtype)

@@ -96,10 +96,10 @@ class Lookahead(Generic[Job, Done]):
                 self._done[self._running.pop(pipe)] = pipe.recv()
             except (EOFError, OSError):  # the job has killed it
                 self._end(pipe)
-        while self._waiting and (pipe := self._idle()):
-            self._running[pipe] = key = next(iter(self._waiting))
+        while self._waiting and (idle := self._idle()):
+            self._running[idle] = key = next(iter(self._waiting))
             with contextlib.suppress(OSError):  # its death shows when it is read
-                pipe.send(self._waiting.pop(key))
+                idle.send(self._waiting.pop(key))
 
     def expect(self, jobs: Mapping[Hashable, Job]) -> None:
         """Adds jobs, in the order in which they will be needed."""
