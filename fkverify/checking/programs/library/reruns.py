@@ -99,7 +99,7 @@ def _real(sides: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return sides
     with following.unwatched():
         first, second = (
-            torch.view_as_real((x if x.is_complex() else x.cdouble()).detach().resolve_conj()) for x in sides
+            torch.view_as_real((x if x.is_complex() else x.to(torch.complex128)).detach().resolve_conj()) for x in sides
         )
     return first, second
 

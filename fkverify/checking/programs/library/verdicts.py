@@ -299,8 +299,8 @@ class LibraryVerdicts:
         for each in self.ran:
             if each.status is RunStatus.UNUSABLE:
                 yield self._gap(function_of(each.test), "", "its tests", each.message, blocking=True)
-        for test in sorted(self._failed_by_either_sides_rounding()):
-            yield self._gap(function_of(test), "", "its tolerance", _EITHER_ROUNDING, blocking=True)
+        for name in sorted(self._failed_by_either_sides_rounding()):
+            yield self._gap(function_of(name), "", "its tolerance", _EITHER_ROUNDING, blocking=True)
         has_failed_tests = any(each.status not in (RunStatus.PASSED, RunStatus.SKIPPED) for each in self.ran)
         if self.report.failure and (self.report.inconclusive or not has_failed_tests):
             yield self._gap("the program", "", "its tests", f"it {self.report.failure}", blocking=True)
