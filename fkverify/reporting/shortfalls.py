@@ -13,6 +13,8 @@ from fkverify.reporting.baseline import Subject, subject
 _LEAST_SHARE = 0.25
 # Findings that leave a case, or one output of it, without a measurement.
 _UNMEASURED = ("crash", "out-of-bounds", "shape", "dtype", "unwritten")
+# After one of these on a comparison's example, a case in which that output is over its budget again makes no row.
+_OF_ANOTHER_FUNCTION = ("logic", "choice")
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,12 @@ def of(run: Run) -> list[Shortfall]:
     shortfalls = []
     for key, cases in planned.items():
         op, target, dtype, device = key
+        kinds = {found.kind for found in run.findings if any((*row[:2], *row[3:]) == key for row in found.row_keys())}
         most = max(measured[key].values(), default=0)
         if most < _LEAST_SHARE * cases:
             # A kernel need not take every dtype, as long as it takes one.
             excused = (op, target, dtype) in refused and (op, target, device) in measured_targets
+            excused |= not kinds.isdisjoint(_OF_ANOTHER_FUNCTION) and kinds.isdisjoint(_UNMEASURED)
             shortfalls.append(Shortfall(key, output="", measured=most, planned=cases, blocking=not excused))
             continue
         unmeasured = (row for finding in run.findings if finding.kind in _UNMEASURED for row in finding.row_keys())

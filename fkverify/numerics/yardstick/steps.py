@@ -25,7 +25,10 @@ _FP32 = torch.finfo(torch.float32)
 # Fused ops that are taken as their steps, so that what cancels inside them shows.
 _FUSED = re.compile(r"norm|softmax|logsumexp|loss|entropy|^var|^std|^add(b?mm|mv)$|^baddbmm$|^glu|^mv$|^dot$")
 # Ops that add up terms, each of which is an element or a product of elements.
-_SUMS = frozenset({*tables.SUMS, *tables.MATRIX_PRODUCTS, *tables.INDEXED_SUMS, "convolution", "convolution_backward"})
+_POOLS = {"avg_pool2d": 2, "avg_pool3d": 3}  # each with the axes of its window
+_SUMS = frozenset(
+    {*tables.SUMS, *tables.MATRIX_PRODUCTS, *tables.INDEXED_SUMS, *_POOLS, "convolution", "convolution_backward"}
+)
 _SOFTMAX = ("_softmax", "_safe_softmax")
 _UNORDERED = frozenset({"topk", "sort", "kthvalue"})  # PyTorch does not say which of equal elements these choose
 _EXACT = frozenset(
@@ -35,6 +38,7 @@ _EXACT = frozenset(
         *(name for name, roundings in tables.ROUNDINGS.items() if not roundings),
         *("index_copy", "index_fill", "masked_select", "masked_scatter", "take", "diag_embed", "diagonal_backward"),
         *("convert_element_type", "complex", "copysign", "nan_to_num", "max_pool2d_with_indices", "im2col"),
+        *("eq", "ne", "lt", "le", "gt", "ge"),  # two operands that were shaken apart would make `x != x` true
     }
 )
 # What kernels replace by a polynomial or a table. Their arithmetic is no approximation.
@@ -291,8 +295,10 @@ class Shaken(_Steps):
         result = op(*args, **kwargs)
         for place, tensor in self.fresh(op, args, result):
             norm, count = squares[place].abs().sqrt_(), counts[place] if is_chain else 0
-            if name == "mean":
+            if name == "mean" or name in _POOLS:
                 terms = args[0].numel() // max(tensor.numel(), 1)
+                if name in _POOLS:  # one size may stand for all axes
+                    terms = math.prod(args[1]) ** (_POOLS[name] // len(args[1]))
                 norm, count = norm / max(terms, 1) ** 0.5, count * terms
             size = torch.maximum(norm, tensor.abs())
             chain = size * count**0.5 * (_CHAIN * self._unit * 12**0.5)  # an RMS, as the width of a uniform error

@@ -33,6 +33,8 @@ REFERENCES = {
     "logcumsumexp": (lambda x: x.logcumsumexp(-1), lambda: (randn(4, 12),)),
     "triangular solve": (solve, lambda: (randn(6, 6), randn(6, 8))),
     "complex": (lambda z, w: torch.fft.fft(z * w), lambda: (randn(4, 16, dtype=torch.complex64), torch.randn(16))),
+    "a test for NaN inside an op": (torch.xlogy, lambda: (torch.rand(8, 16), torch.rand(8, 16))),
+    "a window's mean": (lambda x: F.avg_pool3d(x, 3, 2, 1), lambda: (torch.rand(1, 2, 9, 9, 17),)),
     "recurrence": (recurrence, lambda: (randn(8, 16), torch.rand(8, 16))),
     "top k": (lambda x: x.topk(3).values.softmax(-1), lambda: (randn(8, 16),)),
 }
