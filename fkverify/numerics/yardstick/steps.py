@@ -38,6 +38,7 @@ _EXACT = frozenset(
         *(name for name, roundings in tables.ROUNDINGS.items() if not roundings),
         *("index_copy", "index_fill", "masked_select", "masked_scatter", "take", "diag_embed", "diagonal_backward"),
         *("convert_element_type", "complex", "copysign", "nan_to_num", "max_pool2d_with_indices", "im2col"),
+        *("max_pool3d_with_indices", "_efficientzerotensor"),
         *("eq", "ne", "lt", "le", "gt", "ge"),  # two operands that were shaken apart would make `x != x` true
     }
 )
@@ -86,6 +87,8 @@ def _steps_of(op: Any) -> Callable[..., Any] | None:
 def _only_moves(name: str, args: list[Any]) -> bool:
     if name in ("index_put", "_index_put_impl"):
         return not any(args[3:4])  # `accumulate`
+    if name in ("scatter_reduce", "index_reduce"):  # the backward pass looks for each result among the elements
+        return args[4] in ("amax", "amin")
     return name in _EXACT or name.endswith("_like") or name.startswith(("new_", "empty"))
 
 

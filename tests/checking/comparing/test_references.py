@@ -35,6 +35,10 @@ REFERENCES = {
     "complex": (lambda z, w: torch.fft.fft(z * w), lambda: (randn(4, 16, dtype=torch.complex64), torch.randn(16))),
     "a test for NaN inside an op": (torch.xlogy, lambda: (torch.rand(8, 16), torch.rand(8, 16))),
     "a window's mean": (lambda x: F.avg_pool3d(x, 3, 2, 1), lambda: (torch.rand(1, 2, 9, 9, 17),)),
+    "a scattered maximum": (
+        lambda x: x[0].scatter_reduce(0, torch.zeros_like(x[1], dtype=torch.int64), x[1] + x[1].sgn(), "amax"),
+        lambda: (randn(2, 16),),
+    ),
     "recurrence": (recurrence, lambda: (randn(8, 16), torch.rand(8, 16))),
     "top k": (lambda x: x.topk(3).values.softmax(-1), lambda: (randn(8, 16),)),
 }
