@@ -36,7 +36,8 @@ class Checker:
         self.plan, self.judge, self.run, self.progress = plan, plan.judge, run, progress
         self.trials = Trials(plan.judge, run)
         self._has_checked_offsets = False  # one dtype stands for all
-        self._offsets = Lookahead(self._search_offsets, min(1, cores.available() - 1))
+        has_a_spare_core = cores.available() > 1 and self.judge.device.emulated  # a fork cannot use a GPU
+        self._offsets = Lookahead(self._search_offsets, 1 if has_a_spare_core else 0)
 
     def close(self) -> None:
         self._offsets.close()
