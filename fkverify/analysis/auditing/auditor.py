@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +22,7 @@ from fkverify.hooks.launches import Specialised
 from fkverify.records.files import sources
 from fkverify.records.results import Audited, Finding, Gap, Lossy
 from fkverify.records.runs import Run
-from fkverify.running import reach
+from fkverify.running import cores, reach
 from fkverify.running.dry_run import Invocation
 
 _VIEWS = {"launch": "launched with fp64 floats", "inductor": "under this torch.compile", "ptx": "in its PTX"}
@@ -99,9 +98,8 @@ class Auditor:
                 self.gap(f"a kernel for {architecture.name}", f"it does not compile: {one_line(error)}", blocking=True)
                 return None
 
-        # LLVM and ptxas run without the GIL. AMD's code generator sets global options, and xdist fills the cores.
-        alone = architecture.is_amd or "PYTEST_XDIST_WORKER" in os.environ
-        with ThreadPoolExecutor(1 if alone else min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        # LLVM and ptxas run without the GIL. AMD's code generator sets global options.
+        with ThreadPoolExecutor(1 if architecture.is_amd else min(_MOST_THREADS, cores.available())) as pool:
             self.record(architecture, view, list(filter(None, pool.map(attempt, jobs))))
 
     def record(self, architecture: Architecture, view: str, results: list[Examined]) -> None:
