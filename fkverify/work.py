@@ -12,7 +12,7 @@ from dataclasses import dataclass
 CALL = 1e-2  # of a target, with its guarded memory and the reading of its results
 TILE_OPERATION, TILE_ELEMENT, TILE_PRODUCT = 1.2e-5, 3e-9, 6e-10
 WARP_INSTRUCTION, UNIT_CALL = 3e-8, 6e-5
-REFERENCE_STEP, REFERENCE_ELEMENT = 3e-5, 2e-9  # in float64
+REFERENCE_STEP, REFERENCE_ELEMENT, REFERENCE_PRODUCT = 3e-5, 2e-9, 6e-11  # in float64
 CASE_ELEMENT = 1.5e-7  # of its inputs, which are drawn and copied, and of the results that are measured
 ROUNDED_STEP = 5  # times as much
 
@@ -30,6 +30,12 @@ class Meter:
 
 
 _meters: list[Meter] = []
+
+
+def of_a_reference(steps: float, elements: float, products: float, is_rounded: bool = False) -> float:
+    """One run of it: its ops, the elements that they give, and the multiplications of its products."""
+    seconds = steps * REFERENCE_STEP + elements * REFERENCE_ELEMENT
+    return seconds * (ROUNDED_STEP if is_rounded else 1) + products * REFERENCE_PRODUCT
 
 
 def spend(seconds: float) -> None:

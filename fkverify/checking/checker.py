@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ from fkverify.running.storing import journal
 from fkverify.running.storing.recording import Progress
 
 _WORTH_FORKS = 4  # seconds of work, if each case took as much as the first, which is the costliest of its size
+_SHARE_WHEN_WRONG = 1 / 4  # of the budget of work, for a quick comparison whose example is wrong
 
 
 class Checker:
@@ -139,12 +141,19 @@ class Checker:
             search.visit_captured(case)
         if part.choices:
             visit(part.choices[0])  # before any fork, which then has its kernels and knows if it is wrong
-            is_long = self.trials.work_of(space, part.choices[0]) * len(part.choices) > _WORTH_FORKS
+            spent = self.trials.work_of(space, part.choices[0])
+            is_cut = self.plan.declaration and space.profile.abridged and search.has_wrong_values_on_the_usual_case()
+            most = _SHARE_WHEN_WRONG * space.profile.work if is_cut else math.inf
+            is_long = spent < most and spent * len(part.choices) > _WORTH_FORKS
             with self.trials.on_all_cores(space.case(part.choices[0])) if is_long else contextlib.nullcontext():
                 self.trials.expect(space, part.choices)
                 exploration = self.start_exploring(space, search) if self.plan.shard == 0 else None
-                for choice in part.choices[1:]:
+                for ran, choice in enumerate(part.choices[1:], 1):
+                    if spent >= most:
+                        left = f"{len(part.choices) - ran} did not run, since the example itself fails"
+                        return self.gap("the remaining cases", f"{left}; the profile ci runs them all the same")
                     visit(choice)
+                    spent += self.trials.work_of(space, choice)
                 if self.plan.shard == 0:
                     self.search_further(space, search, exploration)
         if part.choices and searched:

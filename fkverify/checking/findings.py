@@ -35,9 +35,11 @@ def _relaxed_would_pass(judge: Judge, case: Case, problem: Problem, others: Sequ
     return checked and all(other.output != problem.output for other in relaxed.problems)
 
 
-def _passes_if_narrow(judge: Judge, case: Case, problem: Problem) -> bool:
+def _passes_if_narrow(judge: Judge, case: Case, problem: Problem, others: Sequence[Problem]) -> bool:
     is_measured = problem.kind == "budget" and judge.budget.name == budgets.MEASURED
     if not is_measured or case.dtype not in ("fp32", "fp64") or judge.contract.narrow:
+        return False
+    if any(other.kind == "logic" and other.output == problem.output for other in others):
         return False
     narrow = replace(judge, contract=replace(judge.contract, narrow=True))(case)
     return all(other.output != problem.output for other in narrow.problems)
@@ -85,7 +87,7 @@ def finding(
             notes.append("passes on contiguous tensors")
         elif _relaxed_would_pass(judge, case, problem, outcome.problems):
             notes.append("passes at --budget relaxed")
-        elif not needs and _passes_if_narrow(judge, case, problem):
+        elif not needs and _passes_if_narrow(judge, case, problem, outcome.problems):
             notes.append(advice.AS_GOOD_AS_NARROWER)
     blamed = blame.of(judge, case, problem, outcome) if with_lines and kind != "layout" else blame.Blame()
     if blamed.is_not_rounding:

@@ -28,6 +28,8 @@ def _pairs(space: Space, substitutes: Substitutes) -> Iterator[tuple[Choice, Cho
     if (usual := substitutes.usual) is None:
         return
     yield usual, replace(usual, seed=1)
+    if space.profile.abridged and space.op.cases.example and not space.op.meaning.gradients:
+        return  # only a backward pass reads the sizes and options that a call has left behind
     larger = {
         name: min((size for size in axis.values if size > usual[name]), default=usual[name])
         for name, axis in space.axes.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from fkverify.checking import forms, replaying
@@ -10,6 +11,7 @@ from fkverify.checking.findings import finding
 from fkverify.checking.glance import Glance
 from fkverify.checking.judge import Judge
 from fkverify.checking.plan import Part, Plan
+from fkverify.declaring.choice import AxisValues
 from fkverify.declaring.comparing.declaration import Declaration
 from fkverify.emulation.core import mode
 from fkverify.emulation.core.chosen_blocks import ChosenBlocks
@@ -50,31 +52,31 @@ def _agreeing_on_chosen_blocks(judge: Judge, case: Case) -> int | None:
     return known if not known or Glance.is_near(accuracy, leaves_out_nans=True) else None
 
 
-def _run_whole(plan: Plan, whole: Declaration, space: Space, case: Case, run: Run) -> None:
+def _run_whole(plan: Plan, space: Space, case: Case, run: Run) -> None:
     known = {(found.kind, found.output) for found in run.findings if not found.needs}
     outcome = plan.judge.at_a_glance_first(case)
     problems = [problem for problem in outcome.problems if (problem.kind, problem.output) not in known]
     run.findings += [finding(plan.judge, case, problem, outcome=outcome) for problem in problems]
-    if problems:  # a replay needs both
+    if problems and plan.declaration:  # a replay needs both
         run.checks.append(plan.record(Part(space, captured=[case])))
-        replaying.remember(whole)
+        replaying.remember(plan.declaration)
 
 
-def _fate(plan: Plan, whole: Declaration, run: Run) -> str:
-    """Does with the example what can be afforded, and says what that was."""
-    if any(found.case and found.case.sample and found.kind == "logic" for found in run.findings):
-        return "did not run, since the smaller one is wrong"
-    space, products = plan.space(plan.dtypes[0]), whole.inputs.run({}).cost.products
-    case = replace(space.case(space.usual()), sample=False)
-    if plan.judge.device.emulated and products > _PRODUCTS_PER_ELEMENT * plan.profile.elements:
+def run_once(plan: Plan, settings: AxisValues, run: Run, may_be_costly: bool) -> str:
+    """Does with a large case what can be afforded, and says what that was."""
+    space = plan.space(plan.dtypes[0])
+    case = replace(space.case(space.usual(settings)), sample=False)
+    if plan.judge.device.emulated and may_be_costly:
         try:
             if (agreeing := _agreeing_on_chosen_blocks(plan.judge, case)) == 0:
                 return "did not run whole, and no result comes of a few blocks alone"
         except EmulationUnsupported as error:
             return f"did not run, since emulation would take minutes over it and {error}"
+        if agreeing == sum(math.prod(recipe.shape) for recipe in case.upstream.values()) and not case.requires_grad:
+            return _WHOLE
         if agreeing:
             return f"ran on its first, last and a few other blocks, which gave {agreeing:,} elements"
-    _run_whole(plan, whole, space, case, run)
+    _run_whole(plan, space, case, run)
     return _WHOLE
 
 
@@ -84,7 +86,11 @@ def check(plan: Plan, whole: Declaration, changes: str, run: Run) -> bool:
     `plan` is that of the smaller example, whose sizes `changes` describes.
     """
     judge = replace(plan.judge, op=whole.op, target=whole.target)
-    fate = _fate(replace(plan, judge=judge, declaration=whole), whole, run)
+    if any(found.case and found.case.sample and found.kind == "logic" for found in run.findings):
+        fate = "did not run, since the smaller one is wrong"
+    else:
+        may_be_costly = whole.inputs.run({}).cost.products > _PRODUCTS_PER_ELEMENT * plan.profile.elements
+        fate = run_once(replace(plan, judge=judge, declaration=whole), {}, run, may_be_costly)
     reason = f"the example itself {fate}, and the other cases had smaller sizes ({changes})"
     run.add_gap(Gap(judge.op.name, judge.target.name, LARGE_EXAMPLE, reason))
     return fate == _WHOLE

@@ -248,12 +248,18 @@ class _LogicTest:
         found = (_problem(name, results[name], self._exacts[name], self._limit) for name in judged)
         return [problem for problem in found if problem]
 
-    def _nudged(self, count: int) -> list[dict[str, Tensor]]:
-        return [results for nudge in range(-1, count - 1) if (results := self._run(Variation(nudge=nudge)).results)]
+    def _nudged(self, count: int, unmoved: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        """If the first way changes no bit, the kernel has no constant to nudge."""
+        found = []
+        for nudge in range(-1, count - 1):
+            found.append(results := self._run(Variation(nudge=nudge)).results)
+            if nudge < 0 and results and all(torch.equal(results[name], unmoved[name]) for name in results):
+                break
+        return list(filter(None, found))
 
     def unexplained(self, problems: list[Problem], unrounded: Unrounded) -> list[Problem]:
         """The problems that are due neither to the kernel's constants nor to a rounding by bits that is meant."""
-        nudged = self._nudged(_NUDGES if problems else 0)
+        nudged = self._nudged(_NUDGES if problems else 0, unrounded.results)
 
         def is_unexplained(name: str) -> bool:
             exact = self._exacts[name]
@@ -296,7 +302,7 @@ class _LogicTest:
                 return {}
 
         commons = systematic.common_errors(self._errors(accuracy, results, names), of_copy)
-        nudged = self._nudged(_NUDGES_WHEN_NARROW if commons and not is_rounded else 0)
+        nudged = self._nudged(_NUDGES_WHEN_NARROW if commons and not is_rounded else 0, results)
         least = torch.finfo(torch_dtype(accuracy.case.dtype)).eps
         least *= _LEAST_WHEN_ROUNDED if is_rounded else _LEAST_SYSTEMATIC
         problems = []

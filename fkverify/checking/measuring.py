@@ -32,11 +32,14 @@ _ROUNDS = ((1, math.inf), (4, 0.25), (12, 0.01), (32, 0.0))
 _FAR_OVER, _DRAWS_OF_A_SAMPLE = 2, 12
 # A draw of a recurrence takes a second. Its errors are sums of many roundings, so that a few draws tell their size.
 _LONG, _DRAWS_WHEN_LONG = 1000, 4
-_LARGE = 1 << 25  # elements of all steps, which take as long. Rows and columns then pool many errors in each draw.
+# Seconds of work for one exact run, from which it is as costly. Rows and columns then pool many errors in each draw.
+_COSTLY, _VERY_COSTLY, _DRAWS_WHEN_VERY_COSTLY = 0.067, 0.5, 2
 _ONE_DIGIT = 12  # the built-in budget allows one element so many times the usual error
 _FEW = 16  # so many elements may follow from one tie that no draw has broken yet
 # A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
 _PAST_THE_FARTHEST = 1.5
+# n equal terms lose up to the root of n times what random ones do. TF32 and bf16 lose thousands of times as much.
+_TIMES_THE_YARDSTICK = 32
 _NARROWER = {torch.float64: torch.float32, torch.float32: torch.bfloat16}
 _ILL_CONDITIONED = 0.1  # the yardstick's relative error, from which a kernel's says nothing
 # A small element is lost if it is off by a sixteenth, PyTorch is within 2 eps, and 7 draws are each 16 times nearer.
@@ -83,8 +86,7 @@ class Measuring:
 
     def _run(self, mode: Wide) -> dict[str, Tensor]:
         results = plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
-        seconds = mode.steps * work.REFERENCE_STEP + mode.elements * work.REFERENCE_ELEMENT
-        work.spend(seconds if mode is self._wide else seconds * work.ROUNDED_STEP)
+        work.spend(work.of_a_reference(mode.steps, mode.elements, mode.products, is_rounded=mode is not self._wide))
         devices.free_garbage(mode.elements)
         return results if mode is self._wide else self._shaped_as_exact(results)
 
@@ -209,8 +211,12 @@ class Measuring:
         fewest_draws: int = 0,
     ) -> dict[str, Exact]:
         spreads, found, drawn = {name: Spread(self.exact[name]) for name in results}, {}, 0
-        if self._wide.steps > _LONG or self._wide.elements > _LARGE:
+        seconds = work.of_a_reference(0, self._wide.elements + self._wide.taken, self._wide.products)
+        if self._wide.steps > _LONG or seconds > _COSTLY:
             rounds = tuple(each for each in rounds if each[0] <= _DRAWS_WHEN_LONG)
+        if seconds > _VERY_COSTLY:
+            rounds = (*rounds[:-1], (_DRAWS_WHEN_VERY_COSTLY, rounds[-1][1]), rounds[-1])
+            fewest_draws = min(fewest_draws, _DRAWS_WHEN_VERY_COSTLY)
         fewest_draws = min(fewest_draws, rounds[-1][0])
         for draws, pointless in rounds:
             if draws < fewest_draws and self.hopeless.isdisjoint(results):
@@ -247,7 +253,22 @@ class Measuring:
 
         results = {name: self._call.results[name] for name in limits}
         fewest = _DRAWS_OF_A_SAMPLE if is_sample else 0
-        return self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS, fewest)
+        found = self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS, fewest)
+        return {name: self._with_pytorchs_own(name, exact, limits[name]) for name, exact in found.items()}
+
+    def _with_pytorchs_own(self, name: str, exact: Exact, limit: Limit) -> Exact:
+        """In emulation torch's ops are the CPU's, whose sums of equal terms round one way, which no draw does.
+
+        So an fp32 result that fails may have the error of the reference as written, if that is near the yardstick's.
+        """
+        got = self._call.results[name]
+        is_in_fp32 = self._steps == got.dtype == torch.float32 and self._device.type == "cpu"
+        if not is_in_fp32 or name in self.hopeless or _is_settled(exact, got, limit, pointless=math.inf):
+            return exact
+        (spread := Spread(self.exact[name])).add(self.as_written[name])
+        own = spread.usual(got.dtype).nan_to_num_(0.0, 0.0) / U
+        is_near = own <= _TIMES_THE_YARDSTICK * exact.scale
+        return exact._replace(scale=torch.where(is_near, torch.maximum(own, exact.scale), exact.scale))
 
     def is_within_one_rounding(self, unrounded: Mapping[str, Tensor], limit: Limit) -> bool:
         """Whether results with their roundings off pass even the least limits that `of_constants` could give."""

@@ -30,6 +30,7 @@ from fkverify.running.forking import ForkFailed, in_a_fork
 from fkverify.running.vast_call import VastCall
 
 KIND, NOT_COVERED = "overflow", "offsets past 2**31"
+NEED = "size: past 2**31 elements"
 # Elements of the largest tensor. At the first, a fifth of it lies past 2**31. The second shows unsigned offsets too,
 # and those into a tensor an eighth as large.
 _VAST, _VASTER = 2**31 * 5 // 4, 2**34
@@ -38,7 +39,7 @@ _MOST_NAMED = 3
 
 
 @dataclass
-class _Attempt:
+class Attempt:
     """The last call along one way of growing the example."""
 
     sizes: Sizes = field(default_factory=dict)
@@ -56,7 +57,7 @@ def _leads(before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
     return before != after and (are_vectors or any(shape[:-1] != after[name][:-1] for name, shape in before.items()))
 
 
-class _Growth:
+class Growth:
     """Calls a target at larger sizes. Each method that does is for a fork."""
 
     def __init__(self, growable: Growable) -> None:
@@ -94,10 +95,10 @@ class _Growth:
             1, min((math.ceil(math.log(elements / before[key], rate)) for key, rate in rates.items()), default=1)
         )
 
-    def grown(self, names: list[str]) -> _Attempt:
+    def grown(self, names: list[str]) -> Attempt:
         """Doubles these sizes until an offset wraps, or the tensors are vast enough."""
         twice = self.call(sizes := self._doubled(names, 1), runs_programs=False)
-        attempt = _Attempt(sizes, twice)
+        attempt = Attempt(sizes, twice)
         for elements in (_VAST, _VASTER) if twice.shapes else ():
             first = self._doublings(twice, elements)
             for times in range(first, first + _MOST_CORRECTIONS):
@@ -106,36 +107,36 @@ class _Growth:
                     return attempt
                 call = self.call(sizes)
                 if call.wraps or elements == _VAST:
-                    attempt = _Attempt(sizes, call)
+                    attempt = Attempt(sizes, call)
                 if call.wraps or call.declined or call.unfinished:
                     return attempt
                 if call.largest >= elements:
                     break
         return attempt
 
-    def at_the_largest_allowed(self) -> _Attempt:
+    def at_the_largest_allowed(self) -> Attempt:
         """Calls the target with all of the user's `sizes` at their largest.
 
         If the target declines that, all but one.
         """
         corners = [{**self.allowed, name: self.usual[name]} for name in self.allowed]
-        whole = _Attempt(self.allowed, self.call(self.allowed))
+        whole = Attempt(self.allowed, self.call(self.allowed))
         has_stopped = not whole.call.wraps and (whole.call.declined or whole.call.unfinished)
-        others = (_Attempt(sizes, self.call(sizes)) for sizes in corners if has_stopped and len(corners) > 1)
+        others = (Attempt(sizes, self.call(sizes)) for sizes in corners if has_stopped and len(corners) > 1)
         return next((attempt for attempt in others if attempt.call.wraps), whole)
 
     def is_allowed(self, sizes: Sizes) -> bool:
         return bool(self.allowed) and all(size <= self.allowed[name] for name, size in sizes.items())
 
 
-def _forked(attempt: Callable[[], _Attempt]) -> _Attempt:
+def _forked(attempt: Callable[[], Attempt]) -> Attempt:
     try:
         return in_a_fork(attempt)
     except ForkFailed as failure:
-        return _Attempt(call=VastCall(unfinished=str(failure)))
+        return Attempt(call=VastCall(unfinished=str(failure)))
 
 
-def _attempts(growth: _Growth) -> Iterator[_Attempt]:
+def _attempts(growth: Growth) -> Iterator[Attempt]:
     """The user's largest sizes, then each leading size grown alone, and then all of them together."""
     try:
         growth.at_usual, leading = in_a_fork(growth.survey)
@@ -147,11 +148,11 @@ def _attempts(growth: _Growth) -> Iterator[_Attempt]:
     if growth.allowed and ((largest := _forked(growth.at_the_largest_allowed)).call.wraps or largest.is_owed):
         yield largest
     if failure_at_usual:
-        yield _Attempt(call=VastCall(unfinished=failure_at_usual))
+        yield Attempt(call=VastCall(unfinished=failure_at_usual))
         return
     if not leading:
         why = "none of `sizes` counts rows" if growth.allowed else "no size of the example may grow; give `sizes`"
-        yield _Attempt(call=VastCall(unfinished=why))
+        yield Attempt(call=VastCall(unfinished=why))
         return
     together = _forked(partial(growth.grown, leading))
     for name in leading if len(leading) > 1 else ():
@@ -177,7 +178,7 @@ def _line(wrap: Wrap) -> Line:
     )
 
 
-def _message(attempt: _Attempt, usual: VastCall) -> str:
+def _message(attempt: Attempt, usual: VastCall) -> str:
     shapes = {name: shape for name, shape in attempt.call.shapes.items() if shape != usual.shapes.get(name)}
     name = max(shapes, key=lambda name: math.prod(shapes[name]), default="")
     sizes = ", ".join(f"{size}={value}" for size, value in attempt.sizes.items() if size.isidentifier())
@@ -185,6 +186,14 @@ def _message(attempt: _Attempt, usual: VastCall) -> str:
     places = [short(str(wrap.lines[0])) if wrap.lines else wrap.kernel for wrap in attempt.call.wraps]
     more = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
     return f"a 32-bit offset wraps at {', '.join(places[:_MOST_NAMED])}{more}, when {when}; compute it in 64 bits"
+
+
+def finding(judge: Judge, case: Case, attempt: Attempt, usual: VastCall) -> Finding:
+    """That of an attempt with wraps. It has no case yet."""
+    message, lines = _message(attempt, usual), source.with_functions([*map(_line, attempt.call.wraps[:_MOST_NAMED])])
+    return Finding(
+        KIND, judge.op.name, "", None, message, judge.target.name, case.dtype, judge.device.label, lines=lines
+    )
 
 
 def are_tried(judge: Judge, declaration: Declaration | None) -> bool:
@@ -205,9 +214,9 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
         return None
     shape_rules.load()  # once, and not in each fork
     if declaration:
-        growth = _Growth(growables.of_comparison(declaration, case.dtype))
+        growth = Growth(growables.of_comparison(declaration, case.dtype))
     else:
-        growth = _Growth(growables.of_case(judge.op, judge.target, case))
+        growth = Growth(growables.of_case(judge.op, judge.target, case))
     tried: list[VastCall] = []
     with contextlib.nullcontext() if device.emulated else devices.load("cpu").active():
         for attempt in _attempts(growth):
@@ -215,15 +224,13 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
             if attempt.call.wraps or (attempt.is_owed and growth.is_allowed(attempt.sizes)):
                 break
     if tried and tried[-1].wraps:
-        is_allowed, wraps = growth.is_allowed(attempt.sizes), attempt.call.wraps[:_MOST_NAMED]
-        message, lines = _message(attempt, growth.at_usual), source.with_functions([*map(_line, wraps)])
-        found = Finding(KIND, op, "", None, message, target, dtype=case.dtype, device=device.label, lines=lines)
+        is_allowed, found = growth.is_allowed(attempt.sizes), finding(judge, case, attempt, growth.at_usual)
         if huge or is_allowed:
             notes = ["`sizes` allow this case"] if is_allowed else []
-            run.findings.append(replace(found, case=case, needs=["size: past 2**31 elements"], notes=notes))
+            run.findings.append(replace(found, case=case, needs=[NEED], notes=notes))
         else:
             advice = "if it never gets so large a tensor, say Contract(huge=False)"
-            run.warnings.append(replace(found, message=f"{message}; {advice}"))
+            run.warnings.append(replace(found, message=f"{found.message}; {advice}"))
     elif tried and attempt.is_owed and growth.is_allowed(attempt.sizes):
         why = f"`sizes` reach that far, but {attempt.call.unfinished}; to do without, say Contract(huge=False)"
         run.add_gap(Gap(op, target, NOT_COVERED, why, blocking=True))

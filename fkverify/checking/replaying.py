@@ -11,7 +11,7 @@ from typing import Any
 from fkverify import ops, targets
 from fkverify.analysis.explaining import Account
 from fkverify.analysis.explaining.cases import of_case, title
-from fkverify.checking import causes, logic
+from fkverify.checking import causes, logic, offsets, own_sizes
 from fkverify.checking.findings import finding
 from fkverify.checking.judge import Judge
 from fkverify.checking.problems import Outcome
@@ -49,9 +49,11 @@ def _subject(asked: Check, target: Any) -> Subject:
     )
 
 
-def _judge(asked: Check, target: Any, budget: PathLike | None, where: devices.Device) -> tuple[Judge, Any]:
-    """The judge of a stored check, and the user's own function."""
-    contract = asked.promised()
+def _judge(
+    asked: Check, target: Any, budget: PathLike | None, where: devices.Device
+) -> tuple[Judge, Any, Declaration | None]:
+    """The judge of a stored check, the user's own function, and a comparison's declaration."""
+    contract, declaration = asked.promised(), None
     if asked.comparison:
         declaration = Declaration(_subject(asked, target), contract, asked.seed, [asked.dtype], where.torch)
         op, kernel, function = declaration.op, declaration.target, declaration.subject.kernel
@@ -62,7 +64,7 @@ def _judge(asked: Check, target: Any, budget: PathLike | None, where: devices.De
         raise CannotVerify(f"the run does not say where to import {asked.target} from: give --target")
     limits = budgets.load(budget or asked.budget)
     limits.require_selectors_known(op.name, op.meaning.results, ops.NAMES)
-    return Judge(op, kernel, limits, where, contract), function
+    return Judge(op, kernel, limits, where, contract), function, declaration
 
 
 def _asked(stored: Run, op: str, target: str, case: Case, device: str) -> Check:
@@ -107,6 +109,16 @@ def _replay_case(judge: Judge, case: Case, run: Run, stored: Run, asked: Check) 
     journal.current().keep(run)
 
 
+def _replay_vast_sizes(judge: Judge, declaration: Declaration | None, case: Case, run: Run, stored: Run) -> None:
+    """A finding at a size that no memory holds has the usual case, from which that size is made again."""
+    found = (one for one in stored.findings if one.case == case and one.op == judge.op.name)
+    needs = {need for one in found for need in one.needs}
+    if offsets.NEED in needs:
+        offsets.check(judge, declaration, case, run)
+    if own_sizes.NEED in needs and declaration:
+        own_sizes.check(judge, declaration, case, run)
+
+
 def replay(
     run: PathLike | Run,
     *,
@@ -145,13 +157,14 @@ def replay(
                     listed.append(case)
         for (_, where), (asked, listed) in cases.items():
             with where.active() if where != usual else contextlib.nullcontext():
-                judge, function = _judge(asked, target, budget, where)
+                judge, function, declaration = _judge(asked, target, budget, where)
                 with fallbacks.noticed(again, judge.op.name, judge.target.name, function, where):
                     known = len(again.findings)
                     for case in listed:
                         _replay_case(judge, case, again, stored, asked)
                         if where.lost():
                             return again
+                        _replay_vast_sizes(judge, declaration, case, again, stored)
                 if asked.comparison:
                     again.findings[known:] = causes.merged(again.findings[known:], judge.contract, example_ran=False)
     return again
@@ -163,7 +176,7 @@ def explained(stored: Run, only: str | None, target: str | None, arch: str | Non
         where = devices.load("cpu", arch or emulated_arch(label))
         for case in distinct.values():
             with where.active(), capture_file.read_once():
-                judge, _ = _judge(_asked(stored, op, target_name, case, label), target, "strict", where)
+                judge, *_ = _judge(_asked(stored, op, target_name, case, label), target, "strict", where)
                 try:
                     account = of_case(judge.op, judge.target, case, where)
                 except CannotVerify as error:  # a crash's case, say, among others that can be explained

@@ -128,6 +128,12 @@ class Search:
         outcome = self._trials.of_choice(self.space, usual) if usual else None
         return bool(outcome and not outcome.failure and all(one.kind in _APART for one in outcome.problems))
 
+    def has_wrong_values_on_the_usual_case(self) -> bool:
+        """Whether it fails there, if only by its budget."""
+        outcome = self._trials.known(self.space, self.space.usual())
+        is_over = outcome is not None and any(problem.kind == "budget" for problem in outcome.problems)
+        return is_over or not self.is_right_on_the_usual_case()
+
     def beyond(self, changes: Choice) -> Choice:
         """The usual choice with these changes."""
         return replace((self._substitutes.usual or self.space.usual()) | changes, extent=changes.extent)

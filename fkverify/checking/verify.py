@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fkverify import ops, targets
-from fkverify.checking import causes, large_examples, replaying
+from fkverify.checking import benchmarks, causes, large_examples, replaying
 from fkverify.checking.checker import carry_out
 from fkverify.checking.glance import Glance
 from fkverify.checking.judge import Judge
@@ -225,6 +225,9 @@ def compare(
             if small:
                 show("the example itself", 0, 1)
                 example_ran = large_examples.check(plan, whole, small.changes, run)
+            if subject.own_sizes:
+                show("the problem's own sizes", 0, 1)
+                benchmarks.check_own_sizes(plan, run)
         finally:
             run.findings = causes.merged(run.findings, promised, example_ran)
         if subject.only_pytorch and not seen.launches and run.rows:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fkverify.hooks.dispatch import TorchDispatchMode, tree_leaves
 from fkverify.numerics.bounds import tables
-from fkverify.numerics.yardstick.wide import name_of
+from fkverify.numerics.yardstick.wide import multiplications, name_of
 
 
 class TooCostly(BaseException):
@@ -38,7 +38,7 @@ class CostLimit(TorchDispatchMode):
         super().__init__()
         self._most_elements, self._most_steps = elements, steps
         self.largest = self.steps = 0
-        self.products = 0  # the multiplications of its matrix products
+        self.elements = self.products = 0  # of all results, and the multiplications of its products
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view:
@@ -47,9 +47,9 @@ class CostLimit(TorchDispatchMode):
             raise TooCostly
         result = op(*args, **(kwargs or {}))
         self.steps += 1
-        if name_of(op) in ("mm", "bmm", "addmm", "baddbmm"):
-            self.products += args[-2].numel() * args[-1].shape[-1]
-        self.largest = max([self.largest, *(one.numel() for one in tree_leaves(result) if isinstance(one, Tensor))])
+        sizes = [one.numel() for one in tree_leaves(result) if isinstance(one, Tensor)]
+        self.largest, self.elements = max([self.largest, *sizes]), self.elements + sum(sizes)
+        self.products += multiplications(op, args, result)
         if self.steps > self._most_steps or self.largest > self._most_elements:
             raise TooCostly
         return result

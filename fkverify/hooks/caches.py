@@ -18,7 +18,7 @@ NOT_TARGETS = {"torch", "triton", "fkverify", "sympy", "numpy", "hypothesis", "_
 
 def _caches() -> Iterator[Any]:
     """The targets' `lru_cache`s. It is slow, since only the garbage collector knows them."""
-    for each in gc.get_objects():
+    for each in gc.get_referrers(functools._lru_cache_wrapper):
         is_cache = type(each) is functools._lru_cache_wrapper
         if is_cache and str(getattr(each, "__module__", "")).partition(".")[0] not in NOT_TARGETS:
             yield each

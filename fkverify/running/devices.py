@@ -13,6 +13,7 @@ from fkverify.emulation import as_on_a_gpu
 from fkverify.errors import CannotVerify
 from fkverify.records import architectures
 from fkverify.records.results import EMULATED, emulated_arch, emulated_label
+from fkverify.running import heap
 
 TorchDevice = torch.device
 _OBJECTS_BETWEEN_COLLECTIONS, _ELEMENTS_WORTH_COLLECTING = 20_000, 1 << 19
@@ -43,7 +44,7 @@ class Device:
         if self.emulated:  # collecting takes a tenth of the time. On a GPU, garbage may hold scarce memory.
             gc.set_threshold(max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS) if thresholds[0] else 0)
         try:
-            with as_on_a_gpu(self.arch) if self.emulated else torch.cuda.device(self.torch):
+            with heap.reusing_memory(), as_on_a_gpu(self.arch) if self.emulated else torch.cuda.device(self.torch):
                 yield
         finally:
             torch.set_num_threads(threads)

@@ -13,7 +13,7 @@ from fkverify.emulation.core import launches, mode
 from fkverify.emulation.core.launches import Kernel
 from fkverify.emulation.core.memory import Memory
 from fkverify.emulation.core.wraps import Wrap, WrapSearch
-from fkverify.errors import CannotVerify, one_line
+from fkverify.errors import CannotVerify, LaunchRefused, one_line
 from fkverify.hooks import backward, fake_device
 from fkverify.hooks.dispatch import tree_leaves
 from fkverify.running import phantoms
@@ -31,8 +31,10 @@ class VastCall:
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of its inputs
     elements: dict[str, int] = field(default_factory=dict)  # of its inputs, and of each kernel's arguments
     launches: int = 0
+    kernels: set[str] = field(default_factory=set)
     wraps: list[Wrap] = field(default_factory=list)
     declined: str = ""  # what the target raised
+    is_refused: bool = False  # whether that is a launch which the GPU refuses
     unfinished: str = ""  # why it could not be run to its end, if not for that
 
     @property
@@ -44,6 +46,7 @@ class VastCall:
             key = f"{kernel.name}: {name}"
             self.elements[key] = max(tensor.numel(), self.elements.get(key, 0))
         self.launches += 1
+        self.kernels.add(kernel.name)
         if self.launches > _MOST_LAUNCHES:
             raise phantoms.Halted(f"it makes over {_MOST_LAUNCHES} launches")
 
@@ -54,7 +57,7 @@ class VastCall:
         except CannotVerify as error:
             self.unfinished = str(error)
         except Exception as error:
-            self.declined = one_line(error)
+            self.declined, self.is_refused = one_line(error), isinstance(error, LaunchRefused)
         return None
 
 

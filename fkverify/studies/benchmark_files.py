@@ -15,13 +15,14 @@ import torch
 
 from fkverify.checking.verify import compare
 from fkverify.errors import CannotVerify, one_line
+from fkverify.hooks import shape_rules
 from fkverify.records import text
 from fkverify.records.files import disk
 from fkverify.records.runs import Run
 from fkverify.studies import Show, _capped
 from fkverify.studies._capped import CappedResult, Ending, Limits
 
-_LIMITS = Limits(cpu_seconds=60, more_bytes=6 << 30)
+_LIMITS = Limits(cpu_seconds=240, more_bytes=10 << 30)
 _CLAIM = 0.95
 _MARKS = {".py": b"def get_init_inputs", ".json": b'"reference":'}  # of a file that is a problem
 _RIGHT = "passes, and fails with the fault"
@@ -88,6 +89,7 @@ def _problems(subject: str | None) -> dict[str, Path]:
 def study(folder: str | None, show: Show) -> bool:
     problems, counts = _problems(folder), collections.Counter[str]()
     _capped.warm_up()
+    shape_rules.load()
     compare(torch.exp, torch.exp, (torch.ones(8),), profile="quick", device="cpu")  # imports what each fork would
     for name, problem in problems.items():
         result = _capped.run(functools.partial(_verdict, problem), _LIMITS)

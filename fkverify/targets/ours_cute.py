@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from fkverify.errors import CannotVerify
+from fkverify.hooks.launches import cached
+from fkverify.kernels import _host
 from fkverify.kernels._host import FLOATS, cute_module
 from fkverify.kernels._product import CUTE_FUSED, CUTE_PLAIN, ProductForm
 from fkverify.kernels.router import _dispatch
@@ -30,12 +34,24 @@ _cross_entropy, _router, _swiglu = map(_kernels_of, ("cross_entropy", "router", 
 _product, _mlp, _linear = map(_kernels_of, ("_product", "mlp", "cross_entropy._linear"))
 
 
-def _assembled(build: Callable[[str], Any], architecture: str) -> tuple[str, bytes]:
+@cache
+def _sources() -> list[tuple[Path, bytes]]:
+    return [(path, path.read_bytes()) for path in sorted(Path(_host.__file__).parent.rglob("*.py"))]
+
+
+def _assembled(build: partial[Any], architecture: str) -> tuple[str, bytes]:
+    """A variant is compiled once for as long as our kernels' sources and the DSL stay the same."""
+    known_by = _sources(), metadata.version("nvidia-cutlass-dsl"), build.func.__module__, build.args, architecture
+    ptx, cubin = json.loads(cached("audited.json", lambda: json.dumps(_compiled(build, architecture)), *known_by))
+    return ptx, bytes.fromhex(cubin)
+
+
+def _compiled(build: Callable[[str], Any], architecture: str) -> tuple[str, str]:
     name = architecture + ("" if architecture == "sm_80" else "a")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # the DSL writes where it stands
         build(f"--gpu-arch {name} --keep-ptx --keep-cubin --generate-line-info --dump-dir {folder}")
         (ptx,), (cubin,) = Path(folder).rglob("*.ptx"), Path(folder).rglob("*.cubin")
-        return ptx.read_text(), cubin.read_bytes()
+        return ptx.read_text(), cubin.read_bytes().hex()
 
 
 def swiglu(architecture: str) -> Iterator[tuple[str, str, bytes]]:

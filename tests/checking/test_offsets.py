@@ -67,6 +67,7 @@ def test_a_comparison_makes_the_check():
     arguments = twice, lambda rows: (torch.randn(rows, 100),)
     run = fkverify.compare(lambda x: doubled(x), *arguments, sizes={"rows": [8]}, contract=contract, profile="quick")
     assert [finding.kind for finding in run.findings] == ["overflow"] and "source * n" in str(run)
+    assert [finding.kind for finding in fkverify.replay(run).findings] == ["overflow"]
 
 
 @pytest.mark.parametrize("is_wide", [False, True])

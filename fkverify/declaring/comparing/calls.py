@@ -72,8 +72,7 @@ class Calls:
 
     def __init__(self, subject: Subject, examples: Examples, device: torch.device) -> None:
         self._subject, self._examples = subject, examples
-        shares = not subject.keeps_parameters
-        self.modules = Modules(subject.kernel, subject.reference, shares, examples.usual, device)
+        self.modules = Modules(subject.kernel, subject.reference, examples.usual, device)
         self.tensors = examples.usual.tensors | self.modules.tensors  # those of the usual example
         if not self.tensors:
             raise CannotVerify("the example has no tensor: give the kernel's arguments as a tuple, such as (x, weight)")

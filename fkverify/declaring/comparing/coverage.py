@@ -106,7 +106,7 @@ class Coverage:
     def _drawn(self) -> Iterator[Choice]:
         """Random choices that vary all sizes at once, in other examples."""
         rng, count = random.Random(self._seed), _DRAWN_WHEN_ABRIDGED if self._profile.abridged else _DRAWN
-        for number in range(1, 1 + count) if self._sizes else ():
+        for number in range(1, 1 + count) if self._sizes and self._profile.kinds_of_values is None else ():
             settings = {name: rng.choice(sizes) for name, sizes in self._affordable.items()}
             while not self._is_affordable(settings):
                 self._left_out["several large sizes at once"] = f"they cost too much for {self._profile.name}"

@@ -49,11 +49,11 @@ class Declaration:
         self.subject, self._contract, self._seed = subject, contract, seed
         self._examples = examples = Examples(subject, seed)
         self._calls = calls = Calls(subject, examples, device)
-        self.dtype = calls.dtype
+        self.dtype, self.reference = calls.dtype, calls.reference
         upstream = (f"d_{name}" for name in calls.outputs)
         contract.require_known([*calls.tensors, *calls.outputs, *upstream], [*examples.scalars, *examples.unset])
         self._survey = ReferenceSurvey(calls, examples, contract)
-        self._filling = Filling(calls, self._survey, contract, subject.shows_domain)
+        self._filling = Filling(calls, self._survey, contract, subject)
         self.variants = Variants(subject, examples, calls, self._survey.scalars, contract)
         self.unset = [] if subject.is_benchmark else examples.unset  # the arguments that are None
         resizes = contract.other_sizes and not (subject.sizes or subject.is_benchmark)
@@ -174,7 +174,7 @@ class Declaration:
             for name in filling.free
         }
         untried = dict(self.subject.untried)
-        if modules.unpaired and not (self.subject.keeps_parameters or self.subject.is_inference):
+        if modules.unpaired and not self.subject.is_inference:
             untried[f"the gradients of {', '.join(modules.unpaired)}"] = "the reference has no such parameters"
         if modules.may_train_otherwise():
             untried["training mode"] = "the example is in evaluation mode; compare the modules after `.train()` too"

@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fkverify.declaring.comparing import benchmark_values, fitting, solutions, workloads
+from fkverify.declaring.comparing import benchmark_values, constants, fitting, solutions, workloads
 from fkverify.declaring.comparing.fitting import Sizes
-from fkverify.declaring.comparing.subject import Subject
+from fkverify.declaring.comparing.subject import OwnSizes, Subject
 from fkverify.declaring.comparing.workloads import SizesAndInputs
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records.dtypes import torch_dtype
 from fkverify.records.files import disk, sources
 
 _FREE_SIZES = (7, 1, 67, 130)  # without a workload: for a few rows, one, and past one tile and two
+_MOST_AT_OWN_CONSTANTS = 1 << 27  # elements of all tensors, with each free size at 1
 
 
 @contextmanager
@@ -45,17 +47,20 @@ class _BenchmarkDefinition:
             self.name, self.axes = str(data["name"]), dict(data["axes"])
             self.inputs, self.outputs = dict(data["inputs"]), dict(data["outputs"])
             self.free = [name for name, axis in self.axes.items() if axis["type"] == "var"]
+            self.own_constants = {name: axis["value"] for name, axis in self.axes.items() if axis["type"] == "const"}
+            self.constants = self.own_constants
             self.has_constraints = bool(data.get("constraints"))
             self.is_sampling = data.get("op_type") == "sampling"
-            file = solutions.unpacked({"reference.py": data["reference"]}) / "reference.py"
+            self.files = {"reference.py": data["reference"]}
+            file = solutions.unpacked(self.files) / "reference.py"
             self.shapes(dict.fromkeys(self.free, 1))
         self.run = sources.load(f"{file}:run")
         custom = data.get("custom_inputs_entrypoint")
         self.custom = sources.load(f"{file}:{custom}") if custom else None
 
     def all_sizes(self, free: Sizes) -> Sizes:
-        """The value of every axis. Expressions are run, as the reference beside them is."""
-        sizes = free | {name: axis["value"] for name, axis in self.axes.items() if axis["type"] == "const"}
+        """The value of every axis. `free` may have constants too. Expressions are run, as the reference is."""
+        sizes = self.constants | free
         for name, axis in self.axes.items():
             if axis["type"] == "expr":
                 sizes[name] = int(eval(axis["expression"], {}, sizes))
@@ -66,6 +71,19 @@ class _BenchmarkDefinition:
         sizes = self.all_sizes(free)
         tensors = {name: spec for name, spec in (self.inputs | self.outputs).items() if spec["shape"] is not None}
         return {name: [int(sizes.get(axis, axis)) for axis in spec["shape"]] for name, spec in tensors.items()}
+
+    def elements(self, free: Sizes) -> int:
+        return sum(map(math.prod, self.shapes(free).values()))
+
+    def shrink_constants(self, least: SizesAndInputs, files: Mapping[str, str]) -> None:
+        """Keeps those that the reference, a solution's `files` or a workload's scalar names."""
+        ones = dict.fromkeys(self.free, 1)
+        self.constants = constants.shrunk(
+            self.own_constants,
+            lambda given: self.all_sizes(ones | given),
+            lambda given: self.elements(ones | given),
+            named={*constants.numbers_in(self.files), *constants.numbers_in(files), *least.scalars.values()},
+        )
 
     def without_a_workload(self) -> list[SizesAndInputs]:
         inputs = {}
@@ -132,6 +150,24 @@ def _device(arguments: tuple[Any, ...]) -> torch.device:
     return next(argument.device for argument in arguments if isinstance(argument, Tensor))
 
 
+def _own_sizes(
+    definition: _BenchmarkDefinition, chooser: workloads.Chooser, chosen: list[SizesAndInputs]
+) -> tuple[OwnSizes, dict[int, SizesAndInputs]]:
+    """The largest workload that one run can afford and the largest of all, with their numbers."""
+    shrunk = fitting.changes(definition.own_constants, definition.constants)
+    nearest, largest = None if shrunk else chooser.largest_for_one_run(), chooser.largest()
+    further = {fitting.NEAREST: nearest} if nearest and nearest not in chosen else {}
+    if shrunk or largest not in chosen:
+        further[fitting.OWN] = replace(largest, sizes=largest.sizes | definition.own_constants)
+    own_sizes = OwnSizes(
+        nearest={"workload": fitting.NEAREST} if fitting.NEAREST in further else None,
+        nearest_described=fitting.describe(nearest.sizes) if nearest else "",
+        exact={"workload": fitting.OWN} if fitting.OWN in further else None,
+        shrunk_constants=shrunk,
+    )
+    return own_sizes, further
+
+
 def subject(path: Path, definition_path: Path, workload_path: Path | None, is_plain: bool = False) -> Subject:
     """A solution against its definition. `is_plain` is for the cases of a run that lacks `AS_ITS_HARNESS`."""
     data, definition = disk.read_json(path), _BenchmarkDefinition(definition_path)
@@ -143,18 +179,27 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
     workload_path = workload_path or (None if is_plain else workloads.beside(definition_path, definition.name))
     with _reading(workload_path or definition_path, f"workloads of {definition.name}, one JSON object to a line"):
         given = workloads.read(workload_path, definition.free) if workload_path else definition.without_a_workload()
-        chooser = workloads.Chooser(given, definition.free, definition.shapes, is_fixed=definition.has_constraints)
+        is_fixed = definition.has_constraints or any(one.is_stored for one in given)
+        is_too_large = definition.elements(dict.fromkeys(definition.free, 1)) > _MOST_AT_OWN_CONSTANTS
+    if is_too_large and not (is_fixed or is_plain):
+        with _reading(path, "a solution"):
+            definition.shrink_constants(given[0], solution.files)
+    with _reading(workload_path or definition_path, f"workloads of {definition.name}"):
+        chooser = workloads.Chooser(given, definition.free, definition.shapes, is_fixed)
         chosen = chooser.as_first_chosen() if is_plain else chooser.chosen()
-    fitting.require_affordable(definition.name, sum(map(math.prod, definition.shapes(chosen[1].sizes).values())))
+    fitting.require_affordable(definition.name, definition.elements(chosen[1].sizes))
+    own_sizes, further = _own_sizes(definition, chooser, list(chosen.values()))
+    numbered = chosen | further
     harness = _Harness(definition, solution.is_for_sol, (workload_path or definition_path).resolve().parent, is_plain)
     with _reading(path, "a solution"):
         run = solution.entry_point()
 
     # The workload's number is passed as text, which no case varies.
     def kernel(*arguments: Any, number: str) -> list[Any]:
-        if not solution.takes_destinations:
-            return harness.in_order(run(*arguments), _device(arguments))
-        run(*arguments, *(outputs := harness.destinations(chosen[int(number)], _device(arguments))))
+        with solutions.without_cudnns_tf32():
+            if not solution.takes_destinations:
+                return harness.in_order(run(*arguments), _device(arguments))
+            run(*arguments, *(outputs := harness.destinations(numbered[int(number)], _device(arguments))))
         return outputs
 
     def reference(*arguments: Any, number: str) -> list[Any]:
@@ -165,7 +210,7 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
         name=definition.name,
         kernel=kernel,
         reference=reference,
-        make=lambda workload: (harness.arguments(chosen[workload]), {"number": str(workload)}),
+        make=lambda workload: (harness.arguments(numbered[workload]), {"number": str(workload)}),
         sizes={"workload": list(chosen)},
         listed=("workload",),
         target=solution.name,
@@ -176,6 +221,7 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
         names=tuple(definition.inputs),
         output_names=tuple(definition.outputs),
         only_pytorch=solution.languages <= {"python", "pytorch", "triton"},
+        own_sizes=None if is_plain else own_sizes,
         may_be_empty=False,
         untried=chooser.left_out(chosen),
     )

@@ -114,7 +114,7 @@ class Domain:
         if not example.is_floating_point() or not example.numel():
             return None
         x = _exactly(example)
-        ordinary = x[x.isfinite() & (x > -_MASK_SIZE)] if _has_masks(x) else x
+        ordinary = x[x.isfinite() & (x > -_MASK_SIZE)] if has_masks(x) else x
         if not ordinary.numel() or (ordinary.numel() < x.numel() and len(ordinary.unique()) == 1):
             return None
         is_constant = bool((x == x.flatten()[0]).all())  # as a new module's weights are, which shows little
@@ -137,7 +137,7 @@ class Domain:
             values = values.tanh().clamp(-_BELOW_ONE, _BELOW_ONE)
         if self.keeps_zeros:
             values = values.masked_fill(example == 0, 0.0)
-        if _has_masks(example):
+        if has_masks(example):
             values = torch.where(example.isfinite() & (example > -_MASK_SIZE), values, example)
         if self.norm:
             normalised = _NORMS[self.norm][1](values)
@@ -145,7 +145,7 @@ class Domain:
         return values
 
 
-def _has_masks(x: Tensor) -> bool:
+def has_masks(x: Tensor) -> bool:
     """Whether it has elements that are not finite, or that are all one hugely negative number."""
     least, largest = map(float, x.aminmax()) if x.numel() else (0.0, 0.0)
     if not -math.inf < least <= largest < math.inf:

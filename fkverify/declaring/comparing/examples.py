@@ -81,7 +81,7 @@ class Examples:
         passed = dict(zip(self.usual.names, args, strict=True)) | kwargs
         self.unset = [name for name, value in (passed | defaults).items() if value is None]
         modules = [one for one in (subject.kernel, subject.reference) if isinstance(one, torch.nn.Module)]
-        if len(modules) == 2 and not subject.is_benchmark and all(module.training for module in modules):
+        if len(modules) == 2 and all(module.training for module in modules):
             self.scalars[TRAINING] = True
 
     def options(self, settings: AxisValues) -> dict[str, int]:

@@ -15,6 +15,7 @@ from fkverify.declaring import masking
 from fkverify.declaring.comparing import domains, integers, values
 from fkverify.declaring.comparing.calls import Calls
 from fkverify.declaring.comparing.domains import Domain
+from fkverify.declaring.comparing.subject import Subject
 from fkverify.declaring.comparing.survey import ReferenceSurvey
 from fkverify.declaring.regimes import Random
 from fkverify.errors import Rejected
@@ -24,6 +25,8 @@ from fkverify.records.contracts import Contract
 
 # Results that grow this much more than the square of an input has it for a decay, which multiplies at every step.
 _EXPLODES = 1e3
+_MOST_DRAWN = 1 << 20  # elements of a benchmark's weights, whose further rows repeat those
+_MOST_PROBED = 4  # of its tensors, for a wider domain. Each takes a run of the reference, and a layer has dozens.
 
 
 def _within_range(drawn: Tensor, example: Tensor) -> Tensor:
@@ -36,6 +39,18 @@ def _within_range(drawn: Tensor, example: Tensor) -> Tensor:
         return drawn
     wide = drawn.double()
     return torch.where(wide.isfinite(), wide.clamp(finite.min(), finite.max()), wide).to(drawn.dtype)
+
+
+def _first_rows(example: Tensor, domain: Domain) -> Tensor | None:
+    """An odd number of a large tensor's rows, which no tile divides. None if its places differ in kind."""
+    if example.numel() <= 2 * _MOST_DRAWN or example.dim() < 2 or domain.keeps_zeros:
+        return None
+    rows = example.flatten(0, -2)[: _MOST_DRAWN // example.shape[-1] | 1]
+    return rows if len(rows) > 1 and not domains.has_masks(example.float()) else None
+
+
+def _repeated(rows: Tensor, shape: torch.Size) -> Tensor:
+    return rows[torch.arange(math.prod(shape[:-1])) % len(rows)].view(shape)
 
 
 def _largest(results: list[Tensor]) -> float:
@@ -51,9 +66,10 @@ class Filling:
     `domains` are those that the example shows, and `wider` those that the reference allows.
     """
 
-    def __init__(self, calls: Calls, survey: ReferenceSurvey, contract: Contract, shows_domain: bool) -> None:
+    def __init__(self, calls: Calls, survey: ReferenceSurvey, contract: Contract, subject: Subject) -> None:
         self._calls, self._survey, self._contract = calls, survey, contract
-        self._shows_domain = shows_domain or contract.like_example
+        self._shows_domain = subject.shows_domain or contract.like_example
+        self._is_a_benchmarks = subject.own_sizes is not None  # the stored cases of others must keep their values
         self.free = {name: one for name, one in calls.tensors.items() if not contracts.covers(contract.keep, name)}
         shown = {name: self._shown(name, tensor) for name, tensor in self.free.items() if not self._is_buffer(name)}
         self.domains = {name: domain for name, domain in shown.items() if domain}
@@ -119,7 +135,10 @@ class Filling:
             name: Domain.of(tensor) if name in self.domains else self._unshown(name, tensor)
             for name, tensor in floats.items()
         }
-        return {name: self._widened(name, domain) for name, domain in found.items() if domain}
+        domains = {name: domain for name, domain in found.items() if domain}
+        narrow = [name for name, domain in domains.items() if domain.sign or domain.within_one]
+        probed = narrow[: _MOST_PROBED if self._is_a_benchmarks else None]
+        return domains | {name: self._widened(name, domains[name]) for name in probed}
 
     def fill(self, case: Case, examples: Mapping[str, Tensor], rng: Random) -> dict[str, Tensor]:
         """Values on which the reference is not finite are outside its domain, and give way to ordinary ones."""
@@ -131,11 +150,16 @@ class Filling:
             example, dtype = examples[name], dtypes.torch_dtype(case.tensors[name].dtype)
             if regime == values.EXAMPLE or not example.numel() or name in structured:
                 return example.to(dtype)
-            if regime not in values.REGIMES:
-                return values.draw_beyond(regime, self.wider[name], example, dtype, rng)
-            domain = (Domain.of(example) if as_shown else None) or self.domains[name]
-            tensor = values.draw(regime, domain, example, dtype, rng)
-            return _within_range(tensor, example) if self._contract.like_example and not domain.norm else tensor
+            if is_beyond := regime not in values.REGIMES:
+                domain, draw = self.wider[name], values.draw_beyond
+            else:
+                domain, draw = (Domain.of(example) if as_shown else None) or self.domains[name], values.draw
+            if self._is_a_benchmarks and (rows := _first_rows(example, domain)) is not None:
+                tensor = _repeated(draw(regime, domain, rows, dtype, rng), example.shape)
+            else:
+                tensor = draw(regime, domain, example, dtype, rng)
+            is_clamped = self._contract.like_example and not (domain.norm or is_beyond)
+            return _within_range(tensor, example) if is_clamped else tensor
 
         regimes = {name: recipe.values for name, recipe in case.tensors.items()}
         structured = [name for name, regime in regimes.items() if regime in integers.REGIMES]

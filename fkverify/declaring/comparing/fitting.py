@@ -17,7 +17,10 @@ TILES = (128, 64, 32, 16, 8, 4)  # a solution may rely on a size being whole til
 _MOST_AT_OWN_SIZES = 3
 # The sizes that fit are numbered from 1, and those from here. Hard values go to the number nearest 3, one that fits.
 FIRST_AT_OWN_SIZES = 9
-_UTMOST_ELEMENTS = 1 << 27  # in all tensors. Each is held several times in float64, so these take some GiB and minutes.
+NEAREST, OWN = 20, 21  # the numbers of the sizes in `OwnSizes`
+# What a single run may take: elements of a tensor that is no weight, of one that is, and multiplications.
+ONCE_ELEMENTS, ONCE_WEIGHTS, ONCE_PRODUCTS = 1 << 24, 1 << 26, 1 << 33
+UTMOST_ELEMENTS = 1 << 28  # in all tensors. Each is held in float64, so these take some GiB and a minute.
 # A run of a benchmark's problem stores this in place of an example. One that lacks it had other sizes and values.
 AS_ITS_HARNESS = "as its harness"
 
@@ -59,10 +62,10 @@ class Fitter:
                 excess, sizes = following
         return sizes
 
-    def at_own_sizes(self, own: Sizes, tried: Sequence[Sizes], tiles: Sequence[int]) -> list[Sizes]:
+    def at_own_sizes(self, own: Sizes, tried: Sequence[Sizes], tiles: Sequence[int], room: int = ROOM) -> list[Sizes]:
         """Further sizes to try, in which the largest of those that were shrunk keep their own values, one at a time."""
         found: list[Sizes] = []
-        most = max(ROOM, min(map(self.excess, tried)))
+        most = max(room, min(map(self.excess, tried)))
         shrunk = [name for name in own if all(sizes[name] < own[name] for sizes in tried)]
         for name in sorted(shrunk, key=lambda name: -own[name])[:_MOST_AT_OWN_SIZES]:
             if all(sizes[name] < own[name] for sizes in found):
@@ -75,11 +78,15 @@ class Fitter:
 
 
 def require_affordable(name: str, elements: int) -> None:
-    if elements > _UTMOST_ELEMENTS:
+    if elements > UTMOST_ELEMENTS:
         raise CannotVerify(
-            f"{name} has {elements:,} elements at its smallest, and the limit is {_UTMOST_ELEMENTS:,}: "
+            f"{name} has {elements:,} elements at its smallest, and the limit is {UTMOST_ELEMENTS:,}: "
             "call compare with the kernel, its reference and a smaller example"
         )
+
+
+def changes(own: Sizes, sizes: Sizes) -> str:
+    return ", ".join(f"{name} {own[name]} to {size}" for name, size in sizes.items() if size != own[name])
 
 
 def describe(sizes: Sizes) -> str:

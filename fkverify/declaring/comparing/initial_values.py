@@ -16,7 +16,8 @@ _SPREAD = 0.5  # so that a weight keeps its sign
 def _start(parameter: Tensor | None) -> Start | None:
     if parameter is None or not parameter.is_floating_point() or not parameter.numel() or parameter.is_meta:
         return None
-    return next(((value, parameter.numel()) for value in (0.0, 1.0) if bool((parameter == value).all())), None)
+    first = float(parameter.detach()[(0,) * parameter.dim()])
+    return (abs(first), parameter.numel()) if first in (0.0, 1.0) and bool((parameter == first).all()) else None
 
 
 def starts_of(model: nn.Module) -> set[Start]:

@@ -27,7 +27,9 @@ class Cost:
     inputs: float  # elements of the largest input
     largest: float  # elements of the largest result of one step of the reference
     steps: float
-    products: float = 0  # the multiplications of its matrix products, which no limit holds
+    # No limit holds these: the multiplications of its products, and the elements of all its results.
+    products: float = 0
+    elements: float = 0
 
     def is_within(self, limit: Cost) -> bool:
         return self.inputs <= limit.inputs and self.largest <= limit.largest and self.steps <= limit.steps
@@ -70,7 +72,7 @@ class ExampleInputs:
             **{name: Axis("scalar", [value]) for name, value in self.scalars.items() if value == value},
         }
         elements, spent = max(tensor.numel() for tensor in calls.tensors.values()), calls.cost
-        cost = Cost(elements, max(elements, spent.largest), spent.steps, spent.products)
+        cost = Cost(elements, max(elements, spent.largest), spent.steps, spent.products, spent.elements)
         usual = ReferenceRun([list(output.shape) for output in calls.outputs.values()], cost)
         self._runs = {repr(self.options({})): usual}
         self._resized = functools.lru_cache(maxsize=2)(lambda sizes: survey.resizing.tensors(dict(sizes)))
@@ -120,7 +122,8 @@ class ExampleInputs:
             with CostLimit(max(limit.largest, inputs), limit.steps) as spent:
                 outputs = self._calls.in_float64(options | tensors)
             shapes = [list(output.shape) for output in outputs]
-            self._runs[key] = ReferenceRun(shapes, Cost(inputs, spent.largest, spent.steps, spent.products))
+            cost = Cost(inputs, spent.largest, spent.steps, spent.products, spent.elements)
+            self._runs[key] = ReferenceRun(shapes, cost)
         return self._runs[key]
 
     def is_affordable(self, settings: AxisValues, limit: Cost) -> bool:

@@ -2,131 +2,78 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
+import functools
+import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from fkverify.declaring.arguments import Arguments, positional_names
-from fkverify.declaring.comparing import fitting, initial_values
-from fkverify.declaring.comparing.fitting import Fitter, Sizes
-from fkverify.declaring.comparing.subject import Subject
-from fkverify.errors import CannotVerify, one_line
-from fkverify.hooks.dispatch import TorchDispatchMode, reads_a_number
+from fkverify.declaring.arguments import Arguments, positional_names, returned_tensors
+from fkverify.declaring.comparing import fitting, initial_values, kernelbench_sizes, solutions
+from fkverify.declaring.comparing.fitting import Sizes
+from fkverify.declaring.comparing.kernelbench_sizes import ProblemFile
+from fkverify.declaring.comparing.subject import OwnSizes, Subject
+from fkverify.errors import CannotVerify, KernelFault, one_line
+from fkverify.hooks.dispatch import TorchDispatchMode
 from fkverify.records.files import sources
 
 _SEED = 42  # the benchmark's own. Each module is built right after it, and no parameter is copied.
-_MOST_OPERATIONS = 1 << 27  # which take about as long as `fitting.MOST_ELEMENTS`
-_LEAST_SIZE = 4  # a smaller number is more likely a stride or a padding
+_TRAINING_CALLS = 3  # one may happen to drop no path
 BUILDS_A_KERNEL = re.compile(r"load_inline|cpp_extension|cutlass|cupy|tilelang|numba|cuda\.tile|nvrtc|ctypes")
 
 
-class _WithoutMemory(TorchDispatchMode):
-    """Keeps tensors on the meta device, also where a problem names another. A number that it reads from one is 0."""
+class NoDropout(KernelFault):
+    """The solution gives the same in training as in evaluation, and the problem does not."""
+
+    kind = "logic"
+
+
+class _Draws(TorchDispatchMode):
+    """Notes whether random numbers are drawn."""
+
+    seen = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if reads_a_number(op) and args[0].is_meta:
-            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
-        named = {name: torch.device("meta") if name == "device" else value for name, value in (kwargs or {}).items()}
-        return op(*args, **named)
+        self.seen |= torch.Tag.nondeterministic_seeded in op.tags
+        return op(*args, **(kwargs or {}))
 
 
-class _ProblemFile:
-    """A problem, which can be loaded at other sizes. They are the whole numbers that are assigned at its top level."""
+@contextlib.contextmanager
+def _with_the_same_noise() -> Iterator[None]:
+    """`torch.randn` gives the same numbers in each such block, as for the first state of a recurrence."""
+    rng = np.random.RandomState(_SEED)
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._tree = ast.parse(path.read_bytes(), str(path))
-        except (OSError, SyntaxError, ValueError) as error:
-            raise CannotVerify(f"cannot read {path}: {one_line(error)}") from None
-        self._numbers: dict[str, ast.Constant] = {}
-        self._costs: dict[tuple[int, ...], tuple[list[int], int]] = {}
-        for statement in self._tree.body:
-            if isinstance(statement, ast.Assign):
-                statement.value = self._noted(" = ".join(map(ast.unparse, statement.targets)), statement.value)
-        self.sizes: Sizes = {name: int(str(node.value)) for name, node in self._numbers.items()}
+    def randn(*size: Any, **like: Any) -> Tensor:
+        noise = torch.zeros(*size, **{name: value for name, value in like.items() if name != "generator"})
+        return noise.copy_(torch.from_numpy(rng.standard_normal(noise.shape).astype(np.float32)))
 
-    def _noted(self, name: str, node: ast.expr) -> ast.expr:
-        if isinstance(node, ast.Tuple | ast.List):
-            names = name.strip("()").split(", ") if "," in name else [f"{name}[{at}]" for at in range(len(node.elts))]
-            node.elts = [self._noted(*named) for named in zip(names, node.elts, strict=False)]
-        is_arithmetic = all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(node))
-        if is_arithmetic and type(value := eval(ast.unparse(node))) is int:  # such as 1024 * 4
-            self._numbers[name] = node = ast.copy_location(ast.Constant(value), node)
-        return node
-
-    def load(self, sizes: Sizes) -> dict[str, Any]:
-        for name, node in self._numbers.items():
-            node.value = sizes[name]
-        names: dict[str, Any] = {"__name__": self._path.stem, "__file__": str(self._path)}
-        exec(compile(self._tree, str(self._path), "exec"), names)
-        if missing := [name for name in ("Model", "get_inputs", "get_init_inputs") if name not in names]:
-            raise CannotVerify(f"{self._path} is not a KernelBench problem: it has no {missing[0]}")
-        return names
-
-    def _cost(self, sizes: Sizes) -> tuple[list[int], int]:
-        """The elements of each input, parameter and output, and the operations. No tensor is allocated."""
-        if (key := tuple(sizes.values())) not in self._costs:
-            with torch.device("meta"), _WithoutMemory(), FlopCounterMode(display=False) as operations:
-                names = self.load(sizes)
-                model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
-                tensors = [*inputs, *model.parameters()]
-                with contextlib.suppress(NotImplementedError):  # it may need the values, and then its inputs must do
-                    tensors.append(model(*inputs))
-            elements = [tensor.numel() for tensor in tensors if isinstance(tensor, Tensor)]
-            self._costs[key] = elements, operations.get_total_flops()
-        return self._costs[key]
-
-    def elements(self, sizes: Sizes) -> list[int]:
-        return self._cost(sizes)[0]
-
-    def excess(self, sizes: Sizes) -> float:
-        """How many times too large it is."""
-        elements, operations = self._cost(sizes)
-        return max(max(elements, default=0) / fitting.MOST_ELEMENTS, operations / _MOST_OPERATIONS)
+    with mock.patch.object(torch, "randn", randn):
+        yield
 
 
-def _with_whole_groups(problem: _ProblemFile, sizes: Sizes) -> Sizes:
-    """Shrinks a count of groups or heads along with what it divides, since a norm over one channel hides its input."""
-    own = problem.sizes
-    for count, whole in ((count, whole) for count in own for whole in own if own[whole] > own[count] >= _LEAST_SIZE):
-        each, rest = divmod(own[whole], own[count])
-        if not rest and sizes[whole] < each * sizes[count]:
-            fewer = sizes | {count: math.gcd(sizes[count], max(2, sizes[whole] // each))}
-            with contextlib.suppress(Exception):  # the model rejects them
-                is_a_count = problem.elements(fewer) == problem.elements(sizes) and re.search("group|head", count)
-                sizes = fewer if is_a_count else sizes
-    return sizes
+def _forward(model: nn.Module, inputs: Any, copies_weights: bool) -> Any:
+    """Calls it on copies of its buffers, so that no case leaves its running statistics to the next.
 
-
-def _chosen_sizes(problem: _ProblemFile, is_plain: bool) -> dict[int, Sizes]:
-    """The sizes to run, by their numbers: some that fit, and then a few in which one keeps its own value."""
-    own = problem.sizes
-    fitter = Fitter(problem.excess, own, _LEAST_SIZE)
-    if is_plain:
-        return {1: fitter.fitted(own, [1])}
-    usual = fitter.fitted(own, (*fitting.TILES, 1))
-    further = enumerate(fitter.at_own_sizes(own, [usual], fitting.TILES), fitting.FIRST_AT_OWN_SIZES)
-    return {number: _with_whole_groups(problem, sizes) for number, sizes in [(1, usual), *further]}
-
-
-class _AtEachSize(nn.Module):
-    """One model for each choice of sizes, whose number is passed as text, which no case varies."""
-
-    def __init__(self, models: dict[int, nn.Module]) -> None:
-        super().__init__()
-        self.models = nn.ModuleDict({str(number): model for number, model in models.items()})
-
-    def forward(self, *inputs: Any, number: str) -> Any:
-        return self.models[number](*inputs)
+    The reference's other tensors are copied too, since that makes them float64.
+    """
+    device = next(one.device for one in inputs if isinstance(one, Tensor))
+    state: dict[str, Tensor] = dict(model.named_buffers(remove_duplicate=False))
+    for prefix, part in model.named_modules() if copies_weights else ():
+        own = itertools.chain(part.named_parameters(recurse=False), vars(part).items())
+        state |= {f"{prefix}.{name}".lstrip("."): one for name, one in own if isinstance(one, Tensor)}
+    copies = {name: tensor.detach().to(device, copy=True) for name, tensor in state.items()}
+    if not copies_weights:
+        copies |= {name: tensor.detach().to(device) for name, tensor in model.named_parameters(remove_duplicate=False)}
+    with _with_the_same_noise():
+        return torch.func.functional_call(model, copies, tuple(inputs), tie_weights=False)
 
 
 def _built(file: Path, model: Callable[..., Any], names: dict[str, Any], starts: set[initial_values.Start]) -> Any:
@@ -143,64 +90,107 @@ def _built(file: Path, model: Callable[..., Any], names: dict[str, Any], starts:
     return built
 
 
-def _require_no_randomness(path: Path, names: dict[str, Any]) -> None:
-    """The benchmark leaves its models in training mode, and does not seed the solution as it did the reference."""
-    with torch.random.fork_rng([]), torch.no_grad(), contextlib.suppress(RuntimeError):  # the cases will show that
-        model, inputs = _built(path, names["Model"], names, set()), names["get_inputs"]()
-        state, first = torch.random.get_rng_state(), model(*inputs)
-        if not torch.equal(state, torch.random.get_rng_state()) and not torch.equal(first, model(*inputs)):
-            raise CannotVerify(f"{path} draws random numbers, as dropout does, so no one result is right")
+def _changes_in_training(model: nn.Module, inputs: Any) -> bool:
+    def results(is_training: bool) -> list[Tensor]:
+        return list(returned_tensors(_forward(model.train(is_training), inputs, copies_weights=False)).values())
+
+    try:
+        with torch.random.fork_rng([]), torch.no_grad():
+            torch.manual_seed(_SEED)
+            steady = results(False)
+            return any(not all(map(torch.equal, results(True), steady)) for _ in range(_TRAINING_CALLS))
+    finally:
+        model.eval()
 
 
-def _left_out(own: Sizes, chosen: dict[int, Sizes]) -> dict[str, str]:
-    def shrunk(sizes: Sizes) -> str:
-        return ", ".join(f"{name} {own[name]} to {size}" for name, size in sizes.items() if size != own[name])
+class _Models:
+    """The problem's model and the solution's, at each choice of sizes. Its number is text, which no case varies.
 
-    if own in chosen.values():
-        return {}
-    ran = "; ".join(f"in sizes {number}, {shrunk(sizes)}" for number, sizes in chosen.items())
-    return {"the problem's own sizes, all at once": f"they do not fit, and were shrunk: {ran}"}
+    The benchmark leaves them in training mode. With dropout no one result is right there, so they are evaluated.
+    """
+
+    def __init__(
+        self, solution: Path, path: Path, problem: ProblemFile, sizes: dict[int, Sizes], is_plain: bool
+    ) -> None:
+        self._solution, self._path, self._is_plain = solution, path, is_plain
+        self._names = functools.cache(lambda number: problem.load(sizes[number]))
+        self.at: dict[int, tuple[nn.Module, nn.Module]] = {}  # the solution's first
+        with problem.without_memory(), _with_the_same_noise(), contextlib.suppress(NotImplementedError):
+            names, self.draws = problem.load(sizes[1]), _Draws()
+            model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
+            self.count = len(inputs)
+            with self.draws:
+                model(*inputs)
+        self._drops_out: bool | None = None if self.draws.seen else True  # whether the solution does as it should
+
+    def make(self, sizes: int) -> Arguments:
+        names = self._names(sizes)
+        if sizes not in self.at:
+            reference = _built(self._path, names["Model"], names, set())
+            if starts := set() if self._is_plain else initial_values.starts_of(reference):
+                reference = _built(self._path, names["Model"], names, starts)
+            pair = _built(self._solution, sources.load(f"{self._solution}:ModelNew"), names, starts), reference
+            self.at[sizes] = (pair[0].eval(), pair[1].eval()) if self.draws.seen else pair
+        return tuple(names["get_inputs"]()), {"number": str(sizes)}
+
+    def kernel(self, *inputs: Any, number: str) -> Any:
+        model, reference = self.at[int(number)]
+        if self._drops_out is None:
+            self._drops_out = _changes_in_training(model, inputs) or not _changes_in_training(reference, inputs)
+        if not self._drops_out:
+            raise NoDropout("it has no dropout: in training mode it gives what it does in evaluation mode")
+        with solutions.without_cudnns_tf32():
+            return _forward(model, inputs, copies_weights=False)
+
+    def reference(self, *inputs: Any, number: str) -> Any:
+        return _forward(self.at[int(number)][1], inputs, copies_weights=True)
+
+
+def _left_out(own: Sizes, chosen: dict[int, Sizes], has_dropout: bool) -> dict[str, str]:
+    left_out = {}
+    if own not in chosen.values():
+        ran = "; ".join(f"in sizes {number}, {fitting.changes(own, sizes)}" for number, sizes in chosen.items())
+        left_out["the problem's own sizes, all at once"] = f"they do not fit, and were shrunk: {ran}"
+    if has_dropout:
+        left_out["the rate and the scale of dropout"] = "no one result is right, so both models ran in evaluation mode"
+    return left_out
 
 
 def subject(solution: Path, path: Path, is_plain: bool = False) -> Subject:
     """The solution against the problem at `path`. `is_plain` is for the cases of a run that lacks `AS_ITS_HARNESS`."""
-    problem = _ProblemFile(path)
+    problem = ProblemFile(path, most_steps=math.inf) if is_plain else ProblemFile(path)
+    own = problem.sizes
     try:
-        chosen = _chosen_sizes(problem, is_plain)
-        fitting.require_affordable(path.stem, sum(problem.elements(chosen[1])))
-        loaded = {number: problem.load(sizes) for number, sizes in chosen.items()}
+        chosen = (kernelbench_sizes.as_first_chosen if is_plain else kernelbench_sizes.chosen)(problem)
+        fitting.require_affordable(path.stem, sum(problem.cost(chosen[1]).elements))
+        nearest = kernelbench_sizes.nearest(problem, chosen[1]) or chosen[1]
+        models = _Models(solution, path, problem, chosen | {fitting.NEAREST: nearest, fitting.OWN: own}, is_plain)
     except CannotVerify:
         raise
     except Exception as error:
         raise CannotVerify(f"cannot run the problem {path}: {one_line(error)}") from error
-    _require_no_randomness(path, loaded[1])
-
-    new_model, references, kernels = sources.load(f"{solution}:ModelNew"), {}, {}
-    for number, names in loaded.items():
-        starts = set() if is_plain else initial_values.starts_of(_built(path, names["Model"], names, set()))
-        references[number] = _built(path, names["Model"], names, starts)
-        kernels[number] = _built(solution, new_model, names, starts)
-
-    def make(sizes: int) -> Arguments:
-        return tuple(loaded[sizes]["get_inputs"]()), {"number": str(sizes)}
-
-    with torch.device("meta"), _WithoutMemory():
-        count = len(loaded[1]["get_inputs"]())
+    for number in chosen:
+        models.make(number)
+    own_sizes = OwnSizes(
+        nearest=None if nearest in chosen.values() else {"sizes": fitting.NEAREST},
+        nearest_described=fitting.changes(own, nearest),
+        exact=None if own in chosen.values() else {"sizes": fitting.OWN},
+    )
     return Subject(
         name=path.stem,
-        kernel=_AtEachSize(kernels),
-        reference=_AtEachSize(references),
-        make=make,
+        kernel=models.kernel,
+        reference=models.reference,
+        make=models.make,
         sizes={"sizes": list(chosen)},
         listed=("sizes",),
         target=str(solution),
         kernel_source=str(solution),
         reference_source=str(path),
         saved="" if is_plain else fitting.AS_ITS_HARNESS,
-        names=tuple(positional_names([kernels[1], references[1]], count)),
+        names=tuple(positional_names(list(models.at[1]), models.count)),
         shows_domain=False,
+        own_sizes=None if is_plain else own_sizes,
         may_be_empty=False,
-        keeps_parameters=True,
         only_pytorch=not BUILDS_A_KERNEL.search(solution.read_text(errors="replace")),
-        untried=_left_out(problem.sizes, chosen),
+        untried=_left_out(own, chosen, models.draws.seen),
     )

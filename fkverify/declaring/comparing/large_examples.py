@@ -22,7 +22,9 @@ _STEP_COST = 8  # a step's result may have so many times the elements of an inpu
 # The reference runs a few times in float64 on the example itself. At these limits that takes about 8 GiB, or a minute.
 _MOST_ELEMENTS, _MOST_PRODUCTS = 1 << 27, 1 << 38
 _LEAST_SIZE = 16
-_FEWEST_OF_EACH_KIND, _PASSES_WITH_GRADIENTS = 20, 3  # cases that make rows; and a backward pass costs two forward ones
+# A comparison takes about as long as so many cases, and as the second if it tries no other values. Each kind adds two.
+_USUAL_CASES, _CASES_ON_THE_EXAMPLE = 30, 12
+_PASSES_WITH_GRADIENTS = 3  # a backward pass costs two forward ones
 _META = torch.device("meta")
 
 
@@ -57,16 +59,18 @@ class SmallerExample:
 
 
 def affordable(declaration: Declaration, profile: Profile) -> Profile:
-    """The profile, with fewer cases if the example stays large, as for a real layer's weights.
+    """The profile, with fewer cases if the example stays large, as for a real layer's weights or a whole network.
 
     It goes by the example and the reference alone, so that a change to the kernel leaves a baseline's cases alone.
     """
     inputs, passes = declaration.inputs, _PASSES_WITH_GRADIENTS if declaration.op.meaning.gradients else 1
     cost, elements = inputs.run({}).cost, sum(tensor.numel() for tensor in inputs.tensors({}).values())
-    seconds = passes * ((elements + cost.largest) * work.CASE_ELEMENT + cost.products * work.TILE_PRODUCT)
-    if cost.inputs <= LARGE or profile.searched or _FEWEST_OF_EACH_KIND * seconds <= profile.work:
+    of_the_kernel = (elements + cost.largest) * work.CASE_ELEMENT + cost.products * work.TILE_PRODUCT
+    seconds = passes * (of_the_kernel + work.of_a_reference(cost.steps, cost.elements, cost.products, is_rounded=True))
+    is_large = cost.inputs > LARGE or declaration.subject.is_benchmark
+    if not is_large or profile.searched or _USUAL_CASES * seconds <= profile.work:
         return profile
-    kinds = max(1, int(profile.work / (2 * seconds))) if profile.abridged else None
+    kinds = max(1, int(profile.work / seconds - _CASES_ON_THE_EXAMPLE) // 2) if profile.abridged else None
     return replace(profile, abridged=True, kinds_of_values=kinds)
 
 

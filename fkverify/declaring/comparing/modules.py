@@ -131,16 +131,14 @@ class Modules:
     A tensor that both have takes the reference's values. Any other stays its module's own, and is not checked.
     """
 
-    def __init__(self, kernel: Any, reference: Any, shares: bool, example: Example, device: torch.device) -> None:
+    def __init__(self, kernel: Any, reference: Any, example: Example, device: torch.device) -> None:
         self._kernel, self._reference = kernel, reference
         ours, theirs = state_of(kernel), state_of(reference)
-        self._pairs: dict[str, str] = {}
-        if shares:
-            self._pairs = {name: name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
-            left, right = ({name: state[name] for name in state if name not in self._pairs} for state in (ours, theirs))
-            self._pairs |= _in_order(left, right)
-            with contextlib.suppress(Exception):  # a kernel that fails here does so in its cases too
-                self._pairs = _ParameterPairing(kernel, reference, example, device).best(self._pairs)
+        self._pairs = {name: name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
+        left, right = ({name: state[name] for name in state if name not in self._pairs} for state in (ours, theirs))
+        self._pairs |= _in_order(left, right)
+        with contextlib.suppress(Exception):  # a kernel that fails here does so in its cases too
+            self._pairs = _ParameterPairing(kernel, reference, example, device).best(self._pairs)
         self.tensors = {
             f"self.{name}": theirs[other].detach().to("cpu", ours[name].dtype) for name, other in self._pairs.items()
         }
@@ -151,10 +149,8 @@ class Modules:
         self.unpaired = [name for name, tensor in ours.items() if tensor.requires_grad and name not in self._pairs]
         self.frozen = [name for name in trained if f"self.{name}" in self.parameters and not ours[name].requires_grad]
         self._buffers = [name for name in trained if f"self.{name}" not in self.parameters]
-        self._lacking = (
-            self._only_in_the_reference(ours, theirs) if shares and isinstance(kernel, torch.nn.Module) else []
-        )
-        self.unshared = [name for name in theirs if shares and name not in self._pairs.values()]  # of the reference's
+        self._lacking = self._only_in_the_reference(ours, theirs) if isinstance(kernel, torch.nn.Module) else []
+        self.unshared = [name for name in theirs if name not in self._pairs.values()]  # of the reference's
         self._unread: list[str] = []
         if self.unshared and not self._lacking and len(ours) == len(self._pairs):
             with contextlib.suppress(Exception):

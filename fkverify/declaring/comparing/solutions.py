@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -53,6 +54,12 @@ def _cutlass_headers() -> list[str]:
     return [str(folder) for folder in (home / "include", home / "tools/util/include") if folder.is_dir()]
 
 
+def without_cudnns_tf32() -> AbstractContextManager[Any]:
+    """torch's own convolutions take TF32 by default. That is no choice of a solution's, and emulation does without."""
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
+
+
 class Solution:
     """A solution's file. `is_for_sol` tells SOL-ExecBench's, which lists `languages`, from FlashInfer-Bench's."""
 
@@ -62,11 +69,11 @@ class Solution:
         self.is_for_sol = "languages" in spec
         self.languages = set(spec["languages"] if self.is_for_sol else [spec["language"]])
         self.takes_destinations = spec.get("destination_passing_style", True)
-        self._files = {source["path"]: source["content"] for source in data["sources"]}
-        self._folder = unpacked(self._files)
+        self.files = {source["path"]: source["content"] for source in data["sources"]}
+        self._folder = unpacked(self.files)
 
     def _cpp_files(self) -> list[str]:
-        return [str(self._folder / name) for name in sorted(self._files) if name.endswith(_CPP_SUFFIXES)]
+        return [str(self._folder / name) for name in sorted(self.files) if name.endswith(_CPP_SUFFIXES)]
 
     def _target_flags(self, given: list[str]) -> list[str]:
         """Blackwell's own instructions need sm_100a, which SOL-ExecBench asks for unless the flags name a GPU."""
@@ -97,13 +104,13 @@ class Solution:
             cpp_files=[file for file in files if not file.endswith(".cu")],
             cuda_files=[file for file in files if file.endswith(".cu")],
             extra_include_paths=[str(self._folder), *_cutlass_headers()],
-            extra_ldflags=["-lcublas"] if any("cublas" in content for content in self._files.values()) else [],
+            extra_ldflags=["-lcublas"] if any("cublas" in content for content in self.files.values()) else [],
         )
 
     def _advice(self) -> str:
         """What a build that failed may have lacked."""
         hardware = [str(each).upper() for each in self._spec.get("target_hardware", ())]
-        if any("<cut" in content or '"cut' in content for content in self._files.values()) and not _cutlass_headers():
+        if any("<cut" in content or '"cut' in content for content in self.files.values()) and not _cutlass_headers():
             return "; for CUTLASS's headers, set CUTLASS_DIR or pip install nvidia-cutlass"
         return "; it is written for a B200, which --arch sm_100 emulates" if hardware == ["B200"] else ""
 

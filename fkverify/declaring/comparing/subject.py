@@ -10,6 +10,16 @@ from fkverify.declaring.arguments import Arguments
 
 
 @dataclass(frozen=True, kw_only=True)
+class OwnSizes:
+    """What a benchmark's problem has beside the sizes that fit. The settings are values for a subject's `sizes`."""
+
+    nearest: Mapping[str, int] | None  # the settings nearest to its own sizes that one run can afford, if they are new
+    nearest_described: str
+    exact: Mapping[str, int] | None  # those of its own, if no case has them. Its tensors may not fit in memory.
+    shrunk_constants: str = ""  # in words. A solution may rely on a constant.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Subject:
     """A kernel, its reference, and the means to make examples for them."""
 
@@ -31,8 +41,7 @@ class Subject:
     output_names: tuple[str, ...] = ()
     # A benchmark's inputs are often `rand`, which says nothing of the op's domain.
     shows_domain: bool = True
-    # A benchmark builds both modules from one seed, and its solution may have derived other tensors from them.
-    keeps_parameters: bool = False
+    own_sizes: OwnSizes | None = None
     only_pytorch: bool = False  # whether its source is known to hold no kernel, unless in Triton
     may_be_empty: bool = True
     untried: Mapping[str, str] = field(default_factory=dict)  # what is left out, and why

@@ -19,6 +19,8 @@ from fkverify.declaring.comparing.fitting import Fitter, Sizes
 from fkverify.errors import CannotVerify, one_line
 
 MOST = 8  # that run, besides those that keep a size at its own value
+_MANY_WEIGHTS, _MOST_WITH_MANY_WEIGHTS = 1 << 22, 2  # each workload has its own, which take a second to draw and widen
+_MOST_PRODUCTS = 1 << 30
 Shapes = Callable[[Sizes], dict[str, list[int]]]  # of a definition's tensors, from its free sizes
 
 
@@ -80,8 +82,9 @@ class Chooser:
 
     def __init__(self, given: Sequence[SizesAndInputs], free: Sequence[str], shapes: Shapes, is_fixed: bool) -> None:
         self._given, self._free, self._shapes = given, free, shapes
-        self._is_fixed = is_fixed or any(one.is_stored for one in given)
-        self._least = shapes(dict.fromkeys(free, 1))
+        self._is_fixed, self._least = is_fixed, shapes(dict.fromkeys(free, 1))
+        larger = shapes(dict.fromkeys(free, 1 << 12))
+        self._weights = sum(math.prod(shape) for name, shape in self._least.items() if shape == larger[name])
         # Whatever all workloads have in common, a solution may rely on.
         self._never_larger = [
             (low, high)
@@ -91,10 +94,20 @@ class Chooser:
         multiples = {name: math.gcd(*(one.sizes[name] for one in self._given)) or 1 for name in free}
         self._fitter = Fitter(self._excess_if_valid, multiples, least=1)
 
-    def _excess(self, sizes: Sizes) -> float:
-        """How many times too large the largest tensor is, of those that shrinking can make smaller."""
+    def _elements(self, sizes: Sizes) -> int:
+        """Those of the largest tensor that shrinking can make smaller."""
         shapes = [shape for name, shape in self._shapes(sizes).items() if shape != self._least[name]]
-        return max(map(math.prod, shapes), default=0) / fitting.MOST_ELEMENTS
+        return max(map(math.prod, shapes), default=0)
+
+    def _products(self, sizes: Sizes) -> float:
+        """A guess at the multiplications: each row of the first tensor that has rows meets every weight."""
+        pairs = ((shape, self._least[name]) for name, shape in self._shapes(sizes).items())
+        rows = (math.prod(shape) / max(math.prod(least), 1) for shape, least in pairs if shape != least)
+        return next(rows, 1) * self._weights
+
+    def _excess(self, sizes: Sizes) -> float:
+        """How many times too large they are."""
+        return max(self._elements(sizes) / fitting.MOST_ELEMENTS, self._products(sizes) / _MOST_PRODUCTS)
 
     def _excess_if_valid(self, sizes: Sizes) -> float:
         if any(sizes[low] > sizes[high] for low, high in self._never_larger):
@@ -124,8 +137,9 @@ class Chooser:
     def chosen(self) -> dict[int, SizesAndInputs]:
         smallest = self._smallest(self._given if self._is_fixed else map(self._shrunk, self._given))
         most = max(fitting.ROOM, self._excess(smallest[0].sizes))
-        numbered = dict(enumerate([one for one in smallest if self._excess(one.sizes) <= most], 1))
-        if self._is_fixed:
+        count = MOST if self._weights <= _MANY_WEIGHTS else _MOST_WITH_MANY_WEIGHTS
+        numbered = dict(enumerate([one for one in smallest if self._excess(one.sizes) <= most][:count], 1))
+        if self._is_fixed or count < MOST:
             return numbered
         largest = {name: max(one.sizes[name] for one in self._given) for name in self._free}
         tried = [one.sizes for one in numbered.values()]
@@ -133,12 +147,23 @@ class Chooser:
         resized = (self._resized(numbered[1], sizes) for sizes in further)
         return numbered | dict(enumerate(resized, fitting.FIRST_AT_OWN_SIZES))
 
+    def largest(self) -> SizesAndInputs:
+        return max(self._given, key=lambda one: self._elements(one.sizes))
+
+    def largest_for_one_run(self) -> SizesAndInputs | None:
+        fitting_ones = (
+            one
+            for one in self._given
+            if self._elements(one.sizes) <= fitting.ONCE_ELEMENTS and self._products(one.sizes) <= fitting.ONCE_PRODUCTS
+        )
+        return max(fitting_ones, key=lambda one: self._elements(one.sizes), default=None)
+
     def as_first_chosen(self) -> dict[int, SizesAndInputs]:
         """What the numbers mean in a run that was stored before `chosen` kept the sizes' multiples."""
 
         def halved(workload: SizesAndInputs) -> SizesAndInputs:
             sizes = dict(workload.sizes)
-            while not self._is_fixed and self._excess(sizes) > 1 and max(sizes.values()) > 2:
+            while not self._is_fixed and self._elements(sizes) > fitting.MOST_ELEMENTS and max(sizes.values()) > 2:
                 name = max(sizes, key=sizes.__getitem__)
                 sizes[name] = (sizes[name] + 1) // 2
             return replace(workload, sizes=sizes)

@@ -82,6 +82,13 @@ class RoundingsOff(WideMode):
             return self.widen(as_on_a_gpu(args))
         return site.formula.function(*args)
 
+    def _repeat(self, call: TorchCall) -> Any:
+        """A copy of values that are exact as they are, as of a large input, needs nothing in float64."""
+        is_a_copy = call.name in ("copy_", "clone") and len({tensor.dtype for tensor in call.tensors}) == 1
+        if is_a_copy and not self.shadows.formats_of(call.tensors[-1].untyped_storage()):
+            return self._as_it_is(call, call.run())
+        return super()._repeat(call)
+
     def settle(self, call: TorchCall, args: Values, exact: list[Any], returned: Any) -> Any:
         for result, wide in zip(call.results(returned), exact, strict=True):
             if not isinstance(result, Tensor):

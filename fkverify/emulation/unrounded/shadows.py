@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from fkverify.emulation.arithmetic.formats import Array
+from fkverify.hooks.following import unwatched
 from fkverify.records.dtypes import FORMATS, Format, short_name
 
 _MOST_ELEMENTS = 1 << 27  # of one storage: its shadow then takes a GiB or two
@@ -133,7 +134,13 @@ class Shadows:
 
     def read(self, tensor: torch.Tensor) -> Array:
         shadow = self.of(tensor.untyped_storage(), FORMATS[short_name(tensor.dtype)])
-        return shadow.read(indices_of(tensor)).reshape(tuple(tensor.shape))
+        if tensor.is_contiguous():
+            return shadow.read(indices_of(tensor)).reshape(tuple(tensor.shape))
+        # A transposed weight is read in the order of its memory, with no index for each element.
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        with unwatched():
+            in_order = tensor.detach().permute(order)
+        return shadow.read(indices_of(in_order)).reshape(tuple(in_order.shape)).transpose(np.argsort(order))
 
     def write(self, tensor: torch.Tensor, values: Array | None = None, rounded: Array | None = None) -> None:
         """Sets its wide values. With `rounded`, the tensor itself is given those bits first."""

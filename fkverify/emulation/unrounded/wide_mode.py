@@ -199,7 +199,7 @@ class WideMode(mode.Mode):
         may_draw = torch.Tag.nondeterministic_seeded in call.op.tags
         state = torch.get_rng_state() if may_draw else None
         try:
-            exact = call.in_float64([torch.from_numpy(np.array(x.real, order="C", copy=None)) for x in args])
+            exact = call.in_float64([torch.from_numpy(np.asarray(x.real)) for x in args])
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             self.lose(f"torch's `{call.name}`, which fails in float64 ({one_line(error)})", *call.tensors)
             return None

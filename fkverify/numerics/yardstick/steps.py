@@ -10,7 +10,7 @@ import functools
 import math
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ _APPROXIMATED = frozenset(tables.ROUNDINGS) - _EXACT - tables.MAY_BE_EXACT - {"p
 _MEAN_ULP = 0.75  # in eps: a ULP is between eps / 2 and eps of a value, and this is its RMS
 # In a chain of n additions, each with an RMS error of 0.42 u of a partial sum that grows as the root of its length.
 _CHAIN = 0.3
+_PERIOD = 16381  # a prime, so that no two rows start alike
 _TIE_BREAK = 2.0**-40  # far below any rounding, and far above float64's own
 # How far the argument of a jump is moved: three roundings, and an approximate division and product in fp32.
 _JUMP_ROUNDINGS, _JUMP_FP32_EPS = 3, 8
@@ -90,6 +91,14 @@ def _only_moves(name: str, args: list[Any]) -> bool:
     if name in ("scatter_reduce", "index_reduce"):  # the backward pass looks for each result among the elements
         return args[4] in ("amax", "amin")
     return name in _EXACT or name.endswith("_like") or name.startswith(("new_", "empty"))
+
+
+def _counts_of_terms(name: str, op: Any, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those of each result of a sum. Ones in fp32 count as well as in float64, and faster."""
+    if name in ("mm", "bmm"):
+        return [args[0].shape[-1]]
+    ones = _on_floats(functools.partial(torch.ones_like, dtype=torch.float32), args)
+    return [count.double() for count in _tensors(op(*ones, **kwargs))]
 
 
 class _Steps(Wide):
@@ -212,8 +221,15 @@ class Shaken(_Steps):
         self._direction = 1 if draw % 2 else -1
 
     def _noise(self, like: Tensor) -> Tensor:
-        """Uniform, of width 1."""
-        return torch.rand(like.shape, generator=self._random, dtype=torch.float64, device=self.device).sub_(0.5)
+        """Uniform, of width 1. A large tensor's repeats with random signs, so that no sum of it is the larger."""
+        count = like.numel()
+        if count <= 4 * _PERIOD or self.device.type != "cpu":
+            return self._uniform(like.shape)
+        signs = self._uniform([count // _PERIOD + 1, 1]).sign_()
+        return (signs * self._uniform([_PERIOD])).view(-1)[:count].view(like.shape)
+
+    def _uniform(self, shape: Sequence[int]) -> Tensor:
+        return torch.rand(shape, generator=self._random, dtype=torch.float64, device=self.device).sub_(0.5)
 
     def _untied(self, tensor: Tensor) -> Tensor:
         return tensor * self._noise(tensor).mul_(_TIE_BREAK).add_(1)
@@ -294,7 +310,7 @@ class Shaken(_Steps):
         """
         squares = list(_tensors(op(*_on_floats(Tensor.square, args), **kwargs)))
         is_chain = self._as_hardware and dtype == self._full
-        counts = list(_tensors(op(*_on_floats(torch.ones_like, args), **kwargs))) if is_chain else []
+        counts = _counts_of_terms(name, op, args, kwargs) if is_chain else []
         result = op(*args, **kwargs)
         for place, tensor in self.fresh(op, args, result):
             norm, count = squares[place].abs().sqrt_(), counts[place] if is_chain else 0

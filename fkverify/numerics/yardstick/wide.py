@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -38,6 +39,16 @@ def has_tag(op: Any, tag: str) -> bool:
     return getattr(torch.Tag, tag) in op.tags
 
 
+def multiplications(op: Any, args: Any, result: Any) -> int:
+    """Those of a matrix product or a convolution. Other ops have too few to count."""
+    if (name := name_of(op)) in ("mm", "bmm", "addmm", "baddbmm"):
+        return int(args[-2].numel() * args[-1].shape[-1])
+    if name == "convolution":
+        is_transposed = args[6]
+        return int((args[0] if is_transposed else result).numel() * math.prod(args[1].shape[1:]))
+    return 0
+
+
 @contextlib.contextmanager
 def as_a_reference() -> Iterator[None]:
     """Makes new tensors, such as `torch.arange(n) / n`, float64, and takes attention step by step."""
@@ -66,11 +77,13 @@ class Wide(TorchDispatchMode):
         super().__init__()
         self.device, self.nominal = device, nominal
         self.casts: set[torch.dtype] = set()  # what the reference has cast to, other than float64
-        self.steps = self.elements = 0  # of their results
+        self.steps = self.elements = self.products = 0  # as `work.of_a_reference` takes them
+        self.taken = 0  # elements of the inputs
         self.has_product = False  # of matrices
 
     def take(self, tensor: Tensor) -> Tensor:
         """An input's copy, for the reference to run on."""
+        self.taken += tensor.numel()
         return tensor.detach().to(self.device, _WIDER.get(tensor.dtype, tensor.dtype), copy=True)
 
     def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -93,6 +106,7 @@ class Wide(TorchDispatchMode):
         if not op.is_view:
             self.steps += 1
             self.elements += result.numel() if isinstance(result, Tensor) else 0
+            self.products += multiplications(op, args, result)
         return result
 
     def _argument(self, value: Any) -> Any:

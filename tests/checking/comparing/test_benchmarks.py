@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fkverify
-from fkverify.declaring.comparing import benchmark_values, definitions, solutions
+from fkverify.declaring.comparing import benchmark_values, definitions, kernelbench_sizes, solutions
 from fkverify.records import text
 
 PROBLEM = """
@@ -38,6 +38,10 @@ def scale(x_ptr, weight_ptr, out_ptr, width, RELU: tl.constexpr):
     x = tl.load(x_ptr + tl.program_id(0) * width + at, at < width)
     x = tl.maximum(x, 0) if RELU else x
     tl.store(out_ptr + tl.program_id(0) * width + at, x * tl.load(weight_ptr + at, at < width) / 1000, at < width)
+
+@triton.jit
+def idle(x_ptr):
+    pass
 
 def run(x, weight, out, relu=True):
     scale[(len(x),)](x.contiguous(), weight.contiguous(), out, x.shape[1], relu)
@@ -160,9 +164,84 @@ def test_shrinking_keeps_whole_tiles_where_they_fit(solved):
     assert "batch_size 1000 to 24, width 64 to 32" in text.summary(solved(HONEST, problem))
 
 
-def test_a_problem_with_dropout_has_no_verdict(solved):
+DROPPING = "return torch.nn.functional.dropout(run(x, self.scale, out), 0.5, self.training)"
+
+
+@pytest.mark.parametrize(("body", "code"), [(DROPPING, 0), (HONEST, 1), (DROPPING.replace("out)", "out, False)"), 1)])
+def test_a_problem_with_dropout_is_evaluated_and_its_solution_must_drop_out(solved, body, code):
+    run = solved(body, PROBLEM.replace("x.relu()", "torch.nn.functional.dropout(x.relu(), 0.5, self.training)"))
+    assert run.exit_code == code and "evaluation mode" in text.summary(run)
+
+
+def test_a_problem_that_drops_out_even_in_evaluation_has_no_verdict(solved):
     with pytest.raises(fkverify.CannotVerify, match="draws random numbers"):
         solved(HONEST, PROBLEM.replace("x.relu()", "torch.nn.functional.dropout(x)"))
+
+
+@pytest.mark.parametrize(("added", "code"), [("torch.randn(x.shape, device=x.device)", 0), ("0", 1)])
+def test_both_models_get_the_same_noise(solved, added, code):
+    problem = PROBLEM.replace("/ 1000", "/ 1000 + torch.randn(*x.shape)")
+    assert solved(f"{HONEST} + {added}", problem).exit_code == code
+
+
+def test_a_reference_may_write_to_a_tensor_that_it_keeps(solved):
+    problem = PROBLEM.replace("(width))", "(width))\n        self.kept = torch.ones(width)")
+    problem = problem.replace("self.weight / 1000", "(self.kept.copy_(self.weight), self.kept)[1] / 1000")
+    assert solved(HONEST, problem).ok
+
+
+def test_a_solution_may_fold_its_weights_at_its_first_call(solved):
+    once = "vars(self).get('done') or vars(self).update(done=self.scale.data.mul_(2) is not None)"
+    assert solved(f"{once}; return run(x, self.scale, out) / 2").ok
+
+
+def test_a_solution_that_is_wrong_only_with_all_sizes_large_fails(solved, tmp_path):
+    problem = PROBLEM.replace("1024 * 64", "512").replace("width = 48", "width = 64")
+    run = solved(f"{HONEST} * (1 + (x.numel() > 20000))", problem)
+    assert run.findings[0].case.tensors["x"].shape == [512, 64]
+    assert fkverify.replay(run).exit_code == 1
+
+
+VAST = PROBLEM.replace("1024 * 64", "1 << 26")
+AT_ITS_OWN_SIZE = {
+    "an offset wraps": (HONEST, 1, "a 32-bit offset wraps"),
+    "another kernel runs": (
+        "len(x) < 1 << 26 or idle[(1,)](x); return run(x[:1 << 20], self.scale, out)",
+        2,
+        "only there does it launch idle",
+    ),
+    "a launch is refused": ("idle[(1, len(x) // 1024 + 1)](x); return x.relu() * self.scale / 1000", 1, "refused"),
+    "it raises": ("assert len(x) < 1 << 26; return x.relu() * self.scale / 1000", 2, "raises AssertionError"),
+}
+
+
+@pytest.mark.parametrize("fault", AT_ITS_OWN_SIZE)
+def test_the_launches_at_the_problems_own_size_are_checked(solved, monkeypatch, fault):
+    monkeypatch.setattr("fkverify.declaring.comparing.fitting.ONCE_ELEMENTS", 1 << 12)
+    body, code, words = AT_ITS_OWN_SIZE[fault]
+    run = solved(body, VAST)
+    assert run.exit_code == code and words in text.summary(run), run
+    assert code == 2 or fkverify.replay(run).exit_code == 1
+
+
+def test_a_networks_images_do_not_shrink_for_the_sake_of_its_weights(tmp_path):
+    problem = """
+import torch
+class Model(torch.nn.Conv2d):
+    pass
+batch_size, side = 8, 224
+def get_inputs():
+    return [torch.rand(batch_size, 3, side, side)]
+def get_init_inputs():
+    return [3, 4096, 1]
+"""
+    (tmp_path / "problem.py").write_text(problem.replace("Model(torch.nn.Conv2d):\n    pass", POOLING))
+    assert kernelbench_sizes.chosen(kernelbench_sizes.ProblemFile(tmp_path / "problem.py"))[1]["side"] >= 16
+
+
+POOLING = """Model(torch.nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x.mean((0, 2, 3), keepdim=True))"""
 
 
 def test_a_problem_that_cannot_shrink_is_refused_at_once(solved):
@@ -280,6 +359,40 @@ def test_a_solution_that_is_wrong_only_at_a_workloads_own_size_fails(tmp_path, q
     short = "def run(x, w, out):\n    out[:128] = x[:128].relu() * w / 1000"
     (finding, *_) = quick(*stored(tmp_path, short, workload=of_rows(9, 160), spec=SOL)).findings
     assert finding.case.tensors["x"].shape == [160, 48]
+
+
+def test_the_largest_workload_that_one_run_affords_is_run(tmp_path, quick):
+    short = "def run(x, w, out):\n    out[:2000] = x[:2000].relu() * w / 1000"
+    (finding, *_) = quick(*stored(tmp_path, short, workload=of_rows(9, 2400, 1 << 30), spec=SOL)).findings
+    assert finding.case.tensors["x"].shape == [2400, 48]
+
+
+LAYER = {
+    "axes": {
+        "rows": {"type": "var"},
+        "k": {"type": "const", "value": 1 << 14},
+        "n": {"type": "const", "value": 1 << 15},
+    },
+    "inputs": {"x": {"shape": ["rows", "k"], "dtype": "float32"}, "w": {"shape": ["k", "n"], "dtype": "float32"}},
+    "outputs": {"y": {"shape": ["rows", "n"], "dtype": "float32"}},
+    "reference": "def run(x, w):\n    return x @ w / len(w)",
+}
+
+
+@pytest.mark.parametrize(("result", "code"), [("x @ w / len(w)", 0), ("x @ w / len(w) * 1.01", 1)])
+def test_constants_that_no_memory_holds_are_shrunk(tmp_path, quick, result, code):
+    run = quick(*stored(tmp_path, f"def run(x, w):\n    return {result}", spec=RETURNING, **LAYER))
+    assert run.exit_code == code and "its cases had smaller ones (k 16384 to 128" in text.summary(run)
+
+
+def test_a_constant_that_the_solution_names_is_kept(tmp_path):
+    files = stored(tmp_path, "def run(x, w):\n    return x @ w / 16384  # not 32768", spec=RETURNING, **LAYER)
+    assert definitions.subject(*files).own_sizes.shrunk_constants == "n 32768 to 32"
+
+
+def test_a_solution_that_relies_on_a_shrunk_constant_is_not_failed(tmp_path, quick):
+    with pytest.raises(fkverify.CannotVerify, match="may rely on them"):
+        quick(*stored(tmp_path, "def run(x, w):\n    return x @ w / 2**14", spec=RETURNING, **LAYER))
 
 
 @pytest.mark.parametrize("line", ["from .helper import run", "from helper import run"])
