@@ -162,8 +162,8 @@ class Accuracy:
                 problems += error_problems(tally)
                 if (row := tally.row()).worst:
                     row.worst.case = self.case
-                if row.worth and self.op.meaning.results[row.output].is_constant:
-                    row.worth = replace(row.worth, lowest_constant=math.inf, highest_constant=-math.inf)
+                if self.op.meaning.results[row.output].is_constant:  # its bound is still that of its rounding
+                    row.worth, row.loose = None, 0
                 if self.case.sample and self.op.plain:
                     row.relative = self.measuring.relative(row.output)
         # A replay would give other figures for these.

@@ -249,7 +249,7 @@ class Judge:
 
     def _test_logic(self, key: journal.Key, accuracy: Accuracy, outcome: Outcome) -> None:
         is_far = accuracy.case.beyond == cases.SCORES
-        if is_far or logic.applies(accuracy):
+        if is_far or logic.applies(accuracy, is_suspect=any(problem.is_gross for problem in outcome.problems)):
             approximates = max(self.contract.approximates, _OF_FAR_SCORES if is_far else 0.0)
             logic.judge(accuracy, partial(self._unrounded, key, accuracy), approximates, outcome)
 

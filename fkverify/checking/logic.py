@@ -44,7 +44,9 @@ _FLOAT64_ERROR = 2.0**-48
 _NUDGES = 3
 _NUDGED_MARGIN = 2  # a nudge is the most that a constant can be off, but two may cancel where their errors add up
 
-
+# A tie that a cast to fp8 breaks the other way moves one term in some hundreds by a sixteenth, so all ties together
+# move a sum by less than this. One bf16 constant may cost as much.
+_LEAST_FACTOR, _ENOUGH_FOR_QUARTILES = 2.0**-8, 256
 _NUDGES_WHEN_NARROW = 5  # a 16-bit constant's error is all there is, so two that cancel must not do so every time
 # The least systematic error that counts, in steps of the case's dtype. With most roundings off, it is a quarter of one
 # rounding's RMS, above what an approximate instruction leaves. With all on, it is the most that one constant is off.
@@ -96,14 +98,16 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(tensor.double().isfinite().all())
 
 
-def applies(accuracy: Accuracy) -> bool:
+def applies(accuracy: Accuracy, is_suspect: bool) -> bool:
     """Whether a case gets the logic test.
 
-    A user's example does whatever its size. So does a comparison's long row, for which a kernel may take another path.
+    A user's example does whatever its size. So does a comparison's long row, for which a kernel may take another path,
+    and a case beyond the example that has a problem, since only this test tells a gross rounding from a fault.
     """
     case = accuracy.case
     is_long = any(size > _LONG for recipe in case.tensors.values() for size in recipe.shape)
     is_of_interest = case.sample or (is_long and case.elements <= _MOST_ELEMENTS_IF_LONG)
+    is_of_interest |= is_suspect and bool(case.beyond)
     is_small = case.elements <= _MOST_ELEMENTS or (case.example is not None and is_of_interest)
     return (
         is_small
@@ -188,6 +192,26 @@ def exact_values(accuracy: Accuracy, results: dict[str, Tensor]) -> dict[str, Te
 def _usual_error(tolerance: Tolerance, limit: Limit, is_measured: bool) -> Tensor:
     """What a right kernel's error is within, in most elements."""
     return tolerance.allowed.masked_fill(~tolerance.bounded, 0.0) * (limit.rms / limit.cond if is_measured else 1)
+
+
+def _quartiles_of_the_factor(got: Tensor, exact: Tensor) -> tuple[float, float] | None:
+    """Those of its relative errors. None if too few elements have one."""
+    errors = (got.double() / exact - 1).flatten()
+    if is_quantised(got) or len(errors := errors[errors.isfinite()]) < _ENOUGH_FOR_QUARTILES:
+        return None
+    low, high = (float(errors.kthvalue(len(errors) * quarter // 4).values) for quarter in (1, 3))
+    return low, high
+
+
+def _of_a_factor(name: str, got: Tensor, exact: Tensor) -> Problem | None:
+    """Ties in a cast to fp8 or fp4 may go either way. That hides a small error in each element, but not in most."""
+    low, high = _quartiles_of_the_factor(got, exact) or (0.0, 0.0)
+    if low <= _LEAST_FACTOR and high >= -_LEAST_FACTOR:
+        return None
+    factors = " to ".join(dict.fromkeys(f"{1 + error:.4g}" for error in (low, high)))
+    return Problem(
+        "logic", name, f"with roundings off, the middle half of its elements are the reference times {factors}"
+    )
 
 
 def _problem(name: str, got: Tensor, exact: Exact, limit: Limit) -> Problem | None:
@@ -276,6 +300,21 @@ class _LogicTest:
             return [replace(problems[0], message=f"{problems[0].message}; the other gradients are right")]
         return problems
 
+    def of_factors(self, results: dict[str, Tensor], outcome: Outcome) -> None:
+        """Adds a factor that the ties of a reference's own casts hide, or else says which one would have shown."""
+        accuracy = self._accuracy
+        if not (accuracy.case.sample and kept_formats(accuracy)) or self._approximates:
+            return
+        judged = {problem.output for problem in outcome.problems if problem.kind == "logic"}
+        for row in (row for row in outcome.rows if row.output not in judged | accuracy.known_wrong.formulas):
+            got, exact = results[row.output], accuracy.measuring.exact[row.output].double()
+            if problem := _of_a_factor(row.output, got, exact):
+                outcome.problems.append(problem)
+            elif row.worth and (quartiles := _quartiles_of_the_factor(got, exact)):
+                row.worth = replace(
+                    row.worth, caught=min(row.worth.caught, 2 * _LEAST_FACTOR + max(map(abs, quartiles)))
+                )
+
     def _errors(self, accuracy: Accuracy, results: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
         with torch.no_grad():
             exact = exact_values(accuracy, results) if results else {}
@@ -333,6 +372,7 @@ def judge(accuracy: Accuracy, run: Runner, approximates: float, outcome: Outcome
     if unrounded.results and not (problems and unrounded.unfollowed):
         outcome.had_logic_test = True
         outcome.problems += test.unexplained(problems, unrounded)
+        test.of_factors(unrounded.results, outcome)
         return
     outcome.notes[NOT_COVERED] = (
         f"with roundings off, emulation cannot follow {unrounded.unfollowed}; only a systematic error was looked for"

@@ -33,8 +33,9 @@ _FAR_OVER, _DRAWS_OF_A_SAMPLE = 2, 12
 # A draw of a recurrence takes a second. Its errors are sums of many roundings, so that a few draws tell their size.
 _LONG, _DRAWS_WHEN_LONG = 1000, 4
 # Seconds of work for one exact run, from which it is as costly. Rows and columns then pool many errors in each draw.
-_COSTLY, _VERY_COSTLY, _DRAWS_WHEN_VERY_COSTLY = 0.067, 0.5, 2
+_COSTLY, _VERY_COSTLY, _ROUND_WHEN_COSTLY = 0.067, 0.5, (2, 0.25)
 _ONE_DIGIT = 12  # the built-in budget allows one element so many times the usual error
+_MANY = 1 << 12  # elements, whose RMS no single tie decides
 _FEW = 16  # so many elements may follow from one tie that no draw has broken yet
 # A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
 _PAST_THE_FARTHEST = 1.5
@@ -212,11 +213,11 @@ class Measuring:
     ) -> dict[str, Exact]:
         spreads, found, drawn = {name: Spread(self.exact[name]) for name in results}, {}, 0
         seconds = work.of_a_reference(0, self._wide.elements + self._wide.taken, self._wide.products)
-        if self._wide.steps > _LONG or seconds > _COSTLY:
+        if self._wide.steps > _LONG:
             rounds = tuple(each for each in rounds if each[0] <= _DRAWS_WHEN_LONG)
-        if seconds > _VERY_COSTLY:
-            rounds = (*rounds[:-1], (_DRAWS_WHEN_VERY_COSTLY, rounds[-1][1]), rounds[-1])
-            fewest_draws = min(fewest_draws, _DRAWS_WHEN_VERY_COSTLY)
+        if is_costly := seconds > _COSTLY:
+            rounds = tuple(sorted([*rounds, _ROUND_WHEN_COSTLY]))
+            fewest_draws = min(fewest_draws, _ROUND_WHEN_COSTLY[0] if seconds > _VERY_COSTLY else _DRAWS_WHEN_LONG)
         fewest_draws = min(fewest_draws, rounds[-1][0])
         for draws, pointless in rounds:
             if draws < fewest_draws and self.hopeless.isdisjoint(results):
@@ -233,7 +234,7 @@ class Measuring:
                 else:
                     scale = usual(spread, got) / U
                 found[name] = self._exact(name, got, scale)
-                if draws >= fewest_draws and _is_settled(found[name], got, limit, pointless):
+                if draws >= fewest_draws and _is_settled(found[name], got, limit, pointless, is_costly and draws > 1):
                     del spreads[name]
                 elif name in self.hopeless:
                     self.cut_short.add(name)
@@ -257,12 +258,12 @@ class Measuring:
         return {name: self._with_pytorchs_own(name, exact, limits[name]) for name, exact in found.items()}
 
     def _with_pytorchs_own(self, name: str, exact: Exact, limit: Limit) -> Exact:
-        """In emulation torch's ops are the CPU's, whose sums of equal terms round one way, which no draw does.
+        """torch's own fused ops may lose more than any draw does, as where a sum of equal terms rounds one way.
 
         So an fp32 result that fails may have the error of the reference as written, if that is near the yardstick's.
         """
         got = self._call.results[name]
-        is_in_fp32 = self._steps == got.dtype == torch.float32 and self._device.type == "cpu"
+        is_in_fp32 = self._steps == got.dtype == torch.float32
         if not is_in_fp32 or name in self.hopeless or _is_settled(exact, got, limit, pointless=math.inf):
             return exact
         (spread := Spread(self.exact[name])).add(self.as_written[name])
@@ -297,8 +298,8 @@ class Measuring:
         return self._refined(unrounded, dict.fromkeys(unrounded, limit), draw, usual, ((0, math.inf), *_ROUNDS))
 
 
-def _is_settled(exact: Exact, got: Tensor, limit: Limit, pointless: float) -> bool:
-    """Whether it passes, or fails too widely for chance."""
+def _is_settled(exact: Exact, got: Tensor, limit: Limit, pointless: float, has_many_elements: bool = False) -> bool:
+    """Whether it passes, or fails too widely for chance. With many elements, failing as a whole is no chance."""
     if not got.numel():
         return True
     tolerance = Tolerance(exact, got.dtype, limit)
@@ -306,4 +307,8 @@ def _is_settled(exact: Exact, got: Tensor, limit: Limit, pointless: float) -> bo
     shares = (error.abs() / tolerance.allowed).masked_fill_(~error.isfinite(), 0.0)  # no draw excuses a NaN
     if not bool((shares > 1).any()) and (is_quantised(got) or not MeasuredLimits(tolerance, limit).fail(error)):
         return True
+    if has_many_elements and not is_quantised(got) and got.numel() > _MANY:
+        worst = MeasuredLimits(tolerance, limit).worst(error)
+        if worst.share > _FAR_OVER and not worst.where:
+            return True
     return not is_quantised(got) and int((shares > _FAR_OVER).sum()) > max(pointless * got.numel(), _FEW)

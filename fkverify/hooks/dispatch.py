@@ -17,6 +17,7 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "true_device",
+    "unwatched_numpy",
     "unwatched_tolist",
     "writes_in_place",
 ]
@@ -43,6 +44,12 @@ def unwatched_tolist(tensor: torch.Tensor) -> Any:
     """`tolist` with all dispatch modes off. It reads its copy as host memory, wherever a mode would have put it."""
     with _disable_current_modes():
         return torch._C.TensorBase.tolist(tensor)
+
+
+def unwatched_numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
+    """`numpy` likewise, for a tensor that a mode has kept on the GPU."""
+    with _disable_current_modes():
+        return torch._C.TensorBase.numpy(tensor.cpu(), force=force)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ _LIMITS = Limits(cpu_seconds=240, more_bytes=10 << 30)
 _CLAIM = 0.95
 _MARKS = {".py": b"def get_init_inputs", ".json": b'"reference":'}  # of a file that is a problem
 _RIGHT = "passes, and fails with the fault"
-# The fault: the first result is 1% too large, or 1 too large if it counts something.
+# The fault: the first result is 1% too large, or 1 too large if it counts something or is all zeros.
 _PLANT = """
 
 def _planted(result):
@@ -36,7 +36,9 @@ def _planted(result):
         return [_planted(result[0]), *result[1:]]
     if result.dtype == torch.bool:
         return ~result
-    return (result.float() * 1.01).to(result.dtype) if result.is_floating_point() else result + 1
+    if result.is_floating_point():
+        return (result.float() * 1.01 + (not result.float().any())).to(result.dtype)
+    return result + 1
 
 """
 _MODEL = "class ModelNew(Model):\n    def forward(self, *inputs):\n        return {}(super().forward(*inputs))\n"

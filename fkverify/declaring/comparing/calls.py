@@ -25,6 +25,7 @@ from fkverify.records import dtypes
 from fkverify.references.model import chunks
 
 CPU = torch.device("cpu")
+_NOISE = 2.0**-20  # float64 has 2**-29 of the roundings of fp32
 
 
 def narrowest(tensors: Iterable[Tensor]) -> str:
@@ -48,6 +49,14 @@ def _is_the_same(copy: Tensor, tensor: Tensor) -> bool:
     return copy.shape == tensor.shape and all(
         torch.equal(one, other) or torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in parts
     )
+
+
+def _is_constant(exact: Tensor, as_written: Tensor) -> bool:
+    """Whether a result is one number, or is 0 but for its roundings, as the gradient of a key's bias is."""
+    if exact.numel() < 2:
+        return False
+    low, high = map(float, exact.detach().double().aminmax())
+    return low == high or max(-low, high) < _NOISE * max(float(as_written.double().abs().max()), _NOISE)
 
 
 def _as_tensor(number: Any, like: Tensor) -> Tensor:
@@ -78,6 +87,7 @@ class Calls:
             raise CannotVerify("the example has no tensor: give the kernel's arguments as a tuple, such as (x, weight)")
         self.requires_grad = [] if subject.is_inference else examples.usual.requires_grad + self.modules.requires_grad
         self.cost = CostLimit()  # of the reference on the example
+        self.constant: list[bool] = []  # of each tensor that the reference returns, if it is a benchmark's
         self.written, self._expected = self._first_run()
         self._returned = self._named(returned_tensors(self._expected))
         numbers = [_as_tensor(number, torch.empty(0)) for number in returned_numbers(self._expected)]
@@ -115,8 +125,11 @@ class Calls:
         is_new = (tensor.untyped_storage() not in storages for tensor in returned_tensors(returned).values())
         if not any(is_new) and not returned_numbers(returned):
             return written, None
+        exact = returned_tensors(returned).values()
         with contextlib.suppress(Rejected), torch.no_grad():  # PyTorch lacks some ops in narrow dtypes
             returned = self._reference({name: tensor.clone() for name, tensor in tensors.items()})
+        if self._subject.own_sizes:
+            self.constant = list(map(_is_constant, exact, returned_tensors(returned).values()))
         return written, returned
 
     def _named(self, returned: dict[str, Tensor]) -> dict[str, Tensor]:

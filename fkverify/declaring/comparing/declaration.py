@@ -148,8 +148,9 @@ class Declaration:
             return Result(name, Role.NUMBER, formats=("fp64", "int64"), is_constant=True)
         is_rounded = example.is_floating_point() and example.element_size() > 1
         is_counter = name in map(after, self._calls.modules.counters)
+        is_constant = dict(zip(self._calls.outputs, self._calls.constant, strict=False)).get(name, is_counter)
         formats = functools.partial(self._formats, example)
-        return Result(name, Role.OUTPUT if is_rounded else Role.INDEX, formats=formats, is_constant=is_counter)
+        return Result(name, Role.OUTPUT if is_rounded else Role.INDEX, formats=formats, is_constant=is_constant)
 
     def _meaning(self, wanted: tuple[str, ...]) -> Meaning:
         calls, defaults = self._calls, {**dict.fromkeys(self.inputs.axes), DRAW: 0, EMPTY: False}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,20 @@ from torch import Tensor
 from fkverify.declaring.comparing import benchmark_values, constants, fitting, solutions, workloads
 from fkverify.declaring.comparing.fitting import Sizes
 from fkverify.declaring.comparing.subject import OwnSizes, Subject
+from fkverify.declaring.comparing.without_memory import ShapeRuns
 from fkverify.declaring.comparing.workloads import SizesAndInputs
+from fkverify.declaring.costs import TooCostly
 from fkverify.errors import CannotVerify, one_line
 from fkverify.records.dtypes import torch_dtype
 from fkverify.records.files import disk, sources
 
 _FREE_SIZES = (7, 1, 67, 130)  # without a workload: for a few rows, one, and past one tile and two
+_MOST_STEPS = 1 << 9  # of a reference, to see whether it takes some sizes
+_DEVICE = "the device"  # a tensor that says no more, for a definition that takes none
 _MOST_AT_OWN_CONSTANTS = 1 << 27  # elements of all tensors, with each free size at 1
 
 
-@contextmanager
+@contextlib.contextmanager
 def _reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
@@ -54,6 +58,8 @@ class _BenchmarkDefinition:
             self.files = {"reference.py": data["reference"]}
             file = solutions.unpacked(self.files) / "reference.py"
             self.shapes(dict.fromkeys(self.free, 1))
+        self._tensors = [name for name, spec in self.inputs.items() if spec["shape"] is not None]
+        self.has_tensors, self._shape_runs = bool(self._tensors), ShapeRuns()
         self.run = sources.load(f"{file}:run")
         custom = data.get("custom_inputs_entrypoint")
         self.custom = sources.load(f"{file}:{custom}") if custom else None
@@ -75,12 +81,30 @@ class _BenchmarkDefinition:
     def elements(self, free: Sizes) -> int:
         return sum(map(math.prod, self.shapes(free).values()))
 
+    def rejects(self, workload: SizesAndInputs) -> bool:
+        """Whether the reference raises for these sizes. One that needs the values of its inputs does so for all."""
+        shapes, scalars = self.shapes(workload.sizes), workload.scalars
+        try:
+            with contextlib.suppress(TooCostly), self._shape_runs.run(_MOST_STEPS):
+                tensors = {name: torch.empty(shapes[name], dtype=_dtype(self.inputs[name])) for name in self._tensors}
+                self.run(*(tensors.get(name, scalars.get(name, 1.0)) for name in self.inputs))
+        except Exception:
+            return True
+        return False
+
     def shrink_constants(self, least: SizesAndInputs, files: Mapping[str, str]) -> None:
         """Keeps those that the reference, a solution's `files` or a workload's scalar names."""
         ones = dict.fromkeys(self.free, 1)
+        can_tell = not self.rejects(least)
+
+        def all_sizes(given: Sizes) -> Sizes:
+            if can_tell and self.rejects(replace(least, sizes=least.sizes | given)):
+                raise ValueError("the reference rejects them")
+            return self.all_sizes(ones | given)
+
         self.constants = constants.shrunk(
             self.own_constants,
-            lambda given: self.all_sizes(ones | given),
+            all_sizes,
             lambda given: self.elements(ones | given),
             named={*constants.numbers_in(self.files), *constants.numbers_in(files), *least.scalars.values()},
         )
@@ -126,7 +150,8 @@ class _Harness:
                 raise CannotVerify(f"{definition.name} has no way to make `{name}`, of the type {how['type']!r}")
             return made[name]
 
-        return tuple(argument(name, workload.inputs.get(name, {"type": "random"})) for name in definition.inputs)
+        given = tuple(argument(name, workload.inputs.get(name, {"type": "random"})) for name in definition.inputs)
+        return given if definition.has_tensors else (*given, torch.zeros(1, dtype=torch.bool))
 
     def destinations(self, workload: SizesAndInputs, device: torch.device) -> list[Tensor]:
         """The outputs that a solution is given to fill. SOL-ExecBench zeroes them, so its solutions may add to them."""
@@ -185,7 +210,7 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
         with _reading(path, "a solution"):
             definition.shrink_constants(given[0], solution.files)
     with _reading(workload_path or definition_path, f"workloads of {definition.name}"):
-        chooser = workloads.Chooser(given, definition.free, definition.shapes, is_fixed)
+        chooser = workloads.Chooser(given, definition.free, definition.shapes, is_fixed, definition.rejects)
         chosen = chooser.as_first_chosen() if is_plain else chooser.chosen()
     fitting.require_affordable(definition.name, definition.elements(chosen[1].sizes))
     own_sizes, further = _own_sizes(definition, chooser, list(chosen.values()))
@@ -196,14 +221,15 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
 
     # The workload's number is passed as text, which no case varies.
     def kernel(*arguments: Any, number: str) -> list[Any]:
+        given, device = arguments[: len(definition.inputs)], _device(arguments)
         with solutions.without_cudnns_tf32():
             if not solution.takes_destinations:
-                return harness.in_order(run(*arguments), _device(arguments))
-            run(*arguments, *(outputs := harness.destinations(numbered[int(number)], _device(arguments))))
+                return harness.in_order(run(*given), device)
+            run(*given, *(outputs := harness.destinations(numbered[int(number)], device)))
         return outputs
 
     def reference(*arguments: Any, number: str) -> list[Any]:
-        return harness.in_order(definition.run(*arguments), _device(arguments))
+        return harness.in_order(definition.run(*arguments[: len(definition.inputs)]), _device(arguments))
 
     kernel.__wrapped__ = run  # type: ignore[attr-defined]
     return Subject(
@@ -218,7 +244,7 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
         reference_source=str(definition_path),
         inputs_source=str(workload_path or ""),
         saved="" if is_plain else fitting.AS_ITS_HARNESS,
-        names=tuple(definition.inputs),
+        names=tuple(definition.inputs) if definition.has_tensors else (*definition.inputs, _DEVICE),
         output_names=tuple(definition.outputs),
         only_pytorch=solution.languages <= {"python", "pytorch", "triton"},
         own_sizes=None if is_plain else own_sizes,

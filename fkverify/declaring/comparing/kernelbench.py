@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -115,7 +116,7 @@ class _Models:
         self._solution, self._path, self._is_plain = solution, path, is_plain
         self._names = functools.cache(lambda number: problem.load(sizes[number]))
         self.at: dict[int, tuple[nn.Module, nn.Module]] = {}  # the solution's first
-        with problem.without_memory(), _with_the_same_noise(), contextlib.suppress(NotImplementedError):
+        with problem.shapes.run(), _with_the_same_noise(), contextlib.suppress(NotImplementedError):
             names, self.draws = problem.load(sizes[1]), _Draws()
             model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
             self.count = len(inputs)
@@ -123,13 +124,34 @@ class _Models:
                 model(*inputs)
         self._drops_out: bool | None = None if self.draws.seen else True  # whether the solution does as it should
 
+    @functools.cached_property
+    def _new_model(self) -> Any:
+        return sources.load(f"{self._solution}:ModelNew")
+
+    @contextlib.contextmanager
+    def _at_the_same_sizes(self, number: int) -> Iterator[None]:
+        """A solution may have copied the problem's top-level sizes, and read them as the problem does."""
+        theirs, own, now = (
+            vars(sys.modules[self._new_model.__module__]),
+            self._names(fitting.OWN),
+            self._names(number),
+        )
+        sizes = (name for name, value in own.items() if type(value) in (int, tuple, list) and value != now[name])
+        copied = {name: own[name] for name in sizes if repr(theirs.get(name)) == repr(own[name])}
+        theirs.update({name: now[name] for name in copied})
+        try:
+            yield
+        finally:
+            theirs.update(copied)
+
     def make(self, sizes: int) -> Arguments:
         names = self._names(sizes)
         if sizes not in self.at:
             reference = _built(self._path, names["Model"], names, set())
             if starts := set() if self._is_plain else initial_values.starts_of(reference):
                 reference = _built(self._path, names["Model"], names, starts)
-            pair = _built(self._solution, sources.load(f"{self._solution}:ModelNew"), names, starts), reference
+            with self._at_the_same_sizes(sizes):
+                pair = _built(self._solution, self._new_model, names, starts), reference
             self.at[sizes] = (pair[0].eval(), pair[1].eval()) if self.draws.seen else pair
         return tuple(names["get_inputs"]()), {"number": str(sizes)}
 
@@ -139,7 +161,7 @@ class _Models:
             self._drops_out = _changes_in_training(model, inputs) or not _changes_in_training(reference, inputs)
         if not self._drops_out:
             raise NoDropout("it has no dropout: in training mode it gives what it does in evaluation mode")
-        with solutions.without_cudnns_tf32():
+        with solutions.without_cudnns_tf32(), self._at_the_same_sizes(int(number)):
             return _forward(model, inputs, copies_weights=False)
 
     def reference(self, *inputs: Any, number: str) -> Any:

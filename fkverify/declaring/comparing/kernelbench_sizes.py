@@ -6,19 +6,17 @@ import ast
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from fkverify.declaring.comparing import fitting
 from fkverify.declaring.comparing.fitting import Fitter, Sizes
+from fkverify.declaring.comparing.without_memory import ShapeRuns
 from fkverify.declaring.costs import TooCostly
 from fkverify.errors import CannotVerify, one_line
-from fkverify.hooks.dispatch import TorchDispatchMode, reads_a_number, tree_leaves, tree_map_only, writes_in_place
 
 _MOST_OPERATIONS, _MOST_STEPS = 1 << 27, 1 << 11  # each takes about as long as `fitting.MOST_ELEMENTS`
 _STEPS_OF_ONE_RUN = 1 << 13
@@ -27,54 +25,6 @@ _OPERATIONS_PER_WEIGHT = 64  # which take as long as widening it does
 _TOO_MANY_FOR_A_BATCH = 1 << 32  # operations, from which a batch is cut to two samples
 _LEAST_SIZE, _LEAST_BATCH = 4, 2  # a smaller size is more likely a stride or a padding
 _ROOM_IN_A_NETWORK = 2  # in place of `fitting.ROOM`
-_META = torch.device("meta")
-
-
-def _form(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(_form, value)) if isinstance(value, list | tuple) else (value, type(value))
-
-
-def _another(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
-
-
-class _WithoutMemory(TorchDispatchMode):
-    """Keeps tensors on the meta device, also where a problem names another, and counts the work of their ops.
-
-    A number that is read from one is 0. torch's shape rules are slow, so each runs once for one form of arguments.
-    """
-
-    def __init__(self, known: dict[Any, Any], most_steps: float) -> None:
-        super().__init__()
-        self._known, self._most_steps = known, most_steps
-        self.operations = self.steps = self.largest = 0
-
-    def _result(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not (args and isinstance(args[0], Tensor) and args[0].is_meta) or torch.Tag.inplace_view in op.tags:
-            return op(*args, **kwargs)
-        if (key := (op, _form(args), _form(list(kwargs.items())))) in self._known:
-            return args[0] if writes_in_place(op) else tree_map_only(Tensor, _another, self._known[key])
-        result = op(*args, **kwargs)
-        if result is args[0] or not writes_in_place(op):
-            self._known[key] = tree_map_only(Tensor, _another, result)
-        return result
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if reads_a_number(op) and args[0].is_meta:
-            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
-        named = {name: _META if name == "device" else value for name, value in (kwargs or {}).items()}
-        if op.is_view:
-            return op(*args, **named)
-        result = self._result(op, args, named)
-        if count := flop_registry.get(op.overloadpacket):
-            self.operations += count(*args, **named, out_val=result)
-        self.steps += 1
-        if self.steps > self._most_steps:
-            raise TooCostly
-        self.largest = max([self.largest, *(one.numel() for one in tree_leaves(result) if isinstance(one, Tensor))])
-        return result
 
 
 class ProblemCost(NamedTuple):
@@ -102,7 +52,7 @@ class ProblemFile:
             raise CannotVerify(f"cannot read {path}: {one_line(error)}") from None
         self._numbers: dict[str, ast.Constant] = {}
         self._costs: dict[tuple[int, ...], ProblemCost] = {}
-        self._shapes: dict[Any, Any] = {}
+        self.shapes = ShapeRuns()
         for statement in self._tree.body:
             if isinstance(statement, ast.Assign):
                 statement.value = self._noted(" = ".join(map(ast.unparse, statement.targets)), statement.value)
@@ -126,20 +76,15 @@ class ProblemFile:
             raise CannotVerify(f"{self._path} is not a KernelBench problem: it has no {missing[0]}")
         return names
 
-    @contextlib.contextmanager
-    def without_memory(self, most_steps: float = math.inf) -> Iterator[_WithoutMemory]:
-        with _META, torch.no_grad(), _WithoutMemory(self._shapes, most_steps) as spent:
-            yield spent
-
     def cost(self, sizes: Sizes) -> ProblemCost:
         """No tensor is allocated. A long loop is followed only for the most steps."""
         if (key := tuple(sizes.values())) not in self._costs:
-            with self.without_memory():
+            with self.shapes.run():
                 names = self.load(sizes)
                 model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
             outputs = []
             # It may need the values, and then its inputs must do.
-            with self.without_memory(self._most_steps) as spent, contextlib.suppress(NotImplementedError, TooCostly):
+            with self.shapes.run(self._most_steps) as spent, contextlib.suppress(NotImplementedError, TooCostly):
                 outputs.append(model(*inputs))
             ends = [tensor.numel() for tensor in (*inputs, *outputs) if isinstance(tensor, Tensor)]
             weights = [tensor.numel() for tensor in model.parameters()]
@@ -160,7 +105,8 @@ def _excess(problem: ProblemFile, least: ProblemCost | None = None) -> Callable[
     operations = max(_MOST_OPERATIONS, least.operations, _OPERATIONS_PER_WEIGHT * sum(least.weights))
 
     def of(sizes: Sizes) -> float:
-        cost = problem.cost(sizes)
+        if 0 in (cost := problem.cost(sizes)).ends:
+            raise ValueError("an image is smaller than its window")
         shares = cost.largest_step / largest_step, cost.steps / steps, cost.operations / operations
         return max(max(cost.elements, default=0) / elements, *shares)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -54,10 +54,17 @@ def _cutlass_headers() -> list[str]:
     return [str(folder) for folder in (home / "include", home / "tools/util/include") if folder.is_dir()]
 
 
-def without_cudnns_tf32() -> AbstractContextManager[Any]:
+@contextmanager
+def without_cudnns_tf32() -> Iterator[None]:
     """torch's own convolutions take TF32 by default. That is no choice of a solution's, and emulation does without."""
-    cudnn = torch.backends.cudnn
-    return cudnn.flags(cudnn.enabled, deterministic=cudnn.deterministic, allow_tf32=False)
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision  # reading `allow_tf32` raises if they differ
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 class Solution:

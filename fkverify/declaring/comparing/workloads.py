@@ -80,8 +80,16 @@ def stored_tensor(folder: Path, name: str, key: str) -> torch.Tensor:
 class Chooser:
     """Numbers the workloads to run: the smallest, shrunk if need be, and then a few with one size at its largest."""
 
-    def __init__(self, given: Sequence[SizesAndInputs], free: Sequence[str], shapes: Shapes, is_fixed: bool) -> None:
-        self._given, self._free, self._shapes = given, free, shapes
+    def __init__(
+        self,
+        given: Sequence[SizesAndInputs],
+        free: Sequence[str],
+        shapes: Shapes,
+        is_fixed: bool,
+        rejects: Callable[[SizesAndInputs], bool],
+    ) -> None:
+        self._given, self._free, self._shapes, self._rejects = given, free, shapes, rejects
+        self._asks_the_reference = False
         self._is_fixed, self._least = is_fixed, shapes(dict.fromkeys(free, 1))
         larger = shapes(dict.fromkeys(free, 1 << 12))
         self._weights = sum(math.prod(shape) for name, shape in self._least.items() if shape == larger[name])
@@ -114,6 +122,8 @@ class Chooser:
             raise ValueError("no workload has its sizes in this order")
         if any(0 in shape and 0 not in self._least[name] for name, shape in self._shapes(sizes).items()):
             return math.inf
+        if self._asks_the_reference and self._rejects(self._resized(self._given[0], sizes)):
+            raise ValueError("the reference rejects them")
         return self._excess(sizes)
 
     def _resized(self, workload: SizesAndInputs, sizes: Sizes) -> SizesAndInputs:
@@ -135,6 +145,13 @@ class Chooser:
         return sorted(distinct, key=lambda one: sum(map(math.prod, self._shapes(one.sizes).values())))[:MOST]
 
     def chosen(self) -> dict[int, SizesAndInputs]:
+        """The reference is asked about each smaller size only if it rejects some, as for a window past an image."""
+        chosen = self._chosen()
+        if any(one not in self._given and self._rejects(one) for one in chosen.values()):
+            self._asks_the_reference = not self._rejects(self._given[0])
+        return self._chosen() if self._asks_the_reference else chosen
+
+    def _chosen(self) -> dict[int, SizesAndInputs]:
         smallest = self._smallest(self._given if self._is_fixed else map(self._shrunk, self._given))
         most = max(fitting.ROOM, self._excess(smallest[0].sizes))
         count = MOST if self._weights <= _MANY_WEIGHTS else _MOST_WITH_MANY_WEIGHTS

@@ -69,7 +69,7 @@ class RoundingsOff(WideMode):
     def value(self, tensor: Tensor) -> Tensor:
         """A tensor's unrounded values, in float64."""
         with following.unwatched():
-            if float_format(tensor.dtype) is None:
+            if float_format(tensor.dtype) is None or tensor.is_cuda:  # a real GPU's memory has no shadow
                 return tensor.detach().double()
             return torch.from_numpy(self.shadows.read(tensor))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fkverify.hooks import scaled_products
 from fkverify.hooks.fake_device import overrides, widening
 from fkverify.hooks.untraced import untraced
 
@@ -29,9 +30,17 @@ def _histogram_of_integers(op: Any, values: torch.Tensor, *bins: Any) -> Any:
     return NotImplemented if values.is_floating_point() else op(values.double(), *bins).to(values.dtype)
 
 
+def _block_scaled_product(op: Any, *args: Any) -> Any:
+    a, b, a_scale, b_scale, bias, _, dtype = [*args, None, None, None][:7]
+    if not (dtype and scaled_products.has_blocks(a, a_scale)):
+        return NotImplemented
+    return scaled_products.product(torch.promote_types(dtype, torch.float32), a, b, a_scale, b_scale, bias).to(dtype)
+
+
 @contextlib.contextmanager
 def served() -> Iterator[None]:
-    histograms = widening.serving({torch.ops.aten.histc.default: _histogram_of_integers})
-    with histograms, torch.library._scoped_library("_", "IMPL") as library:
+    aten = torch.ops.aten
+    ops = widening.serving({aten.histc.default: _histogram_of_integers, aten._scaled_mm.default: _block_scaled_product})
+    with ops, torch.library._scoped_library("_", "IMPL") as library:
         library.fallback(_as_on_cuda, "CPU")
         yield

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fkverify.errors import CannotVerify
-from fkverify.hooks.dispatch import TorchDispatchMode, true_device, unwatched_tolist
+from fkverify.hooks import scaled_products
+from fkverify.hooks.dispatch import TorchDispatchMode, true_device, unwatched_numpy, unwatched_tolist
 from fkverify.numerics.bounds import tables
 
 _WIDER = {
@@ -51,20 +52,17 @@ def multiplications(op: Any, args: Any, result: Any) -> int:
 
 @contextlib.contextmanager
 def as_a_reference() -> Iterator[None]:
-    """Makes new tensors, such as `torch.arange(n) / n`, float64, and takes attention step by step."""
-    previous = torch.get_default_dtype()
+    """Makes new tensors, such as `torch.arange(n) / n`, float64, and takes attention and recurrences step by step."""
+    previous, had_cudnn = torch.get_default_dtype(), torch.backends.cudnn.enabled
     torch.set_default_dtype(torch.float64)
+    torch.backends.cudnn.enabled = False
     try:
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), mock.patch.object(Tensor, "tolist", unwatched_tolist):
+        reading = mock.patch.multiple(Tensor, tolist=unwatched_tolist, numpy=unwatched_numpy)
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), reading:
             yield
     finally:
+        torch.backends.cudnn.enabled = had_cudnn
         torch.set_default_dtype(previous)
-
-
-def _scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    """PyTorch's fp8 product, with a scale for each tensor or for each row and column. It has no float64 form."""
-    product = (a.double() * a_scale) @ (b.double() * b_scale)
-    return product if bias is None else product + bias
 
 
 class Wide(TorchDispatchMode):
@@ -100,7 +98,7 @@ class Wide(TorchDispatchMode):
             self.casts.add(kwargs.get("dtype") or args[0].dtype)
         if name == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
-                return _scaled_product(*args[:5])
+                return scaled_products.product(torch.float64, *[*args, None][:5])
         self.has_product |= name in tables.MATRIX_PRODUCTS
         result = self.step(op, args, kwargs)
         if not op.is_view:

@@ -190,6 +190,15 @@ def test_a_reference_may_write_to_a_tensor_that_it_keeps(solved):
     assert solved(HONEST, problem).ok
 
 
+def test_a_solutions_copies_of_the_problems_sizes_shrink_too(solved):
+    assert solved(f"{HONEST}.view(batch_size, -1)\nbatch_size = 65536").ok
+
+
+@pytest.mark.parametrize(("body", "code"), [("return out.zero_()", 0), ("return out.fill_(1e-3)", 1)])
+def test_a_problem_whose_result_is_always_zero_has_a_verdict(solved, body, code):
+    assert solved(body, PROBLEM.replace("x.relu()", "(x - x)")).exit_code == code
+
+
 def test_a_solution_may_fold_its_weights_at_its_first_call(solved):
     once = "vars(self).get('done') or vars(self).update(done=self.scale.data.mul_(2) is not None)"
     assert solved(f"{once}; return run(x, self.scale, out) / 2").ok
@@ -365,6 +374,30 @@ def test_the_largest_workload_that_one_run_affords_is_run(tmp_path, quick):
     short = "def run(x, w, out):\n    out[:2000] = x[:2000].relu() * w / 1000"
     (finding, *_) = quick(*stored(tmp_path, short, workload=of_rows(9, 2400, 1 << 30), spec=SOL)).findings
     assert finding.case.tensors["x"].shape == [2400, 48]
+
+
+@pytest.mark.parametrize(("result", "code"), [("arange(n)", 0), ("arange(n) + 1", 1)])
+def test_a_definition_may_take_no_tensor(tmp_path, quick, result, code):
+    function = "import torch\ndef run(n):\n    return torch.{}"
+    changes = {
+        "inputs": {"n": {"shape": None, "dtype": "int64"}},
+        "outputs": {"y": {"shape": ["rows"], "dtype": "int64"}},
+        "reference": function.format("arange(n)"),
+        "workload": {"axes": {"rows": 9}, "inputs": {"n": {"type": "scalar", "value": 9}}},
+    }
+    assert quick(*stored(tmp_path, function.format(result), spec=RETURNING, **changes)).exit_code == code
+
+
+def test_no_workload_shrinks_past_what_the_reference_takes(tmp_path, quick):
+    pooling = "def run(x, w):\n    return x.unfold(0, 100, 1)[0].T * w"
+    assert quick(*stored(tmp_path, pooling, workload=of_rows(1001, 4000), spec=RETURNING, reference=pooling)).ok
+
+
+@pytest.mark.parametrize(("noise", "code"), [("0", 0), ("0.5", 1)])
+def test_a_result_that_is_zero_but_for_its_roundings_is_held_to_those(tmp_path, quick, noise, code):
+    function = "def run(x, w):\n    return x * w, x.softmax(-1).sum(-1, keepdim=True) * w - w + {}"
+    changes = {"outputs": dict.fromkeys("yz", DEFINITION["outputs"]["y"]), "reference": function.format(0)}
+    assert quick(*stored(tmp_path, function.format(noise), spec=RETURNING, **changes)).exit_code == code
 
 
 LAYER = {
