@@ -57,7 +57,7 @@ def _leads(before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
     return before != after and (are_vectors or any(shape[:-1] != after[name][:-1] for name, shape in before.items()))
 
 
-class Growth:
+class _Growth:
     """Calls a target at larger sizes. Each method that does is for a fork."""
 
     def __init__(self, growable: Growable) -> None:
@@ -65,14 +65,8 @@ class Growth:
         self.at_usual = VastCall()
 
     def call(self, sizes: Sizes, runs_programs: bool = True) -> VastCall:
-        """One call. A wrap that the usual sizes have too is no matter of size, and is left out."""
         call = vast_call.of(partial(self._prepared, sizes), runs_programs)
-        usual = {wrap.lines for wrap in self.at_usual.wraps}
-        first_on_its_line: dict[tuple[SourceLine, ...], Wrap] = {}
-        for wrap in call.wraps:
-            first_on_its_line.setdefault(wrap.lines, wrap)
-        call.wraps = [wrap for lines, wrap in first_on_its_line.items() if lines not in usual]
-        return call
+        return replace(call, wraps=call.wraps_beside(self.at_usual))
 
     def _doubled(self, names: list[str], times: int) -> Sizes:
         return {name: self.usual[name] << times for name in names}
@@ -136,7 +130,7 @@ def _forked(attempt: Callable[[], Attempt]) -> Attempt:
         return Attempt(call=VastCall(unfinished=str(failure)))
 
 
-def _attempts(growth: Growth) -> Iterator[Attempt]:
+def _attempts(growth: _Growth) -> Iterator[Attempt]:
     """The user's largest sizes, then each leading size grown alone, and then all of them together."""
     try:
         growth.at_usual, leading = in_a_fork(growth.survey)
@@ -214,9 +208,9 @@ def check(judge: Judge, declaration: Declaration | None, case: Case, run: Run) -
         return None
     shape_rules.load()  # once, and not in each fork
     if declaration:
-        growth = Growth(growables.of_comparison(declaration, case.dtype))
+        growth = _Growth(growables.of_comparison(declaration, case.dtype))
     else:
-        growth = Growth(growables.of_case(judge.op, judge.target, case))
+        growth = _Growth(growables.of_case(judge.op, judge.target, case))
     tried: list[VastCall] = []
     with contextlib.nullcontext() if device.emulated else devices.load("cpu").active():
         for attempt in _attempts(growth):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fkverify import ops, targets
-from fkverify.checking import benchmarks, causes, large_examples, replaying
+from fkverify.checking import benchmarks, causes, large_examples, own_sizes, replaying
 from fkverify.checking.checker import carry_out
 from fkverify.checking.glance import Glance
 from fkverify.checking.judge import Judge
@@ -230,7 +230,7 @@ def compare(
                 benchmarks.check_own_sizes(plan, run)
         finally:
             run.findings = causes.merged(run.findings, promised, example_ran)
-        if subject.only_pytorch and not seen.launches and run.rows:
+        if subject.only_pytorch and not seen.launches and run.rows and not own_sizes.found_other_launches(run):
             gap = Gap(op.name, subject.target, NO_KERNEL, "the solution only calls PyTorch", device=places[0].label)
             run.not_covered = [gap, *(other for other in run.not_covered if other.key != gap.key)]
     return run

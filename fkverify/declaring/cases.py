@@ -93,6 +93,7 @@ class Cases:
     output_shapes: Callable[[Case, Mapping[str, Any]], Mapping[str, list[int]] | None] = lambda case, values: None
     empty: Sequence[AxisValues] | None = None  # cases with no elements; by default each size of 0
     layouts: Sequence[str] = LAYOUTS  # of the inputs, the usual one first
+    has_new_inputs: bool = False  # whether each call gets new tensors, which may have the addresses of the last
     varies_layouts: bool = True  # whether an example's other layouts are tried where no contract speaks of them
     upstream: Sequence[str] = regimes.UPSTREAM  # the regimes of upstream gradients, the simplest first
     example: str | None = None  # the id of the comparison, for an op that is made of one

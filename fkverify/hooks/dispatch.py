@@ -19,6 +19,7 @@ __all__ = [
     "true_device",
     "unwatched_numpy",
     "unwatched_tolist",
+    "users_of_its_storage",
     "writes_in_place",
 ]
 
@@ -50,6 +51,10 @@ def unwatched_numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
     """`numpy` likewise, for a tensor that a mode has kept on the GPU."""
     with _disable_current_modes():
         return torch._C.TensorBase.numpy(tensor.cpu(), force=force)
+
+
+def users_of_its_storage(tensor: torch.Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import re
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from fkverify.declaring.target import Target
 from fkverify.emulation.core import launches
 from fkverify.errors import CannotVerify
 from fkverify.hooks import activity, fake_device, streams
+from fkverify.hooks.dispatch import users_of_its_storage
 from fkverify.hooks.following import unwatched
 from fkverify.records.cases import Case, Recipe
 from fkverify.running.arena import Arena, bits, guarded_allocations
@@ -107,6 +109,8 @@ class _TargetCall:
 
     def call_before(self, earlier: dict[str, Tensor], values: dict[str, Tensor]) -> None:
         """Calls the target with the `earlier` values in these very tensors, and then gives them their own again."""
+        if self._op.cases.has_new_inputs:
+            return self._call_on_freed_inputs(earlier, values)
         own = {name: tensor for name, tensor in self._tensors.items() if name not in self._case.aliases}
         for name, tensor in own.items():
             self.inputs.overwrite(name, tensor, earlier[name])
@@ -114,6 +118,22 @@ class _TargetCall:
         self.backward()
         for name, tensor in own.items():
             self.inputs.overwrite(name, tensor, values[name])
+        return None
+
+    def _call_on_freed_inputs(self, earlier: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+        """A new tensor gets a freed one's address, and a version of 0. What the target keeps is not freed."""
+        arenas = {name: self.inputs.arenas[name] for name in self._tensors}
+        users = {name: users_of_its_storage(arena.tensor) for name, arena in arenas.items()}
+        for name, arena in arenas.items():
+            arena.write(earlier[name])
+        self.forward()
+        self.outputs, self._tensors = {}, {name: arena.tensor.detach() for name, arena in arenas.items()}
+        gc.collect(1)
+        for name, arena in arenas.items():
+            if users_of_its_storage(arena.tensor) > users[name]:
+                self.inputs.overwrite(name, self._tensors[name], values[name])
+            else:
+                arena.write(values[name])
 
     def forward(self) -> None:
         args, options = self._target.bind(self._op, self._case, self._tensors)

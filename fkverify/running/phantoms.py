@@ -22,7 +22,7 @@ from fkverify.hooks.dispatch import tree_leaves, tree_map_only
 
 _MOST_FLOATS, _MOST_INTEGERS = 1 << 16, 1 << 22  # elements of a real tensor. Integers may be indices
 _MOST_BYTES = 1 << 44  # of one phantom: an eighth of a process's addresses
-_MOST_OPS = 4000  # a host that loops over a vast size would never end
+MOST_OPS = 4000  # a host that loops over a vast size would never end
 _META = torch.device("meta")
 
 
@@ -63,18 +63,22 @@ def _with_the_highest_indices(name: str, args: tuple[Any, ...], result: Any) -> 
     return result
 
 
-class _Skipping:
+class Skipping:
     """Handles each torch op of a block."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.allow(MOST_OPS)
+
+    def allow(self, ops: int) -> None:
+        """Sets how many it handles from now on."""
+        self._count, self._most = 0, ops
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if following.is_custom(op) or op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         self._count += 1
-        if self._count > _MOST_OPS:
-            raise Halted(f"its host code takes over {_MOST_OPS} steps")
+        if self._count > self._most:
+            raise Halted(f"its host code takes over {self._most} steps")
         name = following.name_of(op)
         if name in ("_unsafe_view", "record_stream", "is_pinned") or kwargs.get("device") == _META:
             return op(*args, **kwargs)
@@ -104,9 +108,9 @@ class _Skipping:
 
 
 @contextlib.contextmanager
-def when_vast() -> Iterator[None]:
+def when_vast() -> Iterator[Skipping]:
     """A block in which each large tensor that torch makes is a phantom. It is for a fork."""
     if "torch._dynamo" not in sys.modules:
         shape_rules.do_without_dynamo()
-    with following.following(_Skipping(), lose=lambda what, *tensors: None):
-        yield
+    with following.following(skipping := Skipping(), lose=lambda what, *tensors: None):
+        yield skipping

@@ -10,8 +10,10 @@ from collections.abc import Callable, Collection, Mapping
 from fkverify.declaring.comparing import fitting
 from fkverify.declaring.comparing.fitting import Fitter, Sizes
 
-_LEAST_SIZE, _TILES = 32, (128, 64, 32)
+_LEAST_SIZE, _TILES, _USUAL_TILE = 32, (1024, 512, 256, 128, 64, 32), 128
+_A_COUNT = re.compile(r"experts$|vocab|position")
 _ROOM = 32  # times `fitting.MOST_ELEMENTS`, for all tensors together
+_MOST_FOR_A_TILE = 4  # times as many
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 
 
@@ -46,7 +48,13 @@ def shrunk(
             raise ValueError("they may be one size")
         return elements(sizes) / (_ROOM * fitting.MOST_ELEMENTS)
 
-    sizes = Fitter(excess, own, _LEAST_SIZE).fitted(own, _TILES)
+    # Counts go first, so that widths can stay whole tiles of the largest that the code may have.
+    tile = max(size for size in _TILES if size in named or size <= _USUAL_TILE)
+    counts = {name: size for name, size in own.items() if _A_COUNT.search(name)}
+    sizes = own | Fitter(lambda fewer: excess(own | fewer), counts, _LEAST_SIZE).fitted(counts, [_LEAST_SIZE])
+    sizes = (fitter := Fitter(excess, own, _LEAST_SIZE)).fitted(sizes, [tile])
+    if excess(sizes) > _MOST_FOR_A_TILE:
+        sizes = fitter.fitted(sizes, [size for size in _TILES if size < tile])
     for value in set(own.values()):  # shrinking some was of no use
         restored = sizes | {name: value for name in own if own[name] == value}
         sizes = restored if elements(restored) == elements(sizes) else sizes

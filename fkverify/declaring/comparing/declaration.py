@@ -200,6 +200,7 @@ class Declaration:
             output_shapes=self._output_shapes,
             empty=self._examples.empty(),
             layouts=(GIVEN, *(layout for layout in LAYOUTS if layout != "expanded")),  # which would change the values
+            has_new_inputs=self.subject.own_sizes is not None,
             varies_layouts=not self.subject.is_benchmark,
             upstream=values.UPSTREAM,
             example=self.id,

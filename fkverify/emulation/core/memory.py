@@ -61,6 +61,7 @@ class Memory:
         self._has_looked = False
         self.changes = 0  # counts the stores, and the atomic operations that changed something
         self._touched: dict[str, set[int]] = {"load": set(), "store": set()}  # the arguments' numbers
+        self._ended: set[int] = set()  # those whose storage's last byte was touched
         # Is shown each read: the argument's name and tensor, the elements as stored, and `where`.
         self.on_load: Callable[[str, torch.Tensor, Array, Callable[[], str]], None] | None = None
         # The PTX machine asks this instead: which bytes of a tensor's storage hold a value, or None if all do.
@@ -131,6 +132,8 @@ class Memory:
         elements = raw[: raw.size - raw.size % dtype.itemsize].view(dtype)
         indices = (addresses - base) >> (dtype.itemsize.bit_length() - 1)  # quicker than a division
         self._touched[verb].add(number)
+        if high + dtype.itemsize == base + raw.size:
+            self._ended.add(number)
         if verb == "store" and self._recorded is not None and raw.ctypes.data not in self._recorded:
             self._recorded[raw.ctypes.data] = raw, raw.copy()
         if self.on_load and verb == "load":
@@ -168,6 +171,14 @@ class Memory:
         """The tensors that were touched, and whether each was written."""
         read, written = self._touched.values()
         return [(self._arguments[number - 1].tensor, number in written) for number in read | written]
+
+    def ends_reached(self, storages: set[int]) -> dict[str, bool]:
+        """For each argument that was written, or is in one of these storages: whether its last byte was touched."""
+        return {
+            argument.name: number in self._ended
+            for number, argument in enumerate(self._arguments, 1)
+            if number in self._touched["store"] or argument.bytes.ctypes.data in storages
+        }
 
     def _gather(self, addresses: Array, element: str) -> Array:
         values = np.empty(addresses.shape, held(element))

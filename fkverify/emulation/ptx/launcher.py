@@ -213,7 +213,7 @@ def run(launch: PtxLaunch, gpu: GpuSpec) -> None:
             now = prepare(launch, gpu) if is_trial else job  # a trial has a mode of its own
             now.written_bytes = memory.written_bytes
             if isinstance(mode := modes.current(), WrapSearch):
-                return wrapping.search(now, mode)
+                return wrapping.search(now, mode, reads_its_grid="%nctaid" in launch.ptx)
             if isinstance(mode, ChosenBlocks):
                 return _run_chosen(now, mode)
             ended = execute(now)

@@ -73,11 +73,17 @@ class WrapMachine(Machine):
         search = modes.current()
         assert isinstance(search, WrapSearch)
         self._memory, self._search, self._waiting, self._entered = memory, search, 0, set()
-        for program in search.sample(grid):
+        sample, ended = search.sample(grid), 0
+        for program in sample:
             self._causes: dict[str, Wrap] = {}  # by a value's name: the overflow that went into it
             self._operations = 0
             with np.errstate(all="ignore"), contextlib.suppress(KernelFault, EmulationUnsupported):
                 self._run(self.module.functions[self.module.kernel], self._frame(np.array([program]), grid, arguments))
+                ended += 1
+        is_regular = ended == len(sample) > 0 and all(tensor.is_floating_point() for tensor in memory.tensors())
+        is_regular &= all(op.name != "tt.get_num_programs" for op in self.module.operations())
+        search.note_ends(self.module.kernel, grid, memory.ends_reached(search.written), is_regular)
+        search.written |= {tensor.untyped_storage().data_ptr() for tensor, is_written in memory.uses() if is_written}
 
     def _execute(self, op: Operation, frame: Frame, args: Values) -> Any:
         self._operations += 1

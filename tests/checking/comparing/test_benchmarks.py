@@ -40,7 +40,7 @@ def scale(x_ptr, weight_ptr, out_ptr, width, RELU: tl.constexpr):
     tl.store(out_ptr + tl.program_id(0) * width + at, x * tl.load(weight_ptr + at, at < width) / 1000, at < width)
 
 @triton.jit
-def idle(x_ptr):
+def idle(x_ptr, FAST: tl.constexpr = False):
     pass
 
 def run(x, weight, out, relu=True):
@@ -220,6 +220,12 @@ AT_ITS_OWN_SIZE = {
         "only there does it launch idle",
     ),
     "a launch is refused": ("idle[(1, len(x) // 1024 + 1)](x); return x.relu() * self.scale / 1000", 1, "refused"),
+    "a flag differs": ("idle[(1,)](x, len(x) == 1 << 26); return x.relu() * self.scale / 1000", 2, "with FAST=True"),
+    "a grid is capped": (
+        "scale[(min(len(x), 65535),)](x, self.scale, out, x.shape[1], True); return out",
+        2,
+        "stop short of the end of `out_ptr`",
+    ),
     "it raises": ("assert len(x) < 1 << 26; return x.relu() * self.scale / 1000", 2, "raises AssertionError"),
 }
 
@@ -231,6 +237,43 @@ def test_the_launches_at_the_problems_own_size_are_checked(solved, monkeypatch, 
     run = solved(body, VAST)
     assert run.exit_code == code and words in text.summary(run), run
     assert code == 2 or fkverify.replay(run).exit_code == 1
+
+
+def test_a_solution_that_insists_on_the_problems_own_size_is_not_failed(solved):
+    run = solved(f"assert len(x) == 65536 and x.shape[1] == 48; {HONEST}")
+    assert run.exit_code == 2 and "may rely on the problem's own" in text.verdict(run)
+    assert solved(f"assert len(x) == 12345; {HONEST}").exit_code == 1
+
+
+@pytest.mark.parametrize(("kept", "code"), [("None", 1), ("x", 0)])
+def test_a_cache_by_address_must_keep_its_key_alive(solved, kept, code):
+    cached = f"vars(self).setdefault(str((x.data_ptr(), x._version)), (run(x, self.scale, out), {kept}))[0].clone()"
+    assert solved(f"return {cached}").exit_code == code
+
+
+CAPPED_IN_CUDA = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+
+__global__ void scale(const float* x, const float* w, float* y, long rows) {
+  for (long row = blockIdx.x; row < rows; row += STEP)
+    y[row * 48 + threadIdx.x] = fmaxf(x[row * 48 + threadIdx.x], 0) * w[threadIdx.x] / 1000;
+}
+
+void run(tvm::ffi::TensorView x, tvm::ffi::TensorView w, tvm::ffi::TensorView y) {
+  int blocks = x.size(0) < 65535 ? x.size(0) : 65535;
+  scale<<<blocks, 48>>>((float*)x.data_ptr(), (float*)w.data_ptr(), (float*)y.data_ptr(), x.size(0));
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
+"""
+
+
+@pytest.mark.parametrize(("step", "code"), [("gridDim.x", 0), ("rows", 2)])
+def test_a_capped_grid_in_cuda_must_loop(tmp_path, quick, step, code):
+    pytest.importorskip("tvm_ffi")
+    spec, source = {"language": "cuda", "entry_point": "kernel.cu::run"}, CAPPED_IN_CUDA.replace("STEP", step)
+    run = quick(*stored(tmp_path, source, workload=of_rows(9, 1000003), path="kernel.cu", spec=spec, **IN_FP32))
+    assert run.exit_code == code, run
 
 
 def test_a_networks_images_do_not_shrink_for_the_sake_of_its_weights(tmp_path):
@@ -265,6 +308,7 @@ DEFINITION = {
     "outputs": {"y": {"shape": ["rows", "width"], "dtype": "bfloat16"}},
     "reference": "def run(x, w):\n    return x.relu() * w / 1000",
 }
+IN_FP32 = {key: json.loads(json.dumps(DEFINITION[key]).replace("bfloat16", "float32")) for key in ("inputs", "outputs")}
 WORKLOAD = {"axes": {"rows": 9}, "inputs": {"x": {"type": "random"}, "w": {"type": "random"}}}
 
 
@@ -415,7 +459,7 @@ LAYER = {
 @pytest.mark.parametrize(("result", "code"), [("x @ w / len(w)", 0), ("x @ w / len(w) * 1.01", 1)])
 def test_constants_that_no_memory_holds_are_shrunk(tmp_path, quick, result, code):
     run = quick(*stored(tmp_path, f"def run(x, w):\n    return {result}", spec=RETURNING, **LAYER))
-    assert run.exit_code == code and "its cases had smaller ones (k 16384 to 128" in text.summary(run)
+    assert run.exit_code == code and "its cases had smaller constants (k 16384 to 128" in text.summary(run)
 
 
 def test_a_constant_that_the_solution_names_is_kept(tmp_path):
@@ -424,8 +468,21 @@ def test_a_constant_that_the_solution_names_is_kept(tmp_path):
 
 
 def test_a_solution_that_relies_on_a_shrunk_constant_is_not_failed(tmp_path, quick):
-    with pytest.raises(fkverify.CannotVerify, match="may rely on them"):
-        quick(*stored(tmp_path, "def run(x, w):\n    return x @ w / 2**14", spec=RETURNING, **LAYER))
+    run = quick(*stored(tmp_path, "def run(x, w):\n    return x @ w / 2**14", spec=RETURNING, **LAYER))
+    assert run.exit_code == 2 and "may rely on the problem's own" in text.verdict(run)
+
+
+def test_kernels_that_cannot_be_followed_at_the_real_constants_are_not_verified(tmp_path, quick):
+    source = KERNEL + "def run(x, w):\n    idle[(1,)](x)\n    return x @ w / len(w) + 0 * len(w.nonzero())"
+    run = quick(*stored(tmp_path, source, spec=RETURNING, **LAYER))
+    assert run.exit_code == 2 and "`nonzero` cannot be skipped" in text.verdict(run)
+
+
+def test_constants_stay_whole_tiles_of_the_solutions(tmp_path, monkeypatch):
+    monkeypatch.setattr("fkverify.declaring.comparing.fitting.MOST_ELEMENTS", 1 << 18)
+    files = stored(tmp_path, "BLOCK = 1024\ndef run(x, w):\n    return x @ w / len(w)", spec=RETURNING, **LAYER)
+    (_, w), _ = definitions.subject(*files).make(workload=1)
+    assert w.numel() < 1 << 26 and all(size % 1024 == 0 for size in w.shape)
 
 
 @pytest.mark.parametrize("line", ["from .helper import run", "from helper import run"])
@@ -473,11 +530,8 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
 
 def test_flashinfer_benchs_default_binding_is_tvm_ffi(tmp_path, quick):
     pytest.importorskip("tvm_ffi")
-    in_fp32 = {
-        key: json.loads(json.dumps(DEFINITION[key]).replace("bfloat16", "float32")) for key in ("inputs", "outputs")
-    }
     spec = {"language": "cuda", "entry_point": "kernel.cu::run"}
-    assert quick(*stored(tmp_path, IN_CUDA, path="kernel.cu", spec=spec, **in_fp32)).ok
+    assert quick(*stored(tmp_path, IN_CUDA, path="kernel.cu", spec=spec, **IN_FP32)).ok
 
 
 def test_the_study_finds_each_problem_right_and_its_fault(tmp_path, command):
