@@ -28,7 +28,9 @@ def _in_blocks(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return rows.to(dtype) * by_row[:count].repeat_interleave(block, 1)[:, :depth]
 
 
-def product(dtype: torch.dtype, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None) -> Tensor:
+def product(
+    dtype: torch.dtype, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None
+) -> Tensor:
     if has_blocks(a, a_scale):
         result = _in_blocks(a, a_scale, dtype) @ _in_blocks(b.T, b_scale, dtype).T
     else:

@@ -31,10 +31,10 @@ def _histogram_of_integers(op: Any, values: torch.Tensor, *bins: Any) -> Any:
 
 
 def _block_scaled_product(op: Any, *args: Any) -> Any:
-    a, b, a_scale, b_scale, bias, _, dtype = [*args, None, None, None][:7]
-    if not (dtype and scaled_products.has_blocks(a, a_scale)):
+    """The arguments are the operands, their scales, a bias, the result's scale and its dtype."""
+    if len(args) < 7 or (dtype := args[6]) is None or not scaled_products.has_blocks(args[0], args[2]):
         return NotImplemented
-    return scaled_products.product(torch.promote_types(dtype, torch.float32), a, b, a_scale, b_scale, bias).to(dtype)
+    return scaled_products.product(torch.promote_types(dtype, torch.float32), *args[:5]).to(dtype)
 
 
 @contextlib.contextmanager

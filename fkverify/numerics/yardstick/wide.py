@@ -98,7 +98,7 @@ class Wide(TorchDispatchMode):
             self.casts.add(kwargs.get("dtype") or args[0].dtype)
         if name == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
-                return scaled_products.product(torch.float64, *[*args, None][:5])
+                return scaled_products.product(torch.float64, *args[:5])
         self.has_product |= name in tables.MATRIX_PRODUCTS
         result = self.step(op, args, kwargs)
         if not op.is_view:
