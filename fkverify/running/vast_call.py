@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,10 +45,14 @@ class VastCall:
 
     def wraps_beside(self, smaller: VastCall) -> list[Wrap]:
         """The first wrap on each line. One that a smaller call has too is no matter of size, and is left out."""
-        first_on_its_line = {wrap.lines: wrap for wrap in smaller.wraps}
+
+        def place(wrap: Wrap) -> tuple[object, ...]:  # the smaller call may be of a copy of the file
+            return tuple((Path(line.file).name, line.line) for line in wrap.lines)
+
+        first_on_its_line = {place(wrap): wrap for wrap in smaller.wraps}
         known = len(first_on_its_line)
         for wrap in self.wraps:
-            first_on_its_line.setdefault(wrap.lines, wrap)
+            first_on_its_line.setdefault(place(wrap), wrap)
         return list(first_on_its_line.values())[known:]
 
     def note(self, kernel: Kernel, memory: Memory) -> None:

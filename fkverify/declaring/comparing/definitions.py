@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ _FREE_SIZES = (7, 1, 67, 130)  # without a workload: for a few rows, one, and pa
 _MOST_STEPS = 1 << 9  # of a reference, to see whether it takes some sizes
 _DEVICE = "the device"  # a tensor that says no more, for a definition that takes none
 _MOST_AT_OWN_CONSTANTS = 1 << 27  # elements of all tensors, with each free size at 1
+_COST_OF_AN_OUTPUT = 4  # inputs: its exact value, its draws and its errors are all kept
 
 
 @contextlib.contextmanager
@@ -42,6 +43,11 @@ def _dtype(spec: dict[str, Any]) -> torch.dtype:
     return torch_dtype("float4_e2m1fn_x2" if spec["dtype"] == "float4_e2m1" else spec["dtype"])
 
 
+class _Code(NamedTuple):
+    run: Callable[..., Any]
+    make_inputs: Callable[..., dict[str, Any]] | None
+
+
 class _BenchmarkDefinition:
     """A problem: its sizes, its inputs and outputs, and its reference."""
 
@@ -56,13 +62,28 @@ class _BenchmarkDefinition:
             self.has_constraints = bool(data.get("constraints"))
             self.is_sampling = data.get("op_type") == "sampling"
             self.files = {"reference.py": data["reference"]}
-            file = solutions.unpacked(self.files) / "reference.py"
             self.shapes(dict.fromkeys(self.free, 1))
+            self.custom, self._restates = data.get("custom_inputs_entrypoint"), False
+            self.own_code = self.code = self._loaded(self.constants)
         self._tensors = [name for name, spec in self.inputs.items() if spec["shape"] is not None]
         self.has_tensors, self._shape_runs = bool(self._tensors), ShapeRuns()
-        self.run = sources.load(f"{file}:run")
-        custom = data.get("custom_inputs_entrypoint")
-        self.custom = sources.load(f"{file}:{custom}") if custom else None
+
+    def _fixed_sizes(self, given: Sizes) -> Sizes:
+        """The constants, and the expressions of constants alone."""
+        one, other = (self.all_sizes(dict.fromkeys(self.free, size) | given) for size in (1, 1 << 12))
+        return {name: size for name, size in one.items() if size == other[name]}
+
+    def restated(self, files: Mapping[str, str], given: Sizes) -> Mapping[str, str]:
+        if not self._restates:
+            return files
+        return constants.restated(files, self._fixed_sizes(self.own_constants), self._fixed_sizes(given))
+
+    def _loaded(self, given: Sizes) -> _Code:
+        file = solutions.unpacked(self.restated(self.files, given)) / "reference.py"
+        return _Code(sources.load(f"{file}:run"), sources.load(f"{file}:{self.custom}") if self.custom else None)
+
+    def code_for(self, workload: SizesAndInputs) -> _Code:
+        return self.own_code if self.own_constants.items() <= workload.sizes.items() else self.code
 
     def all_sizes(self, free: Sizes) -> Sizes:
         """The value of every axis. `free` may have constants too. Expressions are run, as the reference is."""
@@ -81,19 +102,42 @@ class _BenchmarkDefinition:
     def elements(self, free: Sizes) -> int:
         return sum(map(math.prod, self.shapes(free).values()))
 
+    def is_too_large(self) -> bool:
+        shapes = self.shapes(dict.fromkeys(self.free, 1)).items()
+        costs = (math.prod(shape) * (_COST_OF_AN_OUTPUT if name in self.outputs else 1) for name, shape in shapes)
+        return sum(costs) > _MOST_AT_OWN_CONSTANTS
+
     def rejects(self, workload: SizesAndInputs) -> bool:
         """Whether the reference raises for these sizes. One that needs the values of its inputs does so for all."""
         shapes, scalars = self.shapes(workload.sizes), workload.scalars
         try:
+            run = (self._loaded(workload.sizes) if self._restates else self.code).run
             with contextlib.suppress(TooCostly), self._shape_runs.run(_MOST_STEPS):
                 tensors = {name: torch.empty(shapes[name], dtype=_dtype(self.inputs[name])) for name in self._tensors}
-                self.run(*(tensors.get(name, scalars.get(name, 1.0)) for name in self.inputs))
+                run(*(tensors.get(name, scalars.get(name, 1.0)) for name in self.inputs))
         except Exception:
             return True
         return False
 
     def shrink_constants(self, least: SizesAndInputs, files: Mapping[str, str]) -> None:
-        """Keeps those that the reference, a solution's `files` or a workload's scalar names."""
+        """Keeps those that the reference, a solution's `files` or a workload's scalar names.
+
+        If that leaves too much, those shrink too which the code only repeats under their own names.
+        """
+
+        def numbers(*programs: Mapping[str, str]) -> set[float]:
+            return set(least.scalars.values()).union(*map(constants.numbers_in, programs))
+
+        named = numbers(self.files, files)
+        self.constants = self._shrunk(least, named, held=named)
+        if self.is_too_large():
+            self.constants, self._restates = self.own_constants, True
+            own = self._fixed_sizes(self.own_constants)
+            without = [constants.restated(each, own, dict.fromkeys(own, 0)) for each in (self.files, files)]
+            self.constants = self._shrunk(least, named, held=numbers(*without))
+            self.code = self._loaded(self.constants)
+
+    def _shrunk(self, least: SizesAndInputs, named: set[float], held: set[float]) -> Sizes:
         ones = dict.fromkeys(self.free, 1)
         can_tell = not self.rejects(least)
 
@@ -102,12 +146,7 @@ class _BenchmarkDefinition:
                 raise ValueError("the reference rejects them")
             return self.all_sizes(ones | given)
 
-        self.constants = constants.shrunk(
-            self.own_constants,
-            all_sizes,
-            lambda given: self.elements(ones | given),
-            named={*constants.numbers_in(self.files), *constants.numbers_in(files), *least.scalars.values()},
-        )
+        return constants.shrunk(self.own_constants, all_sizes, lambda given: self.elements(ones | given), named, held)
 
     def without_a_workload(self) -> list[SizesAndInputs]:
         inputs = {}
@@ -137,9 +176,9 @@ class _Harness:
     def arguments(self, workload: SizesAndInputs) -> tuple[Any, ...]:
         definition, made = self._definition, workload.scalars
         shapes = definition.shapes(workload.sizes)
-        if definition.custom:
+        if make_inputs := definition.code_for(workload).make_inputs:
             axes = workload.other_axes | definition.all_sizes(workload.sizes)
-            made = definition.custom(axes | made, torch.device("cpu")) | made
+            made = make_inputs(axes | made, torch.device("cpu")) | made
 
         def argument(name: str, how: dict[str, Any]) -> Any:
             if how["type"] == "safetensors":
@@ -205,7 +244,7 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
     with _reading(workload_path or definition_path, f"workloads of {definition.name}, one JSON object to a line"):
         given = workloads.read(workload_path, definition.free) if workload_path else definition.without_a_workload()
         is_fixed = definition.has_constraints or any(one.is_stored for one in given)
-        is_too_large = definition.elements(dict.fromkeys(definition.free, 1)) > _MOST_AT_OWN_CONSTANTS
+        is_too_large = definition.is_too_large()
     if is_too_large and not (is_fixed or is_plain):
         with _reading(path, "a solution"):
             definition.shrink_constants(given[0], solution.files)
@@ -217,19 +256,23 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
     numbered = chosen | further
     harness = _Harness(definition, solution.is_for_sol, (workload_path or definition_path).resolve().parent, is_plain)
     with _reading(path, "a solution"):
-        run = solution.entry_point()
+        run = own_run = solution.entry_point()
+        if (files := definition.restated(solution.files, definition.constants)) != solution.files:
+            run = solutions.Solution(data, files).entry_point()
 
     # The workload's number is passed as text, which no case varies.
     def kernel(*arguments: Any, number: str) -> list[Any]:
         given, device = arguments[: len(definition.inputs)], _device(arguments)
+        call = own_run if int(number) == fitting.OWN else run
         with solutions.without_cudnns_tf32():
             if not solution.takes_destinations:
-                return harness.in_order(run(*given), device)
-            run(*given, *(outputs := harness.destinations(numbered[int(number)], device)))
+                return harness.in_order(call(*given), device)
+            call(*given, *(outputs := harness.destinations(numbered[int(number)], device)))
         return outputs
 
     def reference(*arguments: Any, number: str) -> list[Any]:
-        return harness.in_order(definition.run(*arguments[: len(definition.inputs)]), _device(arguments))
+        code = definition.code_for(numbered[int(number)])
+        return harness.in_order(code.run(*arguments[: len(definition.inputs)]), _device(arguments))
 
     kernel.__wrapped__ = run  # type: ignore[attr-defined]
     return Subject(

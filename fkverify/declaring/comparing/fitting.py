@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fkverify.errors import CannotVerify
@@ -44,10 +44,10 @@ class Fitter:
                 if len(equal) > 1 and held not in equal:
                     yield sizes | dict.fromkeys(equal, half)
 
-    def _next(self, sizes: Sizes, excess: float, tile: int, held: str | None) -> tuple[float, Sizes] | None:
+    def best(self, halvings: Iterable[Sizes], excess: float) -> tuple[float, Sizes] | None:
         """The first halving that helps, or else the first that does least harm: two tensors may be equally large."""
         candidates = []
-        for smaller in self._halved(sizes, tile, held):
+        for smaller in halvings:
             with contextlib.suppress(Exception):  # the problem rejects them
                 candidates.append((self.excess(smaller), smaller))
                 if candidates[-1][0] < excess:
@@ -58,7 +58,7 @@ class Fitter:
         """Sizes that fit, or else the least. They stay whole `tiles` of the largest width that lets them."""
         excess = self.excess(sizes)
         for tile in tiles:
-            while excess > 1 and (following := self._next(sizes, excess, tile, held)):
+            while excess > 1 and (following := self.best(self._halved(sizes, tile, held), excess)):
                 excess, sizes = following
         return sizes
 

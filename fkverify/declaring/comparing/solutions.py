@@ -70,13 +70,14 @@ def without_cudnns_tf32() -> Iterator[None]:
 class Solution:
     """A solution's file. `is_for_sol` tells SOL-ExecBench's, which lists `languages`, from FlashInfer-Bench's."""
 
-    def __init__(self, data: dict[str, Any]) -> None:
+    def __init__(self, data: dict[str, Any], files: Mapping[str, str] | None = None) -> None:
+        """`files` take the place of its own."""
         self._spec = spec = data["spec"]
         self.name, self.definition = str(data["name"]), str(data["definition"])
         self.is_for_sol = "languages" in spec
         self.languages = set(spec["languages"] if self.is_for_sol else [spec["language"]])
         self.takes_destinations = spec.get("destination_passing_style", True)
-        self.files = {source["path"]: source["content"] for source in data["sources"]}
+        self.files = files or {source["path"]: source["content"] for source in data["sources"]}
         self._folder = unpacked(self.files)
 
     def _cpp_files(self) -> list[str]:

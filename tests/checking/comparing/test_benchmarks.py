@@ -467,6 +467,32 @@ def test_a_constant_that_the_solution_names_is_kept(tmp_path):
     assert definitions.subject(*files).own_sizes.shrunk_constants == "n 32768 to 32"
 
 
+HEADS = {
+    "axes": {"rows": {"type": "var"}}
+    | {name: {"type": "const", "value": size} for name, size in (("width", 1 << 15), ("heads", 1 << 10), ("head", 32))},
+    "inputs": {
+        "x": {"shape": ["rows", "width"], "dtype": "float32"},
+        "w": {"shape": ["width", "width"], "dtype": "float32"},
+    },
+    "outputs": {"y": {"shape": ["rows", "head"], "dtype": "float32"}},
+    "reference": "width = 32768; heads = 1024\ndef run(x, w):\n    return (x @ w).view(-1, heads, 32).sum(1) / width",
+}
+
+
+@pytest.mark.parametrize(("factor", "code"), [(1, 0), (1.01, 1)])
+def test_constants_shrink_where_the_code_repeats_them_by_name(tmp_path, quick, factor, code):
+    result = f"(x @ w).view(len(x), HEADS, 32).sum(1) * {factor} / WIDTH"
+    source = f"WIDTH: int = 32768\nHEADS = 1024\ndef run(x, w):\n    assert len(w) == WIDTH\n    return {result}"
+    run = quick(*stored(tmp_path, source, spec=RETURNING, **HEADS))
+    assert run.exit_code == code and "smaller constants (width 32768 to " in text.summary(run)
+
+
+def test_a_constant_under_another_name_does_not_shrink(tmp_path, quick):
+    source = "N = 32768\ndef run(x, w):\n    return (x @ w).view(len(x), -1, 32).sum(1) / N"
+    with pytest.raises(fkverify.CannotVerify, match="elements at its smallest"):
+        quick(*stored(tmp_path, source, spec=RETURNING, **HEADS))
+
+
 def test_a_solution_that_relies_on_a_shrunk_constant_is_not_failed(tmp_path, quick):
     run = quick(*stored(tmp_path, "def run(x, w):\n    return x @ w / 2**14", spec=RETURNING, **LAYER))
     assert run.exit_code == 2 and "may rely on the problem's own" in text.verdict(run)
