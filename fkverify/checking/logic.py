@@ -101,8 +101,9 @@ def _is_finite(tensor: Tensor) -> bool:
 def applies(accuracy: Accuracy, is_suspect: bool) -> bool:
     """Whether a case gets the logic test.
 
-    A user's example does whatever its size. So does a comparison's long row, for which a kernel may take another path,
-    and a case beyond the example that has a problem, since only this test tells a gross rounding from a fault.
+    A user's example does whatever its size and its values. So does a comparison's long row, for which a kernel may
+    take another path, and a case beyond the example that has a problem, since only this test tells a gross rounding
+    from a fault.
     """
     case = accuracy.case
     is_long = any(size > _LONG for recipe in case.tensors.values() for size in recipe.shape)
@@ -116,7 +117,7 @@ def applies(accuracy: Accuracy, is_suspect: bool) -> bool:
         and not (case.between or case.may_refuse)
         and all(result.numel() for result in accuracy.results.values())
         and all(recipe.shape == recipe.filled_shape for recipe in case.tensors.values())
-        and all(map(_is_ordinary, accuracy.values.values()))
+        and ((case.example is not None and case.sample) or all(map(_is_ordinary, accuracy.values.values())))
     )
 
 
