@@ -189,16 +189,23 @@ def _box(described: TensorMap, corner: tuple[int, ...], rows: tuple[int, ...]) -
     return _Box(size, offsets, *masks)
 
 
+@lru_cache(maxsize=1 << 8)
+def _tile(element: str, width: int, swizzle: int, atomicity: int, pieces: int, size: int, start: int) -> Array:
+    """Where a box's `pieces`, of `size` bytes each, lie in shared memory."""
+    offsets, bits = np.arange(pieces) * size, tensor_maps.element_bits(element)
+    row = width * bits // 8
+    if "_p" in element:  # 16 elements are padded to 16 bytes
+        offsets, row = offsets // (2 * bits) * CHUNK + offsets % (2 * bits), width
+    if row < swizzle:
+        offsets = offsets // row * swizzle + offsets % row
+    return swizzled(start + offsets, swizzle, CHUNK << atomicity)
+
+
 def _in_shared(call: UnitCall, described: TensorMap, box: _Box, start: int) -> Array:
     if start % 128:
         raise OutOfBounds(f"a tile for TMA at shared address {start}, which is not a multiple of 128 {call.ending()}")
-    offsets, bits = np.arange(len(box.offsets)) * box.size, tensor_maps.element_bits(described.type)
-    row = described.box[0] * bits // 8
-    if "_p" in described.type:  # 16 elements are padded to 16 bytes
-        offsets, row = offsets // (2 * bits) * CHUNK + offsets % (2 * bits), described.box[0]
-    if row < described.swizzle:
-        offsets = offsets // row * described.swizzle + offsets % row
-    return swizzled(start + offsets, described.swizzle, CHUNK << described.swizzle_atomicity)
+    layout = described.type, described.box[0], described.swizzle, described.swizzle_atomicity
+    return _tile(*layout, len(box.offsets), box.size, start)
 
 
 def _located(call: UnitCall, operand: int, is_by_rows: bool) -> tuple[TensorMap, _Box, Bytes, Array]:
