@@ -46,6 +46,8 @@ _ILL_CONDITIONED = 0.1  # the yardstick's relative error, from which a kernel's 
 # A small element is lost if it is off by a sixteenth, PyTorch is within 2 eps, and 7 draws are each 16 times nearer.
 # Below 2**-40 an element is nothing beside 1 even in a sum of a million.
 _LOST, _RIGHT_TO, _DRAWS_OF_SMALL, _PAST_THE_DRAWS, _LEAST_SMALL, _FEW_LOST = 2.0**-4, 2, 8, 16, 2.0**-40, 4
+_ATOMIC_SUMS = frozenset({"index_add", "scatter_add"})
+_CHOICES = frozenset({"topk", "sort", "argmax", "argmin"})
 _STEPS_OF_A_FORMULA = 100  # forward and backward. More are a loop.
 
 
@@ -207,7 +209,7 @@ class Measuring:
         results: Mapping[str, Tensor],
         limits: Mapping[str, Limit],
         draw: Callable[[int], dict[str, Tensor]],
-        usual: Callable[[Spread, Tensor], Tensor],
+        usual: Callable[[Spread, Tensor, Limit], Tensor],
         rounds: tuple[tuple[int, float], ...],
         fewest_draws: int = 0,
     ) -> dict[str, Exact]:
@@ -232,7 +234,7 @@ class Measuring:
                 if is_quantised(got):
                     scale = spread.largest() * (_PAST_THE_FARTHEST / (U * max(limit.cond, 1)))
                 else:
-                    scale = usual(spread, got) / U
+                    scale = usual(spread, got, limit) / U
                 found[name] = self._exact(name, got, scale)
                 if draws >= fewest_draws and _is_settled(found[name], got, limit, pointless, is_costly and draws > 1):
                     del spreads[name]
@@ -252,19 +254,30 @@ class Measuring:
         def draw(number: int) -> dict[str, Tensor]:
             return self._draw(number) if number else self._rounded
 
+        def usual(spread: Spread, got: Tensor, limit: Limit) -> Tensor:
+            errors = spread.usual(got.dtype)
+            can_jump = self.casts() or self._wide.names & _CHOICES
+            return spread.with_rare_jumps(errors, got, limit.rms) if can_jump else errors
+
         results = {name: self._call.results[name] for name in limits}
         fewest = _DRAWS_OF_A_SAMPLE if is_sample else 0
-        found = self._refined(results, limits, draw, lambda spread, got: spread.usual(got.dtype), _ROUNDS, fewest)
+        found = self._refined(results, limits, draw, usual, _ROUNDS, fewest)
         return {name: self._with_pytorchs_own(name, exact, limits[name]) for name, exact in found.items()}
 
     def _with_pytorchs_own(self, name: str, exact: Exact, limit: Limit) -> Exact:
         """torch's own fused ops may lose more than any draw does, as where a sum of equal terms rounds one way.
 
         So an fp32 result that fails may have the error of the reference as written, if that is near the yardstick's.
+        So may a narrower one with a sum at indices, where torch rounds after each addition.
         """
         got = self._call.results[name]
-        is_in_fp32 = self._steps == got.dtype == torch.float32
-        if not is_in_fp32 or name in self.hopeless or _is_settled(exact, got, limit, pointless=math.inf):
+        may_lose_more = self._steps == torch.float32 or self._wide.names & _ATOMIC_SUMS
+        if (
+            got.dtype != self._steps
+            or not may_lose_more
+            or name in self.hopeless
+            or _is_settled(exact, got, limit, pointless=math.inf)
+        ):
             return exact
         (spread := Spread(self.exact[name])).add(self.as_written[name])
         own = spread.usual(got.dtype).nan_to_num_(0.0, 0.0) / U
@@ -289,7 +302,7 @@ class Measuring:
             shaken = Shaken(self._device, self._dtype, torch.float32, number, False, approximates / limit.rms)
             return self._run(shaken)
 
-        def usual(spread: Spread, got: Tensor) -> Tensor:
+        def usual(spread: Spread, got: Tensor, limit: Limit) -> Tensor:
             size = spread.exact.abs().nan_to_num(0.0, 0.0)
             of_rows = as_rows(size).square().mean(1, keepdim=True).sqrt() if size.numel() else size
             size = torch.maximum(as_rows(size), of_rows).reshape(size.shape) if size.numel() else size

@@ -5,6 +5,7 @@ import torch
 
 import fkverify
 from fkverify import Contract
+from fkverify.numerics.yardstick.spread import Spread
 from fkverify.records import text
 
 
@@ -56,3 +57,13 @@ def test_the_error_that_it_says_it_catches_is_caught(dtype, most):
 def test_a_case_in_which_the_yardstick_has_no_digit_proves_nothing():
     run = compared(times(1), lambda x: (x + 4096) - 4096)
     assert run.exit_code == 2 and "proves little" in run.why_unverified()
+
+
+@pytest.mark.parametrize(("rows", "error", "is_excused"), [(1, 0.2, True), (1, 0.9, False), (3, 0.2, False)])
+def test_a_rare_row_may_jump_as_far_as_a_draws_did(rows, error, is_excused):
+    spread = Spread(exact := torch.ones(512, 16, dtype=torch.float64))
+    spread.add(times(1.3, -1)(exact * 1.001))
+    got, usual = times(1 + error, slice(rows))(exact.clone()), spread.usual(torch.bfloat16)
+    raised = spread.with_rare_jumps(usual, got, multiple=3)
+    assert bool(((got - exact).abs() <= 3 * raised).all()) == is_excused
+    assert torch.equal(raised[rows:], usual[rows:])

@@ -14,12 +14,17 @@ _UNIFORM_RMS = 12**-0.5  # of one rounding, in ULP
 _FLUSHED = torch.finfo(torch.float32).tiny
 # An element's own draws count only where they stand out: twice the RMS is passed by one normal draw in twenty.
 _STANDS_OUT = 2
+# A tie that none of 32 draws broke is broken with a chance of under 1 in 32, and few rows are so near a tie.
+_ROWS_FOR_A_JUMP = 256
 
 
 def least_usual(exact: Tensor, dtype: torch.dtype) -> Tensor:
     """A lower bound of `Spread.usual`, for each row: a ULP is over eps / 2 of its value."""
-    rms = torch.linalg.vector_norm(rows := as_rows(exact), dim=1, keepdim=True) / math.sqrt(rows.shape[1])
-    return rms * (_UNIFORM_RMS * torch.finfo(dtype).eps / 2)
+    return _of_rows(exact) * (_UNIFORM_RMS * torch.finfo(dtype).eps / 2)
+
+
+def _of_rows(values: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows := as_rows(values), dim=1, keepdim=True) / math.sqrt(rows.shape[1])
 
 
 def _pooled(squares: Tensor) -> Tensor:
@@ -65,3 +70,18 @@ class Spread:
         typical = usual.masked_fill(self.exact == 0, math.nan).nanmedian().nan_to_num(0.0)
         usual = usual.nan_to_num_(0.0).clamp_min_(typical + _FLUSHED)
         return usual.masked_fill_(~self._squares.isfinite(), math.inf)
+
+    def with_rare_jumps(self, usual: Tensor, got: Tensor, multiple: float) -> Tensor:
+        """`usual`, raised in a few rows that are over a `multiple` of it, but no further off than a draw's row was.
+
+        That is what another expert or another fp4 code does to a row, and it may happen where no draw had it.
+        """
+        if got.numel() < _ROWS_FOR_A_JUMP or len(as_rows(got)) < _ROWS_FOR_A_JUMP:
+            return usual
+        error, size = (got.double() - self.exact).abs_(), _of_rows(self.exact)
+        is_over = _of_rows(error / usual) > multiple
+        if not 0 < int(is_over.sum()) <= len(is_over) // _ROWS_FOR_A_JUMP:
+            return usual
+        farthest = (_of_rows(self._largest) / size).nan_to_num_(0.0, 0.0).max()
+        has_jumped = is_over & (_of_rows(error) <= farthest * size)
+        return torch.maximum(as_rows(usual), torch.where(has_jumped, _of_rows(error), 0.0)).reshape(usual.shape)

@@ -78,6 +78,7 @@ class Wide(TorchDispatchMode):
         self.steps = self.elements = self.products = 0  # as `work.of_a_reference` takes them
         self.taken = 0  # elements of the inputs
         self.has_product = False  # of matrices
+        self.names: set[str] = set()  # of the ops that have run
 
     def take(self, tensor: Tensor) -> Tensor:
         """An input's copy, for the reference to run on."""
@@ -99,6 +100,7 @@ class Wide(TorchDispatchMode):
         if name == "_scaled_mm":
             with self:  # torch leaves a mode while the mode handles an op
                 return scaled_products.product(torch.float64, *args[:5])
+        self.names.add(name)
         self.has_product |= name in tables.MATRIX_PRODUCTS
         result = self.step(op, args, kwargs)
         if not op.is_view:

@@ -127,3 +127,21 @@ def test_a_result_whose_shape_depends_on_the_values(quick):
     assert run.ok, str(run)
     assert [found.kind for found in quick(lossy, positive, (example,)).findings] == ["shape"]
     assert quick(torch.unique, torch.unique, (example.detach(),)).ok
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+@pytest.mark.parametrize(("factor", "code"), [(1.0, 0), (1.001, 1)])
+def test_an_example_gets_the_logic_test_however_small_or_large_its_values(quick, scale, factor, code):
+    example = (torch.randn(8, 32) * scale).bfloat16(), torch.randn(32).bfloat16()
+    run = quick(lambda x, w: (x.float() * w * factor).to(x.dtype), torch.mul, example)
+    assert run.exit_code == code and {found.kind for found in run.findings} <= {"logic"}
+
+
+@pytest.mark.parametrize(("dtype", "code"), [(torch.bfloat16, 0), (torch.float32, 1)])
+def test_a_sum_at_indices_may_round_after_each_addition_only_if_the_reference_does(quick, dtype, code):
+    def summed(x, dtype):
+        places = torch.arange(len(x), device=x.device) % 64
+        return x.new_zeros(64, dtype=dtype).index_add(0, places, x.to(dtype)).to(x.dtype)
+
+    run = quick(lambda x: summed(x, torch.bfloat16), lambda x: summed(x, dtype), (torch.rand(12800).bfloat16(),))
+    assert run.exit_code == code
