@@ -146,3 +146,10 @@ def test_what_a_library_cached_before_any_gpu_was_faked_stays_in_every_block():
     for _ in range(2):
         with devices.load("cpu").active():
             assert torch.cuda.is_available() and cached() == before
+
+
+def test_an_unsorted_top_k_has_cudas_order():
+    x, device = torch.tensor([[3.0, 7, 1, 5, 9, 8]]), devices.load()
+    with device.active():
+        assert x.to(device.torch).topk(4, sorted=False).indices.tolist() == [[1, 4, 5, 3]]
+        assert x.to(device.torch).T.topk(3, 0, largest=False, sorted=False).values.tolist() == [[3], [1], [5]]

@@ -37,10 +37,25 @@ def _block_scaled_product(op: Any, *args: Any) -> Any:
     return scaled_products.product(torch.promote_types(dtype, torch.float32), *args[:5]).to(dtype)
 
 
+def _unsorted_top(op: Any, x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorts: bool = True) -> Any:
+    """CUDA's order: by index, but with those last that equal the k-th."""
+    if sorts or k < 2:
+        return NotImplemented
+    values, indices = op(x, k, dim, largest, True)
+    order = (indices + (values == values.narrow(dim, k - 1, 1)) * x.shape[dim]).argsort(dim)
+    return values.gather(dim, order), indices.gather(dim, order)
+
+
 @contextlib.contextmanager
 def served() -> Iterator[None]:
     aten = torch.ops.aten
-    ops = widening.serving({aten.histc.default: _histogram_of_integers, aten._scaled_mm.default: _block_scaled_product})
+    ops = widening.serving(
+        {
+            aten.histc.default: _histogram_of_integers,
+            aten._scaled_mm.default: _block_scaled_product,
+            aten.topk.default: _unsorted_top,
+        }
+    )
     with ops, torch.library._scoped_library("_", "IMPL") as library:
         library.fallback(_as_on_cuda, "CPU")
         yield
