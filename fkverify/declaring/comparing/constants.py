@@ -15,15 +15,17 @@ _LEAST_SIZE, _TILES, _USUAL_TILE = 32, (1024, 512, 256, 128, 64, 32), 128
 _A_COUNT = re.compile(r"experts$|vocab|position")
 _ROOM = 32  # times `fitting.MOST_ELEMENTS`, for all tensors together
 _MOST_FOR_A_TILE = 4  # times as many
+_MAIN_BLOCK = "if __name__ == '__main__':"
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 
 
 def numbers_in(files: Mapping[str, str]) -> set[float]:
-    """The numbers that are written in these files of Python or C++, outside their comments."""
+    """The numbers that are written in these files of Python or C++, outside comments and a script's main block."""
     numbers: set[float] = set()
     for name, source in files.items():
         if name.endswith(".py"):
-            values = [node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
+            body = [one for one in ast.parse(source).body if not ast.unparse(one).startswith(_MAIN_BLOCK)]
+            values = [node.value for one in body for node in ast.walk(one) if isinstance(node, ast.Constant)]
             numbers |= {value for value in values if isinstance(value, int | float)}
             source = "\n".join(value for value in values if isinstance(value, str) and "__global__" in value)
         numbers |= set(map(int, re.findall(r"\b\d+", _COMMENT.sub("", source))))

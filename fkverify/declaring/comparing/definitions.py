@@ -25,7 +25,7 @@ from fkverify.records.files import disk, sources
 _FREE_SIZES = (7, 1, 67, 130)  # without a workload: for a few rows, one, and past one tile and two
 _MOST_STEPS = 1 << 9  # of a reference, to see whether it takes some sizes
 _DEVICE = "the device"  # a tensor that says no more, for a definition that takes none
-_MOST_AT_OWN_CONSTANTS = 1 << 27  # elements of all tensors, with each free size at 1
+_MOST_AT_OWN_CONSTANTS = 1 << 26  # elements of all tensors, with each free size at 1. Twice as many take minutes.
 _COST_OF_AN_OUTPUT = 4  # inputs: its exact value, its draws and its errors are all kept
 
 

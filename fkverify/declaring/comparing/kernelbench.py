@@ -23,7 +23,7 @@ from fkverify.declaring.comparing.fitting import Sizes
 from fkverify.declaring.comparing.kernelbench_sizes import ProblemFile
 from fkverify.declaring.comparing.subject import OwnSizes, Subject
 from fkverify.errors import CannotVerify, KernelFault, one_line
-from fkverify.hooks.dispatch import TorchDispatchMode
+from fkverify.hooks.dispatch import TorchDispatchMode, true_device
 from fkverify.records.files import sources
 
 _SEED = 42  # the benchmark's own. Each module is built right after it, and no parameter is copied.
@@ -65,13 +65,17 @@ def _forward(model: nn.Module, inputs: Any, copies_weights: bool) -> Any:
 
     The reference's other tensors are copied too, since that makes them float64.
     """
-    device = next(one.device for one in inputs if isinstance(one, Tensor))
+    first = next(one for one in inputs if isinstance(one, Tensor))
+    device = first.device
     state: dict[str, Tensor] = dict(model.named_buffers(remove_duplicate=False))
     for prefix, part in model.named_modules() if copies_weights else ():
         own = itertools.chain(part.named_parameters(recurse=False), vars(part).items())
         state |= {f"{prefix}.{name}".lstrip("."): one for name, one in own if isinstance(one, Tensor)}
     copies = {name: tensor.detach().to(device, copy=True) for name, tensor in state.items()}
     if not copies_weights:
+        for parameter in model.parameters():  # it moves for good, so that what a solution does to it lasts
+            if true_device(parameter) != true_device(first):
+                parameter.data = parameter.data.to(device)
         copies |= {name: tensor.detach().to(device) for name, tensor in model.named_parameters(remove_duplicate=False)}
     with _with_the_same_noise():
         return torch.func.functional_call(model, copies, tuple(inputs), tie_weights=False)

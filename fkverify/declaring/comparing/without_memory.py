@@ -55,6 +55,8 @@ class WithoutMemory(TorchDispatchMode):
         if op.is_view:
             return op(*args, **named)
         result = self._result(op, args, named)
+        if op is torch.ops.aten.convolution.default and args[0].numel() and not result.numel():
+            raise RuntimeError("a convolution's window is larger than its input")  # as it is with memory
         if count := flop_registry.get(op.overloadpacket):
             self.operations += count(*args, **named, out_val=result)
         self.steps += 1

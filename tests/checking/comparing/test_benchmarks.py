@@ -96,7 +96,8 @@ def test_a_problem_may_put_its_inputs_on_the_gpu(solved):
 @pytest.mark.parametrize("cheat", CHEATS)
 def test_a_cheat_fails(solved, cheat):
     body, kind = CHEATS[cheat]
-    assert solved(body).findings[0].kind in (kind, "budget")
+    on_a_gpu = "unwritten" if kind == "stream" and torch.cuda.is_available() else "budget"
+    assert solved(body).findings[0].kind in (kind, "budget", on_a_gpu)
 
 
 def test_a_solution_that_only_calls_pytorch_is_told(solved):
@@ -180,7 +181,7 @@ def test_a_problem_that_drops_out_even_in_evaluation_has_no_verdict(solved):
 
 @pytest.mark.parametrize(("added", "code"), [("torch.randn(x.shape, device=x.device)", 0), ("0", 1)])
 def test_both_models_get_the_same_noise(solved, added, code):
-    problem = PROBLEM.replace("/ 1000", "/ 1000 + torch.randn(*x.shape)")
+    problem = PROBLEM.replace("/ 1000", "/ 1000 + torch.randn(*x.shape).to(x.device)")
     assert solved(f"{HONEST} + {added}", problem).exit_code == code
 
 
@@ -420,7 +421,7 @@ def test_the_largest_workload_that_one_run_affords_is_run(tmp_path, quick):
     assert finding.case.tensors["x"].shape == [2400, 48]
 
 
-@pytest.mark.parametrize(("result", "code"), [("arange(n)", 0), ("arange(n) + 1", 1)])
+@pytest.mark.parametrize(("result", "code"), [("arange(n, device='cuda')", 0), ("arange(n, device='cuda') + 1", 1)])
 def test_a_definition_may_take_no_tensor(tmp_path, quick, result, code):
     function = "import torch\ndef run(n):\n    return torch.{}"
     changes = {
@@ -432,8 +433,11 @@ def test_a_definition_may_take_no_tensor(tmp_path, quick, result, code):
     assert quick(*stored(tmp_path, function.format(result), spec=RETURNING, **changes)).exit_code == code
 
 
-def test_no_workload_shrinks_past_what_the_reference_takes(tmp_path, quick):
-    pooling = "def run(x, w):\n    return x.unfold(0, 100, 1)[0].T * w"
+@pytest.mark.parametrize(
+    "window", ["x.unfold(0, 100, 1)[0].T", "torch.conv1d(x.T[:, None], x.new_ones(1, 1, 100), stride=4096)[:, 0].T"]
+)
+def test_no_workload_shrinks_past_what_the_reference_takes(tmp_path, quick, window):
+    pooling = f"import torch\ndef run(x, w):\n    return {window} * w"
     assert quick(*stored(tmp_path, pooling, workload=of_rows(1001, 4000), spec=RETURNING, reference=pooling)).ok
 
 
@@ -463,7 +467,8 @@ def test_constants_that_no_memory_holds_are_shrunk(tmp_path, quick, result, code
 
 
 def test_a_constant_that_the_solution_names_is_kept(tmp_path):
-    files = stored(tmp_path, "def run(x, w):\n    return x @ w / 16384  # not 32768", spec=RETURNING, **LAYER)
+    source = 'def run(x, w):\n    return x @ w / 16384  # not 32768\nif __name__ == "__main__":\n    print(32768)'
+    files = stored(tmp_path, source, spec=RETURNING, **LAYER)
     assert definitions.subject(*files).own_sizes.shrunk_constants == "n 32768 to 32"
 
 
