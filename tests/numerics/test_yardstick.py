@@ -6,6 +6,7 @@ import torch
 import fkverify
 from fkverify import Contract
 from fkverify.numerics.yardstick.spread import Spread
+from fkverify.numerics.yardstick.steps import Shaken
 from fkverify.records import text
 
 
@@ -67,3 +68,12 @@ def test_a_rare_row_may_jump_as_far_as_a_draws_did(rows, error, is_excused):
     raised = spread.with_rare_jumps(usual, got, multiple=3)
     assert bool(((got - exact).abs() <= 3 * raised).all()) == is_excused
     assert torch.equal(raised[rows:], usual[rows:])
+
+
+def test_an_inverse_transform_spreads_its_roundings_over_small_results():
+    signal = torch.zeros(8, 256, dtype=torch.float64).index_fill_(1, torch.tensor([3]), 1e4)
+    spectrum, cpu = torch.fft.rfft(signal), torch.device("cpu")
+    with Shaken(cpu, torch.float32, torch.float32, draw=1, as_hardware=True):
+        drawn = torch.fft.irfft(spectrum)
+    roundings = (drawn - signal)[:, 4:].std() / signal.square().mean().sqrt() / 2**-24
+    assert 2 < roundings < 3

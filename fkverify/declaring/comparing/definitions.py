@@ -272,7 +272,8 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
 
     def reference(*arguments: Any, number: str) -> list[Any]:
         code = definition.code_for(numbered[int(number)])
-        return harness.in_order(code.run(*arguments[: len(definition.inputs)]), _device(arguments))
+        with solutions.without_cudnns_tf32():
+            return harness.in_order(code.run(*arguments[: len(definition.inputs)]), _device(arguments))
 
     kernel.__wrapped__ = run  # type: ignore[attr-defined]
     return Subject(

@@ -169,7 +169,8 @@ class _Models:
             return _forward(model, inputs, copies_weights=False)
 
     def reference(self, *inputs: Any, number: str) -> Any:
-        return _forward(self.at[int(number)][1], inputs, copies_weights=True)
+        with solutions.without_cudnns_tf32():
+            return _forward(self.at[int(number)][1], inputs, copies_weights=True)
 
 
 def _left_out(own: Sizes, chosen: dict[int, Sizes], has_dropout: bool) -> dict[str, str]:

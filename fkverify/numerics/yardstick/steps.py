@@ -30,7 +30,12 @@ _SUMS = frozenset(
     {*tables.SUMS, *tables.MATRIX_PRODUCTS, *tables.INDEXED_SUMS, *_POOLS, "convolution", "convolution_backward"}
 )
 _SOFTMAX = ("_softmax", "_safe_softmax")
-_UNORDERED = frozenset({"topk", "sort", "kthvalue"})  # PyTorch does not say which of equal elements these choose
+# PyTorch does not say which of equal elements these choose. Each is given with the place of its axis.
+_UNORDERED = {"topk": 2, "sort": 1, "kthvalue": 2}
+_BY_POSITION = (1, 2)  # the draws that break ties as kernels do: for the first, and for the last
+_TRANSFORMS = ("_fft_r2c", "_fft_c2r", "_fft_c2c")
+# Each of an FFT's log2(n) stages has a complex product and a sum. cuFFT loses 2.2 u at 256 points, and this gives 2.4.
+_ROUNDINGS_OF_A_STAGE = 4
 _EXACT = frozenset(
     {
         *tables.MOVES,
@@ -48,6 +53,7 @@ _MEAN_ULP = 0.75  # in eps: a ULP is between eps / 2 and eps of a value, and thi
 # In a chain of n additions, each with an RMS error of 0.42 u of a partial sum that grows as the root of its length.
 _CHAIN = 0.3
 _PERIOD = 16381  # a prime, so that no two rows start alike
+_FOR_INFINITY = 1e300
 _TIE_BREAK = 2.0**-40  # far below any rounding, and far above float64's own
 # How far the argument of a jump is moved: three roundings, and an approximate division and product in fp32.
 _JUMP_ROUNDINGS, _JUMP_FP32_EPS = 3, 8
@@ -218,7 +224,7 @@ class Shaken(_Steps):
         self._as_hardware, self._has_jumped = as_hardware, False
         self._approximation = approximates * 12**0.5  # as the width of a uniform error
         self._unit = _eps(self._full) / 2
-        self._direction = 1 if draw % 2 else -1
+        self._direction, self._prefers_an_end = 1 if draw % 2 else -1, draw in _BY_POSITION
 
     def _noise(self, like: Tensor) -> Tensor:
         """Uniform, of width 1. A large tensor's repeats with random signs, so that no sum of it is the larger."""
@@ -233,6 +239,15 @@ class Shaken(_Steps):
 
     def _untied(self, tensor: Tensor) -> Tensor:
         return tensor * self._noise(tensor).mul_(_TIE_BREAK).add_(1)
+
+    def _with_broken_ties(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The values and the indices of a choice by order. Masked scores are tied too."""
+        scores, place = args[0].clamp(-_FOR_INFINITY, _FOR_INFINITY), _UNORDERED[name_of(op)]
+        axis, noise = args[place] if len(args) > place else kwargs.get("dim", -1), self._noise(scores)
+        if self._prefers_an_end and scores.dim():
+            noise = torch.ones_like(scores).cumsum(axis) * (self._direction / max(scores.shape[axis], 1))
+        values, indices = op(scores + noise * (scores.abs() * _TIE_BREAK + _FP32.tiny**2), *args[1:], **kwargs)
+        return torch.where(values.abs() > _FOR_INFINITY / 2, values * math.inf, values), indices
 
     def take(self, tensor: Tensor) -> Tensor:
         """Where a maximum is tied or a clamp is met, either side's gradient is right."""
@@ -270,8 +285,8 @@ class Shaken(_Steps):
     def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         if name in tables.JUMPS or name in tables.CASTS:
             return op(*self._past_ties(op, args, kwargs, dtype), **kwargs)
-        if name in _UNORDERED and not kwargs.get("stable"):
-            return op(*_on_floats(lambda x: self._untied(x) + _FP32.tiny**2 * self._noise(x), args), **kwargs)
+        if name in _UNORDERED and not kwargs.get("stable") and args[0].dtype == torch.float64:
+            return self._with_broken_ties(op, args, kwargs)
         if _only_moves(name, args):
             return op(*args, **kwargs)
         if name in _SUMS and not any(tensor.is_complex() for tensor in _tensors(args)):
@@ -285,8 +300,16 @@ class Shaken(_Steps):
             width = self._ulp(tensor.abs(), dtype)
             if is_elementwise and tensor is result:
                 width = self._of_elementwise(name, operands, tensor, width)
+            elif name in _TRANSFORMS and tensor.numel():
+                width = torch.maximum(width, self._of_a_transform(tensor, axes=args[1]))
             self._shake(tensor, width)
         return result
+
+    def _of_a_transform(self, result: Tensor, axes: list[int]) -> Tensor:
+        """Every element of an FFT has the roundings of the typical one, at each stage."""
+        stages = math.log2(math.prod(result.shape[axis] for axis in axes))
+        typical = result.square().mean(axes, keepdim=True).sqrt_()
+        return self._ulp(typical * (_ROUNDINGS_OF_A_STAGE * stages) ** 0.5, self._full)
 
     def _of_elementwise(self, name: str, operands: list[Any], result: Tensor, width: Tensor) -> Tensor:
         if name in ("add", "sub", "mul"):

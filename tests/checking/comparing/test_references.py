@@ -145,3 +145,12 @@ def test_a_sum_at_indices_may_round_after_each_addition_only_if_the_reference_do
 
     run = quick(lambda x: summed(x, torch.bfloat16), lambda x: summed(x, dtype), (torch.rand(12800).bfloat16(),))
     assert run.exit_code == code
+
+
+@pytest.mark.parametrize("is_for_the_first", [True, False])
+def test_a_tie_among_many_may_go_to_either_end(quick, is_for_the_first):
+    def kernel(x):
+        order = x.floor().sort(stable=True, descending=is_for_the_first).indices
+        return (order[:, :8] if is_for_the_first else order[:, -8:]).sort().values
+
+    assert not quick(kernel, lambda x: x.floor().topk(8).indices.sort().values, (torch.full((4, 512), 0.5),)).findings
