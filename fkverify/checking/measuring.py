@@ -271,6 +271,8 @@ class Measuring:
         So may a narrower one with a sum at indices, where torch rounds after each addition.
         """
         got = self._call.results[name]
+        if not got.is_floating_point():
+            return self._with_pytorchs_choice(name, exact, limit)
         may_lose_more = self._steps == torch.float32 or self._wide.names & _ATOMIC_SUMS
         if (
             got.dtype != self._steps
@@ -283,6 +285,15 @@ class Measuring:
         own = spread.usual(got.dtype).nan_to_num_(0.0, 0.0) / U
         is_near = own <= _TIMES_THE_YARDSTICK * exact.scale
         return exact._replace(scale=torch.where(is_near, torch.maximum(own, exact.scale), exact.scale))
+
+    def _with_pytorchs_choice(self, name: str, exact: Exact, limit: Limit) -> Exact:
+        """An index that the reference as written gives too is one side of a tie, even if no draw came to it."""
+        got = self._call.results[name]
+        if not self._wide.names & _CHOICES or name in self.hopeless or _is_settled(exact, got, limit, math.inf):
+            return exact
+        distance = (got.double() - exact.value.double()).abs_() / (U * max(limit.cond, 1))
+        is_pytorchs = got == self.as_written[name]
+        return exact._replace(scale=torch.where(is_pytorchs, torch.maximum(distance, exact.scale), exact.scale))
 
     def is_within_one_rounding(self, unrounded: Mapping[str, Tensor], limit: Limit) -> bool:
         """Whether results with their roundings off pass even the least limits that `of_constants` could give."""

@@ -154,3 +154,14 @@ def test_a_tie_among_many_may_go_to_either_end(quick, is_for_the_first):
         return (order[:, :8] if is_for_the_first else order[:, -8:]).sort().values
 
     assert not quick(kernel, lambda x: x.floor().topk(8).indices.sort().values, (torch.full((4, 512), 0.5),)).findings
+
+
+@pytest.mark.parametrize(("shift", "code"), [(0, 0), (1, 1)])
+def test_an_index_that_pytorch_chooses_too_is_one_side_of_a_tie(quick, shift, code):
+    """In fp32 the scores of 16-bit inputs tie where the sigmoid saturates, and an unsorted choice puts ties last."""
+
+    def chosen(x, bias):
+        return (x.float().sigmoid() + bias.float()).topk(8, sorted=False).indices
+
+    example = (torch.randn(32, 256) * 40).bfloat16(), torch.randint(3, (256,)).bfloat16()
+    assert quick(lambda x, bias: chosen(x, bias) + shift, chosen, example).exit_code == code
