@@ -17,10 +17,8 @@ def has_blocks(a: Tensor, a_scale: Tensor) -> bool:
 def _in_blocks(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of an operand whose rows run along the sum."""
     if rows.dtype == torch.float4_e2m1fn_x2:
-        pairs = rows.view(torch.uint8).long()
-        rows = torch.tensor(_E2M1, dtype=dtype, device=rows.device)[
-            torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
-        ]
+        pairs = torch.tensor([(low, high) for high in _E2M1 for low in _E2M1], dtype=dtype, device=rows.device)
+        rows = pairs.index_select(0, rows.view(torch.uint8).flatten().int()).view(len(rows), -1)
     count, depth = rows.shape
     block = 32 if scales.dtype == torch.float8_e8m0fnu else 16
     tiles = scales.to(dtype).reshape(-(-count // _TILE_ROWS), -1, _TILE_ROWS // 4, 4, _TILE_BLOCKS)
@@ -28,11 +26,12 @@ def _in_blocks(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return rows.to(dtype) * by_row[:count].repeat_interleave(block, 1)[:, :depth]
 
 
-def product(
-    dtype: torch.dtype, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None
-) -> Tensor:
+def operands(dtype: torch.dtype, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The two matrices, times their scales."""
     if has_blocks(a, a_scale):
-        result = _in_blocks(a, a_scale, dtype) @ _in_blocks(b.T, b_scale, dtype).T
-    else:
-        result = (a.to(dtype) * a_scale) @ (b.to(dtype) * b_scale)
-    return result if bias is None else result + bias
+        return _in_blocks(a, a_scale, dtype), _in_blocks(b.T, b_scale, dtype).T
+    return a.to(dtype) * a_scale, b.to(dtype) * b_scale
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return a @ b if bias is None else a @ b + bias

@@ -34,7 +34,8 @@ def _block_scaled_product(op: Any, *args: Any) -> Any:
     """The arguments are the operands, their scales, a bias, the result's scale and its dtype."""
     if len(args) < 7 or (dtype := args[6]) is None or not scaled_products.has_blocks(args[0], args[2]):
         return NotImplemented
-    return scaled_products.product(torch.promote_types(dtype, torch.float32), *args[:5]).to(dtype)
+    operands = scaled_products.operands(torch.promote_types(dtype, torch.float32), *args[:4])
+    return scaled_products.product(*operands, bias=args[4]).to(dtype)
 
 
 def _unsorted_top(op: Any, x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorts: bool = True) -> Any:

@@ -128,6 +128,10 @@ class _Steps(Wide):
             self._narrow.add(copy.untyped_storage())
         return copy
 
+    def note_origin(self, results: Any, sources: Any) -> None:
+        if any(tensor.untyped_storage() in self._narrow for tensor in _tensors(sources)):
+            self._narrow.update(tensor.untyped_storage() for tensor in _tensors(results))
+
     def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         """One step that is not taken apart."""
         raise NotImplementedError

@@ -85,6 +85,9 @@ class Wide(TorchDispatchMode):
         self.taken += tensor.numel()
         return tensor.detach().to(self.device, _WIDER.get(tensor.dtype, tensor.dtype), copy=True)
 
+    def note_origin(self, results: Any, sources: Any) -> None:
+        """Is told of tensors that were made from others outside any step."""
+
     def step(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
@@ -98,8 +101,10 @@ class Wide(TorchDispatchMode):
         if (name := name_of(op)) in tables.CASTS:
             self.casts.add(kwargs.get("dtype") or args[0].dtype)
         if name == "_scaled_mm":
+            operands = scaled_products.operands(torch.float64, *args[:4])  # no kernel rounds these
+            self.note_origin(operands, args[:4])
             with self:  # torch leaves a mode while the mode handles an op
-                return scaled_products.product(torch.float64, *args[:5])
+                return scaled_products.product(*operands, *args[4:5])
         self.names.add(name)
         self.has_product |= name in tables.MATRIX_PRODUCTS
         result = self.step(op, args, kwargs)
