@@ -257,7 +257,7 @@ class Measuring:
         def usual(spread: Spread, got: Tensor, limit: Limit) -> Tensor:
             errors = spread.usual(got.dtype)
             can_jump = self.casts() or self._wide.names & _CHOICES
-            return spread.with_rare_jumps(errors, got, limit) if can_jump else errors
+            return spread.with_rare_jumps(errors, got, limit.rms) if can_jump else errors
 
         results = {name: self._call.results[name] for name in limits}
         fewest = _DRAWS_OF_A_SAMPLE if is_sample else 0

@@ -8,7 +8,6 @@ from fkverify import Contract
 from fkverify.numerics.yardstick.spread import Spread
 from fkverify.numerics.yardstick.steps import Shaken
 from fkverify.records import text
-from fkverify.records.budgets import Limit
 
 
 def compared(spoil, reference=torch.tanh, dtype=torch.bfloat16):
@@ -66,7 +65,7 @@ def test_a_rare_row_may_jump_as_far_as_a_draws_did(rows, error, is_excused):
     spread = Spread(exact := torch.ones(512, 16, dtype=torch.float64))
     spread.add(times(1.3, -1)(exact * 1.001))
     got, usual = times(1 + error, slice(rows))(exact.clone()), spread.usual(torch.bfloat16)
-    raised = spread.with_rare_jumps(usual, got, Limit(max_ulp=0.51, rms=3, cond=12, bias=0, arithmetic="measured"))
+    raised = spread.with_rare_jumps(usual, got, multiple=3)
     assert bool(((got - exact).abs() <= 3 * raised).all()) == is_excused
     assert torch.equal(raised[rows:], usual[rows:])
 
@@ -78,11 +77,3 @@ def test_an_inverse_transform_spreads_its_roundings_over_small_results():
         drawn = torch.fft.irfft(spectrum)
     roundings = (drawn - signal)[:, 4:].std() / signal.square().mean().sqrt() / 2**-24
     assert 2 < roundings < 3
-
-
-def test_a_rare_jump_may_move_one_element_of_a_row():
-    spread = Spread(exact := torch.ones(512, 64, dtype=torch.float64))
-    spread.add(times(1.3, -1)(exact * 1.001))
-    got, usual = times(1.04, (0, 0))(exact.clone()), spread.usual(torch.bfloat16)
-    raised = spread.with_rare_jumps(usual, got, Limit(max_ulp=0.51, rms=3, cond=12, bias=0, arithmetic="measured"))
-    assert 12 * usual[0, 0] < 0.04 < 12 * raised[0, 0]

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fkverify.numerics import metrics
 from fkverify.numerics.yardstick.limits import as_rows
-from fkverify.records.budgets import Limit
 
 _UNIFORM_RMS = 12**-0.5  # of one rounding, in ULP
 _FLUSHED = torch.finfo(torch.float32).tiny
@@ -72,16 +71,15 @@ class Spread:
         usual = usual.nan_to_num_(0.0).clamp_min_(typical + _FLUSHED)
         return usual.masked_fill_(~self._squares.isfinite(), math.inf)
 
-    def with_rare_jumps(self, usual: Tensor, got: Tensor, limit: Limit) -> Tensor:
-        """`usual`, raised in a few rows that are over their `limit`, but no further off than a draw's row was.
+    def with_rare_jumps(self, usual: Tensor, got: Tensor, multiple: float) -> Tensor:
+        """`usual`, raised in a few rows that are over a `multiple` of it, but no further off than a draw's row was.
 
         That is what another expert or another fp4 code does to a row, and it may happen where no draw had it.
         """
         if got.numel() < _ROWS_FOR_A_JUMP or len(as_rows(got)) < _ROWS_FOR_A_JUMP:
             return usual
         error, size = (got.double() - self.exact).abs_(), _of_rows(self.exact)
-        times = as_rows(error / usual)
-        is_over = (_of_rows(times) > limit.rms) | (times.amax(1, keepdim=True) > limit.cond)
+        is_over = _of_rows(error / usual) > multiple
         if not 0 < int(is_over.sum()) <= len(is_over) // _ROWS_FOR_A_JUMP:
             return usual
         farthest = (_of_rows(self._largest) / size).nan_to_num_(0.0, 0.0).max()
