@@ -61,7 +61,7 @@ def test_a_nan_names_the_line_that_made_it():
 def test_no_rounding_is_blamed_for_a_wrong_formula():
     (wrong,) = compare(lambda x: x.sin() * 1.1, torch.sin, X.bfloat16()).findings
     assert wrong.kind == "logic" and [line.kind for line in wrong.lines] == ["wrote the wrong elements"]
-    clamped, *_ = compare(lambda x: x.clamp(-5000, 5000) / 3, lambda x: x / 3, X * 4000, budget="strict").findings
+    clamped, *_ = compare(lambda x: x.clamp(-5000, 5000) / 3, lambda x: x / 3, X, budget="strict").findings
     assert not clamped.lines and any("rounding is not the cause" in note for note in clamped.notes)
 
 

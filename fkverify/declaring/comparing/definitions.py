@@ -43,7 +43,7 @@ def _dtype(spec: dict[str, Any]) -> torch.dtype:
     return torch_dtype("float4_e2m1fn_x2" if spec["dtype"] == "float4_e2m1" else spec["dtype"])
 
 
-class _Code(NamedTuple):
+class _ReferenceCode(NamedTuple):
     run: Callable[..., Any]
     make_inputs: Callable[..., dict[str, Any]] | None
 
@@ -78,11 +78,13 @@ class _BenchmarkDefinition:
             return files
         return constants.restated(files, self._fixed_sizes(self.own_constants), self._fixed_sizes(given))
 
-    def _loaded(self, given: Sizes) -> _Code:
+    def _loaded(self, given: Sizes) -> _ReferenceCode:
         file = solutions.unpacked(self.restated(self.files, given)) / "reference.py"
-        return _Code(sources.load(f"{file}:run"), sources.load(f"{file}:{self.custom}") if self.custom else None)
+        return _ReferenceCode(
+            sources.load(f"{file}:run"), sources.load(f"{file}:{self.custom}") if self.custom else None
+        )
 
-    def code_for(self, workload: SizesAndInputs) -> _Code:
+    def code_for(self, workload: SizesAndInputs) -> _ReferenceCode:
         return self.own_code if self.own_constants.items() <= workload.sizes.items() else self.code
 
     def all_sizes(self, free: Sizes) -> Sizes:
