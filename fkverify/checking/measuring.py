@@ -17,7 +17,7 @@ from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.yardstick.limits import MeasuredLimits, as_rows
-from fkverify.numerics.yardstick.spread import Spread, least_usual
+from fkverify.numerics.yardstick.spread import Spread, least_usual, rms_of_rows
 from fkverify.numerics.yardstick.steps import Rounded, Shaken
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import dtypes
@@ -315,8 +315,8 @@ class Measuring:
 
         def usual(spread: Spread, got: Tensor, limit: Limit) -> Tensor:
             size = spread.exact.abs().nan_to_num(0.0, 0.0)
-            of_rows = as_rows(size).square().mean(1, keepdim=True).sqrt() if size.numel() else size
-            size = torch.maximum(as_rows(size), of_rows).reshape(size.shape) if size.numel() else size
+            if size.numel():
+                size = torch.maximum(as_rows(size), rms_of_rows(size)).reshape(size.shape)
             return spread.usual(torch.float32) + size * (approximates / limit.rms)
 
         return self._refined(unrounded, dict.fromkeys(unrounded, limit), draw, usual, ((0, math.inf), *_ROUNDS))

@@ -20,10 +20,10 @@ _ROWS_FOR_A_JUMP = 256
 
 def least_usual(exact: Tensor, dtype: torch.dtype) -> Tensor:
     """A lower bound of `Spread.usual`, for each row: a ULP is over eps / 2 of its value."""
-    return _of_rows(exact) * (_UNIFORM_RMS * torch.finfo(dtype).eps / 2)
+    return rms_of_rows(exact) * (_UNIFORM_RMS * torch.finfo(dtype).eps / 2)
 
 
-def _of_rows(values: Tensor) -> Tensor:
+def rms_of_rows(values: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows := as_rows(values), dim=1, keepdim=True) / math.sqrt(rows.shape[1])
 
 
@@ -78,10 +78,10 @@ class Spread:
         """
         if got.numel() < _ROWS_FOR_A_JUMP or len(as_rows(got)) < _ROWS_FOR_A_JUMP:
             return usual
-        error, size = (got.double() - self.exact).abs_(), _of_rows(self.exact)
-        is_over = _of_rows(error / usual) > multiple
+        error, size = (got.double() - self.exact).abs_(), rms_of_rows(self.exact)
+        is_over = rms_of_rows(error / usual) > multiple
         if not 0 < int(is_over.sum()) <= len(is_over) // _ROWS_FOR_A_JUMP:
             return usual
-        farthest = (_of_rows(self._largest) / size).nan_to_num_(0.0, 0.0).max()
-        has_jumped = is_over & (_of_rows(error) <= farthest * size)
-        return torch.maximum(as_rows(usual), torch.where(has_jumped, _of_rows(error), 0.0)).reshape(usual.shape)
+        farthest = (rms_of_rows(self._largest) / size).nan_to_num_(0.0, 0.0).max()
+        has_jumped = is_over & (rms_of_rows(error) <= farthest * size)
+        return torch.maximum(as_rows(usual), torch.where(has_jumped, rms_of_rows(error), 0.0)).reshape(usual.shape)

@@ -77,8 +77,12 @@ class Wide(TorchDispatchMode):
         self.casts: set[torch.dtype] = set()  # what the reference has cast to, other than float64
         self.steps = self.elements = self.products = 0  # as `work.of_a_reference` takes them
         self.taken = 0  # elements of the inputs
-        self.has_product = False  # of matrices
         self.names: set[str] = set()  # of the ops that have run
+
+    @property
+    def has_product(self) -> bool:
+        """Whether a product of matrices has run."""
+        return not self.names.isdisjoint(tables.MATRIX_PRODUCTS)
 
     def take(self, tensor: Tensor) -> Tensor:
         """An input's copy, for the reference to run on."""
@@ -106,7 +110,6 @@ class Wide(TorchDispatchMode):
             with self:  # torch leaves a mode while the mode handles an op
                 return scaled_products.product(*operands, *args[4:5])
         self.names.add(name)
-        self.has_product |= name in tables.MATRIX_PRODUCTS
         result = self.step(op, args, kwargs)
         if not op.is_view:
             self.steps += 1
