@@ -11,14 +11,14 @@ pytestmark = pytest.mark.accuracy
 SHARDS = 2  # so that no test is long; more would compile the same kernels side by side
 # `quick` shares its cases out among the dtypes, so it takes them all in one check.
 CHECKS = [(*kernel, None) for kernel in KERNELS] if context.profile == "quick" else KERNELS_BY_DTYPE
-# Emulating even the smallest call of these takes a second, and compiling them 15 s for each dtype. So they have more
-# shards, of which CI takes one, and `quick` takes them in bf16 alone and without the minutes of a search for wraps.
+# Emulating even the smallest call of these takes a second, and compiling them 15 s for each dtype. So `quick` takes
+# them in bf16 alone, without the search for wraps, and in more shards, of which CI takes one.
 SLOW = (("gated_mlp", "cute"), ("linear_cross_entropy", "cute"))
 each_shard = pytest.mark.parametrize("shard", range(SHARDS), ids="shard{}".format)
 
 
 def shards_of(op, target):
-    return 12 if (op, target) in SLOW else SHARDS
+    return 12 if (op, target) in SLOW and context.profile == "quick" else SHARDS
 
 
 def shards():
