@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 from fkverify.errors import EmulationUnsupported
 
@@ -101,6 +101,7 @@ class Module:
     parameter_types: list[Type]
     functions: dict[str, Region]
     locations: dict[str, str]  # what each `#loc` alias stands for
+    _known_lines: dict[str, list[tuple[str, int]]] = field(default_factory=dict, repr=False, compare=False)
 
     def operations(self) -> Iterator[Operation]:
         for region in self.functions.values():
@@ -116,7 +117,12 @@ class Module:
         """Where an operation was written: the innermost call first."""
         return list(self._lines(operation.location))
 
-    def _lines(self, location: str) -> Iterator[tuple[str, int]]:
+    def _lines(self, location: str) -> list[tuple[str, int]]:
+        if location not in self._known_lines:
+            self._known_lines[location] = list(self._read_lines(location))
+        return self._known_lines[location]
+
+    def _read_lines(self, location: str) -> Iterator[tuple[str, int]]:
         """The source lines of a location.
 
         Of operations that the compiler has folded into one, the first stands for all.
@@ -179,12 +185,13 @@ def _hints(text: str) -> dict[str, tuple[int, ...]]:
 
 def _split_location(line: str) -> tuple[str, str]:
     """Cuts the trailing `loc(...)` off a line."""
-    masked = _without_strings(line)
-    start = masked.rfind(" loc(")
+    start = (_without_strings(line) if '"' in line else line).rfind(" loc(")
     return (line, "") if start < 0 or line.endswith("{") else (line[:start], line[start + 4 :])
 
 
+@lru_cache(maxsize=1 << 15)
 def _operation(line: str) -> Operation:
+    """A kernel's variants have most of their lines in common, so the result is shared. Copy it before changing it."""
     match = _OPERATION.fullmatch(line)
     if not match:
         raise EmulationUnsupported(f"emulation cannot read this line of Triton IR: {line}")
@@ -232,8 +239,7 @@ def _parse_regions(lines: Iterator[str], owner: Operation) -> None:
                 owner.hints = _hints(line)
             return
         else:
-            operation = _operation(line)
-            operation.location = location
+            operation = Operation(**vars(_operation(line)) | {"location": location, "regions": []})
             block.operations.append(operation)
             if line.endswith("{"):
                 _parse_regions(lines, operation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -32,7 +33,9 @@ class GrowingPool:
         record.count = 1
 
     def _resize(self, capacity: int) -> None:
-        used, self._items = self._items, np.zeros(capacity * ctypes.sizeof(self._item), np.uint8)
+        # `np.zeros` may get memory that the heap has kept, and would then clear every page of it.
+        pages = mmap.mmap(-1, capacity * ctypes.sizeof(self._item), mmap.MAP_PRIVATE)
+        used, self._items = self._items, np.frombuffer(pages, np.uint8)
         self._items[: len(used)] = used
         self.record.items, self.record.capacity = self._items.ctypes.data, capacity
 
