@@ -60,6 +60,11 @@ class GpuSpec:
     def warp_size(self) -> int:
         return 64 if self.is_amd else 32
 
+    @property
+    def compile_target(self) -> str:
+        """NVIDIA's architecture to compile for, with the instructions that only this GPU has."""
+        return self.name + "a" * (self.capability >= (9, 0))
+
 
 # The tensor cores' figures are those that Khattak and Mikaitis (MATLAB-tensor-core) and Microsoft (MMA-Sim) published.
 _CUDA_GRID = (2**31 - 1, 65535, 65535)

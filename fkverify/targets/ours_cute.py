@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fkverify.errors import CannotVerify
+from fkverify.hooks.architecture import load as load_architecture
 from fkverify.hooks.launches import cached
 from fkverify.kernels import _host
 from fkverify.kernels._host import FLOATS, cute_module
@@ -47,7 +48,7 @@ def _assembled(build: partial[Any], architecture: str) -> tuple[str, bytes]:
 
 
 def _compiled(build: Callable[[str], Any], architecture: str) -> tuple[str, str]:
-    name = architecture + ("" if architecture == "sm_80" else "a")
+    name = load_architecture(architecture).compile_target
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # the DSL writes where it stands
         build(f"--gpu-arch {name} --keep-ptx --keep-cubin --generate-line-info --dump-dir {folder}")
         (ptx,), (cubin,) = Path(folder).rglob("*.ptx"), Path(folder).rglob("*.cubin")

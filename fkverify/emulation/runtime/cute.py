@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from fkverify.emulation.core import cache
-from fkverify.emulation.runtime import api, calls, compilers, device, ffi, memory, modules, native
+from fkverify.emulation.runtime import api, calls, compilers, ffi, memory, modules, native
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks import cute_compiler, cute_functions, importing, quack_cache
 from fkverify.hooks.architecture import Architecture
@@ -25,7 +25,7 @@ class _Cute:
 
     def target(self) -> str:
         native.load()  # all that compiles or loads host code asks this first
-        return device.compile_target(calls.gpu())
+        return calls.gpu().compile_target
 
     def symbol_for(self, symbol: str) -> str:
         name = api.plain_name(symbol)

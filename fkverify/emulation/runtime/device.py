@@ -90,8 +90,3 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *about, int device) {{
     return device ? cudaErrorInvalidDevice : cudaSuccess;
 }}
 """
-
-
-def compile_target(gpu: Architecture) -> str:
-    """The architecture to compile for, with the instructions that only this GPU has."""
-    return gpu.name + "a" * (gpu.capability >= (9, 0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from fkverify.emulation.runtime import compilers, device
+from fkverify.emulation.runtime import compilers
 from fkverify.errors import EmulationUnsupported
 from fkverify.hooks.architecture import ARCHITECTURES, DEFAULT, Architecture
 
@@ -46,7 +46,7 @@ def _named_targets(flags: Iterable[str]) -> list[tuple[int, str]]:
 def _target_on(gpu: Architecture, named: Sequence[tuple[int, str]]) -> str | None:
     """The newest of those that this GPU can run, which is the one that it would."""
     if not named:
-        return device.compile_target(gpu).removeprefix("sm_")
+        return gpu.compile_target.removeprefix("sm_")
     own = 10 * gpu.capability[0] + gpu.capability[1]
     runs = {"": lambda number: True, "f": lambda number: number // 10 == own // 10, "a": lambda number: number == own}
     fitting = [f"{number}{kind}" for number, kind in named if number <= own and runs[kind](number)]

@@ -187,6 +187,12 @@ def test_a_quick_audit_assembles_a_later_variant_only_if_its_ir_shows_a_fault():
     assert [each.variants for each in run.audits if each.view == "launch"] == [2]  # of three dtypes
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120"])
+def test_cute_is_audited_with_or_without_an_architectures_own_instructions(arch):
+    pytest.importorskip("cutlass")
+    assert [each.arch for each in fkverify.audit("swiglu", "cute", arch=arch, profile="quick").audits] == [arch] * 2
+
+
 def test_the_fake_gpu_ends_with_the_block():
     available = torch.cuda.is_available()
     with architecture.faking(architecture.load("gfx942")):
