@@ -56,14 +56,14 @@ def _cases(op: Op, target: Target, quick: bool) -> Iterator[tuple[Case, tuple[bo
     # Inductor takes seconds a call, so it sees two cases. All the others are audited as they are launched.
     yield large(main, all_on), _STATIC_AND_DYNAMIC
     yield large(main, {}), _STATIC if len(combinations) > 1 else _NOT_COMPILED
-    if not quick:
-        for options in combinations[1:-1]:
-            yield large(main, options), _NOT_COMPILED
     for space in spaces.values():
         for options in extremes:
             yield large(space, options), _NOT_COMPILED
     for settings in (*other_sizes, *extremes):
         yield main.case(main.usual(settings)), _NOT_COMPILED
+    if not quick:  # last, since only a kernel's first variants are assembled
+        for options in combinations[1:-1]:
+            yield large(main, options), _NOT_COMPILED
 
 
 def _invocations(op: Op, target: Target, device: torch.device, quick: bool) -> list[Invocation]:
@@ -96,7 +96,7 @@ def audit(
         target: The kernel, as a name, "path/file.py:function" or a function. It is ours by default.
         arch: One or several architectures to compile for, all by default.
         profile: "quick" tries only all options off and all on, and takes its figures from each kernel's first
-            variant. Any other tries every combination.
+            variant. "ci" tries every combination, and takes them from the first 8 variants, and "deep" from all.
         json: Where to save the run file.
         progress: Called with a title, the steps done and their total.
 
@@ -106,7 +106,7 @@ def audit(
     run, auditor = Run(), None
     with recorded(run, json):
         wanted, where = _architectures(arch), devices.load()
-        quick = profiles.load(profile or context.profile or profiles.DEFAULT).abridged
+        effort = profiles.load(profile or context.profile or profiles.DEFAULT)
         run.environment = dict(environment.describe(where.label))
         for done, gpu in enumerate(wanted):
             # The target is loaded in here, as it may ask for the GPU when imported.
@@ -114,9 +114,9 @@ def audit(
                 declared = ops.load(op)
                 kernel = targets.load(declared, target)
                 progress(f"audit of {declared.name}", done, len(wanted))
-                auditor = auditor or Auditor(run, declared.name, kernel.name, quick)
+                auditor = auditor or Auditor(run, declared.name, kernel.name, effort)
                 if kernel.source not in declared.catalogue.cute:
-                    auditor.add(kernel.function, _invocations(declared, kernel, where.torch, quick), gpu)
+                    auditor.add(kernel.function, _invocations(declared, kernel, where.torch, effort.abridged), gpu)
             if kernel.source in declared.catalogue.cute:
                 auditor.add_cute(declared.catalogue.cute[kernel.source], gpu)
         assert auditor is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,6 +20,7 @@ from fkverify.hooks.architecture import Architecture
 from fkverify.hooks.inductor import Generated
 from fkverify.hooks.launches import Specialised
 from fkverify.records.files import sources
+from fkverify.records.profiles import PROFILES, Profile
 from fkverify.records.results import Audited, Finding, Gap, Lossy
 from fkverify.records.runs import Run
 from fkverify.running import cores, reach
@@ -55,14 +56,14 @@ def _float_arguments(kernel: Specialised) -> list[str]:
     return [name for name, _, value in kernel.runtime_arguments() if isinstance(value, float)]
 
 
-def _first_and_unclear(variants: Iterable[Specialised]) -> Iterator[Specialised]:
-    """Each kernel's first variant, and the others whose IR shows that they may have a fault."""
-    seen = set()
+def _first_and_unclear(variants: Iterable[Specialised], count: float) -> Iterator[Specialised]:
+    """The first `count` variants of each kernel, and the others whose IR shows that they may have a fault."""
+    seen = Counter[str]()
     for variant in variants:
         name = variant.kernel.__name__
-        if name not in seen or not examine.is_clear(variant, _float_arguments(variant)):
+        if seen[name] < count or not examine.is_clear(variant, _float_arguments(variant)):
             yield variant
-        seen.add(name)
+        seen[name] += 1
 
 
 def _examine_generated(generated: Generated, architecture: Architecture, eager_has_fp64: bool) -> Examined:
@@ -77,11 +78,11 @@ class Auditor:
     """The audit of one target.
 
     Call `add` or `add_cute` for each architecture, and then `finish`, which makes one finding of each fault.
-    A `quick` one reads the IR of every launch, and assembles only a few.
+    It reads the IR of every launch, and assembles as many as the profile says.
     """
 
-    def __init__(self, run: Run, op: str, target: str, quick: bool = False) -> None:
-        self.run, self.op, self.target, self._quick = run, op, target, quick
+    def __init__(self, run: Run, op: str, target: str, profile: Profile = PROFILES["deep"]) -> None:
+        self.run, self.op, self.target, self._profile = run, op, target, profile
         self._inductor = InductorView(self.gap)
         # By kernel and fault: the architectures and views in which it showed, as an ordered set.
         self._sightings: dict[tuple[str, AuditFault], dict[str, None]] = defaultdict(dict)
@@ -148,7 +149,7 @@ class Auditor:
         )
         results = []
         variants = sources.load(source)(architecture.name)
-        for name, ptx, cubin in itertools.islice(variants, _QUICK_CUTE_VARIANTS if self._quick else None):
+        for name, ptx, cubin in itertools.islice(variants, _QUICK_CUTE_VARIANTS if self._profile.abridged else None):
             assembly = Assembly.read(ptx, cubin)
             results.append(Examined(kernel=name, plain=assembly, faults=[any_fp64] if assembly.f64 else []))
         if not results:
@@ -179,7 +180,7 @@ class Auditor:
             self.gap(f"the op {name}", "it launches no Triton kernel, so the audit cannot see inside it", blocking=True)
         if not eager.kernels and not our_ops and (reason := reach.why_unseen(function)):
             self.gap(architecture.name, reason, blocking=True)
-        launched = _first_and_unclear(eager.kernels.values()) if self._quick else eager.kernels.values()
+        launched = _first_and_unclear(eager.kernels.values(), self._profile.assembled)
         self._examine(
             architecture, "launch", [partial(examine.launched, kernel, _float_arguments(kernel)) for kernel in launched]
         )
