@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import os
 from collections.abc import Callable
@@ -16,14 +17,17 @@ from fkverify.errors import CannotVerify
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # its search takes minutes for each shape
 
 try:
-    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
-    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
-    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
-    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
-    from liger_kernel.ops.rope import LigerRopeFunction
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+    importlib.import_module("liger_kernel")
 except ModuleNotFoundError as error:
     raise CannotVerify(f"the target liger needs `pip install liger-kernel`: {error}") from None
+
+
+def _function(module: str, name: str) -> Any:
+    """One of its autograd Functions. Each is imported by itself, since an older release lacks some."""
+    try:
+        return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), f"Liger{name}Function")
+    except ImportError as error:
+        raise CannotVerify(f"Liger's {module} cannot be imported: {error}") from None
 
 
 @functools.cache
@@ -42,8 +46,8 @@ def _adapt(function: Any, *optional: str) -> Callable[..., Tensor]:
     return call
 
 
-swiglu = _adapt(LigerSiLUMulFunction)
-cross_entropy = _adapt(LigerCrossEntropyFunction, "weight")
+swiglu = _adapt(_function("swiglu", "SiLUMul"))
+cross_entropy = _adapt(_function("cross_entropy", "CrossEntropy"), "weight")
 
 
 def gate_up(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
@@ -64,35 +68,29 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     options = {"bias": linear_bias, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    return _adapt(LigerFusedLinearCrossEntropyFunction)(input, linear_weight, target, **options)
+    return _adapt(_function("fused_linear_cross_entropy", "FusedLinearCrossEntropy"))(
+        input, linear_weight, target, **options
+    )
 
 
 def rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    return _adapt(LigerRMSNormFunction)(input, weight, eps)
+    return _adapt(_function("rms_norm", "RMSNorm"))(input, weight, eps)
 
 
 def add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
-    return LigerFusedAddRMSNormFunction.apply(input, residual, weight, eps, 0.0, "llama", False)
+    return _function("fused_add_rms_norm", "FusedAddRMSNorm").apply(input, residual, weight, eps, 0.0, "llama", False)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return LigerRopeFunction.apply(q, k, cos, sin)
+    return _function("rope", "Rope").apply(q, k, cos, sin)
 
 
 def moe(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    try:
-        from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
-    except ImportError as error:
-        raise CannotVerify(f"this release of Liger has no fused MoE: {error}") from None
-    return LigerFusedMoEFunction.apply(x, gate_up_proj, down_proj, top_k_index.int(), top_k_weights)
+    return _function("fused_moe", "FusedMoE").apply(x, gate_up_proj, down_proj, top_k_index.int(), top_k_weights)
 
 
 def __getattr__(name: str) -> Callable[..., Tensor]:
     """`swiglu_cute`, made on first use: it needs CuTe DSL, and a recent release."""
     if name != "swiglu_cute":
         raise AttributeError(name)
-    try:
-        from liger_kernel.ops.cutedsl.ops.swiglu import LigerSiLUMulCuteDSLFunction
-    except ImportError as error:
-        raise CannotVerify(f"Liger's CuTe DSL kernel cannot be imported: {error}") from None
-    return _adapt(LigerSiLUMulCuteDSLFunction)
+    return _adapt(_function("cutedsl.ops.swiglu", "SiLUMulCuteDSL"))

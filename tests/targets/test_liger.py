@@ -1,6 +1,10 @@
 """The faults that are known to be in Liger-Kernel 0.8.7, found with no knowledge of it."""
 
 import importlib.metadata
+import importlib.util
+import inspect
+import runpy
+import sys
 
 import pytest
 
@@ -57,3 +61,12 @@ def test_the_audit_passes_swiglu_in_both_views():
     assert tiled == {
         (view, f"_swiglu_{way}_kernel_tiled") for view in ("launch", "inductor") for way in ("forward", "backward")
     }
+
+
+def test_a_release_that_lacks_one_kernel_still_gives_the_others(monkeypatch):
+    importlib.import_module("liger_kernel.ops")
+    monkeypatch.setitem(sys.modules, "liger_kernel.ops.fused_add_rms_norm", None)
+    liger = runpy.run_path(importlib.util.find_spec("fkverify.targets.liger").origin)
+    assert list(inspect.signature(liger["swiglu"]).parameters)[:2] == ["a", "b"]
+    with pytest.raises(fkverify.CannotVerify, match="Liger's fused_add_rms_norm cannot be imported"):
+        liger["add_rms_norm"](None, None, None)
