@@ -16,6 +16,7 @@ from torch import Tensor
 from fkverify.checking.accuracy import Accuracy, KnownWrong
 from fkverify.checking.measuring import is_quantised
 from fkverify.checking.problems import Problem
+from fkverify.numerics.yardstick.limits import as_rows, with_chance
 from fkverify.records.cases import SCALARS, SIZES, Case
 from fkverify.records.contracts import Contract
 from fkverify.records.dtypes import torch_dtype
@@ -25,6 +26,7 @@ _GROSS = 2.0**-4  # of an element, or of the RMS of its result: no gross error i
 # The relative RMS error of an output, in epsilons, up to which its budget is not worked out. A wider dtype gets more
 # for its long sums and approximate instructions.
 _USUAL_IN_16_BITS, _USUAL = 2, 64
+_AS_ONE_ELEMENT = 9  # an element gets the chance of so many, or twice the usual error: 4 epsilons in 16 bits
 _CHUNK = 1 << 18  # elements, so that a large result is never held in float64
 
 
@@ -45,6 +47,30 @@ def _is_near(got: Tensor, exact: Tensor, most_error: float, leaves_out_nans: boo
         if error.any() and float(error.norm()) > most_error * float(right.double().norm()):
             return False
     return True
+
+
+def _is_near_in_each_part(got: Tensor, exact: Tensor, most_error: float) -> bool:
+    """Whether no element, row or column stands out. One among thousands hardly moves the error of the whole.
+
+    Each is measured against its own size, and at least the typical one. NaNs are left out.
+    """
+    typical = float(exact.double().norm()) ** 2 / max(exact.numel(), 1)
+    width = as_rows(exact).shape[1] if exact.numel() else 1
+    width = width if width <= _CHUNK else math.gcd(width, _CHUNK)
+    rows, in_columns = exact.numel() // width, torch.zeros(2, width, dtype=torch.float64, device=exact.device)
+
+    def are_within(errors: Tensor, sizes: Tensor, count: int) -> bool:
+        return bool((errors <= (most_error * with_chance(count)) ** 2 * sizes.clamp_min(typical)).all())
+
+    for part, right in zip(*(each.reshape(-1, width).split(_CHUNK // width) for each in (got, exact)), strict=True):
+        errors, sizes = (part.double() - right).square_().nan_to_num_(0.0), right.double().square()
+        of_rows = sizes.mean(1, keepdim=True)
+        in_columns += torch.stack([errors.sum(0), sizes.sum(0)]) / rows
+        if not are_within(errors.mean(1, keepdim=True), of_rows, width):
+            return False
+        if not are_within(errors, torch.maximum(sizes, of_rows), _AS_ONE_ELEMENT):
+            return False
+    return are_within(*in_columns, max(rows, 1))
 
 
 class Glance:
@@ -91,6 +117,8 @@ class Glance:
         for name, got in accuracy.results.items():
             has_its_digits = beyond is None or (beyond in (SIZES, SCALARS) and name in outputs)
             most_error = usual if has_its_digits else math.inf
-            if not _is_near(got, accuracy.measuring.exact[name], most_error, leaves_out_nans):
+            if not _is_near(got, exact := accuracy.measuring.exact[name], most_error, leaves_out_nans):
+                return False
+            if beyond is None and not is_quantised(got) and not _is_near_in_each_part(got, exact, usual):
                 return False
         return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,12 @@ from fkverify.references.model import U
 _SHORTEST_ROW = 8  # shorter ones are joined with their neighbours, or an RMS would mean little
 # The RMS of n normal errors passes 1 + 3 / sqrt(n) of its true value about once in 10**5 times.
 _CHANCE = 3
+Count = TypeVar("Count", float, Tensor)
+
+
+def with_chance(count: Count) -> Count:
+    """How many times its true value the RMS of so many errors may be."""
+    return 1 + _CHANCE / count**0.5
 
 
 def row_axes(shape: torch.Size) -> int:
@@ -56,7 +62,7 @@ class MeasuredLimits:
         for part, axes, places in parts:
             count = counted.sum(axes).clamp_min(1).double().reshape(-1)
             times = (squares.sum(axes).reshape(-1) / count).sqrt_()
-            share, at = (times / (self._multiple * (1 + _CHANCE / count.sqrt()))).max(0)
+            share, at = (times / (self._multiple * with_chance(count))).max(0)
             if float(share) > worst.share:
                 index = metrics.locate(int(at), places, ())
                 worst = Excess(float(share), float(times[at]), f"{part} {index}" if index else "")

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,17 @@ def test_a_kernel_that_is_wrong_only_at_the_examples_own_size(large):
     run = large(lambda x: x * (2.001 if x.shape == (64, 256) else 2), lambda x: x * 2, torch.randn(64, 256))
     (found,) = run.findings
     assert found.case.tensors["x"].shape == [64, 256] and fkverify.replay(run).findings
+
+
+@pytest.mark.parametrize(("part", "factor"), [(np.s_[-1], 1.003), (np.s_[:, 5], 1.003), (np.s_[9, 5], 1.02)])
+def test_one_row_column_or_element_does_not_hide_in_a_large_example(large, part, factor):
+    def kernel(x):
+        result = x.float() * 3
+        if x.shape == (256, 256):
+            result[part] *= factor
+        return result.to(x.dtype)
+
+    assert large(kernel, lambda x: x * 3, torch.rand(256, 256).half() + 1).findings
 
 
 def test_a_width_that_the_kernel_insists_on_stays(large):
