@@ -153,3 +153,14 @@ def test_an_unsorted_top_k_has_cudas_order():
     with device.active():
         assert x.to(device.torch).topk(4, sorted=False).indices.tolist() == [[1, 4, 5, 3]]
         assert x.to(device.torch).T.topk(3, 0, largest=False, sorted=False).values.tolist() == [[3], [1], [5]]
+
+
+@pytest.mark.parametrize("name", ["index_add", "index_add_", "scatter_add", "scatter_add_"])
+def test_a_16_bit_sum_at_indices_rounds_after_each_addition(name):
+    with (device := devices.load()).active():
+        total, terms = (torch.zeros(rows, 32, dtype=torch.bfloat16, device=device.torch) for rows in (2, 300))
+        places = torch.ones(300, dtype=torch.int64, device=device.torch)
+        places = places[:, None].expand(300, 32) if "scatter" in name else places
+        summed = getattr(total, name)(0, places, terms.requires_grad_() + 1)
+        assert summed[:, 0].tolist() == [0, 256] and (summed is total) == name.endswith("_")
+        assert torch.autograd.grad(summed.sum(), terms)[0].eq(1).all()

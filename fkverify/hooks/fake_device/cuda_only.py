@@ -47,6 +47,23 @@ def _unsorted_top(op: Any, x: torch.Tensor, k: int, dim: int = -1, largest: bool
     return values.gather(dim, order), indices.gather(dim, order)
 
 
+def _index_sum(op: Any, total: torch.Tensor, dim: int, index: torch.Tensor, terms: torch.Tensor, **alpha: Any) -> Any:
+    """A GPU rounds after each addition. So does the CPU with 32-bit indices, but with others it may sum in fp32."""
+    if total.dtype not in widening.NARROW or index.dtype != torch.int64 or total.numel() >= 2**31:
+        return NotImplemented
+    return op(total, dim, index.clamp(-1, total.numel()).int(), terms, **alpha)  # one that is out of range stays so
+
+
+def _scattered_sum(op: Any, total: torch.Tensor, dim: int, index: torch.Tensor, terms: torch.Tensor) -> Any:
+    """Likewise. The CPU's `scatter_add` always sums in fp32."""
+    if total.dtype not in widening.NARROW or not index.numel() or not total.dim() == index.dim() == terms.dim() > 0:
+        return NotImplemented
+    places = torch.arange(total.numel(), device=total.device).view(total.shape).gather(dim, index)
+    summed = total.flatten().index_add(0, places.flatten(), terms[tuple(map(slice, index.shape))].flatten())
+    result = total if op is torch.ops.aten.scatter_add_.default else torch.empty_like(total)
+    return result.copy_(summed.view(total.shape))
+
+
 @contextlib.contextmanager
 def served() -> Iterator[None]:
     aten = torch.ops.aten
@@ -55,6 +72,8 @@ def served() -> Iterator[None]:
             aten.histc.default: _histogram_of_integers,
             aten._scaled_mm.default: _block_scaled_product,
             aten.topk.default: _unsorted_top,
+            **dict.fromkeys((aten.index_add.default, aten.index_add_.default), _index_sum),
+            **dict.fromkeys((aten.scatter_add.default, aten.scatter_add_.default), _scattered_sum),
         }
     )
     with ops, torch.library._scoped_library("_", "IMPL") as library:

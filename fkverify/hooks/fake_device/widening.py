@@ -23,7 +23,7 @@ _OTHER_SUMS = (
     *(_ATEN.convolution, _ATEN.convolution_backward, _ATEN.embedding_dense_backward),
     *(_ATEN.native_layer_norm, _ATEN.native_layer_norm_backward, _ATEN.native_group_norm_backward),
 )
-_NARROW = (torch.float16, torch.bfloat16)
+NARROW = (torch.float16, torch.bfloat16)
 _KEY = torch._C.DispatchKey.BackendSelect  # the last before the CPU's, and one for which these ops have no kernel
 
 
@@ -35,7 +35,7 @@ def _product(op: Any, *args: Any, out: Tensor | None = None, **scales: Any) -> A
     if fits and right.dtype is args[-1] is torch.float64:  # as with the roundings off
         return op.overloadpacket(*operands, **scales, **({} if out is None else {"out": out}))
     fits &= dtype in (right.dtype, torch.float32) and (out is None or out.dtype == dtype)
-    if not fits or not (right.dtype in _NARROW or right.dtype is args[-1] is torch.float32):
+    if not fits or not (right.dtype in NARROW or right.dtype is args[-1] is torch.float32):
         return NotImplemented
     result = op.overloadpacket.default(*(tensor.float() for tensor in operands), **scales).to(dtype)
     return result if out is None else out.resize_(result.shape).copy_(result)
@@ -45,9 +45,9 @@ def _other_sum(op: Any, *args: Any) -> Any:
     dtypes = [value.dtype for value in args if isinstance(value, Tensor) and value.is_floating_point()]
     if op is _ATEN.native_layer_norm_backward.default:
         del dtypes[2:4]  # the mean and the reciprocal deviation, which a GPU keeps in fp32
-    if len(set(dtypes)) > 1 or dtypes[0] not in _NARROW:
+    if len(set(dtypes)) > 1 or dtypes[0] not in NARROW:
         return NotImplemented
-    results = op(*tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor, args))
+    results = op(*tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in NARROW else tensor, args))
     if op is _ATEN.native_layer_norm.default:
         return results[0].to(dtypes[0]), *results[1:]
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtypes[0]), results)
