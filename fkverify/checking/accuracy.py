@@ -26,6 +26,8 @@ from fkverify.references.model import Arithmetic, Piece, Wrong
 
 # An integer is equal, or one that a tie admits. The scale of such a tie already has its margin.
 _INTEGER_LIMIT = Limit(max_ulp=0.51, cond=1, rms=0, bias=0, arithmetic="fp32")
+_SMALL = 1 / 16  # of the median element. A larger one can hide only in the wide limits of a row whose scores tie.
+_HOWEVER_TIES_BREAK = "it is far off whichever way the reference breaks its ties"
 
 
 def reference_call(
@@ -180,8 +182,8 @@ class Accuracy:
                 index = metrics.locate(int(exact.abs().masked_fill(~lost, 0.0).argmax()), lost.shape, ())
                 worst = Worst(index, float(got[tuple(index)]), float(exact[tuple(index)]), math.inf)
                 count = f"{int(lost.sum())} of {lost.numel()} elements"
-                message = (
-                    f"small results lose their digits where PyTorch keeps them, in {count}; largest {_element(worst)}"
-                )
+                is_of_a_tie = self.measuring.has_rankings() and abs(worst.exact) > _SMALL * exact.abs().nanmedian()
+                what = _HOWEVER_TIES_BREAK if is_of_a_tie else f"{SMALL} lose their digits where PyTorch keeps them"
+                message = f"{what}, in {count}; largest {_element(worst)}"
                 problems.append(Problem("budget", name, message, SMALL, worst, is_gross=True))
         return problems

@@ -186,7 +186,7 @@ def _by_hand(accuracy: Accuracy, results: dict[str, Tensor], approximates: float
 def exact_values(accuracy: Accuracy, results: dict[str, Tensor]) -> dict[str, Tensor]:
     """The reference's results in float64, for a run that gave `results`."""
     if accuracy.op.meaning.plain:
-        return accuracy.measuring.exact
+        return accuracy.measuring.for_unrounded(results).exact
     return {name: exact.value for name, exact in _by_hand(accuracy, results, 0.0).items()}
 
 
@@ -261,10 +261,11 @@ class _LogicTest:
     def disagreements(self, results: dict[str, Tensor]) -> list[Problem]:
         """The results that differ from the reference by more than fp32 steps would make them."""
         if self._accuracy.op.meaning.plain:
+            measuring = self._accuracy.measuring.for_unrounded(results)
             results = {name: got for name, got in results.items() if name not in self._accuracy.known_wrong.formulas}
-            if self._accuracy.measuring.is_within_one_rounding(results, self._limit):
+            if measuring.is_within_one_rounding(results, self._limit):
                 return []
-            self._exacts = self._accuracy.measuring.of_constants(results, self._limit, self._approximates)
+            self._exacts = measuring.of_constants(results, self._limit, self._approximates)
         else:
             self._exacts = _by_hand(self._accuracy, results, self._approximates)
         # A formula that overflows even in float64 has its finding already, and near that it loses all its digits.

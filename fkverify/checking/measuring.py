@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fkverify import work
+from fkverify.checking.choices import Choices, ReferenceRun
 from fkverify.declaring import plain as plain_form
 from fkverify.declaring.derived.reference import ORDINARY
 from fkverify.declaring.meaning import Call, Meaning, Plain
@@ -18,7 +19,7 @@ from fkverify.errors import CannotVerify
 from fkverify.numerics.inequality import Tolerance
 from fkverify.numerics.yardstick.limits import MeasuredLimits, as_rows
 from fkverify.numerics.yardstick.spread import Spread, least_usual, rms_of_rows
-from fkverify.numerics.yardstick.steps import Rounded, Shaken
+from fkverify.numerics.yardstick.steps import BY_POSITION, Rounded, Shaken
 from fkverify.numerics.yardstick.wide import Wide
 from fkverify.records import dtypes
 from fkverify.records.budgets import Limit
@@ -37,6 +38,9 @@ _COSTLY, _VERY_COSTLY, _ROUND_WHEN_COSTLY = 0.067, 0.5, (2, 0.25)
 _ONE_DIGIT = 12  # the built-in budget allows one element so many times the usual error
 _MANY = 1 << 12  # elements, whose RMS no single tie decides
 _FEW = 16  # so many elements may follow from one tie that no draw has broken yet
+# By the number of draws: how many times their RMS one more error is once in a million times, by Student's t.
+_PAST_ALL_CHANCE = {2: 1000, 4: 50, 12: 10}
+_THRESHOLDS = frozenset({"floor", "ceil", "round", "trunc", "sign", "lt", "le", "gt", "ge", "eq", "ne", "max", "min"})
 # A quantised element may go as far as any draw did, and half as far again: of tied indices, few may have been drawn.
 _PAST_THE_FARTHEST = 1.5
 # n equal terms lose up to the root of n times what random ones do. TF32 and bf16 lose thousands of times as much.
@@ -67,6 +71,11 @@ def relative_rms(got: Tensor, exact: Tensor) -> float:
     return _rms((got.double() - exact)[both]) / size if size else 0.0
 
 
+def _shaped_as(exact: Mapping[str, Tensor], results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A result whose shape a rounding has changed, as that of `unique` may, shows no error."""
+    return {name: got if got.shape == exact[name].shape else exact[name] for name, got in results.items()}
+
+
 class Measuring:
     """The reference's runs on one case: exact, rounded and shaken. None is made until it is needed.
 
@@ -78,6 +87,7 @@ class Measuring:
         self._dtype = call.arithmetic.storage
         self._steps = _NARROWER.get(self._dtype, self._dtype) if narrow else self._dtype
         self._wide = Wide(device, self._dtype)
+        self._choices = Choices(self._run_exactly, lambda number: self._ran(self._shaken(number)).mode)
         self.hopeless = frozenset[str]()  # no further draw would excuse these results
         self.cut_short: set[str] = set()  # those of them that have had fewer draws for it
 
@@ -87,24 +97,42 @@ class Measuring:
             raise CannotVerify(f"the budget `measured` needs {op.name} in plain PyTorch: give it a target `torch`")
         return Measuring(op.meaning, plain, call, device, narrow)
 
-    def _run(self, mode: Wide) -> dict[str, Tensor]:
+    def _ran(self, mode: Wide) -> ReferenceRun:
+        mode.guides = self._choices.guides
         results = plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
         work.spend(work.of_a_reference(mode.steps, mode.elements, mode.products, is_rounded=mode is not self._wide))
         devices.free_garbage(mode.elements)
-        return results if mode is self._wide else self._shaped_as_exact(results)
+        return ReferenceRun(results, mode)
 
-    def _shaped_as_exact(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A result whose shape a rounding has changed, as that of `unique` may, shows no error."""
-        return {name: got if got.shape == self.exact[name].shape else self.exact[name] for name, got in results.items()}
+    def _run_exactly(self) -> ReferenceRun:
+        self._wide = Wide(self._device, self._dtype)
+        return self._ran(self._wide)
+
+    def _run(self, mode: Wide) -> dict[str, Tensor]:
+        exact = self.exact  # first, since it settles the choices
+        return _shaped_as(exact, self._ran(mode).results)
 
     @cached_property
     def exact(self) -> dict[str, Tensor]:
-        return self._run(self._wide)
+        return self._choices.following(self._call.results)
+
+    def for_unrounded(self, results: Mapping[str, Tensor]) -> Measuring:
+        """The same runs, unless the target may have chosen otherwise with its roundings off."""
+        if not (self.exact and self._choices.are_open_to(results)):
+            return self
+        call = self._call._replace(results=dict(results))
+        other = Measuring(self._meaning, self._plain, call, self._device, narrow=False)
+        other._steps, other.hopeless = torch.float32, self.hopeless
+        return other
 
     def casts(self) -> frozenset[str]:
         """The quantised formats that are the reference's meaning."""
         names = map(dtypes.short_name, [*(result.dtype for result in self.exact.values()), *self._wide.casts])
         return frozenset(filter(dtypes.is_quantised, names))
+
+    def _can_jump(self) -> bool:
+        """Whether the reference chooses or quantises, so that a tie may move a result far."""
+        return bool(self.casts() or self._wide.names & _CHOICES)
 
     @cached_property
     def _rounded(self) -> dict[str, Tensor]:
@@ -115,14 +143,17 @@ class Measuring:
             else self._run(Rounded(self._device, self._dtype, self._steps))
         )
 
+    def _shaken(self, number: int) -> Shaken:
+        return Shaken(self._device, self._dtype, self._steps, number, as_hardware=True)
+
     def _draw(self, number: int) -> dict[str, Tensor]:
-        return self._run(Shaken(self._device, self._dtype, self._steps, number, as_hardware=True))
+        return self._run(self._shaken(number))
 
     @cached_property
     def as_written(self) -> dict[str, Tensor]:
         try:
             results = plain_form.as_written(self._meaning, self._plain, self._call, self._call.results)
-            return self._shaped_as_exact(results)
+            return _shaped_as(self.exact, results)
         except RuntimeError:  # PyTorch lacks some ops in narrow dtypes
             return self._rounded
 
@@ -168,6 +199,9 @@ class Measuring:
                     return False
         return True
 
+    def has_rankings(self) -> bool:
+        return bool(self.exact and self._wide.rankings)
+
     def lost_small_elements(self, name: str) -> Tensor | None:
         """Where the target is far off in an element that PyTorch gets right, however small it is beside its row.
 
@@ -186,15 +220,18 @@ class Measuring:
         if 2 * int(kept.sum()) < int(lost.sum()):
             return None
         kept &= (self.as_written[name].double() - exact).abs() <= _RIGHT_TO * eps * size
-        for number in range(1, _DRAWS_OF_SMALL):
+        # A draw's errors part equal scores at random. With no errors, a tie goes to either end, as in a kernel.
+        ends = BY_POSITION if self.has_rankings() else ()
+        tied = (Shaken(self._device, self._dtype, torch.float64, number, as_hardware=False) for number in ends)
+        for mode in (*tied, *map(self._shaken, range(1, _DRAWS_OF_SMALL))):
             if int(kept.sum()) >= _FEW_LOST:
-                kept &= _PAST_THE_DRAWS * (self._draw(number)[name] - exact).abs() < error
+                kept &= _PAST_THE_DRAWS * (self._run(mode)[name] - exact).abs() < error
         return kept if int(kept.sum()) >= _FEW_LOST else None
 
     def _exact(self, name: str, got: Tensor, scale: Tensor) -> Exact:
         """Where the reference gives no number, exactly or as it is written, a kernel may give anything."""
         if not got.is_floating_point():
-            return Exact(self.exact[name], scale)
+            return Exact(self.exact[name], self._choices.unless_refuted(name, scale))
         value = self.exact[name].double()
         undefined = value.isnan()
         if not self._has_a_nan:  # it is then the plain formula's, such as 0 / 0
@@ -203,6 +240,13 @@ class Measuring:
             excused = self._may_overflow or ~self.as_written[name].double().isfinite()
             undefined |= ~got.double().isfinite() & excused
         return Exact(value, scale.masked_fill(undefined, math.inf), nan_allowed=undefined)
+
+    def _is_past_all_chance(self, name: str, exact: Exact, got: Tensor, limit: Limit, draws: int) -> bool:
+        """Whether some part of a continuous output is so far off that no further draw could excuse it."""
+        if is_quantised(got) or self._meaning.results[name].of or self._can_jump() or self._wide.names & _THRESHOLDS:
+            return False
+        tolerance, times = Tolerance(exact, got.dtype, limit), _PAST_ALL_CHANCE.get(draws, math.inf)
+        return MeasuredLimits(tolerance, limit).worst(tolerance.error(got)).times > times
 
     def _refined(
         self,
@@ -236,7 +280,10 @@ class Measuring:
                 else:
                     scale = usual(spread, got, limit) / U
                 found[name] = self._exact(name, got, scale)
-                if draws >= fewest_draws and _is_settled(found[name], got, limit, pointless, is_costly and draws > 1):
+                if draws >= fewest_draws and (
+                    _is_settled(found[name], got, limit, pointless, is_costly and draws > 1)
+                    or (is_costly and self._is_past_all_chance(name, found[name], got, limit, draws))
+                ):
                     del spreads[name]
                 elif name in self.hopeless:
                     self.cut_short.add(name)
@@ -256,8 +303,7 @@ class Measuring:
 
         def usual(spread: Spread, got: Tensor, limit: Limit) -> Tensor:
             errors = spread.usual(got.dtype)
-            can_jump = self.casts() or self._wide.names & _CHOICES
-            return spread.with_rare_jumps(errors, got, limit.rms) if can_jump else errors
+            return spread.with_rare_jumps(errors, got, limit.rms) if self._can_jump() else errors
 
         results = {name: self._call.results[name] for name in limits}
         fewest = _DRAWS_OF_A_SAMPLE if is_sample else 0
@@ -293,7 +339,7 @@ class Measuring:
             return exact
         distance = (got.double() - exact.value.double()).abs_() / (U * max(limit.cond, 1))
         is_pytorchs = got == self.as_written[name]
-        return exact._replace(scale=torch.where(is_pytorchs, torch.maximum(distance, exact.scale), exact.scale))
+        return self._exact(name, got, torch.where(is_pytorchs, torch.maximum(distance, exact.scale), exact.scale))
 
     def is_within_one_rounding(self, unrounded: Mapping[str, Tensor], limit: Limit) -> bool:
         """Whether results with their roundings off pass even the least limits that `of_constants` could give."""

@@ -29,7 +29,8 @@ def _along(axis: int, wrong: Tensor) -> str | None:
     for tile in _TILES:
         if size > tile and size % tile and first >= size // tile * tile:
             return f"only the last tile is wrong, {span} of {size} along axis {axis}"
-    return f"only {span} of {size} along axis {axis} are wrong" if last - first < len(places) < 0.9 * size else None
+    is_a_span, verb = last - first < len(places) < 0.9 * size, "is" if first == last else "are"
+    return f"only {span} of {size} along axis {axis} {verb} wrong" if is_a_span else None
 
 
 def describe(got: Tensor, exact: Tensor, wrong: Tensor) -> str:

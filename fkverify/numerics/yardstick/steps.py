@@ -19,6 +19,7 @@ from torch import Tensor
 from fkverify.hooks.decompositions import decomposition
 from fkverify.hooks.dispatch import tree_map_only, writes_in_place
 from fkverify.numerics.bounds import tables
+from fkverify.numerics.yardstick.rankings import AXIS_AT
 from fkverify.numerics.yardstick.wide import Wide, has_tag, name_of
 
 _FP32 = torch.finfo(torch.float32)
@@ -30,9 +31,7 @@ _SUMS = frozenset(
     {*tables.SUMS, *tables.MATRIX_PRODUCTS, *tables.INDEXED_SUMS, *_POOLS, "convolution", "convolution_backward"}
 )
 _SOFTMAX = ("_softmax", "_safe_softmax")
-# PyTorch does not say which of equal elements these choose. Each is given with the place of its axis.
-_UNORDERED = {"topk": 2, "sort": 1, "kthvalue": 2}
-_BY_POSITION = (1, 2)  # the draws that break ties as kernels do: for the first, and for the last
+BY_POSITION = (1, 2)  # the draws that break ties as kernels do: for the first, and for the last
 _TRANSFORMS = ("_fft_r2c", "_fft_c2r", "_fft_c2c")
 # Each of an FFT's log2(n) stages has a complex product and a sum. cuFFT loses 2.2 u at 256 points, and this gives 2.4.
 _ROUNDINGS_OF_A_STAGE = 4
@@ -228,7 +227,7 @@ class Shaken(_Steps):
         self._as_hardware, self._has_jumped = as_hardware, False
         self._approximation = approximates * 12**0.5  # as the width of a uniform error
         self._unit = _eps(self._full) / 2
-        self._direction, self._prefers_an_end = 1 if draw % 2 else -1, draw in _BY_POSITION
+        self._direction, self._prefers_an_end = 1 if draw % 2 else -1, draw in BY_POSITION
 
     def _noise(self, like: Tensor) -> Tensor:
         """Uniform, of width 1. A large tensor's repeats with random signs, so that no sum of it is the larger."""
@@ -246,7 +245,7 @@ class Shaken(_Steps):
 
     def _with_broken_ties(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The values and the indices of a choice by order. Masked scores are tied too."""
-        scores, place = args[0].clamp(-_FOR_INFINITY, _FOR_INFINITY), _UNORDERED[name_of(op)]
+        scores, place = args[0].clamp(-_FOR_INFINITY, _FOR_INFINITY), AXIS_AT[name_of(op)]
         axis, noise = args[place] if len(args) > place else kwargs.get("dim", -1), self._noise(scores)
         if self._prefers_an_end and scores.dim():
             noise = torch.ones_like(scores).cumsum(axis) * (self._direction / max(scores.shape[axis], 1))
@@ -289,7 +288,7 @@ class Shaken(_Steps):
     def compute(self, name: str, op: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         if name in tables.JUMPS or name in tables.CASTS:
             return op(*self._past_ties(op, args, kwargs, dtype), **kwargs)
-        if name in _UNORDERED and not kwargs.get("stable") and args[0].dtype == torch.float64:
+        if name in AXIS_AT and not kwargs.get("stable") and args[0].dtype == torch.float64:
             return self._with_broken_ties(op, args, kwargs)
         if _only_moves(name, args):
             return op(*args, **kwargs)

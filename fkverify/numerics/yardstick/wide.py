@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -17,6 +17,7 @@ from fkverify.errors import CannotVerify
 from fkverify.hooks import scaled_products
 from fkverify.hooks.dispatch import TorchDispatchMode, true_device, unwatched_numpy, unwatched_tolist
 from fkverify.numerics.bounds import tables
+from fkverify.numerics.yardstick.rankings import Guide, Ranking
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
@@ -78,6 +79,8 @@ class Wide(TorchDispatchMode):
         self.steps = self.elements = self.products = 0  # as `work.of_a_reference` takes them
         self.taken = 0  # elements of the inputs
         self.names: set[str] = set()  # of the ops that have run
+        self.rankings: list[Ranking] = []
+        self.guides: Mapping[int, Guide] = {}  # by the ranking's number
 
     @property
     def has_product(self) -> bool:
@@ -115,6 +118,11 @@ class Wide(TorchDispatchMode):
             self.steps += 1
             self.elements += result.numel() if isinstance(result, Tensor) else 0
             self.products += multiplications(op, args, result)
+        if ranking := Ranking.of(name, args, kwargs, result):
+            if guide := self.guides.get(len(self.rankings)):
+                result[1].copy_(ranking.guided(guide))
+                result[0].copy_(args[0].gather(ranking.axis, result[1]))
+            self.rankings.append(ranking)
         return result
 
     def _argument(self, value: Any) -> Any:

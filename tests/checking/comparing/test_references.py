@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fkverify import CannotVerify
+from fkverify import CannotVerify, Contract
+from fkverify.checking import measuring
+
+ON_THE_EXAMPLE = Contract(other_sizes=False, like_example=True, strided=False, huge=False)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -165,3 +168,88 @@ def test_an_index_that_pytorch_chooses_too_is_one_side_of_a_tie(quick, shift, co
 
     example = (torch.randn(32, 256) * 40).bfloat16(), torch.randint(3, (256,)).bfloat16()
     assert quick(lambda x, bias: chosen(x, bias) + shift, chosen, example).exit_code == code
+
+
+def stable_top(x, k=2):
+    return x.sort(stable=True, descending=True).indices[:, :k].contiguous()
+
+
+@pytest.mark.parametrize(
+    "reference", [lambda x: x.topk(2).indices, lambda x: x.argsort(descending=True)[:, :2].int()], ids=["topk", "sort"]
+)
+@pytest.mark.parametrize("fault", [None, "twice", "between"])
+def test_tied_indices_must_be_distinct_and_among_the_tied(quick, reference, fault):
+    def kernel(x):
+        first, second = stable_top(x).T
+        is_tied = x.gather(1, first[:, None])[:, 0] == x.gather(1, second[:, None])[:, 0]
+        wrong = {None: second, "twice": first, "between": (first + second) // 2}[fault]
+        return torch.stack([first, torch.where(is_tied, wrong, second)], 1).to(reference(x).dtype)
+
+    (x := torch.randn(32, 16))[0, [3, 7]] = 5
+    run = quick(kernel, reference, (x,), contract=ON_THE_EXAMPLE)
+    assert run.exit_code == bool(fault)
+
+
+def test_any_indices_are_right_in_a_row_of_equal_scores(quick):
+    example = (torch.randn(2048, 16).bfloat16(),)
+    assert quick(stable_top, lambda x: x.softmax(-1).topk(2).indices, example, contract=ON_THE_EXAMPLE).ok
+
+
+def test_large_integers_do_not_tie(quick):
+    def kernel(x, keys):
+        return x * 2, keys.double().argsort(stable=True)
+
+    example = torch.randn(8), 2**60 + torch.randperm(64)
+    assert quick(kernel, lambda x, keys: (x * 2, keys.argsort()), example, contract=ON_THE_EXAMPLE).findings
+
+
+@pytest.mark.parametrize(("is_sorted", "is_paired", "code"), [(False, True, 0), (False, False, 1), (True, True, 1)])
+def test_an_unsorted_top_k_has_any_order_in_which_its_values_follow(quick, is_sorted, is_paired, code):
+    def kernel(x):
+        values, indices = x.topk(8)
+        return values.flip(1) if is_paired else values, indices.flip(1)
+
+    example = (torch.randn(16, 64, requires_grad=True),)
+    assert quick(kernel, lambda x: tuple(x.topk(8, sorted=is_sorted)), example).exit_code == code
+
+
+@pytest.mark.parametrize("keeps_the_tied", [False, True])
+def test_a_router_may_break_the_ties_of_a_softmax_by_position_but_keeps_only_k(quick, keeps_the_tied):
+    def reference(x, experts):
+        weights, indices = (x if keeps_the_tied else x.softmax(-1)).topk(2)
+        weights = weights.softmax(-1) if keeps_the_tied else weights / weights.sum(-1, keepdim=True)
+        return (weights[..., None] * experts[indices]).sum(1)
+
+    def kernel(x, experts):
+        scores = x.float().gather(1, indices := stable_top(x, 3))
+        weights = scores[:, :2].softmax(-1)
+        third = weights[:, 1:] * (scores[:, 1:2] == scores[:, 2:]) * keeps_the_tied
+        return (torch.cat([weights, third], 1)[..., None] * experts.float()[indices]).sum(1).to(x.dtype)
+
+    example = torch.randn(1024, 16).bfloat16(), torch.randn(16, 32).bfloat16()
+    run = quick(kernel, reference, example, contract=ON_THE_EXAMPLE)
+    assert bool(run.findings) == keeps_the_tied and "approximates" not in str(run)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda total, rows, places: total.index_add(0, places, rows),
+        lambda total, rows, places: total.clone().scatter_add_(0, places[:, None].expand_as(rows), rows),
+    ],
+    ids=["index_add", "scatter_add"],
+)
+def test_a_sum_of_rows_at_indices_may_round_after_each_addition(quick, reference):
+    def kernel(total, rows, places):
+        return total.index_add(0, places.int(), rows)  # with 32-bit indices the CPU rounds as a GPU does
+
+    example = torch.randn(8, 64).bfloat16(), torch.randn(1024, 64).bfloat16(), torch.randint(8, (1024,))
+    assert quick(kernel, reference, example, contract=ON_THE_EXAMPLE)
+
+
+def test_a_costly_reference_has_few_draws_for_a_few_elements_that_are_far_off(quick, monkeypatch):
+    monkeypatch.setattr(measuring, "_COSTLY", 0)
+    numbers, draw = set(), measuring.Measuring._draw
+    monkeypatch.setattr(measuring.Measuring, "_draw", lambda self, number: numbers.add(number) or draw(self, number))
+    assert quick(lambda x: x.sum(1) * 1.01, lambda x: x.sum(1), (torch.rand(4, 64),), contract=ON_THE_EXAMPLE).findings
+    assert max(numbers) < 8

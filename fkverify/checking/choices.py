@@ -1,0 +1,68 @@
+"""Has a reference take the target's own answers to its rankings, where those are right ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fkverify.numerics.yardstick.rankings import Guide, Ranking
+from fkverify.numerics.yardstick.wide import Wide
+
+_DRAWS = range(3, 7)  # of the scores' errors. Earlier ones break ties by position.
+
+
+class ReferenceRun(NamedTuple):
+    results: dict[str, Tensor]
+    mode: Wide
+
+
+class Choices:
+    """The rankings of one case whose indices are among its results. Each run of the reference takes its `guides`."""
+
+    def __init__(self, run_exactly: Callable[[], ReferenceRun], draw: Callable[[int], Wide]) -> None:
+        self._run_exactly, self._draw = run_exactly, draw
+        self.guides: dict[int, Guide] = {}
+        self._own: dict[str, Tensor] = {}  # by result: the indices that the reference gives by itself
+        self._refuted: dict[str, Tensor] = {}  # by result: the elements of rows that no tie explains
+
+    def _errors(self, number: int, ranking: Ranking, taken: Tensor) -> Tensor:
+        """Of the ranking's scores. Exact ties need no draw."""
+        is_settled = bool(ranking.admits(taken, ranking.errors_in([])).all())
+        draws = (self._draw(draw).rankings for draw in (() if is_settled else _DRAWS))
+        return ranking.errors_in([each[number] if number < len(each) else None for each in draws])
+
+    def _follow(self, number: int, ranking: Ranking, name: str, got: Tensor, shape: torch.Size) -> None:
+        taken = got.to(ranking.indices).reshape(shape).movedim(ranking.axis, -1)
+        errors = self._errors(number, ranking, taken)
+        self.guides[number] = Guide(taken, ranking.admits(taken, errors))
+        refuted = ranking.refutes(taken, errors).expand_as(taken)
+        self._refuted[name] = refuted.movedim(-1, ranking.axis).reshape(got.shape)
+
+    def following(self, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The reference's exact results, for a target that gave these."""
+        exact, mode = self._run_exactly()
+        number = 0
+        while number < len(mode.rankings):  # a ranking's scores may depend on an earlier one's answer
+            ranking = mode.rankings[number]
+            for name, own in exact.items():
+                got = results.get(name)
+                if isinstance(got, Tensor) and got.shape == own.shape and (part := ranking.part_in(own)) is not None:
+                    self._own[name] = own
+                    if not torch.equal(got.to(own), own):
+                        self._follow(number, ranking, name, got, part.shape)
+                        exact, mode = self._run_exactly()
+                        break
+            number += 1
+        return exact
+
+    def are_open_to(self, results: Mapping[str, Tensor]) -> bool:
+        """Whether other results of the target's would give other guides than none."""
+        differ = (not torch.equal(results[name].to(own), own) for name, own in self._own.items() if name in results)
+        return bool(self.guides) or any(differ)
+
+    def unless_refuted(self, name: str, scale: Tensor) -> Tensor:
+        """The scale of an integer result's errors, with none allowed in a row that is no right answer."""
+        return scale.masked_fill(self._refuted[name], 0.0) if name in self._refuted else scale
