@@ -70,7 +70,7 @@ def _is_near_in_each_part(got: Tensor, exact: Tensor, most_error: float) -> bool
             return False
         if not are_within(errors, torch.maximum(sizes, of_rows), _AS_ONE_ELEMENT):
             return False
-    return are_within(*in_columns, max(rows, 1))
+    return are_within(in_columns[0], in_columns[1], max(rows, 1))
 
 
 class Glance:

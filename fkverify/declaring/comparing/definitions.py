@@ -121,6 +121,15 @@ class _BenchmarkDefinition:
             return True
         return False
 
+    def within_its_constants(self, workload: SizesAndInputs) -> SizesAndInputs:
+        """A size that no shape has may be a position, as in a cache. It stays in the first half of one that shrank."""
+        sizes, shapes = dict(workload.sizes), self.shapes(workload.sizes)
+        for name, size in workload.sizes.items():
+            if self.shapes(workload.sizes | {name: 2 * size + 1}) == shapes:
+                ends = (now for key, now in self.constants.items() if now // 2 < size < self.own_constants[key] != now)
+                sizes[name] = min([size, *(end // 2 for end in ends)])
+        return replace(workload, sizes=sizes)
+
     def shrink_constants(self, least: SizesAndInputs, files: Mapping[str, str]) -> None:
         """Keeps those that the reference, a solution's `files` or a workload's scalar names.
 
@@ -253,6 +262,7 @@ def subject(path: Path, definition_path: Path, workload_path: Path | None, is_pl
     with _reading(workload_path or definition_path, f"workloads of {definition.name}"):
         chooser = workloads.Chooser(given, definition.free, definition.shapes, is_fixed, definition.rejects)
         chosen = chooser.as_first_chosen() if is_plain else chooser.chosen()
+        chosen = {number: definition.within_its_constants(one) for number, one in chosen.items()}
     fitting.require_affordable(definition.name, definition.elements(chosen[1].sizes))
     own_sizes, further = _own_sizes(definition, chooser, list(chosen.values()))
     numbered = chosen | further

@@ -239,7 +239,8 @@ def _parse_regions(lines: Iterator[str], owner: Operation) -> None:
                 owner.hints = _hints(line)
             return
         else:
-            operation = Operation(**vars(_operation(line)) | {"location": location, "regions": []})
+            operation = Operation(**vars(_operation(line)))
+            operation.location, operation.regions = location, []
             block.operations.append(operation)
             if line.endswith("{"):
                 _parse_regions(lines, operation)

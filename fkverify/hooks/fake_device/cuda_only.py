@@ -72,8 +72,10 @@ def served() -> Iterator[None]:
             aten.histc.default: _histogram_of_integers,
             aten._scaled_mm.default: _block_scaled_product,
             aten.topk.default: _unsorted_top,
-            **dict.fromkeys((aten.index_add.default, aten.index_add_.default), _index_sum),
-            **dict.fromkeys((aten.scatter_add.default, aten.scatter_add_.default), _scattered_sum),
+            aten.index_add.default: _index_sum,
+            aten.index_add_.default: _index_sum,
+            aten.scatter_add.default: _scattered_sum,
+            aten.scatter_add_.default: _scattered_sum,
         }
     )
     with ops, torch.library._scoped_library("_", "IMPL") as library:

@@ -466,6 +466,23 @@ def test_constants_that_no_memory_holds_are_shrunk(tmp_path, quick, result, code
     assert run.exit_code == code and "its cases had smaller constants (k 16384 to 128" in text.summary(run)
 
 
+def test_a_position_shrinks_with_the_constant_that_it_lies_in(tmp_path, quick):
+    making = """import torch
+def make(axes, device):
+    return {"x": torch.randn(axes["rows"], axes["k"]), "w": torch.randn(axes["k"], axes["n"]), "at": axes["start"]}
+"""
+    source = "def run(x, w, at):\n    return x @ w * w[at]"
+    layer = {
+        **LAYER,
+        "axes": LAYER["axes"] | {"start": {"type": "var"}},
+        "inputs": LAYER["inputs"] | {"at": {"shape": None, "dtype": "int64"}},
+        "reference": making + source,
+        "custom_inputs_entrypoint": "make",
+    }
+    workload = {"axes": {"rows": 4, "start": 9000}, "inputs": {name: {"type": "custom"} for name in ("x", "w", "at")}}
+    assert quick(*stored(tmp_path, source, workload=workload, spec=RETURNING, **layer)).ok
+
+
 def test_a_constant_that_the_solution_names_is_kept(tmp_path):
     source = 'def run(x, w):\n    return x @ w / 16384  # not 32768\nif __name__ == "__main__":\n    print(32768)'
     files = stored(tmp_path, source, spec=RETURNING, **LAYER)
