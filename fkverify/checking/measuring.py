@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -17,6 +18,7 @@ from fkverify.declaring.meaning import Call, Meaning, Plain
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
 from fkverify.numerics.inequality import Tolerance
+from fkverify.numerics.yardstick.atomic_sums import ATOMIC_SUMS, AtomicSumWatch
 from fkverify.numerics.yardstick.limits import MeasuredLimits, as_rows
 from fkverify.numerics.yardstick.spread import Spread, least_usual, rms_of_rows
 from fkverify.numerics.yardstick.steps import BY_POSITION, Rounded, Shaken
@@ -50,7 +52,6 @@ _ILL_CONDITIONED = 0.1  # the yardstick's relative error, from which a kernel's 
 # A small element is lost if it is off by a sixteenth, PyTorch is within 2 eps, and 7 draws are each 16 times nearer.
 # Below 2**-40 an element is nothing beside 1 even in a sum of a million.
 _LOST, _RIGHT_TO, _DRAWS_OF_SMALL, _PAST_THE_DRAWS, _LEAST_SMALL, _FEW_LOST = 2.0**-4, 2, 8, 16, 2.0**-40, 4
-_ATOMIC_SUMS = frozenset({"index_add", "scatter_add"})
 _CHOICES = frozenset({"topk", "sort", "argmax", "argmin"})
 _STEPS_OF_A_FORMULA = 100  # forward and backward. More are a loop.
 
@@ -143,8 +144,19 @@ class Measuring:
             else self._run(Rounded(self._device, self._dtype, self._steps))
         )
 
+    @cached_property
+    def _has_narrow_atomics(self) -> bool:
+        """Whether the reference, as it is written, makes a sum at indices in 16 bits. The exact run has been made."""
+        if self._steps.itemsize > 2 or self._wide.names.isdisjoint(ATOMIC_SUMS):
+            return False
+        with contextlib.suppress(RuntimeError), (watch := AtomicSumWatch()):
+            plain_form.as_written(self._meaning, self._plain, self._call, self._call.results)
+        return bool(watch.saw_16_bits)
+
     def _shaken(self, number: int) -> Shaken:
-        return Shaken(self._device, self._dtype, self._steps, number, as_hardware=True)
+        return Shaken(
+            self._device, self._dtype, self._steps, number, as_hardware=True, narrow_atomics=self._has_narrow_atomics
+        )
 
     def _draw(self, number: int) -> dict[str, Tensor]:
         return self._run(self._shaken(number))
@@ -319,7 +331,7 @@ class Measuring:
         got = self._call.results[name]
         if not got.is_floating_point():
             return self._with_pytorchs_choice(name, exact, limit)
-        may_lose_more = self._steps == torch.float32 or self._wide.names & _ATOMIC_SUMS
+        may_lose_more = self._steps == torch.float32 or self._has_narrow_atomics
         if (
             got.dtype != self._steps
             or not may_lose_more

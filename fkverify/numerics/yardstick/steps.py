@@ -19,6 +19,7 @@ from torch import Tensor
 from fkverify.hooks.decompositions import decomposition
 from fkverify.hooks.dispatch import tree_map_only, writes_in_place
 from fkverify.numerics.bounds import tables
+from fkverify.numerics.yardstick.atomic_sums import ATOMIC_SUMS
 from fkverify.numerics.yardstick.rankings import AXIS_AT
 from fkverify.numerics.yardstick.wide import Wide, has_tag, name_of
 
@@ -210,7 +211,8 @@ class Shaken(_Steps):
     """A run in which each rounding is a random error, seeded by `draw`.
 
     With `as_hardware`, fp32 sums are long chains and fp32 functions are approximate. `approximates` is the RMS of a
-    relative error that each function such as `exp` gets besides.
+    relative error that each function such as `exp` gets besides. With `narrow_atomics`, a sum at indices is a chain in
+    the dtype of its terms.
     """
 
     def __init__(
@@ -221,10 +223,11 @@ class Shaken(_Steps):
         draw: int,
         as_hardware: bool,
         approximates: float = 0.0,
+        narrow_atomics: bool = False,
     ) -> None:
         super().__init__(device, nominal, dtype)
         self._random = torch.Generator(device).manual_seed(draw)
-        self._as_hardware, self._has_jumped = as_hardware, False
+        self._as_hardware, self._narrow_atomics, self._has_jumped = as_hardware, narrow_atomics, False
         self._approximation = approximates * 12**0.5  # as the width of a uniform error
         self._unit = _eps(self._full) / 2
         self._direction, self._prefers_an_end = 1 if draw % 2 else -1, draw in BY_POSITION
@@ -335,7 +338,7 @@ class Shaken(_Steps):
         Its terms may have been rounded, so a sum that cancels by chance is no more exact than its neighbours.
         """
         squares = list(_tensors(op(*_on_floats(Tensor.square, args), **kwargs)))
-        is_chain = self._as_hardware and dtype == self._full
+        is_chain = (self._as_hardware and dtype == self._full) or (self._narrow_atomics and name in ATOMIC_SUMS)
         counts = _counts_of_terms(name, op, args, kwargs) if is_chain else []
         result = op(*args, **kwargs)
         for place, tensor in self.fresh(op, args, result):
@@ -346,7 +349,7 @@ class Shaken(_Steps):
                     terms = math.prod(args[1]) ** (_POOLS[name] // len(args[1]))
                 norm, count = norm / max(terms, 1) ** 0.5, count * terms
             size = torch.maximum(norm, tensor.abs())
-            chain = size * count**0.5 * (_CHAIN * self._unit * 12**0.5)  # an RMS, as the width of a uniform error
+            chain = size * count**0.5 * (_CHAIN * _eps(dtype) / 2 * 12**0.5)  # an RMS, as a uniform error's width
             self._shake(tensor, torch.maximum(self._ulp(size, dtype), chain))
         return result
 

@@ -1,5 +1,7 @@
 """Whatever PyTorch runs in float64 is a reference: its own narrow form passes, and a wrong one fails."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -245,6 +247,19 @@ def test_a_sum_of_rows_at_indices_may_round_after_each_addition(quick, reference
 
     example = torch.randn(8, 64).bfloat16(), torch.randn(1024, 64).bfloat16(), torch.randint(8, (1024,))
     assert quick(kernel, reference, example, contract=ON_THE_EXAMPLE)
+
+
+def test_a_sum_at_indices_may_come_in_any_order(quick):
+    orders = torch.Generator().manual_seed(0)
+    shuffled = [torch.randperm(12800, generator=orders).tolist() for _ in range(16)]
+
+    def summed(x, order):
+        order = torch.tensor(order, device=x.device)
+        return x.new_zeros(64).index_add(0, order % 64, x[order])
+
+    example = (torch.rand(12800).bfloat16(),)
+    for own, other in zip(shuffled[:8], shuffled[8:], strict=True):
+        assert quick(partial(summed, order=own), partial(summed, order=other), example, contract=ON_THE_EXAMPLE)
 
 
 def test_a_costly_reference_has_few_draws_for_a_few_elements_that_are_far_off(quick, monkeypatch):
