@@ -19,7 +19,7 @@ from fkverify.numerics import metrics
 from fkverify.numerics.tally import Tally
 from fkverify.records import budgets, dtypes, text
 from fkverify.records.budgets import MEASURED, Budget, Limit
-from fkverify.records.cases import Case
+from fkverify.records.cases import VALUES, Case
 from fkverify.records.dtypes import torch_dtype
 from fkverify.records.results import Row, Worst
 from fkverify.references.model import Arithmetic, Piece, Wrong
@@ -118,6 +118,7 @@ class Accuracy:
         device = next(iter(self.values.values())).device
         measuring = Measuring.of(self.op, self.call(MEASURED, self.results), device, self.narrow)
         measuring.hopeless = self.known_wrong.over_budget
+        measuring.counts_only_gross = self.case.beyond == VALUES
         return measuring
 
     def _empty_row(self, name: str, got: Tensor) -> Row:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -18,6 +19,7 @@ from fkverify.declaring.meaning import Call, Meaning, Plain
 from fkverify.declaring.op import Op
 from fkverify.errors import CannotVerify
 from fkverify.numerics.inequality import Tolerance
+from fkverify.numerics.tally import GROSS_SHARE
 from fkverify.numerics.yardstick.atomic_sums import ATOMIC_SUMS, AtomicSumWatch
 from fkverify.numerics.yardstick.limits import MeasuredLimits, as_rows
 from fkverify.numerics.yardstick.spread import Spread, least_usual, rms_of_rows
@@ -90,6 +92,7 @@ class Measuring:
         self._wide = Wide(device, self._dtype)
         self._choices = Choices(self._run_exactly, lambda number: self._ran(self._shaken(number)).mode)
         self.hopeless = frozenset[str]()  # no further draw would excuse these results
+        self.counts_only_gross = False  # if so, a very costly reference is not drawn again to excuse a smaller error
         self.cut_short: set[str] = set()  # those of them that have had fewer draws for it
 
     @staticmethod
@@ -292,6 +295,8 @@ class Measuring:
                 else:
                     scale = usual(spread, got, limit) / U
                 found[name] = self._exact(name, got, scale)
+                if self.counts_only_gross and seconds > _VERY_COSTLY:
+                    limit = replace(limit, cond=GROSS_SHARE * limit.cond, rms=GROSS_SHARE * limit.rms)
                 if draws >= fewest_draws and (
                     _is_settled(found[name], got, limit, pointless, is_costly and draws > 1)
                     or (is_costly and self._is_past_all_chance(name, found[name], got, limit, draws))

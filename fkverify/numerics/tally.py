@@ -20,7 +20,7 @@ from fkverify.records.results import SUM_UNIT, Row, Worst, Worth
 from fkverify.references.model import Exact, Piece
 
 # A relative error past this, at so many times its budget, is no matter of rounding.
-_GROSS, _GROSS_SHARE = 2.0**-4, 8
+_GROSS, GROSS_SHARE = 2.0**-4, 8
 _PLOTTED = 1 << 16  # elements of a chunk that go into the plot of error against input
 _PERTURBED = 1 << 9  # elements of a chunk that are perturbed. More could only show a smaller error caught.
 # Under `measured`, a result that fails is held against more draws, and what is said to be caught must fail then too.
@@ -102,7 +102,7 @@ class Tally:
         used, at = share.masked_fill_(special, 0.0).flatten().max(0)
         if used > (self.worst_finite[0] if self.worst_finite else 1):
             self.worst_finite = float(used), element(at)
-        self.gross |= bool(((share > _GROSS_SHARE) & (error.abs() > _GROSS * exact.abs())).any())
+        self.gross |= bool(((share > GROSS_SHARE) & (error.abs() > _GROSS * exact.abs())).any())
 
     def _note_spread(self, ulps: Tensor, against: Tensor | None) -> None:
         self._row.max_ulp = max(self._row.max_ulp, float(ulps.abs().max()))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fkverify import CannotVerify, Contract
-from fkverify.checking import measuring
+from fkverify.checking import glance, measuring
 
 ON_THE_EXAMPLE = Contract(other_sizes=False, like_example=True, strided=False, huge=False)
 
@@ -260,6 +260,20 @@ def test_a_sum_at_indices_may_come_in_any_order(quick):
     example = (torch.rand(12800).bfloat16(),)
     for own, other in zip(shuffled[:8], shuffled[8:], strict=True):
         assert quick(partial(summed, order=own), partial(summed, order=other), example, contract=ON_THE_EXAMPLE)
+
+
+@pytest.mark.parametrize(("factor", "code"), [(1 + 2**-21, 0), (1.25, 1)])
+def test_a_very_costly_reference_is_not_drawn_for_an_error_that_would_not_count(quick, monkeypatch, factor, code):
+    monkeypatch.setattr(measuring, "_VERY_COSTLY", 0)
+    monkeypatch.setattr(glance.Glance, "is_near", staticmethod(lambda accuracy: False))
+    drawn, draw = [], measuring.Measuring._draw
+    monkeypatch.setattr(measuring.Measuring, "_draw", lambda self, number: drawn.append(self) or draw(self, number))
+
+    def kernel(x):
+        return torch.from_numpy(x.cpu().numpy() * 3 * factor).to(x) if bool((x < 0).any()) else x * 3
+
+    run = quick(kernel, lambda x: x * 3, (torch.rand(8, 64) + 1,), contract=Contract(other_sizes=False))
+    assert bool(run.findings) == code and (code or not any(each.counts_only_gross for each in drawn))
 
 
 def test_a_costly_reference_has_few_draws_for_a_few_elements_that_are_far_off(quick, monkeypatch):
