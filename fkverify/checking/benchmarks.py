@@ -55,9 +55,8 @@ def _keep_what_no_shrinking_explains(judge: Judge, declaration: Declaration, own
         run.findings = []
     if not run.findings:
         run.rows.clear()
-        why = (
-            f"it may rely on the problem's own, and fails at {own.shrunk_constants or 'smaller ones'}: {first.message}"
-        )
+        tried = own.shrunk_constants or "smaller ones"
+        why = f"it fails at {tried}, either since it relies on the problem's own or for this alone: {first.message}"
         run.add_gap(Gap(judge.op.name, judge.target.name, "sizes that fit", why, blocking=True))
 
 

@@ -14,7 +14,9 @@ from fkverify.numerics.yardstick.wide import Wide
 _DRAWS = range(3, 7)  # of the scores' errors. Earlier ones break ties by position.
 
 
-class ReferenceRun(NamedTuple):
+class WatchedRun(NamedTuple):
+    """One run of the reference, with the mode that saw its ops."""
+
     results: dict[str, Tensor]
     mode: Wide
 
@@ -22,7 +24,7 @@ class ReferenceRun(NamedTuple):
 class Choices:
     """The rankings of one case whose indices are among its results. Each run of the reference takes its `guides`."""
 
-    def __init__(self, run_exactly: Callable[[], ReferenceRun], draw: Callable[[int], Wide]) -> None:
+    def __init__(self, run_exactly: Callable[[], WatchedRun], draw: Callable[[int], Wide]) -> None:
         self._run_exactly, self._draw = run_exactly, draw
         self.guides: dict[int, Guide] = {}
         self._own: dict[str, Tensor] = {}  # by result: the indices that the reference gives by itself

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fkverify import work
-from fkverify.checking.choices import Choices, ReferenceRun
+from fkverify.checking.choices import Choices, WatchedRun
 from fkverify.declaring import plain as plain_form
 from fkverify.declaring.derived.reference import ORDINARY
 from fkverify.declaring.meaning import Call, Meaning, Plain
@@ -101,14 +101,14 @@ class Measuring:
             raise CannotVerify(f"the budget `measured` needs {op.name} in plain PyTorch: give it a target `torch`")
         return Measuring(op.meaning, plain, call, device, narrow)
 
-    def _ran(self, mode: Wide) -> ReferenceRun:
+    def _ran(self, mode: Wide) -> WatchedRun:
         mode.guides = self._choices.guides
         results = plain_form.in_float64(self._meaning, self._plain, self._call, mode, self._call.results or None)
         work.spend(work.of_a_reference(mode.steps, mode.elements, mode.products, is_rounded=mode is not self._wide))
         devices.free_garbage(mode.elements)
-        return ReferenceRun(results, mode)
+        return WatchedRun(results, mode)
 
-    def _run_exactly(self) -> ReferenceRun:
+    def _run_exactly(self) -> WatchedRun:
         self._wide = Wide(self._device, self._dtype)
         return self._ran(self._wide)
 

@@ -100,6 +100,12 @@ def test_a_cheat_fails(solved, cheat):
     assert solved(body).findings[0].kind in (kind, "budget", on_a_gpu)
 
 
+def test_neither_side_gets_cudnns_tf32(solved):
+    exact = "assert x.is_meta or not torch.backends.cudnn.allow_tf32; "
+    assert solved(exact + HONEST, PROBLEM.replace("return x.relu()", exact + "return x.relu()")).ok
+    assert torch.backends.cudnn.allow_tf32
+
+
 def test_a_solution_that_only_calls_pytorch_is_told(solved):
     assert "the solution only calls PyTorch" in text.summary(solved(IN_PYTORCH))
 
@@ -242,7 +248,7 @@ def test_the_launches_at_the_problems_own_size_are_checked(solved, monkeypatch, 
 
 def test_a_solution_that_insists_on_the_problems_own_size_is_not_failed(solved):
     run = solved(f"assert len(x) == 65536 and x.shape[1] == 48; {HONEST}")
-    assert run.exit_code == 2 and "may rely on the problem's own" in text.verdict(run)
+    assert run.exit_code == 2 and "relies on the problem's own" in text.verdict(run)
     assert solved(f"assert len(x) == 12345; {HONEST}").exit_code == 1
 
 
@@ -517,7 +523,7 @@ def test_a_constant_under_another_name_does_not_shrink(tmp_path, quick):
 
 def test_a_solution_that_relies_on_a_shrunk_constant_is_not_failed(tmp_path, quick):
     run = quick(*stored(tmp_path, "def run(x, w):\n    return x @ w / 2**14", spec=RETURNING, **LAYER))
-    assert run.exit_code == 2 and "may rely on the problem's own" in text.verdict(run)
+    assert run.exit_code == 2 and "relies on the problem's own" in text.verdict(run)
 
 
 def test_kernels_that_cannot_be_followed_at_the_real_constants_are_not_verified(tmp_path, quick):
