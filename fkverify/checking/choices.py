@@ -24,28 +24,25 @@ class WatchedRun(NamedTuple):
 class Choices:
     """The rankings of one case whose indices are among its results. Each run of the reference takes its `guides`."""
 
-    def __init__(self, run_exactly: Callable[[], WatchedRun], draw: Callable[[int], Wide]) -> None:
-        self._run_exactly, self._draw = run_exactly, draw
+    def __init__(self) -> None:
         self.guides: dict[int, Guide] = {}
         self._own: dict[str, Tensor] = {}  # by result: the indices that the reference gives by itself
         self._refuted: dict[str, Tensor] = {}  # by result: the elements of rows that no tie explains
 
-    def _errors(self, number: int, ranking: Ranking, taken: Tensor) -> Tensor:
-        """Of the ranking's scores. Exact ties need no draw."""
-        is_settled = bool(ranking.admits(taken, ranking.errors_in([])).all())
-        draws = (self._draw(draw).rankings for draw in (() if is_settled else _DRAWS))
-        return ranking.errors_in([each[number] if number < len(each) else None for each in draws])
-
-    def _follow(self, number: int, ranking: Ranking, name: str, got: Tensor, shape: torch.Size) -> None:
-        taken = got.to(ranking.indices).reshape(shape).movedim(ranking.axis, -1)
-        errors = self._errors(number, ranking, taken)
+    def _follow(self, number: int, ranking: Ranking, got: Tensor, draw: Callable[[int], Wide]) -> Tensor:
+        """Makes the ranking's guide from the target's indices, and gives the elements of those that it refutes."""
+        taken = got.to(ranking.indices).movedim(ranking.axis, -1)
+        are_exact_ties = bool(ranking.admits(taken, ranking.errors_in([])).all())
+        draws = (draw(seed).rankings for seed in (() if are_exact_ties else _DRAWS))
+        errors = ranking.errors_in([each[number] if number < len(each) else None for each in draws])
         self.guides[number] = Guide(taken, ranking.admits(taken, errors))
-        refuted = ranking.refutes(taken, errors).expand_as(taken)
-        self._refuted[name] = refuted.movedim(-1, ranking.axis).reshape(got.shape)
+        return ranking.refutes(taken, errors).expand_as(taken).movedim(-1, ranking.axis)
 
-    def following(self, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def following(
+        self, results: Mapping[str, Tensor], run_exactly: Callable[[], WatchedRun], draw: Callable[[int], Wide]
+    ) -> dict[str, Tensor]:
         """The reference's exact results, for a target that gave these."""
-        exact, mode = self._run_exactly()
+        exact, mode = run_exactly()
         number = 0
         while number < len(mode.rankings):  # a ranking's scores may depend on an earlier one's answer
             ranking = mode.rankings[number]
@@ -54,8 +51,9 @@ class Choices:
                 if isinstance(got, Tensor) and got.shape == own.shape and (part := ranking.part_in(own)) is not None:
                     self._own[name] = own
                     if not torch.equal(got.to(own), own):
-                        self._follow(number, ranking, name, got, part.shape)
-                        exact, mode = self._run_exactly()
+                        refuted = self._follow(number, ranking, got.reshape(part.shape), draw)
+                        self._refuted[name] = refuted.reshape(got.shape)
+                        exact, mode = run_exactly()
                         break
             number += 1
         return exact

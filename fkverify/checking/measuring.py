@@ -90,7 +90,7 @@ class Measuring:
         self._dtype = call.arithmetic.storage
         self._steps = _NARROWER.get(self._dtype, self._dtype) if narrow else self._dtype
         self._wide = Wide(device, self._dtype)
-        self._choices = Choices(self._run_exactly, lambda number: self._ran(self._shaken(number)).mode)
+        self._choices = Choices()
         self.hopeless = frozenset[str]()  # no further draw would excuse these results
         self.counts_only_gross = False  # if so, a very costly reference is not drawn again to excuse a smaller error
         self.cut_short: set[str] = set()  # those of them that have had fewer draws for it
@@ -118,7 +118,9 @@ class Measuring:
 
     @cached_property
     def exact(self) -> dict[str, Tensor]:
-        return self._choices.following(self._call.results)
+        return self._choices.following(
+            self._call.results, self._run_exactly, lambda number: self._ran(self._shaken(number)).mode
+        )
 
     def for_unrounded(self, results: Mapping[str, Tensor]) -> Measuring:
         """The same runs, unless the target may have chosen otherwise with its roundings off."""

@@ -1,5 +1,7 @@
 """Whatever PyTorch runs in float64 is a reference: its own narrow form passes, and a wrong one fails."""
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -274,6 +276,16 @@ def test_a_very_costly_reference_is_not_drawn_for_an_error_that_would_not_count(
 
     run = quick(kernel, lambda x: x * 3, (torch.rand(8, 64) + 1,), contract=Contract(other_sizes=False))
     assert bool(run.findings) == code and (code or not any(each.counts_only_gross for each in drawn))
+
+
+def test_a_cases_float64_results_are_freed_without_the_collector(quick, monkeypatch):
+    alive, start = weakref.WeakSet(), measuring.Measuring.__init__
+    monkeypatch.setattr(measuring.Measuring, "__init__", lambda self, *args: alive.add(self) or start(self, *args))
+    gc.disable()
+    try:
+        assert quick(torch.exp, torch.exp, (torch.randn(8, 8),), contract=ON_THE_EXAMPLE) and not alive
+    finally:
+        gc.enable()
 
 
 def test_a_costly_reference_has_few_draws_for_a_few_elements_that_are_far_off(quick, monkeypatch):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import sys
 from collections.abc import Callable
 from functools import cache
 
@@ -15,9 +16,15 @@ from fkverify.emulation.ptx import native
 _SOURCES = ("ptx/engine/*.py", "arithmetic/compiled/*.py")
 
 
+def _as_ir(name: str) -> str:
+    if sys.stderr.isatty():
+        print("fkverify: compiling the PTX machine for this host; it takes half a minute, once", file=sys.stderr)
+    return str(importlib.import_module(f"{__name__}.entry").as_ir(name))
+
+
 @cache
 def address() -> int:
-    return native.function("engine", _SOURCES, lambda name: importlib.import_module(f"{__name__}.entry").as_ir(name))
+    return native.function("engine", _SOURCES, _as_ir)
 
 
 @cache
