@@ -22,6 +22,7 @@ except ModuleNotFoundError as error:
     raise CannotVerify(f"the target liger needs `pip install liger-kernel`: {error}") from None
 
 
+@functools.cache
 def _function(module: str, name: str) -> Any:
     """One of its autograd Functions. Each is imported by itself, since an older release lacks some."""
     try:
